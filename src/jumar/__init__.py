@@ -1,0 +1,1 @@
+"""Jumar: an LLM inference and serving engine with vLLM's interface."""

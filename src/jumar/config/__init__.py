@@ -1,0 +1,1 @@
+"""Options and model facts as plain data. Nothing here imports torch."""

@@ -1,0 +1,21 @@
+"""What is known about a model before its weights are fetched."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    """The folder or hub id as the user gave it."""
+    architectures: tuple[str, ...]
+    hf: dict[str, Any]
+    """config.json with `hf_overrides` applied, in transformers 5's spelling: `dtype` is a name or None, and
+    `rope_parameters` is a dict that holds `rope_type`, and `rope_theta` where the file gives one."""
+    vocab_size: int
+    max_model_len: int
+    """The longest context that the model was made for, rotary scaling included."""
+    eos_token_ids: tuple[int, ...] = ()
+    """From config.json and generation_config.json together."""
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)
+    """generation_config.json's choices, under SamplingParams' names."""

@@ -1,0 +1,28 @@
+"""Where workers run, as the engine sees it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from jumar.steps import Capacity, StepPlan, StepResult
+
+
+class Executor(ABC):
+    """Runs plans in the order they were submitted."""
+
+    capacity: Capacity
+    max_in_flight: int = 1
+    """How many submitted plans may be waiting for `collect` at once."""
+
+    @abstractmethod
+    def submit(self, plan: StepPlan) -> None: ...
+
+    @abstractmethod
+    def collect(self) -> StepResult:
+        """Wait for the oldest plan's result."""
+
+    @abstractmethod
+    def graph_report(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the workers and their memory. Closing twice is harmless."""

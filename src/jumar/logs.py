@@ -1,0 +1,28 @@
+"""The `jumar` logger: a few plain lines on stderr, unless the application has set up logging itself."""
+
+import logging
+import os
+import sys
+
+
+class _FallbackHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.getLogger().handlers:
+            return
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        print(f"jumar: {level}{self.format(record)}", file=sys.stderr, flush=True)
+
+
+def _level() -> int:
+    name = os.environ.get("JUMAR_LOGGING_LEVEL") or os.environ.get("VLLM_LOGGING_LEVEL") or "INFO"
+    level = logging.getLevelName(name.upper())
+    return level if isinstance(level, int) else logging.INFO
+
+
+log = logging.getLogger("jumar")
+log.addHandler(_FallbackHandler())
+log.setLevel(_level())
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,83 @@
+"""What the scheduler and a worker say to each other: plain, picklable data with no tensors.
+
+A worker keeps each admitted sequence's tokens and block table, and appends the tokens it samples itself.
+So a plan may name a position whose token the scheduler has not seen yet, and several plans may be in flight.
+A worker runs plans in order, and within a plan applies `released`, then `admitted`, then `chunks`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from jumar.config.sampling import SamplingSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The limits that the workers settled on, which the scheduler must keep."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    """Blocks 0 to num_blocks - 1 all belong to the scheduler; together they hold max_model_len tokens."""
+    max_samples: int
+    """The most rows that one step may sample (the sum of `Chunk.samples`); at least max_num_seqs."""
+
+
+@dataclass(slots=True)
+class Admission:
+    """A sequence that starts, or resumes after preemption. Its block table starts empty."""
+
+    seq_id: int
+    tokens: list[int]
+    """The prompt, then whatever was generated before a preemption. The worker takes this list over."""
+    prompt_len: int
+    sampling: SamplingSpec
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Run positions start to start + count - 1 of one sequence. A plan has at most one chunk a sequence."""
+
+    seq_id: int
+    start: int
+    count: int
+    new_blocks: Sequence[int] = ()
+    """Appended to the sequence's block table; prefix-cache hits come first in its first chunk."""
+    samples: int = 0
+    """How many of the last positions draw a token: 0 in the middle of a prompt, else 1 + len(draft)."""
+    draft: Sequence[int] = ()
+    """Guessed tokens, which fill the last positions. Each is kept while it equals the draw before it."""
+    score_prompt: bool = False
+    """Report the logprobs of the prompt tokens at positions start + 1 to start + count."""
+
+
+@dataclass(slots=True)
+class StepPlan:
+    chunks: list[Chunk] = field(default_factory=list)
+    admitted: list[Admission] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)
+    """Sequences that finished, were aborted or were preempted. A plan may hold nothing else."""
+
+
+@dataclass(slots=True)
+class TokenScores:
+    """One position's logprobs under the model's own distribution, before penalties and temperature."""
+
+    token: int
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    """The most likely tokens, best first."""
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class StepResult:
+    tokens: list[list[int]]
+    """For each chunk: nothing if it did not sample, else the accepted draft tokens and one more."""
+    scores: dict[int, list[TokenScores]] = field(default_factory=dict)
+    """By seq_id, one for each of its `tokens`, where the sequence asked for logprobs."""
+    prompt_scores: dict[int, list[TokenScores]] = field(default_factory=dict)
+    """By seq_id, for chunks with `score_prompt`; positions past the prompt are left out."""
