@@ -1,0 +1,1 @@
+"""Requests, scheduling and the KV block pool. Integers in and out; nothing here touches a tensor."""

@@ -1,0 +1,95 @@
+"""The engine's loop: plans go from the scheduler to the executor, and results come back as updates."""
+
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
+from jumar.engine.scheduler import Scheduler
+from jumar.errors import EngineError
+from jumar.executor.base import Executor
+from jumar.steps import StepPlan
+
+
+class EngineCore:
+    """Driven by one thread, which calls `step` while `has_work`."""
+
+    def __init__(self, executor: Executor, enable_prefix_caching: bool = True) -> None:
+        self.capacity = executor.capacity
+        self._executor = executor
+        self._scheduler = Scheduler(self.capacity, enable_prefix_caching)
+        self._in_flight: deque[StepPlan] = deque()
+        self._abandoned = 0
+        """Plans that the executor still holds from before a failed step."""
+        self._closed = False
+
+    def add(self, request: SequenceRequest) -> None:
+        self._check_open()
+        self._scheduler.add(request)
+
+    def abort(self, seq_ids: Iterable[int]) -> None:
+        """No update follows for these sequences. Unknown and finished ids are ignored."""
+        for seq_id in seq_ids:
+            self._scheduler.abort(seq_id)
+
+    def propose(self, seq_id: int, draft: Iterable[int]) -> None:
+        """Guess a sequence's next tokens. Right guesses save steps; no guess changes the output."""
+        self._scheduler.propose(seq_id, draft)
+
+    def has_work(self) -> bool:
+        return bool(self._in_flight or self._abandoned) or self._scheduler.has_work()
+
+    def step(self) -> list[SequenceUpdate]:
+        """Fill the executor's queue, then wait for one result.
+
+        After any exception, Ctrl-C included, the engine stays usable, with an empty prefix cache. The caller
+        should abort its sequences, since this step's updates may have been lost on their way out.
+        """
+        self._check_open()
+        try:
+            self._drain_abandoned()
+            self._submit_plans()
+            if not self._in_flight:
+                return []
+            plan = self._in_flight.popleft()
+            return self._scheduler.update(plan, self._executor.collect())
+        except BaseException:
+            self._abandoned += len(self._in_flight)
+            self._in_flight.clear()
+            self._scheduler.recover()
+            raise
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached block. Running sequences keep theirs."""
+        self._scheduler.reset_prefix_cache()
+
+    def graph_report(self) -> dict[str, Any]:
+        self._check_open()
+        return self._executor.graph_report()
+
+    def close(self) -> None:
+        self._closed = True
+        self._executor.close()
+
+    def _submit_plans(self) -> None:
+        while len(self._in_flight) < self._executor.max_in_flight:
+            plan = self._scheduler.schedule()
+            if not (plan.chunks or plan.released):
+                return
+            self._executor.submit(plan)
+            self._in_flight.append(plan)
+
+    def _drain_abandoned(self) -> None:
+        while self._abandoned:
+            self._abandoned -= 1
+            # These may build on the plan that was lost. If the workers are dead, the next plan says so.
+            with suppress(Exception):
+                self._executor.collect()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("The engine is closed; create a new one.")

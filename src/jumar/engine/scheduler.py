@@ -1,0 +1,228 @@
+"""Decides what each step runs.
+
+There are no prefill and decode phases: every sequence has some positions left to run, and one token budget
+is spent on them in order of admission. A sequence is admitted only with budget left over, so only the newest
+can be in the middle of its prompt, and every decode comes before it.
+
+Workers run plans in order. A block may therefore be handed on while an earlier plan in flight still uses it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import islice
+
+from jumar.engine.block_tables import BlockTables
+from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
+from jumar.engine.sequence import Sequence
+from jumar.errors import RequestError
+from jumar.steps import Admission, Capacity, StepPlan, StepResult
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, enable_prefix_caching: bool = True) -> None:
+        self._capacity = capacity
+        self._caching = enable_prefix_caching
+        # Few enough that every running sequence gets a token in every step.
+        self._max_running = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
+        self._tables = self._empty_tables()
+
+        self._sequences: dict[int, Sequence] = {}  # waiting or running, in order of arrival
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # in order of admission
+
+        # A release is kept until its plan's result is in, so that it can be sent again if the plan is lost.
+        self._releases: list[int] = []
+        self._releases_sent = 0
+        self._steps_planned = 0
+        self._steps_done = 0
+
+        self._preemptions = 0
+        self._prefix_queries = 0
+        self._prefix_hits = 0
+
+    def add(self, request: SequenceRequest) -> None:
+        if request.seq_id in self._sequences:
+            raise RequestError(f"Sequence id {request.seq_id} is in use; give each sequence its own.")
+        if not 0 < len(request.prompt) <= self._capacity.max_model_len:
+            raise RequestError(
+                f"The prompt has {len(request.prompt)} tokens; give 1 to {self._capacity.max_model_len}.",
+                field="prompt",
+            )
+        seq = Sequence(request, self._capacity.max_model_len)
+        self._sequences[seq.seq_id] = self._waiting[seq.seq_id] = seq
+
+    def abort(self, seq_id: int) -> None:
+        """Drop a sequence, with whatever is in flight for it. An unknown or finished one is ignored."""
+        if seq_id in self._running:
+            self._release(self._running[seq_id])
+        self._waiting.pop(seq_id, None)
+        self._sequences.pop(seq_id, None)
+
+    def propose(self, seq_id: int, draft: Iterable[int]) -> None:
+        """Guess the tokens that follow those reported so far; the next chunk that samples verifies them.
+
+        Drafts use only what a step has left over, so they may be cut short. An empty one is ignored.
+        """
+        seq = self._sequences.get(seq_id)
+        if seq is not None:
+            seq.draft = list(draft) or seq.draft
+
+    def has_work(self) -> bool:
+        return bool(self._sequences or self._releases)
+
+    def schedule(self) -> StepPlan:
+        """Plan the next step. Unless the plan is empty, it must be run, and its result given to `update`."""
+        plan = StepPlan()
+        budget = self._continue_running(plan, self._capacity.max_num_batched_tokens)
+        budget = self._admit_waiting(plan, budget)
+        self._attach_drafts(plan, budget)
+        plan.released = self._releases[self._releases_sent :]
+        self._releases_sent = len(self._releases)
+        if plan.chunks:
+            self._steps_planned += 1
+        return plan
+
+    def update(self, plan: StepPlan, result: StepResult) -> list[SequenceUpdate]:
+        """Take in the result of the oldest plan in flight."""
+        del self._releases[: len(plan.released)]
+        self._releases_sent -= len(plan.released)
+        step = self._steps_done
+        if plan.chunks:
+            self._steps_done += 1
+
+        updates = []
+        for chunk, drawn in zip(plan.chunks, result.tokens, strict=True):
+            seq = self._running.get(chunk.seq_id)
+            if seq is None or seq.admitted_in_step > step:
+                # Released since. If it was preempted it will draw these tokens again, from the same seed.
+                continue
+            if chunk.score_prompt:
+                seq.add_prompt_scores(chunk.start, result.prompt_scores[seq.seq_id])
+            rejected = chunk.samples - len(drawn)
+            seq.scheduled -= rejected
+            confirmed = chunk.start + chunk.count - rejected
+            if not drawn and confirmed < seq.max_len:
+                self._tables.publish(seq, confirmed)
+                continue
+            update = seq.advance(drawn, result.scores.get(seq.seq_id))
+            updates.append(update)
+            # Draft tokens accepted after a stop token have KV, but are no part of the sequence.
+            self._tables.publish(seq, min(confirmed, len(seq.tokens)))
+            if update.finish_reason is not None:
+                self._release(seq)
+                del self._sequences[seq.seq_id]
+        return updates
+
+    def recover(self) -> None:
+        """Give up the plans in flight and all KV. Unfinished sequences resume from their reported tokens.
+
+        Everything is rebuilt rather than undone, because an interrupt can also land inside this class.
+        """
+        self._releases += self._running
+        self._releases_sent = 0
+        self._steps_done = self._steps_planned
+        self._tables = self._empty_tables()
+        self._running = {}
+        self._waiting = OrderedDict(self._sequences)
+        for seq in self._sequences.values():
+            seq.blocks = []
+
+    def reset_prefix_cache(self) -> None:
+        self._tables.pool.unpublish_all()
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            used_blocks=self._tables.pool.num_used,
+            total_blocks=self._capacity.num_blocks,
+            preemptions=self._preemptions,
+            prefix_queries=self._prefix_queries,
+            prefix_hits=self._prefix_hits,
+        )
+
+    def _continue_running(self, plan: StepPlan, budget: int) -> int:
+        for seq in list(self._running.values()):
+            if seq.seq_id not in self._running:
+                break  # preempted just now, like all after it
+            count = min(seq.runnable_positions(), budget)
+            if count and self._make_room(seq, seq.scheduled + count):
+                new_blocks = self._tables.grow(seq, seq.scheduled + count)
+                plan.chunks.append(seq.next_chunk(count, new_blocks))
+                budget -= count
+        return budget
+
+    def _make_room(self, seq: Sequence, positions: int) -> bool:
+        """Preempt newer sequences until `positions` fit. The newest keeps its blocks and waits instead.
+
+        The oldest is never preempted and the pool can hold any one sequence, so the oldest always advances.
+        """
+        while self._tables.reach(seq) < positions:
+            newest = next(reversed(self._running.values()))
+            if newest is seq:
+                return False
+            self._release(newest)
+            self._waiting[newest.seq_id] = newest
+            self._waiting.move_to_end(newest.seq_id, last=False)
+            self._preemptions += 1
+        return True
+
+    def _admit_waiting(self, plan: StepPlan, budget: int) -> int:
+        seats = self._max_running - len(self._running)
+        if not (self._waiting and seats and budget):
+            return budget
+        tables = self._tables
+        # A spare block for each sequence that may need one, or a newcomer would soon be preempted.
+        headroom = sum(map(tables.may_outgrow, self._running.values()))
+        for seq in islice(self._waiting.values(), seats):
+            hits = tables.cached_prefix(seq)
+            if hits is None:
+                continue  # its prefix is in flight; it keeps its seat and its place in the queue
+            headroom += tables.may_outgrow(seq)
+            if tables.blocks_to_open(seq, hits) + headroom > tables.pool.num_free:
+                break
+            plan.admitted.append(self._admit(seq, hits))
+            count = min(seq.runnable_positions(), budget)
+            plan.chunks.append(seq.next_chunk(count, list(seq.blocks)))
+            budget -= count
+            if not budget:
+                break
+        for admission in plan.admitted:
+            del self._waiting[admission.seq_id]
+        return budget
+
+    def _admit(self, seq: Sequence, hits: list[int]) -> Admission:
+        self._running[seq.seq_id] = seq
+        self._tables.open(seq, hits)
+        seq.admitted_in_step = self._steps_planned
+        seq.scheduled = len(hits) * self._capacity.block_size
+        if seq.cached_tokens is None:
+            seq.cached_tokens = seq.scheduled
+            if self._tables.reads_cache(seq):
+                self._prefix_queries += seq.prompt_len
+                self._prefix_hits += seq.cached_tokens
+        return Admission(seq.seq_id, list(seq.tokens), seq.prompt_len, seq.sampling)
+
+    def _attach_drafts(self, plan: StepPlan, budget: int) -> None:
+        """Spend what is left on drafts, so that a guess never displaces or preempts certain work."""
+        budget = min(budget, self._capacity.max_samples - len(plan.chunks))
+        for chunk in plan.chunks:
+            seq = self._running[chunk.seq_id]
+            if not (seq.draft and chunk.samples):
+                continue
+            room = min(seq.max_positions, self._tables.reach(seq)) - seq.scheduled
+            chunk.draft = seq.draft[: min(room, budget)]
+            count = len(chunk.draft)
+            chunk.count += count
+            chunk.samples += count
+            seq.scheduled += count
+            budget -= count
+            chunk.new_blocks = [*chunk.new_blocks, *self._tables.grow(seq, seq.scheduled)]
+
+    def _release(self, seq: Sequence) -> None:
+        self._releases.append(seq.seq_id)
+        del self._running[seq.seq_id]
+        self._tables.close(seq)
+
+    def _empty_tables(self) -> BlockTables:
+        return BlockTables(self._capacity.num_blocks, self._capacity.block_size, self._caching)

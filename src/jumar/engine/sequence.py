@@ -1,0 +1,76 @@
+"""One sequence's tokens and progress, as the scheduler knows them."""
+
+from jumar.engine.messages import SequenceRequest, SequenceUpdate
+from jumar.steps import Chunk, TokenScores
+
+
+class Sequence:
+    def __init__(self, request: SequenceRequest, max_model_len: int) -> None:
+        self.seq_id = request.seq_id
+        self.sampling = request.sampling
+        self.cache_keys = request.cache_keys
+        self.tokens = list(request.prompt)
+        """The prompt and the tokens reported so far. With steps in flight, the workers know more."""
+        self.prompt_len = len(request.prompt)
+        self.max_len = min(self.prompt_len + request.max_tokens, max_model_len)
+        self.max_positions = max(self.prompt_len, self.max_len - 1)
+        """The last token drawn is never run, so it needs no KV."""
+        self.draft: list[int] = []
+        """A guess at what follows `tokens`. It stays here while a step verifies it."""
+        self.prompt_scores: list[TokenScores] = []
+        self.cached_tokens: int | None = None
+        """Set at the first admission."""
+        self.block_hashes: list[bytes] = []
+        """Of the first full blocks of `tokens`; extended when needed."""
+
+        # The rest describes one stay on the workers, and starts afresh with each admission.
+        self.admitted_in_step = 0
+        self.scheduled = 0
+        """Positions that have been run or are in flight."""
+        self.blocks: list[int] = []
+        self.published_blocks = 0
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        return self.sampling.prompt_logprobs is not None and len(self.prompt_scores) < self.prompt_len - 1
+
+    def runnable_positions(self) -> int:
+        """How many positions could be run now, given the budget and the blocks."""
+        if self.scheduled >= self.max_positions:
+            return 0
+        if self.scheduled < len(self.tokens):
+            return len(self.tokens) - self.scheduled
+        # The next token is still in flight. The workers will have it in time, but a draft must wait for
+        # it: a new draft to line up behind it, and one being verified to tell where the sequence stands.
+        return 0 if self.draft else 1
+
+    def next_chunk(self, count: int, new_blocks: list[int]) -> Chunk:
+        start = self.scheduled
+        end = self.scheduled = start + count
+        draws = len(self.tokens) <= end < self.max_len
+        scores = self.needs_prompt_scores and start < self.prompt_len - 1 and end > len(self.prompt_scores)
+        return Chunk(self.seq_id, start, count, new_blocks, samples=int(draws), score_prompt=scores)
+
+    def add_prompt_scores(self, start: int, scores: list[TokenScores]) -> None:
+        # After a preemption, a chunk may cover positions that were scored before.
+        self.prompt_scores += scores[len(self.prompt_scores) - start :]
+
+    def advance(self, drawn: list[int], scores: list[TokenScores] | None) -> SequenceUpdate:
+        """Append a step's tokens, up to the first that ends the sequence."""
+        update = SequenceUpdate(self.seq_id, [], cached_tokens=self.cached_tokens or 0)
+        if self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_len:
+            update.prompt_scores = self.prompt_scores
+        for token in drawn:
+            update.tokens.append(token)
+            if token in self.sampling.stop_token_ids:
+                update.finish_reason, update.stop_token = "stop", token
+                break
+        if self.sampling.logprobs is not None:
+            update.scores = (scores or [])[: len(update.tokens)]
+
+        self.tokens += update.tokens
+        if update.finish_reason is None and len(self.tokens) >= self.max_len:
+            update.finish_reason = "length"
+        if self.draft:
+            self.draft = self.draft[len(drawn) :] if self.draft[: len(drawn)] == drawn else []
+        return update
