@@ -1,0 +1,41 @@
+"""The small text files of a model, read with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jumar.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS holds a few lines of text in place of each large file."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    if start == _LFS_POINTER:
+        raise ModelError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+
+
+def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8, or download it again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}. Correct it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content

@@ -1,0 +1,145 @@
+"""From a model's name to its files on disk."""
+
+import os
+import posixpath
+import re
+from pathlib import Path
+
+from jumar.errors import ModelError
+from jumar.loading.files import read_json, refuse_lfs_pointer
+from jumar.loading.huggingface import HuggingFace
+from jumar.loading.modelscope import ModelScope
+from jumar.loading.repository import Folder, Repository
+from jumar.logs import log
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)\.safetensors")
+_INDEX_SUFFIX = ".safetensors.index.json"
+_OTHER_WEIGHT_SUFFIXES = (".bin", ".gguf", ".pt", ".pth", ".onnx", ".h5", ".msgpack")
+
+
+class ModelSource:
+    """A folder, or one revision of a model on a hub. Nothing is fetched until it is asked for."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.name = os.fspath(name)
+        self._repository = _open_repository(name, revision, download_dir)
+
+    def filenames(self, folder: str = "") -> list[str]:
+        """The sorted names of the files at the top level, or directly inside `folder`."""
+        return self._repository.names(folder)
+
+    def file(self, filename: str) -> Path | None:
+        """Fetches one file; None if the model has no such file."""
+        return self._repository.fetch(filename)
+
+    def lacks(self, what: str, remedy: str) -> ModelError:
+        """The error for something that is absent, which may only mean that it was never downloaded."""
+        if reason := self._repository.listing_error:
+            return ModelError(f"The cached copy of {self.name} has no {what}. {reason}")
+        return ModelError(f"{self.name} has no {what}. {remedy}")
+
+    def weight_files(self) -> list[Path]:
+        """Fetches the safetensors files of the checkpoint, and no other copy of the weights."""
+        shards = self._shard_names()
+        for shard in shards:
+            folder, name = posixpath.split(shard)
+            if name not in self.filenames(folder):
+                raise self._lacks_shard(shard)
+        paths = []
+        for number, shard in enumerate(shards, start=1):
+            if self._repository.on_disk(shard) is None:
+                # The hubs' progress bars may be hidden, or lost in a log file.
+                log.info("downloading %s of %s (%d/%d)", shard, self.name, number, len(shards))
+            path = self.file(shard)
+            if path is None:
+                raise self._lacks_shard(shard)
+            refuse_lfs_pointer(path)
+            paths.append(path)
+        return paths
+
+    def _lacks_shard(self, shard: str) -> ModelError:
+        return self.lacks(f"{shard}, which is part of its weights", "Download or copy the model again.")
+
+    def _shard_names(self) -> list[str]:
+        # macOS leaves a hidden "._" twin beside each file that it copies.
+        names = [name for name in self.filenames() if not name.startswith((".", "adapter_model"))]
+        # Mistral's repositories hold the weights a second time, under other tensor names.
+        if any(name.endswith(".safetensors") and not name.startswith("consolidated") for name in names):
+            names = [name for name in names if not name.startswith("consolidated")]
+        indexes = [name for name in names if name.endswith(_INDEX_SUFFIX)]
+        indexes.sort(key=lambda index: index != f"model{_INDEX_SUFFIX}")
+        tensors = [name for name in names if name.endswith(".safetensors")]
+
+        listed = [self._read_index(index) for index in indexes]
+        # Tools that quantize or merge a model often copy the index of the original along.
+        for shards in listed:
+            if any(shard in tensors or "/" in shard for shard in shards):
+                return shards
+        if "model.safetensors" in tensors:
+            return ["model.safetensors"]
+        if tensors:
+            return _with_missing_shards(tensors)
+        if listed:
+            return listed[0]
+        if others := [name for name in names if name.endswith(_OTHER_WEIGHT_SUFFIXES)]:
+            raise self.lacks(
+                f"safetensors weights, only {', '.join(others[:3])}",
+                "Use a safetensors release of the model, or convert it with transformers' save_pretrained.",
+            )
+        raise self.lacks("safetensors weights", "Add them, or set load_format to dummy for random ones.")
+
+    def _read_index(self, index: str) -> list[str]:
+        path = self.file(index)
+        if path is None:
+            raise self._lacks_shard(index)
+        weight_map = read_json(path).get("weight_map")
+        shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
+        if not shards or not all(isinstance(shard, str) for shard in shards):
+            raise ModelError(f"{path} must have a weight_map from tensor names to file names.")
+        names = sorted({posixpath.normpath(shard) for shard in shards})
+        for name in names:
+            if name.startswith(("/", "../")) or not name.endswith(".safetensors"):
+                raise ModelError(f"{path} names {name}, which is not a safetensors file inside the model.")
+        return names
+
+
+def _with_missing_shards(names: list[str]) -> list[str]:
+    """Names such as model-00002-of-00003.safetensors tell, without an index, which others must exist."""
+    expected = set(names)
+    for match in filter(None, map(_SHARD.fullmatch, names)):
+        stem, width, count = match["stem"], len(match["number"]), match["count"]
+        # Some checkpoints count their shards from zero, and then the last number is unknown.
+        from_zero = f"{stem}-{0:0{width}}-of-{count}.safetensors" in names
+        numbers = range(1, int(count) + (not from_zero))
+        expected.update(f"{stem}-{number:0{width}}-of-{count}.safetensors" for number in numbers)
+    return sorted(expected)
+
+
+def _open_repository(
+    name: str | os.PathLike[str], revision: str | None, download_dir: str | os.PathLike[str] | None
+) -> Repository:
+    if not os.fspath(name):
+        raise ModelError("The model's name is empty. Give a folder, or a hub id such as Qwen/Qwen3-0.6B.")
+    path = Path(os.path.expanduser(name)).absolute()
+    if os.path.isdir(path):
+        return Folder(path)
+    if os.path.exists(path):
+        raise ModelError(f"{path} is a file. Give the folder that holds config.json and safetensors weights.")
+    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
+        raise ModelError(
+            f"There is no folder {os.fspath(name)!r} (looked for {path}). "
+            "Give a model's folder, or a hub id such as Qwen/Qwen3-0.6B."
+        )
+    hub = ModelScope if _use_modelscope() else HuggingFace
+    return hub(name, revision, Path(os.path.expanduser(download_dir)).absolute() if download_dir else None)
+
+
+def _use_modelscope() -> bool:
+    # Docker's env files and some launchers keep the quotes as part of the value.
+    return os.environ.get("VLLM_USE_MODELSCOPE", "").strip("\"' \r").lower() in ("true", "1")

@@ -1,0 +1,107 @@
+"""Text to token ids and back, with the results of transformers' AutoTokenizer."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+
+from jumar.errors import RequestError
+from jumar.loading.chat_template import ChatTemplate, load_chat_template
+from jumar.loading.files import read_json
+from jumar.loading.hub import ModelSource
+
+if TYPE_CHECKING:
+    import tokenizers
+
+# Below this many characters, encoding takes less time than a Python thread may hold the GIL anyway.
+_LONG_TEXT = 2048
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BACKEND_IDS = range(2**32)
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: dict[str, str],
+        chat_template: ChatTemplate | None = None,
+    ) -> None:
+        self.backend = backend
+        self.special_tokens = special_tokens
+        """By role, as chat templates name them: `bos_token`, `eos_token` and so on."""
+        self.chat_template = chat_template
+        self.bos_token_id = self._special_id("bos_token")
+        self.eos_token_id = self._special_id("eos_token")
+
+    def _special_id(self, role: str) -> int | None:
+        return self.backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """Added tokens included. The model's vocabulary is often padded beyond this."""
+        return self.backend.get_vocab_size()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt is not valid Unicode: character {error.start} is the lone surrogate "
+                f"{text[error.start]!a}. Was the text cut in the middle of a character?",
+                "prompt",
+            ) from None
+        if len(text) < _LONG_TEXT:
+            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        # Only the batch calls release the GIL.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """Ids that the tokenizer does not know decode to nothing."""
+        representable = [token_id for token_id in map(int, ids) if token_id in _BACKEND_IDS]
+        return self.backend.decode(representable, skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to the UTF-8 of a text, which may be part of a character."""
+        token: str | None = self.backend.id_to_token(token_id) if int(token_id) in _BACKEND_IDS else None
+        if token is None:
+            return b""
+        if token_id in self._added_ids:
+            return token.encode()
+        if "ByteLevel" in self._decoder_steps:
+            alphabet = _byte_level_alphabet()
+            return b"".join(alphabet.get(character) or character.encode() for character in token)
+        if "ByteFallback" in self._decoder_steps and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        return token.replace("▁", " ").encode()
+
+    @cached_property
+    def _added_ids(self) -> frozenset[int]:
+        return frozenset(self.backend.get_added_tokens_decoder())
+
+    @cached_property
+    def _decoder_steps(self) -> frozenset[str]:
+        if self.backend.decoder is None:
+            return frozenset()
+        decoder = json.loads(self.backend.decoder.__getstate__())
+        return frozenset(step["type"] for step in decoder.get("decoders", [decoder]))
+
+
+@cache
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest, in order, from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    alphabet = {chr(byte): bytes([byte]) for byte in visible}
+    return alphabet | {chr(256 + rank): bytes([byte]) for rank, byte in enumerate(hidden)}
+
+
+def load_tokenizer(source: ModelSource) -> Tokenizer:
+    from jumar.loading.tokenizer_files import build_backend
+
+    path = source.file("tokenizer_config.json")
+    settings = read_json(path) if path else {}
+    backend, special_tokens = build_backend(source, settings)
+    return Tokenizer(backend, special_tokens, load_chat_template(source, settings, special_tokens))

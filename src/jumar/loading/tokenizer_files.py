@@ -1,0 +1,194 @@
+"""Builds a `tokenizers.Tokenizer` from a model's files, under the rules of transformers 5."""
+
+import json
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from jumar.errors import ModelError
+from jumar.loading.files import read_json, read_text
+from jumar.loading.hub import ModelSource
+
+Settings = dict[str, Any]
+
+_QWEN_MODEL_TYPES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+_QWEN_WORDS = "|".join(
+    (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"[^\r\n\p{L}\p{N}]?\p{L}+",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    )
+)
+_DEFAULT_SPECIAL_TOKENS = {
+    "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def build_backend(source: ModelSource, settings: Settings) -> tuple[Tokenizer, dict[str, str]]:
+    """Returns the tokenizer, and its special tokens by role. `settings` is tokenizer_config.json."""
+    family = _family(source, settings)
+    saved = _read_tokenizer_json(source)
+    backend = saved or _read_vocab_and_merges(source, family)
+    if family == "Llama" and _is_byte_level(backend):
+        # Many Llama 3 derivatives name Llama 2's class.
+        family = ""
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    _set_text_rules(backend, family, settings)
+
+    settings = _DEFAULT_SPECIAL_TOKENS.get(family, {}) | settings
+    try:
+        special_tokens = _add_tokens(backend, source, settings)
+    except ModelError:
+        raise
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise ModelError(
+            f"The added or special tokens of {source.name} are malformed ({error!r}). Correct them in "
+            "tokenizer_config.json, special_tokens_map.json or added_tokens.json."
+        ) from error
+    # Where there is a tokenizer.json, it alone says what surrounds a text.
+    if saved is None:
+        _set_surrounding_tokens(backend, settings, special_tokens)
+    return backend, special_tokens
+
+
+def _family(source: ModelSource, settings: Settings) -> str:
+    """The class that AutoTokenizer picks, without its suffix; "" if it takes tokenizer.json as it is."""
+    path = source.file("config.json")
+    config = read_json(path) if path else {}
+    model_type = config.get("model_type")
+    declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
+    if model_type == "qwen2" or (model_type in _QWEN_MODEL_TYPES and not declared):
+        return "Qwen2"
+    if model_type in (None, "llama", *_QWEN_MODEL_TYPES) or "tokenizer.json" not in source.filenames():
+        return declared.removesuffix("Fast").removesuffix("Tokenizer")
+    return ""
+
+
+def _read_tokenizer_json(source: ModelSource) -> Tokenizer | None:
+    path = source.file("tokenizer.json")
+    if path is None:
+        return None
+    text = read_text(path)
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise ModelError(
+            f"{path} is not a valid tokenizer: {error}. Download it again, or upgrade `tokenizers`."
+        ) from error
+
+
+def _read_vocab_and_merges(source: ModelSource, family: str) -> Tokenizer:
+    byte_level = family in ("Qwen2", "GPT2")
+    vocab_path = source.file("vocab.json") if byte_level else None
+    merges_path = source.file("merges.txt") if byte_level else None
+    if vocab_path is None or merges_path is None:
+        raise source.lacks(
+            "tokenizer.json",
+            "Write one with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...), name "
+            "another model with the tokenizer option, or set skip_tokenizer_init and send token ids.",
+        )
+    vocab = read_json(vocab_path)
+    lines = [line for line in read_text(merges_path).split("\n") if not line.startswith("#version")]
+    merges: list[Any] = [tuple(pair) for line in lines if (pair := line.split())]
+    try:
+        return Tokenizer(models.BPE(vocab, merges))
+    except Exception as error:
+        raise ModelError(
+            f"{vocab_path} and {merges_path} do not make a tokenizer: {error}. Download them again."
+        ) from error
+
+
+def _is_byte_level(backend: Tokenizer) -> bool:
+    parts = [json.loads(part.__getstate__()) for part in (backend.pre_tokenizer, backend.decoder) if part]
+    steps = [step for part in parts for step in part.get("pretokenizers", part.get("decoders", [part]))]
+    return any(step["type"] == "ByteLevel" for step in steps)
+
+
+def _set_text_rules(backend: Tokenizer, family: str, settings: Settings) -> None:
+    """These classes bring their own way of splitting text, which replaces the one in tokenizer.json."""
+    prefix_space = settings.get("add_prefix_space")
+    if family == "GPT2":
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+        backend.decoder = decoders.ByteLevel()
+    elif family == "Qwen2":
+        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+        backend.decoder = decoders.ByteLevel()
+    elif family == "Llama":
+        # The legacy rule also puts a space after each special token.
+        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        if scheme != "never":
+            steps.append(decoders.Strip(" ", left=1))
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Sequence(steps)
+
+
+def _add_tokens(backend: Tokenizer, source: ModelSource, settings: Settings) -> dict[str, str]:
+    """Adds the tokens that only the side files mention, and returns the special tokens by role."""
+    listed = settings.get("added_tokens_decoder")
+    if listed is None and (path := source.file("special_tokens_map.json")):
+        settings = settings | read_json(path)
+    roles, unnamed = _special_tokens(settings)
+    special = {token.content: token for token in (*roles.values(), *unnamed)}
+
+    if listed is not None:
+        by_id = {int(token_id): _token(entry) for token_id, entry in listed.items()}
+    else:
+        path = source.file("added_tokens.json")
+        by_id = {
+            token_id: AddedToken(text, special=text in special, normalized=text not in special)
+            for text, token_id in (read_json(path) if path else {}).items()
+        }
+        by_id |= backend.get_added_tokens_decoder()
+
+    present = backend.get_added_tokens_decoder()
+    # A new token gets the next free id, so the order matters.
+    backend.add_tokens([token for token_id, token in sorted(by_id.items()) if present.get(token_id) != token])
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([token for text, token in special.items() if text not in known])
+    return {role: token.content for role, token in roles.items()}
+
+
+def _special_tokens(settings: Settings) -> tuple[dict[str, AddedToken], list[AddedToken]]:
+    """Those with a role, in the order in which transformers numbers new ones, and those without."""
+    standard = (f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+    entries = dict.fromkeys(standard) | {
+        key: value for key, value in settings.items() if key.endswith("_token")
+    }
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    if isinstance(extra, dict):
+        entries, extra = entries | extra, []
+    # Switches such as add_bos_token share the suffix.
+    roles = {role: _token(entry) for role, entry in entries.items() if entry and entry is not True}
+    return roles, [_token(entry) for entry in extra]
+
+
+def _token(entry: Any) -> AddedToken:
+    if isinstance(entry, str):
+        return AddedToken(entry, special=True, normalized=False)
+    return AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
+
+
+def _set_surrounding_tokens(backend: Tokenizer, settings: Settings, special_tokens: dict[str, str]) -> None:
+    before, after = (
+        [special_tokens[role]] if settings.get(f"add_{role}") and role in special_tokens else []
+        for role in ("bos_token", "eos_token")
+    )
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[(token, backend.token_to_id(token)) for token in {*before, *after}],
+    )
