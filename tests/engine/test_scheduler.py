@@ -40,6 +40,15 @@ def test_a_long_prompt_is_chunked_around_the_decodes():
     assert spans(worker) == [{0: (0, 2), 1: (0, 6)}, {0: (2, 1), 1: (6, 7)}, {0: (3, 1), 1: (13, 7)}]
 
 
+def test_no_more_sequences_run_than_the_budget_gives_a_token_each():
+    scheduler = Scheduler(capacity(max_num_batched_tokens=2))
+    for seq_id in range(3):
+        scheduler.add(request(seq_id, [seq_id]))
+        scheduler.propose(seq_id, [0])  # makes it sit out the steps until its result is in
+    scheduler.schedule()
+    assert scheduler.schedule().chunks == []
+
+
 def test_a_small_prompt_does_not_overtake_one_that_waits_for_blocks():
     requests = request(0, range(30), 2), request(1, range(1, 41), 1), request(2, [7], 1)
     core, worker = start(*requests, num_blocks=16)
@@ -145,6 +154,18 @@ def test_a_draft_is_kept_up_to_its_first_wrong_token():
     core.propose(0, [*truth[:2], VOCAB, VOCAB])
     assert finish(core)[0].tokens == truth
     assert spans(worker) == [{0: (0, 7)}, {0: (5, 1)}, {0: (6, 1)}, {0: (7, 1)}]
+
+
+def test_a_rejected_position_stays_out_of_the_prefix_cache():
+    first = request(0, [1, 2, 3])
+    core, _ = start(first)
+    core.propose(0, [VOCAB])
+    [update] = core.step()
+    core.abort([0])
+    second = request(1, [*first.prompt, *update.tokens, 5])
+    core.add(second)
+    assert finish(core) == {1: reference(second)}
+    assert core.stats().prefix_hits == 0
 
 
 def test_a_draft_lines_up_behind_tokens_in_flight():
