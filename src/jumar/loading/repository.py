@@ -77,6 +77,8 @@ class Hub(Repository):
             return cached
         if path not in self._paths:
             return None
+        if self.listing_error:
+            return self.on_disk(path)
         # A listing fails at once when the hub is out of reach, where a download retries for a long time.
         if path not in self._live_paths:
             return None

@@ -46,7 +46,7 @@ def build_backend(source: ModelSource, settings: Settings) -> tuple[Tokenizer, d
 
     settings = _DEFAULT_SPECIAL_TOKENS.get(family, {}) | settings
     try:
-        special_tokens = _add_tokens(backend, source, settings)
+        special_tokens = _add_tokens(backend, source, family, settings)
     except ModelError:
         raise
     except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -137,7 +137,7 @@ def _set_text_rules(backend: Tokenizer, family: str, settings: Settings) -> None
         backend.decoder = decoders.Sequence(steps)
 
 
-def _add_tokens(backend: Tokenizer, source: ModelSource, settings: Settings) -> dict[str, str]:
+def _add_tokens(backend: Tokenizer, source: ModelSource, family: str, settings: Settings) -> dict[str, str]:
     """Adds the tokens that only the side files mention, and returns the special tokens by role."""
     listed = settings.get("added_tokens_decoder")
     if listed is None and (path := source.file("special_tokens_map.json")):
@@ -160,6 +160,9 @@ def _add_tokens(backend: Tokenizer, source: ModelSource, settings: Settings) -> 
     backend.add_tokens([token for token_id, token in sorted(by_id.items()) if present.get(token_id) != token])
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([token for text, token in special.items() if text not in known])
+    if family == "Qwen2":
+        # This class drops its special tokens' flags, such as swallowing the spaces around them.
+        backend.add_special_tokens(list(special))
     return {role: token.content for role, token in roles.items()}
 
 
