@@ -1,1 +1,48 @@
 """Jumar: an LLM inference and serving engine with vLLM's interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jumar.config.prompts import TextPrompt, TokensPrompt
+from jumar.config.sampling import SamplingParams
+from jumar.errors import ConfigError, EngineError, GraphError, JumarError, ModelError, RequestError
+from jumar.outputs import CompletionOutput, Logprob, RequestOutput
+
+if TYPE_CHECKING:
+    from jumar.llm import LLM
+    from jumar.models.registry import ModelRegistry
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "GraphError",
+    "JumarError",
+    "Logprob",
+    "ModelError",
+    "ModelRegistry",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]
+
+# Imported on first use, so that `import jumar` and `jumar --help` answer at once.
+_LAZY = {"LLM": "jumar.llm", "ModelRegistry": "jumar.models.registry"}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
+if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'jumar' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)

@@ -1,17 +1,47 @@
 """The engine's options. Each is declared once, and is both a keyword of `LLM` and a flag."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+# `option` returns a dataclass field, not a shared default.
+# ruff: noqa: RUF009
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, fields
+from decimal import Decimal
 from typing import Any, Literal
 
+from jumar.config.declarations import normalize_fields, option, suggestion
+from jumar.errors import ConfigError
 
-def option(default: Any, help: str, **rules: Any) -> Any:
-    return field(default=default, metadata={"help": help, **rules})
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+def _dtype_name(value: Any) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _count(value: Any) -> Any:
+    """Read "32k" as 32,000 and "32K" as 32,768, as vLLM does."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
+        return int(Decimal(match[1]) * _UNITS[match[2]])
+    return value
+
+
+def _context_length(value: Any) -> Any:
+    """vLLM's "auto" and -1 ask for the longest context that fits, which is the default here."""
+    return None if isinstance(value, str | int) and value in ("auto", -1) else _count(value)
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = field(metadata={"help": "A folder, or a model id on Hugging Face or ModelScope."})
+    model: str = option(MISSING, "A folder, or a model id on Hugging Face or ModelScope.")
     tokenizer: str | None = option(None, "Folder or hub id of the tokenizer, if not the model's.")
     tokenizer_mode: Literal["auto", "hf", "slow"] = option("auto", "How the tokenizer is loaded.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer; prompts and answers are token ids.")
@@ -21,19 +51,45 @@ class EngineOptions:
     download_dir: str | None = option(None, "Where downloads are kept, if not in the hub's own cache.")
     load_format: Literal["auto", "safetensors", "dummy"] = option("auto", "dummy makes random weights.")
     hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = option(None, "Changes to config.json.")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option("auto", "How weights are stored.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "How weights are stored.", prepare=_dtype_name
+    )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "How the KV cache is stored; auto follows dtype."
+        "auto", "How the KV cache is stored; auto follows dtype.", prepare=_dtype_name
     )
     device: str = option("auto", "The back end; auto takes the best one present.")
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
-    max_model_len: int | None = option(None, "Longest prompt plus answer; by default the model's own.")
-    max_num_seqs: int | None = option(None, "Most sequences in one step.")
-    max_num_batched_tokens: int | None = option(None, "Most tokens in one step.")
-    block_size: int | None = option(None, "Tokens in one KV block.")
+    max_model_len: int | None = option(
+        None, "Longest prompt plus answer; by default the model's own.", at_least=1, prepare=_context_length
+    )
+    max_num_seqs: int | None = option(None, "Most sequences in one step.", at_least=1)
+    max_num_batched_tokens: int | None = option(None, "Most tokens in one step.", at_least=1, prepare=_count)
+    max_logprobs: int = option(
+        20, "Most logprobs a request may ask for at a position; -1 for any.", at_least=-1
+    )
+    block_size: int | None = option(None, "Tokens in one KV block.", at_least=1)
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of prompts that start alike.")
-    gpu_memory_utilization: float = option(0.9, "Share of the device's memory that the engine may take.")
-    kv_cache_memory_bytes: int | None = option(None, "Size of the KV cache on each rank.")
-    num_gpu_blocks_override: int | None = option(None, "Size of the KV cache in blocks.")
+    gpu_memory_utilization: float = option(
+        0.9, "Share of the device's memory that the engine may take.", above=0, at_most=1
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None, "Size of the KV cache on each rank.", at_least=1, prepare=_count
+    )
+    num_gpu_blocks_override: int | None = option(None, "Size of the KV cache in blocks.", at_least=1)
     enforce_eager: bool = option(False, "Capture no graphs.")
-    compilation_config: dict[str, Any] | int | None = option(None, "Graph mode and sizes, as in vLLM.")
+    compilation_config: dict[str, Any] | int | None = option(
+        None, "Graph mode and sizes, as in vLLM.", checked=False
+    )
+
+    def __post_init__(self) -> None:
+        normalize_fields(self, lambda message, _: ConfigError(message))
+        if not self.model.strip():
+            raise ConfigError("model is empty; give a folder or a model id")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
+        known = [member.name for member in fields(cls)]
+        for name in keywords:
+            if name not in known:
+                raise ConfigError(f"unknown option {name}{suggestion(name, known)}")
+        return cls(**keywords)

@@ -1,0 +1,250 @@
+"""From a caller's prompt to sequences for the engine core, which trusts whatever passes here."""
+
+import itertools
+import operator
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jumar.config.declarations import brief
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.config.prompts import Prompt
+from jumar.config.sampling import SamplingParams, SamplingSpec
+from jumar.engine.messages import SequenceRequest
+from jumar.errors import ModelError, RequestError
+from jumar.loading.chat_template import ChatTemplate
+from jumar.loading.tokenizer import Tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+
+# Ordinary text has about four characters a token, so a prompt that fits is almost always encoded once.
+_PROBE_CHARS_PER_TOKEN = 8
+# More tokens than cutting a text in the middle of a word can add to it.
+_PROBE_SLACK = 1024
+
+
+class PromptTooLongError(RequestError):
+    """The prompt leaves no room in the context. A chat can cure this by dropping its oldest turns."""
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    text: str | None
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedRequest:
+    """A request that is certain to be admitted."""
+
+    prompt: EncodedPrompt
+    params: SamplingParams
+    """A private copy, with `max_tokens` cut to what the context leaves."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    request_id: str
+    prompt: EncodedPrompt
+    params: SamplingParams
+    eos_token_ids: frozenset[int]
+    """Empty under `ignore_eos`."""
+    sequences: list[SequenceRequest]
+    """One for each choice, in order. Only the first scores the prompt."""
+
+
+class InputProcessor:
+    """Encodes, checks, then admits. Only `admit` has state, so a refused request leaves no trace."""
+
+    def __init__(
+        self, options: EngineOptions, model: ModelConfig, tokenizer: Tokenizer | None, max_model_len: int
+    ) -> None:
+        self.max_model_len = max_model_len
+        self._model = model
+        self._tokenizer = tokenizer
+        self._max_logprobs = options.max_logprobs
+        eos = {*model.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
+        self._eos_token_ids = frozenset(t for t in eos if t is not None and 0 <= t < model.vocab_size)
+        self._seeds = random.Random(None if options.seed is None else options.seed % 2**64)
+        self._request_ids = itertools.count()
+        self._seq_ids = itertools.count()
+
+    def default_params(self) -> SamplingParams:
+        try:
+            return SamplingParams(**self._model.sampling_defaults)
+        except RequestError as error:
+            raise ModelError(
+                f"generation_config.json of {self._model.name} cannot be used: {error}; pass SamplingParams"
+            ) from None
+
+    def encode(self, prompt: Prompt) -> EncodedPrompt:
+        if isinstance(prompt, str):
+            return self._encode_text(prompt, add_special_tokens=True)
+        if not isinstance(prompt, Mapping):
+            return EncodedPrompt(None, self._token_ids(prompt))
+        for key, value in prompt.items():
+            if key not in ("prompt", "prompt_token_ids") and value is not None:
+                raise RequestError(f"a prompt takes prompt or prompt_token_ids, not {brief(key)}", "prompt")
+        text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        if token_ids is not None and isinstance(text, str | None):
+            return EncodedPrompt(text, self._token_ids(token_ids))
+        if not isinstance(text, str):
+            raise RequestError(f"a prompt's text must be a string, got {brief(text)}", "prompt")
+        return self._encode_text(text, add_special_tokens=True)
+
+    def encode_chat(
+        self,
+        messages: Conversation,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> EncodedPrompt:
+        extra = {} if chat_template_kwargs is None else chat_template_kwargs
+        if not isinstance(extra, Mapping) or any(not isinstance(k, str) or k == "messages" for k in extra):
+            raise RequestError(
+                "chat_template_kwargs must be a dict of template variables other than messages",
+                "chat_template_kwargs",
+            )
+        variables: dict[str, Any] = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **extra,
+        }
+        text = self._chat_template(chat_template).render(messages, **variables)
+        # The template writes BOS itself where the model wants one.
+        return self._encode_text(text, add_special_tokens=False)
+
+    def check(self, prompt: EncodedPrompt, params: SamplingParams) -> CheckedRequest:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"expected SamplingParams, got {brief(params)}", "sampling_params")
+        params = params.clone()
+        room = self.max_model_len - len(prompt.token_ids)
+        if room == 0 and params.max_tokens != 0:
+            raise self._too_long(str(len(prompt.token_ids)))
+        if params.stop and self._tokenizer is None:
+            raise RequestError("stop strings need a tokenizer, but skip_tokenizer_init is set", "stop")
+        self._check_vocabulary(params.stop_token_ids or [], "stop_token_ids")
+        self._check_vocabulary(list(params.logit_bias or ()), "logit_bias")
+        params.logprobs = self._logprob_count(params.logprobs, "logprobs")
+        params.prompt_logprobs = self._logprob_count(params.prompt_logprobs, "prompt_logprobs")
+        params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        params.min_tokens = min(params.min_tokens, params.max_tokens)
+        return CheckedRequest(prompt, params)
+
+    def admit(self, checked: CheckedRequest) -> Request:
+        """Give the request its ids and its seed, and make a sequence of each choice."""
+        params = checked.params
+        assert params.max_tokens is not None
+        eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
+        first = SamplingSpec(
+            seed=seed,
+            temperature=params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self._model.vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=tuple((params.logit_bias or {}).items()),
+            min_tokens=params.min_tokens,
+            stop_token_ids=eos_token_ids.union(params.stop_token_ids or ()),
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+        )
+        specs = [first, *(replace(first, choice=index, prompt_logprobs=None) for index in range(1, params.n))]
+        sequences = [
+            SequenceRequest(next(self._seq_ids), checked.prompt.token_ids, spec, params.max_tokens)
+            for spec in specs
+        ]
+        return Request(str(next(self._request_ids)), checked.prompt, params, eos_token_ids, sequences)
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                "text needs a tokenizer, but skip_tokenizer_init is set; pass prompt_token_ids", "prompt"
+            )
+        return self._tokenizer
+
+    def _chat_template(self, source: str | None) -> ChatTemplate:
+        tokenizer = self._require_tokenizer()
+        if isinstance(source, str):
+            return ChatTemplate(source, tokenizer.special_tokens)
+        if source is not None:
+            raise RequestError(f"chat_template must be Jinja text, got {brief(source)}", "chat_template")
+        if tokenizer.chat_template is None:
+            raise RequestError(
+                f"{self._model.name} has no chat template; pass chat_template, or use generate",
+                "chat_template",
+            )
+        return tokenizer.chat_template
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> EncodedPrompt:
+        tokenizer = self._require_tokenizer()
+        if not text:
+            raise RequestError("the prompt is empty", "prompt")
+        # Encoding takes about a second a megabyte, so a huge text is judged by its beginning.
+        probe = _PROBE_CHARS_PER_TOKEN * (self.max_model_len + _PROBE_SLACK)
+        while probe < len(text):
+            if len(tokenizer.encode(text[:probe])) > self.max_model_len + _PROBE_SLACK:
+                raise self._too_long(f"more than {self.max_model_len}")
+            probe *= 2
+        token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return EncodedPrompt(text, self._token_ids(token_ids))
+
+    def _token_ids(self, given: Any) -> list[int]:
+        if hasattr(given, "tolist"):
+            given = given.tolist()
+        if not isinstance(given, list | tuple | range):
+            raise RequestError(f"a prompt is a string or a list of token ids, got {brief(given)}", "prompt")
+        if not given:
+            raise RequestError("the prompt is empty", "prompt")
+        if len(given) > self.max_model_len:
+            raise self._too_long(str(len(given)))
+        token_ids = [_token_id(token) for token in given]
+        self._check_vocabulary(token_ids, "prompt")
+        return token_ids
+
+    def _check_vocabulary(self, token_ids: Sequence[int], field: str) -> None:
+        size = self._model.vocab_size
+        for token in token_ids:
+            if not 0 <= token < size:
+                raise RequestError(
+                    f"token id {brief(token)} in {field} is out of range: the vocabulary is 0 to {size - 1}",
+                    field,
+                )
+
+    def _logprob_count(self, asked: int | None, field: str) -> int | None:
+        if asked is None:
+            return None
+        size = self._model.vocab_size
+        count = size if asked == -1 else min(asked, size)
+        if 0 <= self._max_logprobs < count:
+            raise RequestError(
+                f"{field} asks for {count} tokens, but max_logprobs is {self._max_logprobs}; "
+                "ask for fewer, or raise max_logprobs",
+                field,
+            )
+        return count
+
+    def _too_long(self, count: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"the prompt is too long: it has {count} tokens, and prompt and answer together must fit in "
+            f"max_model_len, {self.max_model_len}; shorten the prompt or raise max_model_len",
+            "prompt",
+        )
+
+
+def _token_id(value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise RequestError(f"a prompt's token ids must be integers, got {brief(value)}", "prompt")

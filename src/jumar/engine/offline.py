@@ -1,0 +1,100 @@
+"""An engine in the caller's process, stepped by the caller's thread."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from jumar.config.options import EngineOptions
+from jumar.engine.assembly import OutputAssembler
+from jumar.engine.inputs import CheckedRequest, InputProcessor
+from jumar.engine.startup import load_config_and_tokenizer, model_source, start_core
+from jumar.errors import EngineError
+from jumar.logs import log
+from jumar.outputs import CompletionOutput, RequestOutput
+
+DeltaCallback = Callable[[CompletionOutput], object]
+
+
+class OfflineEngine:
+    """Threads take turns, and a turn leaves no sequence behind, however it ends."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        started = time.perf_counter()
+        source = model_source(options)
+        self.model, self.tokenizer = load_config_and_tokenizer(options, source)
+        self._core = start_core(options, self.model, source)
+        self.capacity = self._core.capacity
+        self.inputs = InputProcessor(options, self.model, self.tokenizer, self.capacity.max_model_len)
+        self._lock = threading.Lock()
+        self._closed = False
+        log.info("ready in %.1f s", time.perf_counter() - started)
+
+    def run(
+        self, requests: Sequence[CheckedRequest], on_delta: DeltaCallback | None = None
+    ) -> list[RequestOutput]:
+        """Answer the requests together. `on_delta` must not call back into the engine, except to close it."""
+        with self._turn():
+            assemblers = [OutputAssembler(self.inputs.admit(request), self.tokenizer) for request in requests]
+            running = {
+                sequence.seq_id: assembler
+                for assembler in assemblers
+                for sequence in assembler.request.sequences
+            }
+            try:
+                for assembler in assemblers:
+                    for sequence in assembler.request.sequences:
+                        self._core.add(sequence)
+                while running or self._core.has_work():
+                    self._check_open()
+                    self._step(running, on_delta)
+            except BaseException:
+                self._core.abort(list(running))
+                raise
+        return [assembler.output() for assembler in assemblers]
+
+    def reset_prefix_cache(self) -> bool:
+        with self._turn():
+            self._core.reset_prefix_cache()
+        return True
+
+    def graph_report(self) -> dict[str, Any]:
+        with self._turn():
+            return self._core.graph_report()
+
+    def close(self) -> None:
+        """Never waits, so a signal handler may call it: a turn in progress closes the core as it ends."""
+        self._closed = True
+        if self._lock.acquire(blocking=False):
+            try:
+                self._core.close()
+            finally:
+                self._lock.release()
+
+    def _step(self, running: dict[int, OutputAssembler], on_delta: DeltaCallback | None) -> None:
+        for update in self._core.step():
+            assembler = running.get(update.seq_id)
+            delta = assembler.absorb(update) if assembler else None
+            if delta is None:
+                continue
+            if delta.finished():
+                if update.finish_reason is None:
+                    self._core.abort([update.seq_id])
+                del running[update.seq_id]
+            if on_delta:
+                on_delta(delta)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._check_open()
+                yield
+        finally:
+            if self._closed:
+                self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("this LLM is closed; make a new one")

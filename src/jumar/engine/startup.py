@@ -1,0 +1,31 @@
+"""The order in which an engine starts: whatever is cheap and can fail comes before torch and the weights."""
+
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.engine.core import EngineCore
+from jumar.loading.hub import ModelSource
+from jumar.loading.model_config import load_model_config
+from jumar.loading.tokenizer import Tokenizer, load_tokenizer
+
+
+def model_source(options: EngineOptions) -> ModelSource:
+    return ModelSource(options.model, options.revision, options.download_dir)
+
+
+def load_config_and_tokenizer(
+    options: EngineOptions, source: ModelSource
+) -> tuple[ModelConfig, Tokenizer | None]:
+    model = load_model_config(source, options.hf_overrides)
+    if options.skip_tokenizer_init:
+        return model, None
+    if options.tokenizer or options.tokenizer_revision:
+        name = options.tokenizer or options.model
+        revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+        source = ModelSource(name, revision, options.download_dir)
+    return model, load_tokenizer(source)
+
+
+def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
+    from jumar.executor import start_executor
+
+    return EngineCore(start_executor(options, model, source), options.enable_prefix_caching)

@@ -1,0 +1,49 @@
+"""What `generate` and `chat` return, with vLLM's fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    """Under the model's own distribution, before penalties, biases and temperature."""
+    rank: int | None = None
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One answer to a prompt."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    """Every token drawn, the one that stopped the answer included."""
+    cumulative_logprob: float | None
+    """None unless `logprobs` was asked for."""
+    logprobs: list[dict[int, Logprob]] | None
+    """For each token, by token id: that token first, then the likeliest ones."""
+    finish_reason: str | None = None
+    """Either "stop" or "length"."""
+    stop_reason: int | str | None = None
+    """The stop string or stop token id that ended the answer; None for end of sequence and for length."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """A prompt and its `n` answers."""
+
+    request_id: str
+    prompt: str | None
+    """None where the prompt was given as token ids."""
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    """One entry for each prompt token; the first is None, as nothing predicts it."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int | None = None
+    """How many prompt tokens came from the prefix cache."""
