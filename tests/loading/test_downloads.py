@@ -237,3 +237,26 @@ def test_only_a_download_needs_the_modelscope_package(hub, tmp_path, monkeypatch
     assert ModelSource(tmp_path).filenames() == []
     with pytest.raises(ModelError, match="pip install modelscope"):
         ModelSource(MODEL).file("config.json")
+
+
+@modelscope_only
+@pytest.mark.parametrize("removed", [INDEX, SHARDS[1]])
+def test_a_file_removed_from_the_hub_under_a_partial_cache(hub, removed):
+    ModelSource(MODEL).file("config.json")
+    hub.publish({name: text for name, text in FILES.items() if name != removed})
+    with pytest.raises(ModelError, match=f"no {removed}"):
+        ModelSource(MODEL).weight_files()
+
+
+@modelscope_only
+def test_an_empty_listing_means_no_such_model(hub):
+    hub.publish({})
+    with pytest.raises(ModelError, match="neither a folder nor a model"):
+        ModelSource(MODEL).filenames()
+
+
+@hugging_face_only
+def test_a_mirror_that_names_no_commit(hub):
+    hub.commits[""], hub.refs["main"] = {"config.json": b"{}"}, ""
+    with pytest.raises(ModelError, match="named no commit"):
+        ModelSource(MODEL).filenames()

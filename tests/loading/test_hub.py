@@ -105,3 +105,9 @@ def test_the_checkpoints_files_are_chosen(tmp_path, files, expected):
 def test_unusable_weights_get_a_clear_error(tmp_path, files, message):
     with pytest.raises(ModelError, match=message):
         write_folder(tmp_path, files).weight_files()
+
+
+def test_an_unreadable_folder(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(ModelError, match=r"Cannot read .*loop"):
+        ModelSource(tmp_path).filenames("loop")
