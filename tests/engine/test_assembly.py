@@ -36,7 +36,7 @@ def answer(tokenizer, text, finish_reason="length", **params):
     return delta.text, len(delta.token_ids), delta.finish_reason, delta.stop_reason
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200)
 @given(
     text=st.text("a 中🧗", min_size=1, max_size=10),
     stops=st.lists(st.text("a 中🧗", min_size=1, max_size=3), max_size=2),

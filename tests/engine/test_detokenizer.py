@@ -10,7 +10,7 @@ from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import Tokenizer, load_tokenizer
 from tests.checkpoints import SMOLLM
 
-seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+thorough = settings(max_examples=200)
 texts = st.text("ab é中😀\n", max_size=12)
 
 
@@ -38,7 +38,7 @@ def spell(tokenizer, prompt, tokens, skip_special_tokens=True):
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
-@seeded
+@thorough
 @given(tokens=st.lists(st.integers(0, 280) | st.integers(0, 49151), max_size=20), skip=st.booleans())
 def test_any_tokens_spell_what_transformers_decodes(byte_level, tokens, skip):
     ours, theirs = byte_level
@@ -56,7 +56,7 @@ def test_an_id_in_the_models_padding_spells_nothing(byte_level):
     assert spell(byte_level[0], [100], [60000]) == ["", ""]
 
 
-@seeded
+@thorough
 @given(start=texts, rest=texts, skip=st.booleans())
 def test_sentencepiece_text_continues_its_prompt(sentencepiece, start, rest, skip):
     ours, theirs = sentencepiece
@@ -66,7 +66,7 @@ def test_sentencepiece_text_continues_its_prompt(sentencepiece, start, rest, ski
     assert before + "".join(spell(ours, prompt, tokens, skip)) == whole
 
 
-@seeded
+@thorough
 @given(
     pieces=st.lists(st.text("abc", max_size=3), max_size=10),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),

@@ -3,6 +3,7 @@
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.engine.core import EngineCore
+from jumar.executor import start_executor
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
 from jumar.loading.tokenizer import Tokenizer, load_tokenizer
@@ -26,6 +27,4 @@ def load_config_and_tokenizer(
 
 
 def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
-    from jumar.executor import start_executor
-
     return EngineCore(start_executor(options, model, source), options.enable_prefix_caching)

@@ -1,0 +1,5 @@
+import sys
+
+from jumar.cli.main import main
+
+sys.exit(main())

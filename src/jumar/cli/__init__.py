@@ -1,0 +1,1 @@
+"""The `jumar` command. Nothing here imports torch until a command starts an engine."""

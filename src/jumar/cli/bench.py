@@ -1,0 +1,170 @@
+"""`jumar bench`: throughput, start-up time and peak memory, each measured in a fresh child process."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from statistics import median
+from typing import Any
+
+from jumar.cli.flags import add_engine_flags, engine_keywords
+from jumar.config.options import EngineOptions
+from jumar.engine.startup import model_source
+from jumar.errors import ConfigError, EngineError, JumarError
+from jumar.loading.model_config import load_model_config
+from jumar.logs import format_bytes, log
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Requests of random token ids, sent at once, answered greedily and to their full length."""
+
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def counted_tokens(self) -> int:
+        """The output tokens; or the prompt's, where the clock stops at the first output."""
+        return self.requests * (self.prompt_tokens if self.output_tokens == 1 else self.output_tokens)
+
+
+WORKLOADS = {"prefill": Workload(1, 512, 1), "decode": Workload(1, 1, 128), "16-way": Workload(16, 128, 64)}
+WARM_UP = Workload(2, 32, 4)
+FIRST_TOKEN = Workload(1, 8, 1)
+
+
+class Runner:
+    """A child that holds one engine. For each workload, a line of JSON goes in and one comes back.
+
+    A reply has `seconds` and `peak_bytes`, or else `error`. Jumar's also has `kv_tokens`, the most
+    that were in use so far. The child exits when its input ends.
+    """
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+        started = time.perf_counter()
+        self._child = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env=os.environ | dict(env or {}),
+        )
+        try:
+            self.run(FIRST_TOKEN)
+        except BaseException:
+            self._child.kill()
+            self._child.communicate()
+            raise
+        self.start_seconds = time.perf_counter() - started
+        """From the start of the process to its first token."""
+
+    def run(self, workload: Workload) -> dict[str, Any]:
+        assert self._child.stdin and self._child.stdout
+        with suppress(BrokenPipeError):  # if the child has exited, its last reply says why
+            self._child.stdin.write(json.dumps(asdict(workload)).encode() + b"\n")
+        line = self._child.stdout.readline()
+        if not line:
+            raise EngineError(f"the benchmark's child process exited with status {self._child.wait()}")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise JumarError(reply["error"])
+        return reply
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type:
+            self._child.kill()
+        self._child.communicate()
+
+
+def start_jumar(keywords: Mapping[str, Any], quiet: bool = False) -> Runner:
+    command = [sys.executable, "-m", "jumar.cli.bench_child", json.dumps(keywords)]
+    return Runner(command, {"JUMAR_LOGGING_LEVEL": "WARNING"} if quiet else None)
+
+
+def import_torch_seconds() -> float:
+    """The part of start-up that no engine built on torch can avoid."""
+    started = time.perf_counter()
+    command = [sys.executable, "-c", "import torch; print(flush=True)"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        child.stdout.readline()
+        return time.perf_counter() - started
+
+
+def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]:
+    """What the weights and that much KV cache take, by a survey of the model that loads nothing."""
+    from jumar.executor.startup import Startup, make_spec
+
+    options = EngineOptions(**keywords)
+    startup = Startup(make_spec(options, load_model_config(model_source(options), options.hf_overrides)))
+    with closing(startup.workers):
+        footprint = startup.survey().footprint
+    return {"weight_bytes": footprint.weights, "kv_bytes": kv_tokens * footprint.cache_per_token}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--repeats", type=int, default=3, metavar="N", help="Runs for each median. Default: 3."
+    )
+    parser.add_argument("--json", action="store_true", help="Print the results as one JSON object.")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.repeats < 1:
+        raise ConfigError(f"--repeats must be at least 1, got {args.repeats}")
+    keywords = engine_keywords(args)
+    options = EngineOptions(**keywords)
+    if options.load_format == "dummy" and options.tokenizer is None:
+        keywords.setdefault("skip_tokenizer_init", True)
+    results = measure(keywords, args.repeats)
+    print(json.dumps(results, indent=2) if args.json else format_table(results))
+
+
+def measure(keywords: Mapping[str, Any], repeats: int) -> dict[str, Any]:
+    rates: dict[str, list[float]] = {name: [] for name in WORKLOADS}
+    with start_jumar(keywords) as runner:
+        reply = runner.run(WARM_UP)
+        for repeat in range(repeats):
+            log.info("round %d of %d", repeat + 1, repeats)
+            for name, workload in WORKLOADS.items():
+                reply = runner.run(workload)
+                rates[name].append(workload.counted_tokens / reply["seconds"])
+    # Timed last, when the model is downloaded and its files are in the page cache.
+    starts, imports = [], []
+    for _ in range(repeats):
+        with start_jumar(keywords, quiet=True) as runner:
+            starts.append(runner.start_seconds)
+        imports.append(import_torch_seconds())
+    return {
+        "model": keywords["model"],
+        "repeats": repeats,
+        "tokens_per_second": {name: median(runs) for name, runs in rates.items()},
+        "start_seconds": median(starts),
+        "import_torch_seconds": median(imports),
+        "peak_bytes": reply["peak_bytes"],
+        **memory_in_use(keywords, reply["kv_tokens"]),
+    }
+
+
+def format_table(results: Mapping[str, Any]) -> str:
+    peak, weights, kv = results["peak_bytes"], results["weight_bytes"], results["kv_bytes"]
+    rows = {name: f"{rate:.1f} tokens/s" for name, rate in results["tokens_per_second"].items()}
+    rows["start-up"] = (
+        f"{results['start_seconds']:.2f} s to the first token; "
+        f"`import torch` alone takes {results['import_torch_seconds']:.2f} s"
+    )
+    rows["peak memory"] = (
+        f"{format_bytes(peak)}: weights {format_bytes(weights)}, KV in use {format_bytes(kv)}, "
+        f"the rest {format_bytes(peak - weights - kv)}"
+    )
+    return "\n".join(f"{name:<13}{value}" for name, value in rows.items())

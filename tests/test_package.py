@@ -1,0 +1,34 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jumar
+
+
+def modules_after(code):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_importing_and_asking_for_help_load_no_torch():
+    code = "from jumar import LLM\nfrom jumar.cli.main import parse\nparse(['bench', 'model'])"
+    assert not modules_after(code) & {"torch", "transformers", "pydantic"}
+
+
+def test_generating_loads_no_transformers_or_pydantic(tiny_model):
+    code = f"import jumar\njumar.LLM({str(tiny_model)!r}).chat([dict(role='user', content='a')])"
+    assert not modules_after(code) & {"transformers", "pydantic"}
+
+
+def test_every_exported_name_resolves():
+    assert all(getattr(jumar, name) and name in dir(jumar) for name in jumar.__all__)
+    with pytest.raises(AttributeError):
+        jumar.LLm  # noqa: B018
+
+
+def test_the_version_is_the_distributions():
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    assert re.search(r'^version = "(.*)"', project, re.MULTILINE)[1] == jumar.__version__
