@@ -1,0 +1,312 @@
+// Causal attention through the paged cache, with one formula for prefill and decode.
+//
+// A context is cut into spans at fixed positions. Each span has its own softmax, and spans are merged in
+// order. A position that a query may not see gets the weight zero exactly. So neither the other queries of a
+// tile nor the thread that takes a span can change a bit of the result.
+#include "kernels/kv_cache.h"
+#include "kernels/tile.h"
+#include "runtime/kernel.h"
+
+namespace jumar {
+namespace {
+
+constexpr Index SPAN = 256;                   // a span's keys and values stay in L2, a tile's scores in L1
+constexpr Index SCORE_STRIDE = SPAN + PANEL;  // a whole panel row is stored even at a span's last position
+constexpr Index TASK_ROWS = 8 * TILE_ROWS;    // queries that reuse a span before it leaves the cache
+
+struct Range {
+  Index begin, end;
+  Range clip(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  Index size() const { return end - begin; }
+};
+
+// Consecutive positions in consecutive slots of one panel.
+struct Run {
+  Index position, slot, count;
+};
+
+// Some consecutive tokens of one sequence, and the positions that this task attends over.
+struct Task {
+  const int32_t* blocks;
+  Index first_token, first_position, tokens;
+  Range context;
+  Index partials;  // where its result waits to be merged, in rows; -1 if the task sees the whole context
+};
+
+// A query's softmax so far is `width` unnormalized outputs, then the largest score and the total weight.
+struct Partial {
+  float* values;
+  Index width;
+
+  static constexpr Index stride(Index width) { return width + PANEL; }
+  float& peak() const { return values[width]; }
+  float& weight() const { return values[width + 1]; }
+
+  void clear() const {
+    std::fill_n(values, stride(width), 0.0f);
+    peak() = -INF;
+  }
+
+  void merge(const Partial& later) const {
+    if (later.weight() == 0) return;
+    const float top = std::max(peak(), later.peak());
+    const Vec scales = exp(Vec{peak() - top, later.peak() - top});
+    for (Index i = 0; i < width; i += LANES) {
+      store(values + i, mul_add(load(later.values + i), splat(scales[1]), load(values + i) * scales[0]));
+    }
+    weight() = later.weight() * scales[1] + weight() * scales[0];
+    peak() = top;
+  }
+};
+
+// Turns scores into weights in place; `seen` and `covered` count from the span's start.
+void softmax(float* scores, Range seen, Range covered, const Partial& result) {
+  const Range whole{covered.begin / LANES * LANES, round_up(covered.end, LANES)};
+  result.weight() = 0;
+  if (seen.size() <= 0) return void(std::fill(scores + whole.begin, scores + whole.end, 0.0f));
+  std::fill(scores + whole.begin, scores + seen.begin, -INF);
+  std::fill(scores + seen.end, scores + whole.end, -INF);
+  const float peak = largest(scores + whole.begin, whole.size());
+  Vec total = splat(0);
+  for (Index i = whole.begin; i < whole.end; i += LANES) {
+    const Vec weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    total += weights;
+  }
+  result.peak() = peak;
+  result.weight() = sum_lanes(total);
+}
+
+template <class Storage>
+struct Attention {
+  KvCache<const Storage> cache;
+  const float* queries;  // [tokens][heads * group][key_width]
+  float* out;
+  float scale;
+  Index group, block_size, window;
+
+  // A task's rows are its tokens times the query heads that share one KV head.
+  Index row_in_batch(const Task& task, Index head, Index row) const {
+    return ((task.first_token + row / group) * cache.heads + head) * group + row % group;
+  }
+
+  Range visible(Index position) const { return {std::max<Index>(0, position + 1 - window), position + 1}; }
+
+  Range visible(const Task& task, Index first_row, Index rows) const {
+    return {visible(task.first_position + first_row / group).begin,
+            visible(task.first_position + (first_row + rows - 1) / group).end};
+  }
+
+  Index partial_stride() const { return Partial::stride(cache.value_stride()); }
+  Partial partial(float* rows, Index row) const {
+    return {rows + row * partial_stride(), cache.value_stride()};
+  }
+
+  Index find_runs(const Task& task, Range positions, Run* runs) const {
+    Index count = 0;
+    for (Index position = positions.begin; position < positions.end; position += runs[count++].count) {
+      const Index offset = uint32_t(position) % uint32_t(block_size);
+      const Index slot = task.blocks[uint32_t(position) / uint32_t(block_size)] * block_size + offset;
+      runs[count] = {position, slot,
+                     std::min({positions.end - position, block_size - offset, PANEL - slot % PANEL})};
+    }
+    return count;
+  }
+
+  // Runs are stored in order, so each overwrites the spare lanes of the one before.
+  template <int ROWS>
+  __attribute__((noinline)) void score(const float* tile_queries, Index head, const Run* runs, Index count,
+                                       float* scores) const {
+    constexpr int PANELS = tile_panels(ROWS);
+    for (Index first = 0; first < count; first += PANELS) {
+      const auto run_at = [&](Index i) -> const Run& { return runs[std::min(first + i, count - 1)]; };
+      const Storage *panels[PANELS], *next[PANELS];
+      UNROLL for (int p = 0; p < PANELS; ++p) {
+        panels[p] = cache.keys(run_at(p).slot, head);
+        // After the last keys come the first values.
+        const Index later = first + PANELS + p;
+        next[p] = later < count ? cache.keys(runs[later].slot, head)
+                                : cache.value(runs[std::min(later - count, count - 1)].slot, head);
+      }
+      Tile<ROWS, PANELS> tile;
+      tile.clear();
+      tile.accumulate(tile_queries, 1, ROWS, panels, PANEL, cache.key_width, [&](Index k) INLINE_LAMBDA {
+        UNROLL for (const Storage* panel : next) prefetch_to_l1(panel + k * PANEL);
+      });
+      tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
+        store_floats(scores + row * SCORE_STRIDE + run_at(p).position % SPAN, sum);
+        float* stored = scores + row * SCORE_STRIDE + run_at(p).position % SPAN;
+        if (const Index lane = run_at(p).slot % PANEL) {
+          UNROLL for (int i = 0; i + 1 < PANEL; ++i) stored[i] = stored[std::min(i + lane, PANEL - 1)];
+        }
+      });
+    }
+  }
+
+  template <int ROWS, int PANELS>
+  __attribute__((noinline)) void weigh(const float* weights, Index head, const Run* runs, Index count,
+                                       Index column, float* partials) const {
+    const Index stride = cache.value_stride();
+    Tile<ROWS, PANELS> tile;
+    tile.clear();
+    for (Index i = 0; i < count; ++i) {
+      const Storage* panels[PANELS];
+      UNROLL for (int p = 0; p < PANELS; ++p) panels[p] =
+          cache.value(runs[i].slot, head) + column + p * PANEL;
+      tile.accumulate(weights + runs[i].position % SPAN, SCORE_STRIDE, 1, panels, stride, runs[i].count,
+                      [](Index) {});
+    }
+    tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
+      store_floats(partials + row * partial_stride() + column + p * PANEL, sum);
+    });
+  }
+
+  Index scratch_floats(Index rows) const {
+    return round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) + rows * cache.key_width, CACHE_LINE);
+  }
+
+  // Leaves the softmax over task.context, for each of the task's rows, in `partials`.
+  void attend(const Task& task, Index head, float* scratch, float* partials) const {
+    float* scores = scratch;
+    float* span_partials = scores + TILE_ROWS * SCORE_STRIDE;
+    float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][key_width][the tile's height]
+    const RowTiles tiles(task.tokens * group);
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      const Index first = tiles.start(tile), height = tiles.height(tile);
+      for (Index row = 0; row < height; ++row) {
+        const float* query = queries + row_in_batch(task, head, first + row) * cache.key_width;
+        float* to = scaled + first * cache.key_width + row;
+        for (Index k = 0; k < cache.key_width; ++k) to[k * height] = query[k] * scale;
+        partial(partials, first + row).clear();
+      }
+    }
+    for (Index start = task.context.begin / SPAN * SPAN; start < task.context.end; start += SPAN) {
+      const auto in_span = [&](Range range) { return Range{range.begin - start, range.end - start}; };
+      for (Index tile = 0; tile < tiles.count; ++tile) {
+        const Index first = tiles.start(tile), height = tiles.height(tile);
+        const Range covered = visible(task, first, height).clip({start, start + SPAN});
+        if (covered.size() <= 0) continue;
+        Run runs[SPAN];
+        const Index count = find_runs(task, covered, runs);
+        with_constant<TILE_ROWS>(height, [&](auto rows) {
+          score<rows>(scaled + first * cache.key_width, head, runs, count, scores);
+          for (Index row = 0; row < rows; ++row) {
+            softmax(scores + row * SCORE_STRIDE, in_span(visible(task, first + row, 1).clip(covered)),
+                    in_span(covered), partial(span_partials, row));
+          }
+          constexpr int PANELS = tile_panels(rows);
+          Index column = 0;
+          for (; column + PANELS * PANEL <= cache.value_stride(); column += PANELS * PANEL) {
+            weigh<rows, PANELS>(scores, head, runs, count, column, span_partials);
+          }
+          for (; column < cache.value_stride(); column += PANEL) {
+            weigh<rows, 1>(scores, head, runs, count, column, span_partials);
+          }
+        });
+        for (Index row = 0; row < height; ++row)
+          partial(partials, first + row).merge(partial(span_partials, row));
+      }
+    }
+  }
+
+  void finish(const Task& task, Index head, float* partials) const {
+    for (Index row = 0; row < task.tokens * group; ++row) {
+      const Partial result = partial(partials, row);
+      float* to = out + row_in_batch(task, head, row) * cache.value_width;
+      for_vectors(cache.value_width, [&](Index i, Index n) INLINE_LAMBDA {
+        store(to + i, load(result.values + i) / result.weight(), n);
+      });
+    }
+  }
+
+  // With too few tasks to keep the team busy, as when one stream decodes, each span becomes a task.
+  static std::vector<Task> split_into_spans(const std::vector<Task>& tasks, Index rows_per_token,
+                                            Index& rows) {
+    std::vector<Task> pieces;
+    for (const Task& task : tasks) {
+      if (task.context.begin / SPAN == (task.context.end - 1) / SPAN) {
+        pieces.push_back(task);
+        continue;
+      }
+      for (Index start = task.context.begin / SPAN * SPAN; start < task.context.end; start += SPAN) {
+        pieces.push_back(task);
+        pieces.back().context = task.context.clip({start, start + SPAN});
+        pieces.back().partials = rows;
+        rows += task.tokens * rows_per_token;
+      }
+    }
+    return pieces;
+  }
+
+  void run(Team& team, std::vector<Task> tasks) const {
+    const Index heads = cache.heads, most_rows = std::max(group, TASK_ROWS);
+    Index waiting_rows = 0;
+    if (team.size() > 1 && Index(tasks.size()) * heads < 4 * team.size()) {
+      tasks = split_into_spans(tasks, group * heads, waiting_rows);
+    }
+    const Index thread_floats = scratch_floats(most_rows) + most_rows * partial_stride();
+    float* scratch = team.scratch(team.size() * thread_floats + waiting_rows * partial_stride());
+    const auto waiting = [&](const Task& task, Index head) {
+      return scratch + team.size() * thread_floats +
+             (task.partials + head * task.tokens * group) * partial_stride();
+    };
+    // Last first: a prompt's later tokens have the most to read, and should not be left to the end.
+    team.parallel_for(tasks.size() * heads, [&](Index index, Index thread) {
+      const Task& task = tasks[tasks.size() - 1 - index % tasks.size()];
+      const Index head = index / tasks.size();
+      float* own = scratch + thread * thread_floats;
+      if (task.partials >= 0) return attend(task, head, own, waiting(task, head));
+      attend(task, head, own, own + scratch_floats(most_rows));
+      finish(task, head, own + scratch_floats(most_rows));
+    });
+    for (size_t first = 0, end; first < tasks.size(); first = end) {
+      const Task& task = tasks[first];
+      for (end = first + 1; end < tasks.size() && tasks[end].first_token == task.first_token;) ++end;
+      for (Index head = 0; task.partials >= 0 && head < heads; ++head) {
+        for (size_t later = first + 1; later < end; ++later) {
+          for (Index row = 0; row < task.tokens * group; ++row) {
+            partial(waiting(task, head), row).merge(partial(waiting(tasks[later], head), row));
+          }
+        }
+        finish(task, head, waiting(task, head));
+      }
+    }
+  }
+};
+
+// Sequence s has rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] positions.
+// Rows past the last sequence are padding, and come out as zeros.
+void attention(Team& team, Index rows, const float* queries, const int32_t* query_starts,
+               const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
+               const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
+               Index key_width, Index value_width, double scale, Index window, float* out) {
+  with_storage(storage, [&](auto type) {
+    using Storage = decltype(type);
+    const Attention<Storage> attention{
+        {static_cast<const Storage*>(cache_data), heads, key_width, value_width},
+        queries,
+        out,
+        float(scale),
+        query_heads / heads,
+        block_size,
+        window};
+    const Index task_tokens = std::max<Index>(1, TASK_ROWS / attention.group);
+    std::vector<Task> tasks;
+    Index live = 0;
+    for (Index s = 0; s < sequences && live < rows; ++s) {
+      const Index end = std::min<Index>(rows, query_starts[s + 1]);
+      for (; live < end; live += tasks.back().tokens) {
+        const Index position = lengths[s] - (query_starts[s + 1] - live),
+                    tokens = std::min(task_tokens, end - live);
+        const Range context{attention.visible(position).begin, position + tokens};
+        tasks.push_back({block_tables + s * table_stride, live, position, tokens, context, -1});
+      }
+    }
+    std::fill(out + live * query_heads * value_width, out + rows * query_heads * value_width, 0.0f);
+    attention.run(team, std::move(tasks));
+  });
+}
+KERNEL(attention);
+
+}  // namespace
+}  // namespace jumar

@@ -1,0 +1,78 @@
+// Normalizes and rotates queries and keys, and writes keys and values to the cache.
+#include "kernels/kv_cache.h"
+#include "kernels/norm.h"
+#include "runtime/kernel.h"
+
+namespace jumar {
+namespace {
+
+struct HeadTransform {
+  const float *weight, *bias;  // the norm's, if there is one
+  float eps;
+  Index width, pairs;  // values i and i + pairs turn together; those past 2 * pairs stay
+
+  void apply(const float* head, const float* angles, float* out) const {
+    if (weight) {
+      normalize(head, weight, bias, eps, width, out);
+    } else {
+      std::copy_n(head, width, out);
+    }
+    for_vectors(pairs, [&](Index i, Index n) INLINE_LAMBDA {
+      const Vec cos = load(angles + i, n), sin = load(angles + pairs + i, n);
+      const Vec first = load(out + i, n), second = load(out + pairs + i, n);
+      store(out + i, first * cos - second * sin, n);
+      store(out + pairs + i, second * cos + first * sin, n);
+    });
+  }
+};
+
+template <class Storage>
+void write_slot(const KvCache<Storage>& cache, Index slot, Index head, const float* key, const float* value) {
+  Storage* column = cache.keys(slot, head) + Storage::place(slot % PANEL);
+  for (Index i = 0; i < cache.key_width; i += PANEL) {
+    Storage narrowed[PANEL];
+    Storage::write(narrowed, load_floats(key + i, cache.key_width - i));
+    UNROLL for (Index j = 0; j < PANEL; ++j) {
+      if (i + j < cache.key_width) column[(i + j) * PANEL] = narrowed[Storage::place(j)];
+    }
+  }
+  for (Index i = 0; i < cache.value_width; i += PANEL) {
+    Storage::write(cache.value(slot, head) + i, load_floats(value + i, cache.value_width - i));
+  }
+}
+
+// A row whose slot is outside the cache, as padding's is, writes nothing.
+void rotate_and_cache(Team& team, Index rows, const float* queries, Index query_stride, const float* keys,
+                      Index key_stride, const float* values, Index value_stride, const float* angles,
+                      Index pairs, const float* query_weight, const float* query_bias, double query_eps,
+                      const float* key_weight, const float* key_bias, double key_eps, const int32_t* slots,
+                      void* cache_data, Index storage, Index cache_slots, Index query_heads, Index heads,
+                      Index key_width, Index value_width, float* out) {
+  constexpr Index TASK_ROWS = 2 * PANEL;  // neighbouring slots share cache lines, so one thread takes them
+  const HeadTransform query_transform{query_weight, query_bias, float(query_eps), key_width, pairs};
+  const HeadTransform key_transform{key_weight, key_bias, float(key_eps), key_width, pairs};
+  const Index group = query_heads / heads, scratch_floats = round_up(key_width, CACHE_LINE);
+  float* scratch = team.scratch(team.size() * scratch_floats);
+  with_storage(storage, [&](auto type) {
+    using Storage = decltype(type);
+    const KvCache<Storage> cache{static_cast<Storage*>(cache_data), heads, key_width, value_width};
+    team.parallel_for(ceil_div(rows, TASK_ROWS) * heads, [&](Index task, Index thread) {
+      const Index head = task % heads, first = task / heads * TASK_ROWS;
+      float* key = scratch + thread * scratch_floats;
+      for (Index row = first; row < std::min(rows, first + TASK_ROWS); ++row) {
+        const float* row_angles = angles + row * 2 * pairs;
+        for (Index h = head * group; h < (head + 1) * group; ++h) {
+          query_transform.apply(queries + row * query_stride + h * key_width, row_angles,
+                                out + (row * query_heads + h) * key_width);
+        }
+        if (slots[row] < 0 || slots[row] >= cache_slots) continue;
+        key_transform.apply(keys + row * key_stride + head * key_width, row_angles, key);
+        write_slot(cache, slots[row], head, key, values + row * value_stride + head * value_width);
+      }
+    });
+  });
+}
+KERNEL(rotate_and_cache);
+
+}  // namespace
+}  // namespace jumar

@@ -1,0 +1,168 @@
+// Drawing tokens and reporting logprobs. Neither sorts the vocabulary.
+#include <cmath>
+
+#include "runtime/kernel.h"
+
+namespace jumar {
+namespace {
+
+struct Candidate {
+  float value;
+  int32_t token;
+};
+
+bool better(Candidate a, Candidate b) {
+  return a.value > b.value || (a.value == b.value && a.token < b.token);
+}
+
+// Calls body(token) for each value of at least `floor`, which body may raise.
+template <class Body>
+INLINE void for_at_least(const float* values, Index count, const float& floor, Body body) {
+  for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA {
+    if (!any_lane(load(values + i, n, -INF) >= floor)) return;
+    for (Index token = i; token < i + n; ++token) {
+      if (values[token] >= floor) body(int32_t(token));
+    }
+  });
+}
+
+// Leaves the best k in `best`, the worst of them last. Returns fewer than k only where values are NaN.
+Index select_best(const float* values, Index count, Index k, Candidate* best) {
+  Index held = 0;
+  float floor = -INF;
+  const auto cut = [&] {
+    held = std::min(held, k);
+    floor = best[held - 1].value;
+  };
+  for_at_least(values, count, floor, [&](int32_t token) {
+    best[held++] = {values[token], token};
+    if (held < 2 * k + 64) return;
+    std::nth_element(best, best + k - 1, best + held, better);
+    cut();
+  });
+  if (held == 0) return 0;
+  std::nth_element(best, best + std::min(held, k) - 1, best + held, better);
+  cut();
+  return held;
+}
+
+// The least weight in the smallest set of best tokens whose weights reach top_p of the total.
+float nucleus_floor(const float* weights, Index count, float floor, float top_p, Candidate* candidates) {
+  double total = 0;
+  for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA {
+    const Vec weight = load(weights + i, n);
+    total += sum_lanes(weight >= floor ? weight : splat(0));
+  });
+  // All tokens below this together weigh less than what the nucleus leaves out.
+  floor = std::max(floor, std::min(1.0f, float((1.0 - top_p) * total / count)));
+  Candidate *begin = candidates, *end = candidates;
+  for_at_least(weights, count, floor, [&](int32_t token) { *end++ = {weights[token], token}; });
+  if (begin == end) return floor;
+  for (double missing = top_p * total; end - begin > 1;) {
+    Candidate* middle = begin + (end - begin) / 2;
+    std::nth_element(begin, middle, end, better);
+    double mass = 0;
+    for (const Candidate* candidate = begin; candidate < middle; ++candidate) mass += candidate->value;
+    if (mass >= missing) {
+      end = middle;
+    } else {
+      missing -= mass;
+      begin = middle;
+    }
+  }
+  return begin->value;
+}
+
+INLINE Bits scramble(Bits x) {
+  x = (x ^ x >> 16) * 0x7feb352d;
+  x = (x ^ x >> 15) * 0x846ca68b;
+  return x ^ x >> 16;
+}
+
+// Each token waits an exponential time, fixed by (key, token) and divided by its weight; the first wins.
+// Similar distributions therefore tend to give the same token, which is what makes drafts pay.
+int32_t race(const float* weights, Index count, float floor, uint64_t key) {
+  using Ints = int32_t __attribute__((vector_size(sizeof(Bits))));
+  int32_t winner = 0;
+  float best = 0;  // weight / time
+  for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA {
+    const Vec weight = load(weights + i, n);
+    const Bits noise =
+        scramble(scramble(lane_numbers() + uint32_t(i) + uint32_t(key)) ^ uint32_t(key >> 32)) >> 1;
+    // The time -log(1 - u) is at least u, which rules out nearly every token without a logarithm.
+    const Vec uniform = __builtin_convertvector((Ints)noise, Vec) * 0x1p-31f;
+    const Ints contender = (weight >= floor) & (weight > uniform * best);
+    if (!any_lane(contender)) return;
+    for (int lane = 0; lane < n; ++lane) {
+      const float speed = contender[lane] ? weight[lane] / -std::log1p((noise[lane] + 0.5) * -0x1p-31) : 0;
+      if (speed <= best) continue;
+      best = speed;
+      winner = int32_t(i + lane);
+    }
+  });
+  return winner;
+}
+
+// Tokens that tie at a cut are all kept. Whatever the logits, the result is a valid token id.
+void sample(Team& team, Index rows, const float* logits, Index stride, Index vocabulary,
+            const float* temperatures, const int32_t* top_ks, const float* top_ps, const float* min_ps,
+            const uint64_t* keys, int32_t* out) {
+  const Index thread_floats = round_up(3 * vocabulary, CACHE_LINE);
+  float* scratch = team.scratch(team.size() * thread_floats);
+  team.parallel_for(rows, [&](Index row, Index thread) {
+    const float* scores = logits + row * stride;
+    const float peak = largest(scores, vocabulary);
+    if (temperatures[row] == 0) {
+      out[row] = int32_t((std::find(scores, scores + vocabulary, peak) - scores) % vocabulary);
+      return;
+    }
+    float* weights = scratch + thread * thread_floats;  // probabilities, scaled so that the largest is 1
+    Candidate* candidates = reinterpret_cast<Candidate*>(weights + vocabulary);
+    const float sharpness = 1 / temperatures[row];
+    for_vectors(vocabulary, [&](Index i, Index n) INLINE_LAMBDA {
+      store(weights + i, exp((load(scores + i, n) - peak) * sharpness), n);
+    });
+    float floor = min_ps[row];
+    if (top_ks[row] > 0 && top_ks[row] < vocabulary) {
+      const Index held = select_best(scores, vocabulary, top_ks[row], candidates);
+      if (held) floor = std::max(floor, weights[candidates[held - 1].token]);
+    }
+    if (top_ps[row] < 1) floor = nucleus_floor(weights, vocabulary, floor, top_ps[row], candidates);
+    out[row] = race(weights, vocabulary, floor, keys[row]);
+  });
+}
+KERNEL(sample);
+
+// The logprob and rank of one given token a row, and the k best tokens with theirs.
+void score(Team& team, Index rows, const float* logits, Index stride, Index vocabulary, const int32_t* tokens,
+           Index k, float* logprobs, int32_t* ranks, int32_t* top_tokens, float* top_logprobs) {
+  const Index thread_floats = round_up(2 * vocabulary, CACHE_LINE);
+  float* scratch = team.scratch(team.size() * thread_floats);
+  team.parallel_for(rows, [&](Index row, Index thread) {
+    const float* scores = logits + row * stride;
+    const float peak = largest(scores, vocabulary);
+    const float own = scores[std::clamp<Index>(tokens[row], 0, vocabulary - 1)];
+    double total = 0;
+    Bits ahead{};
+    for_vectors(vocabulary, [&](Index i, Index n) INLINE_LAMBDA {
+      const Vec values = load(scores + i, n, -INF);
+      total += sum_lanes(exp(values - peak));
+      ahead += (Bits)(values > own) & 1;
+    });
+    const float log_total = std::log(total);
+    logprobs[row] = own - peak - log_total;
+    ranks[row] = 1;
+    for (int lane = 0; lane < LANES; ++lane) ranks[row] += ahead[lane];
+    Candidate* best = reinterpret_cast<Candidate*>(scratch + thread * thread_floats);
+    const Index held = k ? select_best(scores, vocabulary, k, best) : 0;
+    std::sort(best, best + held, better);
+    for (Index i = 0; i < k; ++i) {
+      top_tokens[row * k + i] = i < held ? best[i].token : 0;
+      top_logprobs[row * k + i] = i < held ? best[i].value - peak - log_total : NAN;
+    }
+  });
+}
+KERNEL(score);
+
+}  // namespace
+}  // namespace jumar

@@ -1,0 +1,68 @@
+// The one inner loop of every matrix product: linear layers, attention scores and attention values.
+//
+// Lanes are output columns, so each output is a single chain of multiply-adds in order of depth. The tile's
+// shape cannot change that order, which is why answers do not depend on the batch.
+#pragma once
+
+#include "kernels/panel.h"
+
+namespace jumar {
+
+// Two sums a row, and four registers left for a panel row, a broadcast and the bfloat16 mask.
+constexpr int TILE_ROWS = (REGISTERS - 4) / 2;
+
+// Two multiply-add units of latency four need eight independent sums, so short tiles are wider.
+constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= TILE_ROWS / 2 ? 2 : 1; }
+
+template <int ROWS, int PANELS>
+struct Tile {
+  PanelRow sums[ROWS][PANELS];
+
+  template <class Body>
+  INLINE void for_each(Body body) {
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) body(row, panel, sums[row][panel]);
+    }
+  }
+
+  INLINE void clear() {
+    for_each([](int, int, PanelRow& sum) INLINE_LAMBDA { sum = {splat(0), splat(0)}; });
+  }
+
+  // sums[r][p] += x[r * x_row + k * x_step] * (the panel row at panels[p] + k * panel_step), k < depth.
+  // prefetch(k) is called once for each cache line of a panel.
+  template <class Storage, class Prefetch>
+  INLINE void accumulate(const float* x, Index x_row, Index x_step, const Storage* const (&panels)[PANELS],
+                         Index panel_step, Index depth, Prefetch prefetch) {
+    constexpr Index LINE_STEPS = std::max<Index>(1, CACHE_LINE / (PANEL * sizeof(Storage)));
+    const auto step = [&](Index k) INLINE_LAMBDA {
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        const PanelRow weights = Storage::read(panels[panel] + k * panel_step);
+        UNROLL for (int row = 0; row < ROWS; ++row) {
+          const Vec input = splat(x[row * x_row + k * x_step]);
+          PanelRow& sum = sums[row][panel];
+          sum = {mul_add(input, weights.low, sum.low), mul_add(input, weights.high, sum.high)};
+        }
+      }
+    };
+    Index k = 0;
+    for (; k + LINE_STEPS <= depth; k += LINE_STEPS) {
+      prefetch(k);
+      UNROLL for (int i = 0; i < LINE_STEPS; ++i) step(k + i);
+    }
+    for (; k < depth; ++k) step(k);
+  }
+};
+
+// Rows cut into the fewest tiles, of nearly equal height: 13 rows make 4 + 4 + 5, not 6 + 6 + 1.
+struct RowTiles {
+  Index rows, count;
+  explicit RowTiles(Index rows) : rows(rows), count(ceil_div(rows, TILE_ROWS)) {}
+  Index start(Index tile) const { return tile * rows / count; }
+  Index height(Index tile) const { return start(tile + 1) - start(tile); }
+};
+
+INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
+INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace jumar

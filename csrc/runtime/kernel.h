@@ -1,0 +1,61 @@
+// How a kernel joins the tape.
+//
+// A kernel is a plain function `void name(Team&, Index rows, arguments...)`, followed by KERNEL(name). Each
+// argument is a pointer, an Index or a double, and takes one word of the tape. Python asks for the kernel's
+// signature, so neither side keeps a copy of the other's structures.
+#pragma once
+
+#include <utility>
+
+#include "runtime/team.h"
+
+namespace jumar {
+
+using Word = uint64_t;
+
+struct Kernel {
+  const char* name;
+  const char* signature;  // one letter an argument, as Python's struct module spells them
+  Index arguments;
+  void (*run)(Team& team, Index rows, const Word* arguments);
+  const Kernel* next;
+};
+
+inline const Kernel* all_kernels = nullptr;
+
+template <auto FUNCTION>
+struct Registered;
+
+template <class... Args, void (*FUNCTION)(Team&, Index, Args...)>
+struct Registered<FUNCTION> : Kernel {
+  explicit Registered(const char* name) : Kernel{name, SIGNATURE, sizeof...(Args), unpack, all_kernels} {
+    all_kernels = this;
+  }
+
+ private:
+  static_assert(((sizeof(Args) == sizeof(Word)) && ...), "each argument must fill one word");
+  static constexpr char SIGNATURE[] = {(std::is_pointer_v<Args>          ? 'Q'
+                                        : std::is_floating_point_v<Args> ? 'd'
+                                                                         : 'q')...,
+                                       '\0'};
+
+  template <class Arg>
+  static Arg decode(Word word) {
+    Arg argument;
+    std::memcpy(&argument, &word, sizeof word);
+    return argument;
+  }
+
+  template <size_t... I>
+  static void call(Team& team, Index rows, const Word* words, std::index_sequence<I...>) {
+    FUNCTION(team, rows, decode<Args>(words[I])...);
+  }
+
+  static void unpack(Team& team, Index rows, const Word* words) {
+    call(team, rows, words, std::index_sequence_for<Args...>{});
+  }
+};
+
+#define KERNEL(name) const Registered<name> name##_kernel(#name)
+
+}  // namespace jumar
