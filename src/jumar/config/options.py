@@ -80,6 +80,10 @@ class EngineOptions:
     compilation_config: dict[str, Any] | int | None = option(
         None, "Graph mode and sizes, as in vLLM.", checked=False
     )
+    graph_fallback: Literal["auto", "error"] = option(
+        "auto", "When graphs fail: step down to what works, or refuse to start."
+    )
+    verify_graphs: bool = option(True, "Check graphs against eager execution before serving.")
 
     def __post_init__(self) -> None:
         normalize_fields(self, lambda message, _: ConfigError(message))

@@ -14,11 +14,12 @@ class Executor(ABC):
     """How many submitted plans may be waiting for `collect` at once."""
 
     @abstractmethod
-    def submit(self, plan: StepPlan) -> None: ...
+    def submit(self, plan: StepPlan) -> None:
+        """If this raises, no result is owed for the plan."""
 
     @abstractmethod
     def collect(self) -> StepResult:
-        """Wait for the oldest plan's result."""
+        """Wait for the oldest plan's result. If this raises, that plan is spent all the same."""
 
     @abstractmethod
     def graph_report(self) -> dict[str, Any]: ...

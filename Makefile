@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+
+.PHONY: install run test test-all lint format clean
+
+install: $(VENV)/.built
+
+run: install
+	$(BIN)/jumar generate $(MODEL) --chat --prompt "$(PROMPT)" --temperature 0 --max-tokens 100
+
+test: install
+	$(BIN)/pytest -q
+
+test-all: install
+	$(BIN)/pytest -q -m "heavy or not heavy"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror csrc/*/*
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i csrc/*/*
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
+
+# An editable install: Python changes show at once, and changes to the kernels rebuild them.
+$(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
+	$(BIN)/pip install --no-build-isolation --editable .
+	touch $@

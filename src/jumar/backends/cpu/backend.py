@@ -1,0 +1,49 @@
+"""The CPU as a device."""
+
+import torch
+
+from jumar.backends.cpu.host import host_memory, threads_per_rank
+from jumar.backends.cpu.launcher import Launcher
+from jumar.backends.cpu.native import Kernels, choose_build
+from jumar.backends.cpu.operators import CpuOperators
+from jumar.backends.cpu.tape import TapePool
+from jumar.config.graphs import GraphSupport
+from jumar.ops.backend import Backend, Memory
+from jumar.ops.graph import GraphPool
+from jumar.ops.operators import Operators
+
+
+class CpuBackend(Backend):
+    device_type = "cpu"
+    isolated = False
+    # Matrix products reach their peak within a hundred rows; longer steps only keep decodes waiting.
+    default_max_num_batched_tokens = 1024
+    default_cache_limit = 4 << 30
+
+    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None:
+        self.device = torch.device("cpu")
+        self._local_ranks = local_ranks
+        self._launcher = Launcher(Kernels(choose_build(), threads_per_rank(local_ranks)))
+
+    def describe(self) -> str:
+        kernels = self._launcher.kernels
+        return f"cpu ({kernels.build}, {kernels.threads} thread{'s' * (kernels.threads > 1)})"
+
+    def memory(self) -> Memory:
+        total, free = host_memory()
+        return Memory(total // self._local_ranks, free // self._local_ranks)
+
+    def operators(self, dtype: torch.dtype) -> Operators:
+        return CpuOperators(self._launcher)
+
+    def graph_support(self, only_own_operators: bool) -> GraphSupport:
+        if only_own_operators:
+            return GraphSupport(
+                attention="any", max_default_sizes=1, skips_padding=True, verify_every_size=False
+            )
+        # Torch's operators compute padding too, so such a model needs several sizes. Under a dispatch mode,
+        # as at capture, some of them choose other kernels, which round differently.
+        return GraphSupport(attention="any", max_default_sizes=10, verify_every_size=False, tolerance=1e-4)
+
+    def graph_pool(self) -> GraphPool:
+        return TapePool(self._launcher)

@@ -1,0 +1,60 @@
+"""Sends kernel launches to the threads at once, or onto the tape that is being recorded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from jumar.backends.cpu.native import Kernels
+
+
+class Recording(Protocol):
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    def add_launch(self, kernels: Kernels, launch: bytes, tensors: list[Tensor]) -> None: ...
+
+
+current_recording: ContextVar[Recording | None] = ContextVar("current_recording", default=None)
+
+
+class Launcher:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._live: Tensor | None = None
+        self._capacity = 0
+
+    @contextmanager
+    def live_rows(self, count: Tensor | None, capacity: int) -> Iterator[None]:
+        outer = self._live, self._capacity
+        self._live, self._capacity = count, capacity
+        try:
+            yield
+        finally:
+            self._live, self._capacity = outer
+
+    def live_count(self, leading: int) -> Tensor | None:
+        """The count that applies to a tensor with this leading size, if any."""
+        return self._live if leading == self._capacity else None
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        if recording := current_recording.get():
+            return recording.empty(shape, dtype)
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+
+    def launch(self, name: str, rows: Sequence[int], *arguments: Tensor | float | None) -> None:
+        """Run a kernel over all `rows`, a shape whose first axis may be padded."""
+        live = self.live_count(rows[0]) if rows else None
+        count = 1
+        for size in rows if live is None else rows[1:]:
+            count *= size
+        words = [0 if a is None else a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+        launch = self.kernels.encode(name, 0 if live is None else live.data_ptr(), count, words)
+        if recording := current_recording.get():
+            recording.add_launch(
+                self.kernels, launch, [a for a in (*arguments, live) if isinstance(a, Tensor)]
+            )
+        else:
+            self.kernels.run(launch)

@@ -1,0 +1,111 @@
+"""Memory straight from the operating system: on huge pages, and resident only once it is touched."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+_SEGMENT = 256 << 20
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _address(view: memoryview | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def reserve(size: int) -> memoryview:
+    """Zeroed memory that starts on a huge page, and is unmapped with its last view."""
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"Could not reserve {size} bytes: {error}") from error
+    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -_address(mapping) % _HUGE_PAGE
+    return memoryview(mapping)[start : start + size]
+
+
+def as_tensor(memory: memoryview, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape)).view(tuple(shape))
+
+
+class WeightHeap:
+    """Lays weights end to end, so that small ones share huge pages instead of going without."""
+
+    def __init__(self) -> None:
+        self._rest = memoryview(b"")
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = _round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE)
+        if size > _SEGMENT // 4:
+            return as_tensor(reserve(size), shape, dtype)
+        if size > len(self._rest):
+            self._rest = reserve(_SEGMENT)
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return as_tensor(taken, shape, dtype)
+
+
+class Arena:
+    """The memory of captured tensors. A block is reused as soon as Python drops its last tensor.
+
+    A replay repeats the capture's order of writes and reads, so what was dead then is dead each time.
+    """
+
+    def __init__(self) -> None:
+        self._segments: list[memoryview] = []
+        self._live: dict[int, memoryview] = {}  # by address
+
+    @property
+    def live_bytes(self) -> int:
+        return sum(map(len, self._live.values()))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+        count = math.prod(shape)
+        if count == 0:
+            return torch.empty(tuple(shape), dtype=dtype)
+        if strides is not None:
+            count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        block = self._first_fit(_round_up(count * dtype.itemsize, _CACHE_LINE))
+        self._live[_address(block)] = block
+        owner = block[:]  # the tensor's storage holds this object, and nothing else does
+        weakref.finalize(owner, self._live.pop, _address(block))
+        if strides is None:
+            return as_tensor(owner, shape, dtype)
+        return torch.frombuffer(owner, dtype=dtype).as_strided(tuple(shape), tuple(strides))
+
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._live
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same elements, through a tensor that does not hold their block."""
+        block = self._live.get(tensor.untyped_storage().data_ptr())
+        if block is None:
+            return tensor.detach()
+        flat = torch.frombuffer(block, dtype=tensor.dtype)
+        alias = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        alias = alias.conj() if tensor.is_conj() else alias
+        return torch._neg_view(alias) if tensor.is_neg() else alias
+
+    def _first_fit(self, size: int) -> memoryview:
+        live = sorted(self._live.copy().items())
+        for segment in self._segments:
+            base, offset = _address(segment), 0
+            for address, block in live:
+                if base <= address < base + len(segment):
+                    if address - base - offset >= size:
+                        break
+                    offset = address - base + len(block)
+            if offset + size <= len(segment):
+                return segment[offset : offset + size]
+        self._segments.append(reserve(max(size, _SEGMENT)))
+        return self._segments[-1][:size]

@@ -1,0 +1,101 @@
+"""The kernel library for this CPU, and the threads that run its tapes."""
+
+import ctypes
+import os
+import struct
+import threading
+import weakref
+from functools import cache
+from importlib import resources
+
+from jumar.errors import ConfigError, EngineError
+
+BUILDS = ("avx2", "portable")
+"""Best first."""
+
+_POINTER, _TEXT, _INDEX = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+_PROTOTYPES = {
+    "jumar_can_run": (ctypes.c_int, [_TEXT]),
+    "jumar_panel_width": (_INDEX, []),
+    "jumar_find_kernel": (_POINTER, [_TEXT]),
+    "jumar_kernel_signature": (_TEXT, [_POINTER]),
+    "jumar_start_team": (_POINTER, [ctypes.c_int]),
+    "jumar_stop_team": (None, [_POINTER]),
+    "jumar_run": (_TEXT, [_POINTER, _TEXT, _INDEX]),
+}
+
+
+@cache
+def _load(build: str) -> ctypes.CDLL:
+    path = resources.files(__package__) / f"libjumar_{build}.so"
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise EngineError(f"Jumar's CPU kernels cannot be loaded: {error}. Reinstall it with pip.") from error
+    for name, (result, arguments) in _PROTOTYPES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def runnable_builds() -> list[str]:
+    return [build for build in BUILDS if _load("portable").jumar_can_run(build.encode())]
+
+
+def choose_build() -> str:
+    runnable = runnable_builds()
+    chosen = os.environ.get("JUMAR_CPU_ISA", "").lower() or runnable[0]
+    if chosen not in runnable:
+        raise ConfigError(
+            f"JUMAR_CPU_ISA={chosen} cannot run on this CPU. Choose from: {', '.join(runnable)}."
+        )
+    return chosen
+
+
+class Kernels:
+    """One build of the kernels, with a team of threads."""
+
+    def __init__(self, build: str, threads: int) -> None:
+        self.build = build
+        self.threads = threads
+        self._library = _load(build)
+        self.panel_width: int = self._library.jumar_panel_width()
+        self._encoders: dict[str, tuple[int, struct.Struct]] = {}
+        self._lock = threading.Lock()
+        self._team = self._team_pid = 0
+
+    def encode(self, name: str, live: int, rows: int, arguments: list[int | float]) -> bytes:
+        """One launch of a tape. `live` is the address of an int32 that multiplies `rows`, or 0."""
+        if name not in self._encoders:
+            kernel = self._library.jumar_find_kernel(name.encode())
+            if not kernel:
+                raise EngineError(f"The CPU kernels lack {name!r}, so they are out of date. Reinstall Jumar.")
+            signature = self._library.jumar_kernel_signature(kernel).decode()
+            self._encoders[name] = kernel, struct.Struct(f"QQq{signature}")
+        kernel, layout = self._encoders[name]
+        return layout.pack(kernel, live, rows, *arguments)
+
+    def run(self, tape: bytes) -> None:
+        """One native call, with the GIL released."""
+        with self._lock:
+            # Threads do not survive a fork, so each process starts its own team.
+            if self._team_pid != os.getpid():
+                self._start_team()
+            starved = self._library.jumar_run(self._team, tape, len(tape))
+        if starved:
+            raise MemoryError(
+                f"The {starved.decode()} kernel ran out of memory; lower max_num_batched_tokens."
+            )
+
+    def _start_team(self) -> None:
+        team = self._library.jumar_start_team(self.threads)
+        if not team:
+            raise EngineError(f"Could not start {self.threads} threads. Set JUMAR_NUM_THREADS to fewer.")
+        self._team, self._team_pid = team, os.getpid()
+        # At exit a daemon thread may still be inside a tape, so the team is left to the operating system.
+        weakref.finalize(self, _stop_team, self._library, team, self._team_pid).atexit = False
+
+
+def _stop_team(library: ctypes.CDLL, team: int, owner: int) -> None:
+    if os.getpid() == owner:
+        library.jumar_stop_team(team)

@@ -1,0 +1,255 @@
+"""Each operator as one kernel launch. Shapes are checked here, because a kernel trusts its arguments."""
+
+import mmap
+import sys
+import weakref
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from jumar.backends.cpu.launcher import Launcher
+from jumar.backends.cpu.memory import WeightHeap, as_tensor, reserve
+from jumar.ops.batch import Batch
+from jumar.ops.operators import Operators
+from jumar.ops.types import CacheSpec, Draws, KVCache, Matrix, Norm, Scores
+
+STORAGE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_NO_WINDOW = 2**31
+
+
+def _rows(x: Tensor, width: int, count: int | None = None) -> tuple[Tensor, int]:
+    """x as evenly spaced fp32 rows, and their stride. Only a foreign module's tensor needs a copy."""
+    if x.shape[-1] != width or (count is not None and x.numel() != count * width):
+        raise ValueError(
+            f"Expected {count or 'some'} rows of {width} values, but got shape {tuple(x.shape)}."
+        )
+    if x.dtype != torch.float32:
+        x = x.float()
+    if x.dim() == 2 and x.stride(1) == 1:
+        return x, x.stride(0)
+    return x.contiguous(), width
+
+
+def _dense(x: Tensor | None, count: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
+    if x is None:
+        return None
+    if x.numel() != count:
+        raise ValueError(f"Expected {count} values, but got shape {tuple(x.shape)}.")
+    return x if x.dtype == dtype and x.is_contiguous() else x.to(dtype).contiguous()
+
+
+def _norm(norm: Norm | None, width: int) -> tuple[Tensor | None, Tensor | None, float]:
+    return (_dense(norm.weight, width), _dense(norm.bias, width), norm.eps) if norm else (None, None, 0.0)
+
+
+class CpuOperators(Operators):
+    def __init__(self, launcher: Launcher) -> None:
+        super().__init__(torch.device("cpu"))
+        self._launcher = launcher
+        self._launch, self._empty = launcher.launch, launcher.empty
+        self._panel = launcher.kernels.panel_width
+        self._weights = WeightHeap()
+        self._cache_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+
+    def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
+        return self._launcher.live_rows(count, capacity)
+
+    def _panels(self, columns: int) -> int:
+        return -(-columns // self._panel)
+
+    # Weights: csrc/kernels/panel.h has the layout.
+
+    def new_matrix(self, out_features: int, in_features: int, dtype: torch.dtype) -> Matrix:
+        data = self._weights.take((self._panels(out_features), in_features, self._panel), dtype)
+        return Matrix(data, out_features, in_features)
+
+    def write_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        data, columns, depth = matrix
+        if rows.shape[1] != depth or not 0 <= first_row <= columns - len(rows):
+            raise ValueError(f"{tuple(rows.shape)} at row {first_row} does not fit ({columns}, {depth}).")
+        rows = rows.to(data.dtype)
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        storage = STORAGE_CODES[data.dtype]
+        self._launch("pack_matrix", rows.shape[:1], rows, rows.stride(0), data, storage, first_row, depth)
+
+    # The KV cache: csrc/kernels/kv_cache.h has the layout.
+
+    def _record_width(self, spec: CacheSpec) -> int:
+        return spec.key_width + self._panels(spec.value_width) * self._panel
+
+    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
+        return spec.heads * self._record_width(spec) * dtype.itemsize
+
+    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
+        groups = self._panels(num_blocks * block_size)
+        memory = reserve(groups * self._panel * self.cache_bytes_per_token(spec, dtype))
+        data = as_tensor(memory, (groups, spec.heads, self._panel * self._record_width(spec)), dtype)
+        assert isinstance(memory.obj, mmap.mmap)
+        self._cache_mappings[data.data_ptr()] = memory.obj
+        return KVCache((data,), spec, num_blocks, block_size)
+
+    def _places(self, cache: KVCache) -> list[int]:
+        """Where each column of a panel row lies."""
+        half, columns = self._panel // 2, range(self._panel)
+        return [c % half * 2 + c // half if cache.data[0].dtype == torch.bfloat16 else c for c in columns]
+
+    def _keys_and_values(self, cache: KVCache) -> tuple[Tensor, Tensor]:
+        """Views [groups, heads, key_width, places] and [groups, heads, slots, panels, places]."""
+        data, split = cache.data[0], self._panel * cache.spec.key_width
+        keys, values = data[..., :split], data[..., split:]
+        return keys.unflatten(-1, (-1, self._panel)), values.unflatten(-1, (self._panel, -1, self._panel))
+
+    def fill_block(self, cache: KVCache, block: int, value: float) -> None:
+        first, end = block * cache.block_size, (block + 1) * cache.block_size
+        if cache.block_size % self._panel == 0:
+            cache.data[0][first // self._panel : end // self._panel].fill_(value)
+            return
+        (keys, values), places = self._keys_and_values(cache), self._places(cache)
+        for group, lane in (divmod(slot, self._panel) for slot in range(first, end)):
+            keys[group, :, :, places[lane]] = values[group, :, lane] = value
+
+    def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
+        (keys, values), places = self._keys_and_values(cache), torch.tensor(self._places(cache))
+        slots = torch.tensor(blocks).unsqueeze(1) * cache.block_size + torch.arange(cache.block_size)
+        groups, lanes = slots // self._panel, slots % self._panel
+        values = values[groups, :, lanes][..., places].flatten(-2)[..., : cache.spec.value_width]
+        return torch.cat([keys[groups, :, :, places[lanes]], values], -1)
+
+    def clear_cache(self, cache: KVCache) -> None:
+        if sys.platform == "linux":  # where dropped pages come back as zeros
+            self._cache_mappings[cache.data[0].data_ptr()].madvise(mmap.MADV_DONTNEED)
+        else:
+            super().clear_cache(cache)
+
+    # The forward pass
+
+    def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
+        data, columns, depth = matrix
+        out = self._empty((*ids.shape, depth))
+        dense = _dense(ids, ids.numel(), torch.int32)
+        self._launch(
+            "embed", ids.shape, dense, data, STORAGE_CODES[data.dtype], first_id, columns, depth, out
+        )
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        data, columns, depth = matrix
+        rows, weight = x.shape[:-1], (data, STORAGE_CODES[data.dtype])
+        out = self._empty((*rows, columns))
+        self._launch("linear", rows, *_rows(x, depth), *weight, _dense(bias, columns), columns, depth, out)
+        return out
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        width, out = x.shape[-1], self._empty(x.shape)
+        self._launch("rms_norm", x.shape[:-1], *_rows(x, width), *_norm(norm, width), width, out)
+        return out
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        width, out, total = x.shape[-1], self._empty(x.shape), self._empty(x.shape)
+        inputs = *_rows(x, width), *_rows(residual, width, x.numel() // width)
+        self._launch("add_rms_norm", x.shape[:-1], *inputs, *_norm(norm, width), width, out, total)
+        return out, total
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        rows, width = x.shape[:-1], x.shape[-1] // 2
+        out = self._empty((*rows, width))
+        self._launch("silu_mul", rows, *_rows(x, 2 * width), width, out)
+        return out
+
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        (count, width), dense = x.shape, _dense(index, len(index), torch.int32)
+        out = self._empty((len(index), width))
+        self._launch("take_rows", index.shape, *_rows(x, width), count, dense, width, out)
+        return out
+
+    def replace_rows(self, x: Tensor, chosen: Tensor, replacements: Tensor) -> Tensor:
+        count, width = x.shape
+        (x, stride), dense = _rows(x, width), _dense(chosen, count, torch.int32)
+        self._launch("replace_rows", (count,), x, stride, dense, *_rows(replacements, width, count), width)
+        return x
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
+        count, pairs = positions.shape[-1], len(frequencies)
+        if positions.dtype != torch.int32 or positions.stride(-1) != 1:
+            positions = positions.int().contiguous()
+        axis_stride = positions.stride(0) if positions.dim() == 2 else 0
+        out = self._empty((count, 2 * pairs))
+        table = _dense(frequencies, pairs), _dense(axes, pairs, torch.int32)
+        self._launch("rotary_angles", (count,), positions, axis_stride, *table, scale, pairs, out)
+        return out
+
+    def _head_shape(self, query: Tensor, spec: CacheSpec) -> tuple[int, int, int, int]:
+        if query.dim() != 2 or query.shape[1] % (spec.heads * spec.key_width):
+            raise ValueError(f"Queries of shape {tuple(query.shape)} do not fit {spec}.")
+        return query.shape[1] // spec.key_width, spec.heads, spec.key_width, spec.value_width
+
+    def rotate_and_cache(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        angles: Tensor,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        (data,), spec, num_blocks, block_size = cache
+        count, pairs = len(query), min(angles.shape[-1], spec.key_width) // 2
+        out = self._empty(query.shape)
+        self._launch(
+            "rotate_and_cache",
+            (count,),
+            *_rows(query, query.shape[1]),
+            *_rows(key, spec.heads * spec.key_width, count),
+            *_rows(value, spec.heads * spec.value_width, count),
+            *(_dense(angles, count * 2 * pairs), pairs),
+            *_norm(query_norm, spec.key_width),
+            *_norm(key_norm, spec.key_width),
+            _dense(batch.slots, count, torch.int32),
+            *(data, STORAGE_CODES[data.dtype], num_blocks * block_size),
+            *self._head_shape(query, spec),
+            out,
+        )
+        return out
+
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        (data,), spec, _, block_size = cache
+        shape = self._head_shape(query, spec)
+        out = self._empty((len(query), shape[0] * spec.value_width))
+        self._launch(
+            "attention",
+            query.shape[:1],
+            _dense(query, query.numel()),
+            *(batch.query_starts, batch.lengths, len(batch.lengths)),
+            *(batch.block_tables, batch.block_tables.stride(0)),
+            *(data, STORAGE_CODES[data.dtype], block_size),
+            *shape,
+            *(scale, spec.window or _NO_WINDOW, out),
+        )
+        return out
+
+    # Choosing tokens
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        count, vocabulary = logits.shape
+        out = self._empty((count,), torch.int32)
+        self._launch(
+            "sample",
+            (count,),
+            *(*_rows(logits, vocabulary), vocabulary),
+            *(_dense(draws.temperature, count), _dense(draws.top_k, count, torch.int32)),
+            *(_dense(draws.top_p, count), _dense(draws.min_p, count)),
+            *(_dense(draws.key, 2 * count, torch.int32), out),
+        )
+        return out
+
+    def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
+        count, vocabulary = logits.shape
+        empty, dense = self._empty, _dense(tokens, count, torch.int32)
+        out = Scores(
+            empty([count]), empty([count], torch.int32), empty([count, k], torch.int32), empty([count, k])
+        )
+        self._launch("score", (count,), *_rows(logits, vocabulary), vocabulary, dense, k, *out)
+        return out

@@ -1,0 +1,112 @@
+"""Graph modes, what a device can capture, and the report. Plain data that crosses processes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import Any, Literal
+
+
+class GraphMode(Enum):
+    """From best to last."""
+
+    FULL = "FULL"
+    FULL_AND_PIECEWISE = "FULL_AND_PIECEWISE"
+    FULL_DECODE_ONLY = "FULL_DECODE_ONLY"
+    PIECEWISE = "PIECEWISE"
+    NONE = "NONE"
+
+
+class GraphKind(Enum):
+    WHOLE = "whole"
+    """For any batch, with attention inside."""
+    DECODE = "decode"
+    """For batches of one row a sequence, with attention inside."""
+    PIECEWISE = "piecewise"
+    """For any batch, with attention between the runs."""
+
+
+@dataclass(frozen=True)
+class GraphSupport:
+    """What a back end declares about its graphs."""
+
+    attention: Literal["any", "decode", "none"] = "none"
+    """The batches whose attention can be captured."""
+    refresh_host_arguments: bool = False
+    """Captured attention takes lengths from the host, so `Run.refresh` must precede each replay."""
+    max_runs: int | None = None
+    """How many captured runs the device's streams and memory can hold at once."""
+    max_default_sizes: int | None = None
+    """How many sizes are worth capturing when the user lists none."""
+    skips_padding: bool = False
+    """Operators honour `live_rows`, so the largest graph serves every batch at no extra cost."""
+    verify_every_size: bool = True
+    tolerance: float = 0.0
+    """How far a replay may lie from eager execution at the same shape, relative to the largest value."""
+
+
+HazardKind = Literal["host_read", "data_dependent_shape", "host_to_device_copy", "host_value"]
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """Something that a graph cannot capture, or would capture wrongly."""
+
+    kind: HazardKind
+    op: str
+    module: str
+    """The innermost module that was running, as `named_modules` calls it."""
+    file: str
+    line: int
+    advice: str
+
+    def __str__(self) -> str:
+        what = self.kind.replace("_", " ")
+        return f"{self.file}:{self.line}: {self.op} in {self.module or 'the root module'} ({what}). {self.advice}"
+
+
+@dataclass(frozen=True)
+class Fallback:
+    lost: str
+    reason: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"Gave up {self.lost}: {self.reason.rstrip('.')}. {self.remedy}"
+
+
+@dataclass(frozen=True)
+class CaptureFailure:
+    """Why one attempt to capture and verify did not succeed."""
+
+    reason: str
+    remedy: str = "Pass enforce_eager=True to skip graphs; `jumar check` shows what the audit finds."
+    exhausted: bool = False
+    """The device ran out of streams or memory, so fewer sizes may fit."""
+    captured_runs: int = 0
+    kind: GraphKind | None = None
+    hazards: tuple[Hazard, ...] = ()
+    """Hazards that the audit's passes had not reached."""
+    more_pieces: frozenset[str] = frozenset()
+    """Modules to run eagerly as well. If there are any, the same mode is worth another try."""
+    harmless: bool = False
+    """The device refused nothing, so the process is still fit to use."""
+
+
+def graph_report(
+    mode: GraphMode,
+    sizes: Iterable[int],
+    verified: bool,
+    hazards: Iterable[Hazard],
+    pieces: Iterable[str],
+    fallbacks: Iterable[Fallback],
+    steps: Mapping[str, int],
+) -> dict[str, Any]:
+    return {
+        "mode": mode.value,
+        "sizes": sorted(set(sizes)),
+        "verified": verified,
+        "hazards": [asdict(hazard) for hazard in hazards],
+        "pieces": sorted(pieces),
+        "fallbacks": [asdict(fallback) for fallback in fallbacks],
+        "steps": dict(steps),
+    }

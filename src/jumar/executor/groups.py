@@ -1,0 +1,133 @@
+"""The ranks of one engine, called as one: inside this process, or each in a child."""
+
+import os
+import pickle
+import time
+import traceback
+from abc import ABC, abstractmethod
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from jumar.errors import ConfigError, EngineError, JumarError
+from jumar.models.registry import ModelRegistry
+from jumar.processes import Child
+from jumar.worker.worker import Worker, WorkerSpec
+
+
+def seconds_from_environment(name: str, default: float) -> float:
+    try:
+        seconds = float(os.environ.get(name, default))
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds < 2**31 / 1000:
+        raise ConfigError(f"{name} must be a positive number of seconds, not {os.environ[name]!r}.")
+    return seconds
+
+
+class WorkerLost(EngineError):
+    """A worker died or overran its deadline. The whole group has been stopped."""
+
+
+class WorkerGroup(ABC):
+    replaceable: bool
+    """Whether starting the group again gives fresh processes."""
+
+    @abstractmethod
+    def send(self, method: str, *args: Any) -> None:
+        """Start a `Worker` method on every rank. An earlier call that was not awaited is forgotten."""
+
+    @abstractmethod
+    def receive(self, timeout: float | None = None) -> list[Any]:
+        """The latest call's results, by rank."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def call(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        self.send(method, *args)
+        return self.receive(timeout)
+
+
+class InlineWorker(WorkerGroup):
+    replaceable = False
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.worker: Worker | None = Worker(spec)
+
+    def send(self, method: str, *args: Any) -> None:
+        self._call = method, args
+
+    def receive(self, timeout: float | None = None) -> list[Any]:
+        method, args = self._call
+        return [getattr(self.worker, method)(*args)]
+
+    def close(self) -> None:
+        self.worker = None
+
+
+def _serve(spec: WorkerSpec, rank: int, connection: Connection) -> None:
+    worker = None
+    while True:
+        number, method, args = connection.recv()
+        try:
+            if worker is None:
+                ModelRegistry.run_plugins()
+                worker = Worker(spec, rank)
+            reply = getattr(worker, method)(*args)
+        except JumarError as error:
+            reply = error
+        except Exception:
+            reply = EngineError(f"Worker {rank} failed in {method}:\n{traceback.format_exc()}")
+        connection.send((number, reply))
+
+
+class ChildWorkers(WorkerGroup):
+    replaceable = True
+
+    def __init__(self, spec: WorkerSpec, ranks: int) -> None:
+        self.children = [Child(partial(_serve, spec, rank)) for rank in range(ranks)]
+        self._number = 0
+        self._method = ""
+
+    def send(self, method: str, *args: Any) -> None:
+        if not self.children:
+            raise EngineError("The engine's workers have stopped. Make a new LLM.")
+        self._number, self._method = self._number + 1, method
+        message = pickle.dumps((self._number, method, args), pickle.HIGHEST_PROTOCOL)
+        for rank, child in enumerate(self.children):
+            try:
+                child.connection.send_bytes(message)
+            except OSError:
+                raise self._lost(f"Worker {rank} {child.fate()}") from None
+
+    def receive(self, timeout: float | None = None) -> list[Any]:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        awaited = {child.connection: rank for rank, child in enumerate(self.children)}
+        replies: list[Any] = [None] * len(awaited)
+        while awaited:
+            ready = wait(list(awaited), None if deadline is None else max(0, deadline - time.monotonic()))
+            if not ready:
+                raise self._lost(f"Worker {min(awaited.values())} did not answer within {timeout:g} s")
+            for connection in [connection for connection in awaited if connection in ready]:
+                rank = awaited[connection]
+                try:
+                    number, reply = connection.recv()
+                except (EOFError, OSError):
+                    raise self._lost(f"Worker {rank} {self.children[rank].fate()}") from None
+                if number != self._number:
+                    continue
+                if isinstance(reply, Exception):
+                    raise reply
+                replies[rank] = reply
+                del awaited[connection]
+        return replies
+
+    def _lost(self, what: str) -> WorkerLost:
+        self.close(grace=0)
+        return WorkerLost(f"{what} during {self._method}.")
+
+    def close(self, grace: float = 1.0) -> None:
+        children, self.children = self.children, []
+        for child in children:
+            child.stop(grace)

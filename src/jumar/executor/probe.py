@@ -1,0 +1,78 @@
+"""Learns whether this driver can capture at all, in a process that may be thrown away."""
+
+import hashlib
+import json
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from jumar.config.graphs import Fallback
+from jumar.graphs.recorder import Recorder
+from jumar.ops.backend import Backend
+from jumar.processes import Child
+
+_DEADLINE = 120.0
+# A failure may have been the moment's (a full device), so it is remembered for a day and not for ever.
+_REMEMBER_FAILURE = 24 * 3600
+
+
+def _capture_something_tiny(backend_class: type[Backend], connection: Connection) -> None:
+    backend = backend_class()
+    try:
+        x = torch.zeros(8, device=backend.device)
+        graph = Recorder(backend.graph_pool(), {}, backend.device).capture(lambda: x + 1, ())
+        x.fill_(2)
+        if graph.replay().tolist() != [3] * 8:
+            raise RuntimeError("a replay did not see its new input")
+    except Exception as error:
+        failure = backend.explain(error)
+        connection.send([failure.reason, failure.remedy])
+    else:
+        connection.send(None)
+
+
+def _ask_device(backend: type[Backend]) -> list[str] | None:
+    child = Child(partial(_capture_something_tiny, backend))
+    try:
+        if child.connection.poll(_DEADLINE):
+            return child.connection.recv()
+        reason = f"the trial did not end within {_DEADLINE:g} s"
+    except EOFError:
+        reason = f"the trial's process {child.fate()}"
+    finally:
+        child.stop()
+    return [reason, "Update the driver, or pass enforce_eager=True."]
+
+
+def _record_path(backend: type[Backend]) -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    stack = f"{backend.__module__} {backend.fingerprint()} {torch.__version__}"
+    name = hashlib.sha256(stack.encode()).hexdigest()[:16]
+    return Path(os.environ.get("JUMAR_CACHE_DIR") or caches / "jumar") / "probes" / f"{name}.json"
+
+
+def probe(backend: type[Backend]) -> Fallback | None:
+    """None if graphs work. The record is only a cache: one that cannot be read or written costs a new probe."""
+    path = _record_path(backend)
+    with suppress(OSError, ValueError, TypeError):
+        failure = json.loads(path.read_bytes())
+        if failure is None or time.time() - path.stat().st_mtime < _REMEMBER_FAILURE:
+            return _as_fallback(backend, failure, path)
+    failure = _ask_device(backend)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(failure))
+    return _as_fallback(backend, failure, path)
+
+
+def _as_fallback(backend: type[Backend], failure: list[str] | None, path: Path) -> Fallback | None:
+    if failure is None:
+        return None
+    reason, remedy = failure
+    reason = f"{backend.fingerprint()} cannot capture even a tiny graph: {reason}"
+    return Fallback("all graphs", reason, f"{remedy} Delete {path} to probe again.")

@@ -1,0 +1,71 @@
+"""The start-up log."""
+
+from jumar.config.compilation import CompilationConfig
+from jumar.config.graphs import GraphMode
+from jumar.graphs.plan import GraphPlan
+from jumar.logs import format_bytes, log
+from jumar.worker.sizing import Sizing
+from jumar.worker.worker import Survey
+
+_SHOWN_HAZARDS = 5
+
+
+def option_notes(survey: Survey, sizing: Sizing, compilation: CompilationConfig) -> list[str]:
+    """Where the engine departs from what the model or the user's options say."""
+    notes = list(survey.notes)
+    if sizing.shortened_from:
+        notes.append(
+            f"The context is shortened from {sizing.shortened_from:,} to {sizing.capacity.max_model_len:,} tokens "
+            "to fit the KV cache. Set max_model_len or kv_cache_memory_bytes for more."
+        )
+    if compilation.ignored:
+        notes.append(
+            f"These keys of compilation_config have no effect: {', '.join(map(str, compilation.ignored))}."
+        )
+    return notes
+
+
+def log_memory(survey: Survey, sizing: Sizing) -> None:
+    length = sizing.capacity.max_model_len
+    log.info("device: %s", survey.device)
+    log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), survey.dtype)
+    log.info(
+        "KV cache: %s tokens (%s in %s), enough for %.1f requests of %s tokens",
+        *(f"{sizing.cache_tokens:,}", format_bytes(sizing.cache_bytes), survey.cache_dtype),
+        *(sizing.cache_tokens / length, f"{length:,}"),
+    )
+
+
+def describe_sizes(sizes: list[int]) -> str:
+    if len(sizes) > 8:
+        return f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
+    return f"size{'s' * (len(sizes) > 1)} {', '.join(map(str, sizes))}"
+
+
+def graph_warnings(plan: GraphPlan, most_sequences: int) -> list[str]:
+    warnings = []
+    if plan.hazard_pieces:
+        sites = list({(hazard.file, hazard.line): hazard for hazard in reversed(plan.hazards)}.values())[::-1]
+        lines = "".join(f"\n  {hazard}" for hazard in sites[:_SHOWN_HAZARDS])
+        more = "\n  The graph report lists the rest." * (len(sites) > _SHOWN_HAZARDS)
+        warnings.append(f"{len(plan.hazard_pieces)} module(s) run eagerly between graphs:{lines}{more}")
+    if plan.fallbacks:
+        warnings.append(
+            f"The graph mode is {plan.mode.value}." + "".join(f"\n  {item}" for item in plan.fallbacks)
+        )
+    if plan.graphs and plan.graphs[0].size < most_sequences:
+        warnings.append(
+            f"Batches of more than {plan.graphs[0].size} tokens have no graph and run eagerly, and max_num_seqs is "
+            f"{most_sequences}. Add a larger capture size."
+        )
+    return warnings
+
+
+def log_graphs(plan: GraphPlan, verified: bool, most_sequences: int) -> None:
+    for warning in graph_warnings(plan, most_sequences):
+        log.warning("%s", warning)
+    if plan.mode is GraphMode.NONE:
+        log.info("graphs: NONE")
+    else:
+        sizes = describe_sizes(sorted({key.size for key in plan.graphs}))
+        log.info("graphs: %s, %s, %s", plan.mode.value, sizes, "verified" if verified else "not verified")

@@ -1,0 +1,98 @@
+"""One audited pass, and the eager pieces that it calls for."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from jumar.config.graphs import Hazard
+from jumar.graphs.calls import Modules, intercept
+from jumar.graphs.watcher import Watcher
+
+OUTSIDE = "<outside every module>"
+"""As a piece, it means that nothing can be captured."""
+
+Stack = tuple[str, ...]
+Excuse = Callable[[Hazard, Stack], bool]
+"""Whether a hazard is one that the back end has declared, and deals with itself."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    hazards: tuple[Hazard, ...]
+    pieces: frozenset[str]
+    calls: tuple[Stack, ...]
+    """The stack at each call of a module, that module last."""
+    leaky: frozenset[str]
+    """Modules that return something other than tensors of fixed shape, and so cannot be pieces."""
+    operators: frozenset[tuple[str, Stack]]
+
+    def enclose(self, stack: Stack) -> str:
+        """The innermost module of the stack that can be a piece."""
+        return next((name for name in reversed(stack) if name not in self.leaky), OUTSIDE)
+
+    def widen(self, piece: str) -> frozenset[str]:
+        """The pieces around each call of this one."""
+        return frozenset(self.enclose(call[:-1]) for call in self.calls if call[-1] == piece) or frozenset(
+            [OUTSIDE]
+        )
+
+    def outermost(self, pieces: Collection[str]) -> list[str]:
+        """The calls at which capture pauses."""
+        return [c[-1] for c in self.calls if c[-1] in pieces and not any(name in pieces for name in c[:-1])]
+
+
+def merge_findings(all_findings: Iterable[Findings]) -> Findings:
+    """What holds for several passes or ranks together."""
+    parts = list(all_findings)
+    return Findings(
+        hazards=tuple(dict.fromkeys(hazard for part in parts for hazard in part.hazards)),
+        pieces=frozenset().union(*(part.pieces for part in parts)),
+        calls=max((part.calls for part in parts), key=len),
+        leaky=frozenset().union(*(part.leaky for part in parts)),
+        operators=frozenset().union(*(part.operators for part in parts)),
+    )
+
+
+def audit_pass(
+    run: Callable[[], Any], modules: Modules, device: torch.device, excuse: Excuse | None = None
+) -> Findings:
+    """Run once, eagerly and on real tensors, which alone take the real branches."""
+    hazards: dict[tuple[Hazard, Stack], None] = {}
+    calls: list[Stack] = []
+    leaky: set[str] = set()
+
+    def found(hazard: Hazard) -> None:
+        if not (excuse and excuse(hazard, tuple(watcher.stack))):
+            hazards[hazard, tuple(watcher.stack)] = None
+
+    def crosses_safely(value: Any, arguments: Any) -> bool:
+        if isinstance(value, Tensor):
+            return not watcher.shaped_by_data(value) and not watcher.on_host(value)
+        passed_through = not isinstance(value, int | float | str) and any(
+            value is a for a in tree_leaves(arguments)
+        )
+        return value is None or passed_through
+
+    def follow(name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        watcher.stack.append(name)
+        calls.append(tuple(watcher.stack))
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            watcher.stack.pop()
+        if not all(crosses_safely(leaf, (args, kwargs)) for leaf in tree_leaves(result)):
+            leaky.add(name)
+        return result
+
+    watcher = Watcher(device, found)
+    # inference_mode would hide `bool(t)` and `where(mask)` from the dispatcher.
+    with torch.inference_mode(False), torch.no_grad(), intercept(modules, follow), watcher.watching():
+        run()
+    distinct = tuple(dict.fromkeys(hazard for hazard, _ in hazards))
+    seen = Findings(distinct, frozenset(), tuple(calls), frozenset(leaky), frozenset(watcher.operators))
+    pieces = frozenset(seen.enclose(stack) for _, stack in hazards)
+    return Findings(distinct, pieces, seen.calls, seen.leaky, seen.operators)

@@ -1,0 +1,99 @@
+"""Checks, before a replay, that a module still holds what its graph reads."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from jumar.graphs.calls import Modules
+from jumar.ops.dispatch import tensors_in
+
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_HOOKS}
+_address = operator.methodcaller("data_ptr")
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class Guard:
+    """Watches tensors and submodules. A `thorough` one also watches Python values and tensors' layouts.
+
+    The checks are flat lists under `map`, so that a model's few hundred tensors take some microseconds.
+    """
+
+    def __init__(self, modules: Modules, thorough: bool = False, skip: Collection[str] = ()) -> None:
+        self._thorough = thorough
+        self._skip = skip
+        self._describe = _layout if thorough else _address
+        self._names: list[str] = []
+        self._holders: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        self._lengths: list[tuple[str, Any, int]] = []
+        self._tensor_names: list[str] = []
+        self.tensors: list[Tensor] = []
+        for path, module in modules.items():
+            attributes = vars(module)
+            for holder in (attributes, *(attributes[members] for members in _MEMBERS)):
+                for key in holder.keys() - (_BOOKKEEPING if holder is attributes else set()):
+                    self._watch(f"{path}.{key}".lstrip("."), holder, key, depth=2)
+        self._descriptions = list(map(self._describe, self.tensors))
+        # While these hold the old memory, nothing else can come to have its address.
+        self._held = [tensor.detach() for tensor in self.tensors]
+
+    def _watch(self, name: str, holder: Any, key: Any, depth: int) -> None:
+        value = holder[key]
+        nested = isinstance(value, list | dict) and depth > 0
+        tensors = tensors_in(value) if isinstance(value, Tensor | tuple) or nested else []
+        if name in self._skip or not (tensors or self._thorough or isinstance(value, nn.Module)):
+            return
+        self._names.append(name)
+        self._holders.append(holder)
+        self._keys.append(key)
+        self._values.append(value)
+        if nested:
+            self._lengths.append((name, value, len(value)))
+            for inner in value if isinstance(value, dict) else range(len(value)):
+                self._watch(f"{name}[{inner!r}]", value, inner, depth - 1)
+        else:
+            self.tensors += tensors
+            self._tensor_names += [name] * len(tensors)
+
+    def changed(self) -> list[str]:
+        """The names of whatever was replaced, moved or resized."""
+        try:
+            if (
+                all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values))
+                and list(map(self._describe, self.tensors)) == self._descriptions
+                and all(len(value) == length for _, value, length in self._lengths)
+            ):
+                return []
+        except LookupError:
+            pass
+        slots = zip(self._names, self._holders, self._keys, self._values, strict=True)
+        tensors = zip(self._tensor_names, self.tensors, self._descriptions, strict=True)
+        return [
+            *(name for name, holder, key, value in slots if not _still_holds(holder, key, value)),
+            *(name for name, tensor, description in tensors if self._describe(tensor) != description),
+            *(name for name, value, length in self._lengths if len(value) != length),
+        ]
+
+    def rebind(self) -> None:
+        """Put each watched value back where it was."""
+        for _, value, length in self._lengths:
+            if isinstance(value, list):
+                del value[length:]
+        for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
+            if isinstance(holder, dict) or key < len(holder):
+                holder[key] = value
+
+
+def _still_holds(holder: Any, key: Any, value: Any) -> bool:
+    try:
+        return holder[key] is value
+    except LookupError:
+        return False

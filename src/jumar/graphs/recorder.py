@@ -1,0 +1,164 @@
+"""Capturing a graph: runs on the device, with eager calls of modules between them."""
+
+import gc
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from jumar.config.graphs import Hazard
+from jumar.errors import GraphError
+from jumar.graphs.calls import Modules, intercept
+from jumar.graphs.findings import Excuse, Stack
+from jumar.graphs.watcher import Watcher
+from jumar.ops.batch import Batch
+from jumar.ops.graph import GraphPool, Run
+
+
+class LateHazard(GraphError):
+    """Capture met a hazard on a branch that the audit had not taken, and stopped short of the device."""
+
+    def __init__(self, hazard: Hazard, stack: Stack) -> None:
+        super().__init__(str(hazard))
+        self.hazard = hazard
+        self.stack = stack
+
+
+class PieceChanged(GraphError):
+    """An eager piece returned what the captured code after it cannot take."""
+
+    def __init__(self, piece: str, detail: str) -> None:
+        super().__init__(f"the eager piece {piece or 'at the root'} {detail}")
+        self.piece = piece
+
+
+def _outline(value: Any) -> Any:
+    return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
+
+
+class _Piece:
+    def __init__(self, name: str, call: Callable[[], Any], result: Any, pool: GraphPool) -> None:
+        self._name = name
+        self._call = call
+        self._targets, self._structure = tree_flatten(result)
+        self._outlines = list(map(_outline, self._targets))
+        self._pool = pool
+
+    def replay(self) -> None:
+        values, structure = tree_flatten(self._call())
+        outlines = list(map(_outline, values))
+        if structure != self._structure or outlines != self._outlines:
+            raise PieceChanged(self._name, f"returned {outlines}, but {self._outlines} at capture")
+        for target, value in zip(self._targets, values, strict=True):
+            if isinstance(value, Tensor) and value.data_ptr() != target.data_ptr():
+                self._pool.copy(target, value)
+
+
+class Graph:
+    """`result` is what the captured call returned. Any graph of the same pool may overwrite its tensors."""
+
+    def __init__(self, steps: list[Run | _Piece], result: Any) -> None:
+        self._steps = steps
+        self.runs = [step for step in steps if isinstance(step, Run)]
+        self.result = result
+
+    def refresh(self, batch: Batch) -> None:
+        for run in self.runs:
+            run.refresh(batch)
+
+    def replay(self) -> Any:
+        for step in self._steps:
+            step.replay()
+        return self.result
+
+
+class Recorder:
+    def __init__(self, pool: GraphPool, modules: Modules, device: torch.device) -> None:
+        self.captured_runs = 0
+        self._pool = pool
+        self._modules = modules
+        self._device = device
+
+    def capture(self, run: Callable[[], Any], pieces: Collection[str], excuse: Excuse | None = None) -> Graph:
+        recording = _Recording(self._pool, self._device, pieces, excuse)
+        collecting = gc.isenabled()
+        gc.disable()  # a finalizer that touches the device would invalidate the capture
+        try:
+            with torch.inference_mode(False), torch.no_grad(), intercept(self._modules, recording.follow):
+                return recording.record(run)
+        finally:
+            self.captured_runs += sum(isinstance(step, Run) for step in recording.steps)
+            if collecting:
+                gc.enable()
+
+
+class _Recording:
+    def __init__(
+        self, pool: GraphPool, device: torch.device, pieces: Collection[str], excuse: Excuse | None
+    ) -> None:
+        self.steps: list[Run | _Piece] = []
+        self._pool = pool
+        self._pieces = pieces
+        self._watching: ExitStack | None = None  # set while a run is being captured
+        stack: list[str] = []
+
+        def refuse(hazard: Hazard) -> None:
+            if not (excuse and excuse(hazard, tuple(stack))):
+                raise LateHazard(hazard, tuple(stack))
+
+        self._watcher = Watcher(device, refuse)
+        self._watcher.stack = stack
+
+    def record(self, run: Callable[[], Any]) -> Graph:
+        self._begin()
+        try:
+            result = run()
+        except BaseException:
+            if self._watching:
+                with suppress(Exception):  # the first error is the one that names the cause
+                    self._end()
+            raise
+        self.steps.append(self._end())
+        return Graph(self.steps, tree_map_only(Tensor, self._pool.alias, result))
+
+    def follow(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._watching:
+            return forward(*args, **kwargs)
+        if name in self._pieces:
+            return self._run_between(name, forward, args, kwargs)
+        self._watcher.stack.append(name)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._watcher.stack.pop()
+
+    def _begin(self) -> None:
+        self._pool.begin()
+        self._watching = ExitStack()
+        self._watching.enter_context(self._watcher.watching())
+
+    def _end(self) -> Run:
+        watching, self._watching = self._watching, None
+        assert watching
+        watching.close()
+        return self._pool.end()
+
+    def _run_between(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before = self._end()
+        self.steps.append(before)
+        before.settle()
+        fixed_args, fixed_kwargs = tree_map_only(Tensor, self._pool.alias, (args, kwargs))
+        given = tree_flatten((args, kwargs))[0]
+
+        def place(value: Tensor) -> Tensor:
+            """An argument that is handed back stays itself, so that later writes to it reach both names."""
+            return value if any(value is argument for argument in given) else self._pool.adopt(value)
+
+        result = tree_map_only(Tensor, place, forward(*args, **kwargs))
+        targets = tree_map_only(Tensor, self._pool.alias, result)
+        self.steps.append(_Piece(name, lambda: forward(*fixed_args, **fixed_kwargs), targets, self._pool))
+        self._begin()
+        return result

@@ -1,0 +1,21 @@
+"""The layers that models are built from. Each knows its tensors' names, and loads them itself."""
+
+from jumar.layers.attention import Attention, PagedAttention
+from jumar.layers.base import Layer, LayerContext, Weights
+from jumar.layers.linear import Embedding, Linear
+from jumar.layers.mlp import GatedMLP
+from jumar.layers.norm import RMSNorm
+from jumar.layers.rotary import Rotary
+
+__all__ = [
+    "Attention",
+    "Embedding",
+    "GatedMLP",
+    "Layer",
+    "LayerContext",
+    "Linear",
+    "PagedAttention",
+    "RMSNorm",
+    "Rotary",
+    "Weights",
+]

@@ -1,0 +1,57 @@
+"""Grouped-query attention over the paged KV cache."""
+
+from torch import Tensor, nn
+
+from jumar.layers.base import LayerContext
+from jumar.layers.linear import Linear
+from jumar.layers.norm import RMSNorm
+from jumar.ops.batch import Batch
+from jumar.ops.types import CacheSpec, KVCache
+
+
+class PagedAttention(nn.Module):
+    """Declares a layer's cache and reads it. This is the module that piecewise graphs leave eager."""
+
+    cache: KVCache
+    """Set by the worker."""
+
+    def __init__(self, context: LayerContext, spec: CacheSpec, scale: float) -> None:
+        super().__init__()
+        self.ops = context.ops
+        self.spec = spec
+        self.scale = scale
+
+    def forward(self, query: Tensor, batch: Batch) -> Tensor:
+        return self.ops.attention(query, self.cache, batch, self.scale)
+
+
+class Attention(nn.Module):
+    def __init__(
+        self,
+        context: LayerContext,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_width: int,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm_eps: float | None = None,
+        window: int | None = None,
+        scale: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.ops = context.ops
+        queries, keys = heads * head_width, kv_heads * head_width
+        self.qkv_proj = Linear(context, width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
+        self.q_norm = None if qk_norm_eps is None else RMSNorm(context, head_width, qk_norm_eps)
+        self.k_norm = None if qk_norm_eps is None else RMSNorm(context, head_width, qk_norm_eps)
+        spec = CacheSpec(kv_heads, head_width, head_width, window)
+        self.attn = PagedAttention(context, spec, scale or head_width**-0.5)
+        self.o_proj = Linear(context, queries, width, out_bias)
+
+    def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        query, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.widths, -1)
+        q_norm, k_norm = (layer.norm if layer else None for layer in (self.q_norm, self.k_norm))
+        query = self.ops.rotate_and_cache(query, key, value, angles, q_norm, k_norm, self.attn.cache, batch)
+        return self.o_proj(self.attn(query, batch))

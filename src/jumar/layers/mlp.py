@@ -1,0 +1,17 @@
+"""The gated feed-forward block."""
+
+from torch import Tensor, nn
+
+from jumar.layers.base import LayerContext
+from jumar.layers.linear import Linear
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, context: LayerContext, width: int, inner_width: int, bias: bool = False) -> None:
+        super().__init__()
+        self.ops = context.ops
+        self.gate_up_proj = Linear(context, width, {"gate_proj": inner_width, "up_proj": inner_width}, bias)
+        self.down_proj = Linear(context, inner_width, width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.ops.silu_mul(self.gate_up_proj(x)))

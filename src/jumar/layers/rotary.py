@@ -1,0 +1,90 @@
+"""Rotary position angles, and the ways of stretching them over longer contexts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jumar.errors import ModelError
+from jumar.layers.base import Layer, LayerContext, Weights
+
+Parameters = dict[str, Any]
+
+
+def _linear(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
+    return frequencies / rope["factor"], 1.0
+
+
+def _llama3(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
+    """Pairs that turn often within the trained context stay; slow ones are slowed by the whole factor."""
+    turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
+    return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1.0
+
+
+def _yarn(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
+    """The same idea with a ramp over the pair's index, and attention sharpened to make up for the length."""
+    pairs, factor = len(frequencies), rope["factor"]
+
+    def pair_that_turns(times: float) -> float:
+        period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+        return pairs * math.log(period) / math.log(rope["rope_theta"])
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(rope.get("beta_fast", 32)), pair_that_turns(rope.get("beta_slow", 1))
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = ((torch.arange(pairs) - first) / ((last - first) or 1e-3)).clamp(0, 1)
+    both_given = rope.get("mscale") and rope.get("mscale_all_dim")
+    scale = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if both_given else gain(1)
+    return torch.lerp(frequencies, frequencies / factor, slowed), rope.get("attention_factor", scale)
+
+
+_SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
+    "default": lambda frequencies, rope: (frequencies, 1.0),
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+class Rotary(Layer):
+    """Computes a step's angles once, for all layers; no table grows with the context."""
+
+    def __init__(
+        self, context: LayerContext, width: int, rope: Parameters, sections: Sequence[int] = ()
+    ) -> None:
+        """With positions on several axes, `sections` says how many pairs follow each."""
+        super().__init__(context)
+        kind = rope["rope_type"]
+        if kind not in _SCALINGS:
+            raise ModelError(
+                f"Rotary scaling {kind!r} is not supported; Jumar has {', '.join(_SCALINGS)}. "
+                "Choose one of those with hf_overrides."
+            )
+        try:
+            unscaled = 1.0 / rope["rope_theta"] ** (torch.arange(0, width - 1, 2).float() / width)
+            self.frequencies, self.scale = _SCALINGS[kind](unscaled, rope)
+        except KeyError as error:
+            raise ModelError(
+                f"Rotary scaling {kind!r} needs {error} in config.json's rope settings."
+            ) from None
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise ModelError(f"config.json's rope settings {rope} are not usable: {error}.") from None
+        axes = [axis for axis, pairs in enumerate(sections or [width // 2]) for _ in range(pairs)]
+        self.axes = torch.tensor(axes, dtype=torch.int32)
+
+    def weight_bytes(self) -> int:
+        return 0
+
+    def load(self, weights: Weights, name: str) -> None:
+        self.frequencies, self.axes = self.frequencies.to(self.ops.device), self.axes.to(self.ops.device)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return self.ops.rotary_angles(positions, self.frequencies, self.axes, self.scale)

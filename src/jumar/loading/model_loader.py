@@ -1,0 +1,56 @@
+"""Building a model without its weights, measuring it, and filling it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from jumar.errors import ModelError
+from jumar.layers.base import Layer, LayerContext, Weights
+from jumar.loading.weights import Checkpoint
+
+
+@contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Inside, plain torch modules get parameters without memory, as our own layers have none yet."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def weight_bytes(model: nn.Module, context: LayerContext) -> int:
+    plain = sum(parameter.numel() for parameter in model.parameters()) * context.ops.activation_dtype.itemsize
+    return plain + sum(module.weight_bytes() for module in model.modules() if isinstance(module, Layer))
+
+
+def load_weights(model: nn.Module, context: LayerContext, weights: Weights) -> None:
+    loaded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied parameters stay tied
+    for path, module in model.named_modules():
+        if isinstance(module, Layer):
+            module.load(weights, path)
+        prefix = f"{path}." if path else ""
+        for name, empty in list(module.named_parameters(recurse=False)):
+            if empty not in loaded:
+                values = context.vector(weights.read(prefix + name, tuple(empty.shape)))
+                loaded[empty] = nn.Parameter(values, requires_grad=False)
+            setattr(module, name, loaded[empty])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if weights.has(prefix + name):
+                buffer = weights.read(prefix + name, tuple(buffer.shape)).to(buffer.dtype)
+            setattr(module, name, buffer.to(context.ops.device))
+
+
+def refuse_unread_tensors(checkpoint: Checkpoint, harmless: Sequence[str]) -> None:
+    """A tensor that no layer asked for usually means that the model would run, and be wrong."""
+    unread = [name for name in checkpoint.unread() if not any(re.search(p, name) for p in harmless)]
+    if unread:
+        more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""
+        raise ModelError(
+            f"The checkpoint has unexpected tensors: {', '.join(unread[:3])}{more}. "
+            "Check that config.json and the weights belong together."
+        )

@@ -1,0 +1,14 @@
+"""The built-in architectures, one short file each."""
+
+_BUILTIN = {
+    "LlamaForCausalLM": "llama",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+}
+
+
+def register_builtin_models() -> None:
+    from jumar.models.registry import ModelRegistry
+
+    for architecture, module in _BUILTIN.items():
+        ModelRegistry.register_model(architecture, f"{__name__}.{module}:{architecture}")

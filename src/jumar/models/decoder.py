@@ -1,0 +1,118 @@
+"""What a worker expects of a model, and the pre-norm decoder that most architectures are."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, Linear, RMSNorm, Rotary
+from jumar.models.settings import Settings
+from jumar.ops.batch import Batch
+
+
+class CausalLM(nn.Module, ABC):
+    """A step is `embed`, `forward` and `logits`. Rows are the tokens of all sequences, end to end."""
+
+    hidden_size: int
+    position_axes = 1
+    unused_tensors: tuple[str, ...] = (r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$",)
+    """Patterns of the tensors that a checkpoint may hold although no layer reads them."""
+
+    def __init__(self, config: Settings, context: LayerContext) -> None:
+        super().__init__()
+        self.config = config
+        self.context = context
+
+    @abstractmethod
+    def embed(self, ids: Tensor) -> Tensor:
+        """[rows] to [rows, hidden_size]. The worker may then replace rows with embeddings of its own."""
+
+    @abstractmethod
+    def forward(self, embeddings: Tensor, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, attention: nn.Module, mlp: nn.Module, norms: tuple[RMSNorm, RMSNorm]) -> None:
+        super().__init__()
+        self.input_layernorm, self.post_attention_layernorm = norms
+        self.self_attn = attention
+        self.mlp = mlp
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, angles: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Each block's output is added to the residual by the next norm, which saves a pass over it."""
+        x, residual = self.input_layernorm(x, residual)
+        x, total = self.post_attention_layernorm(self.self_attn(x, angles, batch), residual)
+        return self.mlp(x), total
+
+
+class Decoder(nn.Module):
+    def __init__(self, embedding: Embedding, rotary: Rotary, layers: list[nn.Module], norm: RMSNorm) -> None:
+        super().__init__()
+        self.embed_tokens = embedding
+        self.rotary_emb = rotary
+        self.layers = nn.ModuleList(layers)
+        self.norm = norm
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        angles, residual = self.rotary_emb(batch.positions), None
+        for layer in self.layers:
+            x, residual = layer(x, residual, angles, batch)
+        return self.norm(x, residual)[0]
+
+
+class DecoderLM(CausalLM):
+    """An architecture overrides the `build_` methods in which it differs."""
+
+    default_head_width: int | None = None
+
+    def __init__(self, config: Settings, context: LayerContext) -> None:
+        super().__init__(config, context)
+        self.hidden_size = config.size("hidden_size")
+        self.heads = config.size("num_attention_heads")
+        self.kv_heads = config.size("num_key_value_heads", self.heads)
+        self.head_width = config.size("head_dim", self.default_head_width or self.hidden_size // self.heads)
+        self.eps = config.number("rms_norm_eps", 1e-6)
+        if self.heads % self.kv_heads:
+            raise config.refuse("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
+        if config.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise config.refuse("hidden_act", "silu")
+
+        vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
+        self.model = Decoder(
+            Embedding(context, vocab_size, self.hidden_size, tied_to="lm_head" if tied else None),
+            Rotary(context, self.head_width, config.rope()),
+            [self.build_layer(index) for index in range(config.size("num_hidden_layers"))],
+            self.build_norm(),
+        )
+        self.lm_head = None if tied else Linear(context, self.hidden_size, vocab_size)
+        if tied:
+            self.unused_tensors = (*self.unused_tensors, r"^lm_head\.weight$")
+
+    def build_layer(self, index: int) -> nn.Module:
+        norms = self.build_norm(), self.build_norm()
+        return DecoderLayer(self.build_attention(index), self.build_mlp(index), norms)
+
+    def build_norm(self) -> RMSNorm:
+        return RMSNorm(self.context, self.hidden_size, self.eps)
+
+    def build_attention(self, index: int, **features: Any) -> nn.Module:
+        return Attention(
+            self.context, self.hidden_size, self.heads, self.kv_heads, self.head_width, **features
+        )
+
+    def build_mlp(self, index: int, **features: Any) -> nn.Module:
+        return GatedMLP(self.context, self.hidden_size, self.config.size("intermediate_size"), **features)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.model.embed_tokens(ids)
+
+    def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        return self.model(embeddings, batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden) if self.lm_head else self.model.embed_tokens.project(hidden)

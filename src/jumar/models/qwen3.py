@@ -1,0 +1,17 @@
+"""Qwen3: each head's queries and keys are normalized before they are rotated."""
+
+from typing import Any
+
+from torch import nn
+
+from jumar.models.decoder import DecoderLM
+
+
+class Qwen3ForCausalLM(DecoderLM):
+    default_head_width = 128
+
+    def build_attention(self, index: int, **features: Any) -> nn.Module:
+        bias, window = self.config.flag("attention_bias"), self.config.window(index)
+        return super().build_attention(
+            index, qkv_bias=bias, out_bias=bias, qk_norm_eps=self.eps, window=window, **features
+        )

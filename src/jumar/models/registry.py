@@ -1,0 +1,63 @@
+"""Which class runs which architecture."""
+
+from typing import TYPE_CHECKING
+
+from jumar.config.model import ModelConfig
+from jumar.errors import ConfigError, ModelError
+from jumar.plugins import GENERAL_GROUP, import_object, load_plugins
+
+if TYPE_CHECKING:
+    from jumar.models.decoder import CausalLM
+
+
+class _ModelRegistry:
+    def __init__(self) -> None:
+        self._models: dict[str, str | type] = {}
+        self._plugins_run: set[str] = set()
+        self._inside_plugin = False
+
+    def register_model(self, model_arch: str, model_cls: str | type) -> None:
+        """Run the architecture that config.json names with a class, or with "module:Class" imported on use."""
+        if not isinstance(model_cls, type) and not (isinstance(model_cls, str) and ":" in model_cls):
+            raise ConfigError(
+                f'Register {model_arch!r} as a class or as "module:Class", not as {model_cls!r}.'
+            )
+        # Plugins go first, so that the caller's own registration is the one that stays.
+        self.run_plugins()
+        self._models[model_arch] = model_cls
+
+    def get_supported_archs(self) -> list[str]:
+        self.run_plugins()
+        return sorted(self._models)
+
+    def run_plugins(self) -> None:
+        """Call each general plugin once. They call back here to register, which must not start them again."""
+        if self._inside_plugin:
+            return
+        self._inside_plugin = True
+        try:
+            for name, plugin in load_plugins(GENERAL_GROUP).items():
+                if name not in self._plugins_run:
+                    plugin()
+                    self._plugins_run.add(name)
+        finally:
+            self._inside_plugin = False
+
+    def resolve(self, model: ModelConfig) -> "type[CausalLM]":
+        from jumar.models.decoder import CausalLM
+
+        supported = self.get_supported_archs()
+        for architecture in model.architectures:
+            if target := self._models.get(architecture):
+                found = import_object(target) if isinstance(target, str) else target
+                if not (isinstance(found, type) and issubclass(found, CausalLM)):
+                    raise ModelError(f"{found!r} must subclass jumar.models.decoder.CausalLM.")
+                return found
+        named = ", ".join(model.architectures) or "not named in config.json"
+        raise ModelError(
+            f"The architecture of {model.name} ({named}) is not supported. Jumar runs {', '.join(supported)}; "
+            "add another with ModelRegistry.register_model."
+        )
+
+
+ModelRegistry = _ModelRegistry()

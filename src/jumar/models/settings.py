@@ -1,0 +1,54 @@
+"""Checked access to config.json."""
+
+import math
+from typing import Any
+
+from jumar.errors import ModelError
+
+
+class Settings:
+    """A null or absent key takes the default given; with no default, it is an error."""
+
+    def __init__(self, hf: dict[str, Any]) -> None:
+        self.hf = hf
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.hf.get(key)
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            raise self.refuse(key, "a positive whole number")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            raise self.refuse(key, "a number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise self.refuse(key, "true or false")
+        return bool(value)
+
+    def refuse(self, key: str, wanted: str) -> ModelError:
+        found = repr(self.hf[key]) if key in self.hf else "missing"
+        return ModelError(
+            f"{key} in config.json must be {wanted}, but is {found}. Correct it, or use hf_overrides."
+        )
+
+    def rope(self) -> dict[str, Any]:
+        given = {key: value for key, value in self.hf["rope_parameters"].items() if value is not None}
+        trained = self.get("original_max_position_embeddings", self.get("max_position_embeddings"))
+        return {"rope_theta": 10000.0, "original_max_position_embeddings": trained} | given
+
+    def window(self, layer: int) -> int | None:
+        """The sliding window of a layer, as the Qwen family declares it."""
+        if not self.flag("use_sliding_window") or self.hf.get("sliding_window", 4096) is None:
+            return None
+        kinds = self.get("layer_types")
+        slides = kinds[layer] == "sliding_attention" if kinds else layer >= self.get("max_window_layers", 28)
+        return self.size("sliding_window", 4096) if slides else None

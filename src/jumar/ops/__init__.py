@@ -1,0 +1,1 @@
+"""What a back end provides: operators with their plain-torch reference, graphs, and the device itself."""

@@ -1,0 +1,92 @@
+"""A kind of device, and how one is chosen."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from jumar.config.graphs import CaptureFailure, GraphSupport
+from jumar.errors import ConfigError
+from jumar.ops.graph import GraphPool
+from jumar.ops.operators import Operators
+from jumar.plugins import PLATFORM_GROUP, import_object, load_plugins
+
+
+class Memory(NamedTuple):
+    total: int
+    free: int
+
+
+class Backend(ABC):
+    """One rank's device. Making an instance may initialize the device; class members must not."""
+
+    device_type: ClassVar[str]
+    """As in `torch.device(...).type`."""
+    isolated: ClassVar[bool] = True
+    """Whether a failed capture can break the process. If so, capture is first probed in a throwaway
+    process, and workers are children that can be replaced."""
+
+    default_block_size: ClassVar[int] = 16
+    default_max_num_seqs: ClassVar[int] = 256
+    default_max_num_batched_tokens: ClassVar[int] = 8192
+    default_cache_limit: ClassVar[int | None] = None
+    """The most KV memory that this host's ranks take together unless told a size."""
+
+    device: torch.device
+
+    @abstractmethod
+    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words for the start-up log."""
+
+    @abstractmethod
+    def memory(self) -> Memory:
+        """This rank's share of the device's memory, now."""
+
+    @abstractmethod
+    def operators(self, dtype: torch.dtype) -> Operators:
+        """The operators for a model stored in `dtype`."""
+
+    @abstractmethod
+    def graph_support(self, only_own_operators: bool) -> GraphSupport:
+        """`only_own_operators`: the audit saw no torch operator compute anything in the model."""
+
+    @abstractmethod
+    def graph_pool(self) -> GraphPool: ...
+
+    def storage_dtype(self, wanted: torch.dtype) -> torch.dtype:
+        """What `dtype="auto"` becomes for a checkpoint in `wanted`."""
+        return wanted
+
+    @classmethod
+    def fingerprint(cls) -> str:
+        """Names the device and its driver. A probe's answer is remembered until this or torch changes."""
+        return cls.device_type
+
+    def explain(self, error: Exception) -> CaptureFailure:
+        """Turn an error from capture into a cause and a remedy."""
+        return CaptureFailure(f"capture failed with {type(error).__name__}: {error}")
+
+
+def find_backend(device: str = "auto") -> type[Backend]:
+    """Each platform plugin returns its back end as "module:Class", or None if its device is absent."""
+    present = {name: target for name, plugin in load_plugins(PLATFORM_GROUP).items() if (target := plugin())}
+    # The CPU is always there, so any other device that is present is the one that the user came for.
+    for name in sorted(present, key=lambda name: (name == "cpu", name)):
+        if device in ("auto", name):
+            return import_object(present[name])
+    raise ConfigError(
+        f"No back end for device {device!r} is available. Choose auto or one of: {', '.join(present)}."
+        if present
+        else "No back end is registered. Install Jumar with pip, so that its entry points exist."
+    )
+
+
+def backend_of(device: torch.device) -> type[Backend]:
+    """The back end that drives tensors on this device."""
+    for plugin in load_plugins(PLATFORM_GROUP).values():
+        if (target := plugin()) and (backend := import_object(target)).device_type == device.type:
+            return backend
+    raise ConfigError(f"No back end can capture graphs on {device.type!r}. Move the module to the CPU.")

@@ -1,0 +1,52 @@
+"""Where a step's tokens sit in their sequences and in the cache."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from torch import Tensor
+
+host_value_observer: ContextVar[Callable[[str], None] | None] = ContextVar(
+    "host_value_observer", default=None
+)
+"""Told of each read of a `HostLengths` field. That is how the audit finds numbers a graph would freeze."""
+
+
+class HostLengths:
+    """The current step's lengths as Python numbers, one a sequence. The object stays; its contents change."""
+
+    def __init__(self) -> None:
+        self.update([], [])
+
+    def update(self, query_lengths: list[int], lengths: list[int]) -> None:
+        self._values = {"query_lengths": query_lengths, "lengths": lengths}
+
+    @property
+    def query_lengths(self) -> list[int]:
+        return self._read("query_lengths")
+
+    @property
+    def lengths(self) -> list[int]:
+        return self._read("lengths")
+
+    def _read(self, name: str) -> list[int]:
+        if observer := host_value_observer.get():
+            observer(f"batch.host.{name}")
+        return self._values[name]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Int32 views of buffers that never move, so a graph reads each step's values where it read the last's.
+
+    Rows past the last sequence are padding, and so are sequences of length 0.
+    """
+
+    positions: Tensor  # [rows], or [axes, rows]
+    slots: Tensor  # [rows]: where each row's key and value go; -1 for padding
+    query_starts: Tensor  # [sequences + 1]: sequence s has rows query_starts[s] to query_starts[s + 1]
+    lengths: Tensor  # [sequences]: positions in the cache, this step's included
+    block_tables: Tensor  # [sequences, blocks]
+    host: HostLengths
+    one_row_each: bool
+    """A promise that no sequence has more than one row. That row may still be a whole prompt."""

@@ -1,0 +1,44 @@
+"""What a device must provide for its work to be captured and replayed."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from jumar.ops.batch import Batch
+
+
+class Run(ABC):
+    """One uninterrupted stretch of captured device work."""
+
+    @abstractmethod
+    def replay(self) -> None: ...
+
+    def settle(self) -> None:
+        """Give the outputs real values right after capture, because an eager piece is about to read them."""
+        self.replay()
+
+    def refresh(self, batch: Batch) -> None:  # noqa: B027
+        """Update arguments that were captured from the host. See `GraphSupport.refresh_host_arguments`."""
+
+
+class GraphPool(ABC):
+    """Captures runs into memory that all of them share. One graph is replayed at a time."""
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def end(self) -> Run:
+        """Also called, and its result dropped, when the captured code has raised."""
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """A copy of an eager piece's result in the pool's memory. Called between runs."""
+        return tensor.clone()
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, if possible without keeping the pool from reusing it later in the capture."""
+        return tensor.detach()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Put an eager piece's result where the next run reads it."""
+        target.copy_(source)

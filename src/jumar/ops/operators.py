@@ -1,0 +1,168 @@
+"""The operators that models are written over, each defined by its plain-torch reference.
+
+A back end subclasses `Operators` and overrides what it can do faster. One test suite holds every override
+to the definition here.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jumar.ops import sampling
+from jumar.ops.batch import Batch
+from jumar.ops.types import CacheSpec, Draws, KVCache, Matrix, Norm, Scores
+
+
+class Operators:
+    def __init__(self, device: torch.device, activation_dtype: torch.dtype = torch.float32) -> None:
+        self.device = device
+        self.activation_dtype = activation_dtype
+
+    def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
+        """Inside, only the first count[0] rows of a tensor of `capacity` rows matter; None means all.
+
+        A back end may skip the others, and leave anything in their place.
+        """
+        return nullcontext()
+
+    # Weights
+
+    def new_matrix(self, out_features: int, in_features: int, dtype: torch.dtype) -> Matrix:
+        data = torch.empty(out_features, in_features, dtype=dtype, device=self.device)
+        return Matrix(data, out_features, in_features)
+
+    def write_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        """Fill some of a matrix from host memory, so that loading never holds a second copy of it all."""
+        matrix.data[first_row : first_row + len(rows)].copy_(rows)
+
+    # The KV cache
+
+    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
+        return spec.heads * (spec.key_width + spec.value_width) * dtype.itemsize
+
+    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
+        # Padding rows write to one spare slot at the end, as skipping them would take a mask.
+        data = tuple(
+            torch.zeros(num_blocks * block_size + 1, spec.heads, width, dtype=dtype, device=self.device)
+            for width in (spec.key_width, spec.value_width)
+        )
+        return KVCache(data, spec, num_blocks, block_size)
+
+    def fill_block(self, cache: KVCache, block: int, value: float) -> None:
+        for part in cache.data:
+            part[block * cache.block_size : (block + 1) * cache.block_size].fill_(value)
+
+    def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
+        """[blocks, block_size, heads, key_width + value_width], on the host."""
+        size = cache.block_size
+        parts = [torch.stack([part[b * size : (b + 1) * size] for b in blocks]) for part in cache.data]
+        return torch.cat(parts, -1).cpu()
+
+    def clear_cache(self, cache: KVCache) -> None:
+        for part in cache.data:
+            part.zero_()
+
+    # The forward pass
+
+    def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
+        """Rows of a matrix that starts at `first_id`. An id outside it gives zeros."""
+        index = ids.long() - first_id
+        inside = (index >= 0) & (index < matrix.out_features)
+        return F.embedding(index * inside, matrix.data).to(self.activation_dtype) * inside.unsqueeze(-1)
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, matrix.data.to(x.dtype), bias)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        wide = x.float()
+        out = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype) * norm.weight
+        return out if norm.bias is None else out + norm.bias
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The norm of the sum, and the sum."""
+        total = x + residual
+        return self.rms_norm(total, norm), total
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        return F.silu(gate) * value
+
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        return x.index_select(0, index)
+
+    def replace_rows(self, x: Tensor, chosen: Tensor, replacements: Tensor) -> Tensor:
+        """x with replacements[r] wherever chosen[r] is not 0. x itself may be overwritten."""
+        return torch.where(chosen.unsqueeze(-1) != 0, replacements, x)
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
+        """[rows, 2 * pairs]: cosines, then sines. Pair i turns with axis axes[i] of the positions."""
+        angles = torch.atleast_2d(positions).index_select(0, axes).T.float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1) * scale
+
+    def rotate_and_cache(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        angles: Tensor,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        """Normalize and rotate each head of query and key, cache key and value, and return the query.
+
+        All are [rows, heads * width]. In a head, values i and i + pairs turn together.
+        """
+        spec = cache.spec
+        cos, sin = angles.unsqueeze(1).chunk(2, -1)
+        pairs = cos.shape[-1]
+
+        def rotate(x: Tensor, norm: Norm | None) -> Tensor:
+            x = x.unflatten(-1, (-1, spec.key_width))
+            x = x if norm is None else self.rms_norm(x, norm)
+            first, second, rest = x.split([pairs, pairs, spec.key_width - 2 * pairs], -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+
+        keys, values = cache.data
+        slots = batch.slots.long() % len(keys)
+        keys.index_copy_(0, slots, rotate(key, key_norm).to(keys.dtype))
+        values.index_copy_(0, slots, value.unflatten(-1, (spec.heads, -1)).to(values.dtype))
+        return rotate(query, query_norm).flatten(1)
+
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        """Causal attention of each sequence's rows over its cached positions; zeros for padding rows.
+
+        This form takes its lengths from the host, so it runs between graphs and not inside one.
+        """
+        spec, size = cache.spec, cache.block_size
+        heads = query.unflatten(-1, (spec.heads, -1, spec.key_width)).float()
+        out = heads.new_zeros(*heads.shape[:-1], spec.value_width)
+        row = 0
+        for s, (count, length) in enumerate(zip(batch.host.query_lengths, batch.host.lengths, strict=True)):
+            positions = torch.arange(length, device=query.device)
+            slots = batch.block_tables[s][positions // size] * size + positions % size
+            keys, values = (part[slots].float() for part in cache.data)
+            distance = positions[length - count :, None] - positions
+            hidden = (distance < 0) | (distance >= (spec.window or length))
+            scores = torch.einsum("qhgd,khd->hgqk", heads[row : row + count], keys) * scale
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            out[row : row + count] = torch.einsum("hgqk,khd->qhgd", weights, values)
+            row += count
+        return out.flatten(1).to(query.dtype)
+
+    # Choosing tokens
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """One int32 token a row."""
+        return sampling.sample(logits.float(), draws)
+
+    def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
+        """The logprob of one given token a row, and the k best."""
+        logits = logits.float()
+        logprobs, index = logits.log_softmax(-1), tokens.long().unsqueeze(-1)
+        top = logprobs.topk(k)
+        rank = (logits > logits.gather(-1, index)).sum(-1) + 1
+        return Scores(logprobs.gather(-1, index).squeeze(-1), rank, top.indices, top.values)

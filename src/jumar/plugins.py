@@ -1,0 +1,50 @@
+"""Entry points: how back ends and models, the built-in ones too, make themselves known."""
+
+import os
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from jumar.errors import ConfigError
+
+PLATFORM_GROUP = "jumar.platform_plugins"
+GENERAL_GROUP = "jumar.general_plugins"
+
+
+def import_object(target: str) -> Any:
+    """The object named by "module:attribute"."""
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"Cannot import {target!r}: {error}. Is its package installed?") from error
+
+
+def _is_builtin(entry: EntryPoint) -> bool:
+    return entry.module.partition(".")[0] == "jumar"
+
+
+@cache
+def _installed(group: str) -> list[EntryPoint]:
+    return sorted(entry_points(group=group), key=lambda entry: (not _is_builtin(entry), entry.name))
+
+
+def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
+    """The group's functions by name, built-in ones first.
+
+    JUMAR_PLUGINS, or else VLLM_PLUGINS, lists the outside plugins to load. Unset means all.
+    """
+    listed = os.environ.get("JUMAR_PLUGINS", os.environ.get("VLLM_PLUGINS"))
+    allowed = None if listed is None else {name.strip() for name in listed.split(",")}
+    plugins = {}
+    for entry in _installed(group):
+        if _is_builtin(entry) or allowed is None or entry.name in allowed:
+            try:
+                plugins[entry.name] = entry.load()
+            except Exception as error:
+                raise ConfigError(
+                    f"The plugin {entry.name!r} ({entry.value}) failed to load: {error}. "
+                    "Repair or uninstall it, or leave it out of JUMAR_PLUGINS."
+                ) from error
+    return plugins

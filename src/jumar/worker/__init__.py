@@ -1,0 +1,1 @@
+"""One rank: its model, KV cache, input buffers and graphs."""

@@ -1,0 +1,109 @@
+"""The parts of sampling that differ from request to request: keys, penalties and logprobs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from jumar.config.sampling import SamplingSpec
+from jumar.ops.operators import Operators
+from jumar.ops.types import Draws
+from jumar.steps import TokenScores
+from jumar.worker.buffers import Draw
+
+_MASK = 2**64 - 1
+_LARGEST_LOGIT = 1e30  # an extreme penalty must not make an infinity, as two of those make a NaN
+
+
+def _mix(state: int, value: int) -> int:
+    """SplitMix64's finalizer, over a state advanced by `value`."""
+    x = state + (value + 1) * 0x9E3779B97F4A7C15 & _MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
+def make_draw(row: int, spec: SamplingSpec, position: int) -> Draw:
+    """The draw for the token at `position`."""
+    if spec.temperature == 0:
+        return Draw(row)
+    key = _mix(_mix(_mix(0, spec.seed), spec.choice), position)
+    return Draw(row, spec.temperature, spec.top_k, spec.top_p, spec.min_p, key)
+
+
+def edits_logits(spec: SamplingSpec, generated: int) -> bool:
+    penalized = spec.repetition_penalty != 1 or spec.presence_penalty or spec.frequency_penalty
+    return bool(penalized or spec.logit_bias or (generated < spec.min_tokens and spec.stop_token_ids))
+
+
+class EditedDraw(NamedTuple):
+    draw: Draw
+    """Its row counts among the step's logits."""
+    spec: SamplingSpec
+    history: list[int]
+    prompt_len: int
+
+
+def _edits(edited: EditedDraw, vocabulary: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The tokens whose logits change, and for each a bias, a repetition penalty and a final shift."""
+    _, spec, history, prompt_len = edited
+    generated, counts = np.unique(np.array(history[prompt_len:], np.int64), return_counts=True)
+    seen = np.array(history if spec.repetition_penalty != 1 else [], np.int64)
+    biased = np.array([token for token, _ in spec.logit_bias], np.int64)
+    too_early = len(history) - prompt_len < spec.min_tokens
+    banned = np.array([token for token in spec.stop_token_ids if too_early and token < vocabulary], np.int64)
+    tokens = np.unique(np.concatenate([generated, seen, biased, banned]))
+    bias, repetition, shift = edits = np.zeros((3, len(tokens)), np.float32)
+    bias[tokens.searchsorted(biased)] = [value for _, value in spec.logit_bias]
+    repetition[:] = np.where(np.isin(tokens, seen), spec.repetition_penalty, 1)
+    shift[tokens.searchsorted(generated)] = -spec.presence_penalty - spec.frequency_penalty * counts
+    shift[tokens.searchsorted(banned)] = -np.inf
+    return tokens, edits
+
+
+def _rows_of(ops: Operators, logits: Tensor, rows: Sequence[int]) -> Tensor:
+    return ops.take_rows(logits, torch.tensor(rows, dtype=torch.int32).to(ops.device))
+
+
+def sample_edited(ops: Operators, logits: Tensor, requests: Sequence[EditedDraw]) -> list[int]:
+    """Draw from copies of some rows, after their biases, penalties and bans. `logits` stays the model's own."""
+
+    def placed(array: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(array).to(ops.device)
+
+    rows, temperature, top_k, top_p, min_p, keys = zip(*(request.draw for request in requests), strict=True)
+    copies, vocabulary = _rows_of(ops, logits, rows).float(), logits.shape[1]
+    tokens, edits = zip(*(_edits(request, vocabulary) for request in requests), strict=True)
+    index = placed(np.concatenate([own + row * vocabulary for row, own in enumerate(tokens)]))
+    bias, repetition, shift = placed(np.concatenate(edits, axis=1))
+    values = copies.view(-1).index_select(0, index) + bias
+    values = torch.where(values > 0, values / repetition, values * repetition)
+    copies.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT) + shift)
+    draws = Draws(
+        placed(np.array(temperature, np.float32)),
+        placed(np.array(top_k, np.int32)),
+        placed(np.array(top_p, np.float32)),
+        placed(np.array(min_p, np.float32)),
+        placed(np.array(keys, np.uint64).view(np.int32).reshape(-1, 2)),
+    )
+    return ops.sample(copies, draws).tolist()
+
+
+def score_tokens(
+    ops: Operators,
+    logits: Tensor,
+    tokens: Sequence[int],
+    counts: Sequence[int],
+    rows: Sequence[int] | None = None,
+) -> list[TokenScores]:
+    """For each token, its logprob in its row of `logits`, and that row's counts[i] best."""
+    chosen = logits if rows is None else _rows_of(ops, logits, rows)
+    scores = ops.score(chosen, torch.tensor(tokens, dtype=torch.int32).to(ops.device), max(counts))
+    columns = zip(tokens, counts, *(column.tolist() for column in scores), strict=True)
+    return [
+        TokenScores(token, logprob, rank, ids[:k], values[:k])
+        for token, k, logprob, rank, ids, values in columns
+    ]

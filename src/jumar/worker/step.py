@@ -1,0 +1,55 @@
+"""One step on the device, from token ids to drawn tokens. This is what a graph holds."""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from jumar.layers import PagedAttention
+from jumar.models.decoder import CausalLM
+from jumar.ops.operators import Operators
+from jumar.ops.types import Draws
+from jumar.worker.buffers import StepInputs
+
+
+class StepOutputs(NamedTuple):
+    hidden: Tensor  # [rows, hidden_size]
+    logits: Tensor  # [samples, vocabulary]
+    tokens: Tensor  # [samples]
+
+
+# The step's own operators are modules, so that a hazard in a back end's form of one has a piece to go in.
+
+
+class _Feed(nn.Module):
+    def forward(self, ops: Operators, embeddings: Tensor, inputs: StepInputs) -> Tensor:
+        return ops.replace_rows(embeddings, inputs.replaced, inputs.replacements)
+
+
+class _Sampler(nn.Module):
+    def forward(self, ops: Operators, logits: Tensor, draws: Draws) -> Tensor:
+        return ops.sample(logits, draws)
+
+
+class Step:
+    def __init__(self, model: CausalLM) -> None:
+        self.model = model
+        self.ops = model.context.ops
+        self.skips_padding = False
+        """Set only when no torch operator would meet the unwritten rows."""
+        self._feed, self._sampler = _Feed(), _Sampler()
+        self.modules: dict[str, nn.Module] = dict(
+            model.named_modules(), feed=self._feed, sampler=self._sampler
+        )
+        self.attention = {name: m for name, m in self.modules.items() if isinstance(m, PagedAttention)}
+
+    def live_rows(self, inputs: StepInputs) -> AbstractContextManager[None]:
+        return self.ops.live_rows(inputs.live_rows if self.skips_padding else None, inputs.tokens.shape[0])
+
+    def __call__(self, inputs: StepInputs) -> StepOutputs:
+        ops, model = self.ops, self.model
+        with self.live_rows(inputs):
+            hidden = model(self._feed(ops, model.embed(inputs.tokens), inputs), inputs.batch)
+        with ops.live_rows(inputs.live_samples if self.skips_padding else None, len(inputs.sample_rows)):
+            logits = model.logits(ops.take_rows(hidden, inputs.sample_rows))
+            return StepOutputs(hidden, logits, self._sampler(ops, logits, inputs.draws))

@@ -1,0 +1,119 @@
+"""Made-up batches on scratch blocks, and the verification of a graph with them."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from jumar.graphs.verify import Mismatch, require_same
+from jumar.steps import Capacity
+from jumar.worker.buffers import Draw, InputBuffers, Segment, StepInputs
+from jumar.worker.step import Step, StepOutputs
+
+_SCRATCH_BLOCKS = 8
+_CANARY = 3.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    segments: list[Segment]
+    draws: list[Draw]
+    contents: dict[int, float]
+    """What each watched block holds beforehand."""
+
+    @property
+    def rows(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)
+
+
+class Trials:
+    def __init__(self, step: Step, buffers: InputBuffers, capacity: Capacity, vocab_size: int) -> None:
+        self._step = step
+        self._buffers = buffers
+        self._capacity = capacity
+        self._vocab_size = vocab_size
+        self._random = random.Random(0)  # every rank makes the same trials
+
+    def shapes(self, one_row_each: bool) -> list[list[tuple[int, int]]]:
+        """Batches as (rows, earlier positions) a sequence. (1, 0) is a one-token prompt, which looks like a decode."""
+        block = self._capacity.block_size
+        decode = [(1, block + 2), (1, 0), (1, 3)]
+        return [decode, decode[1:]] if one_row_each else [[(3, block - 1), (1, 0), (1, 4)], decode[1::-1]]
+
+    def make(self, shape: Sequence[tuple[int, int]], most_rows: int) -> Trial:
+        """As much of the shape as the limits allow, with fresh tokens and blocks."""
+        capacity, size = self._capacity, self._capacity.block_size
+        # Stray writes land in the first block (a slot of 0) or in the last (a slot of -1).
+        canaries = {0, capacity.num_blocks - 1} if capacity.num_blocks > 3 else set()
+        free = [block for block in range(min(capacity.num_blocks, _SCRATCH_BLOCKS)) if block not in canaries]
+        self._random.shuffle(free)
+        contents = dict.fromkeys(canaries, _CANARY)
+        segments: list[Segment] = []
+        draws: list[Draw] = []
+        for count, earlier in shape[: capacity.max_num_seqs]:
+            rows = sum(len(segment.tokens) for segment in segments)
+            length = min(count + earlier, capacity.max_model_len, len(free) * size)
+            count = min(count, length, most_rows - rows)
+            if count < 1:
+                break
+            blocks = [free.pop() for _ in range(-(-length // size))]
+            contents |= {block: self._random.randint(-8, 8) / 8 for block in blocks}
+            tokens = [self._random.randrange(self._vocab_size) for _ in range(count)]
+            segments.append(Segment(tokens, length - count, blocks))
+            draws.append(Draw(rows + count - 1, temperature=len(draws) % 2, key=self._random.getrandbits(64)))
+        return Trial(segments, draws, contents | dict.fromkeys(free[:2], torch.nan))
+
+    def stage(self, trial: Trial) -> None:
+        for layer in self._step.attention.values():
+            for block, value in trial.contents.items():
+                self._step.ops.fill_block(layer.cache, block, value)
+        self._buffers.fill(trial.segments, trial.draws)
+
+    def clear_cache(self) -> None:
+        for layer in self._step.attention.values():
+            self._step.ops.clear_cache(layer.cache)
+
+    def verify(
+        self, trial: Trial, inputs: StepInputs, replay: Callable[[], StepOutputs], tolerance: float
+    ) -> None:
+        """Eager execution with ordinary padding must equal a replay with NaN in every padding row."""
+        self.stage(trial)
+        eager = self._observe(trial, self._step(inputs))
+        self.stage(trial)
+        if padding := min(
+            len(inputs.tokens) - trial.rows, _SCRATCH_BLOCKS if self._step.skips_padding else 1 << 31
+        ):
+            poison = torch.full((1, 1), torch.nan).expand(padding, inputs.replacements.shape[1])
+            self._buffers.replace_embeddings(trial.rows, poison)
+        replayed = self._observe(trial, replay())
+        if tolerance:
+            del eager["drawn tokens"]  # a rounding can tip a draw
+        for what, expected in eager.items():
+            require_same(f"a replay's {what}", expected, replayed[what], tolerance)
+        if not bool(eager["logits"].isfinite().all()):
+            raise Mismatch("the logits are not finite, so padding or a free block may reach real rows")
+
+    def _observe(self, trial: Trial, outputs: StepOutputs) -> dict[str, Tensor]:
+        seen = {
+            "hidden states": outputs.hidden[: trial.rows].cpu().clone(),
+            "logits": outputs.logits[: len(trial.draws)].cpu().clone(),
+            "drawn tokens": outputs.tokens[: len(trial.draws)].cpu().clone(),
+        }
+        size, blocks = self._capacity.block_size, list(trial.contents)
+        written = torch.zeros(len(blocks), size, dtype=torch.bool)
+        for tokens, start, own in trial.segments:
+            for position in range(start, start + len(tokens)):
+                written[blocks.index(own[position // size]), position % size] = True
+        before = torch.tensor(list(trial.contents.values())).unsqueeze(1).expand(-1, size)[~written]
+        for name, layer in self._step.attention.items():
+            after = self._step.ops.read_blocks(layer.cache, blocks).flatten(2)
+            # A slot that still holds one value throughout has that value as its least and its greatest.
+            for bound in (after.amin(-1), after.amax(-1)):
+                if not torch.allclose(bound[~written].float(), before, rtol=0, atol=0, equal_nan=True):
+                    raise Mismatch(
+                        f"{name} wrote to slots of the KV cache that are not its rows', as padding may"
+                    )
+            seen[f"KV writes in {name}"] = after[written]
+        return seen

@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import settings
+
+from tests.checkpoints import SMOLLM, save_tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from jumar import LLM
+
+    with LLM(model=SMOLLM) as llm:
+        yield llm
