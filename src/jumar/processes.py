@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from jumar.processes import _child_main; _child_main()"
@@ -66,10 +67,8 @@ def _child_main() -> None:
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    try:
+    with suppress(EOFError, BrokenPipeError, ConnectionResetError):  # the parent has hung up
         pickle.loads(connection.recv_bytes())(connection)
-    except (EOFError, BrokenPipeError, ConnectionResetError):
-        pass  # the parent has hung up
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # unloading torch takes half a second, and a broken device may never finish

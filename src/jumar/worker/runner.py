@@ -69,7 +69,8 @@ class Runner:
         return result
 
     def _lay_out(self, chunks: list[Chunk]) -> tuple[list[Segment], list[Draw], list[EditedDraw]]:
-        segments, draws, edited = [], [], []
+        segments, edited = [], []
+        draws: list[Draw] = []
         rows = 0
         for chunk in chunks:
             sequence = self._sequences[chunk.seq_id]
