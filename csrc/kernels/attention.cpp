@@ -123,15 +123,17 @@ struct Attention {
       const Storage *panels[PANELS], *next[PANELS];
       UNROLL for (int p = 0; p < PANELS; ++p) {
         panels[p] = cache.keys(run_at(p).slot, head);
-        // After the last keys come the first values.
-        const Index later = first + PANELS + p;
-        next[p] = later < count ? cache.keys(runs[later].slot, head)
-                                : cache.value(runs[std::min(later - count, count - 1)].slot, head);
+        next[p] = cache.keys(run_at(PANELS + p).slot, head);
       }
       Tile<ROWS, PANELS> tile;
       tile.clear();
+      // A record's values follow its keys. Fetched here, they come in order; `weigh` reads them in strides.
+      const Index values = cache.key_width * PANEL;
       tile.accumulate(tile_queries, 1, ROWS, panels, PANEL, cache.key_width, [&](Index k) INLINE_LAMBDA {
-        UNROLL for (const Storage* panel : next) prefetch_to_l1(panel + k * PANEL);
+        UNROLL for (int p = 0; p < PANELS; ++p) {
+          prefetch_to_l2(next[p] + k * PANEL);
+          prefetch_to_l2(panels[p] + values + k * PANEL);
+        }
       });
       tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
         store_floats(scores + row * SCORE_STRIDE + run_at(p).position % SPAN, sum);

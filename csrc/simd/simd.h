@@ -39,7 +39,9 @@ INLINE Vec load(const float* from, Index count = LANES, float fill = 0) {
 
 INLINE void store(float* to, Vec value, Index count = LANES) {
   if (count >= LANES) {
-    std::memcpy(to, &value, sizeof value);
+    // Unlike memcpy, this tells the compiler that only floats change.
+    typedef Vec Unaligned __attribute__((aligned(sizeof(float))));
+    *reinterpret_cast<Unaligned*>(to) = value;
     return;
   }
   float lanes[LANES];
