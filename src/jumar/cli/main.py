@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from jumar import __version__
-from jumar.cli import bench, chat, generate
+from jumar.cli import bench, chat, check, generate
 from jumar.cli.flags import with_dashes
 from jumar.config.declarations import suggestion
 from jumar.errors import JumarError
@@ -27,6 +27,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "generate": Command("Answer prompts and exit.", generate.add_arguments, generate.run),
     "chat": Command("Talk to a model in the terminal.", chat.add_arguments, chat.run),
+    "check": Command("Say whether a model would start, without its weights.", check.add_arguments, check.run),
     "bench": Command("Measure speed, start-up time and memory.", bench.add_arguments, bench.run),
 }
 

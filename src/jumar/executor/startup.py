@@ -1,5 +1,6 @@
 """From options to running workers. Whatever can fail is tried before the weights are fetched."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,13 +66,13 @@ class Startup:
         self._files, self._capacity = files, capacity
         self.workers.call("load", files, capacity)
 
-    def capture(self) -> GraphPlan:
+    def capture(self, amend: Callable[[Findings], Findings] = lambda findings: findings) -> GraphPlan:
         """Audit, then plan, capture and verify, stepping down until something works. Eager always does."""
         if self._no_graphs or self.compilation.mode is GraphMode.NONE:
             plan = GraphPlan(fallbacks=(self._no_graphs,) if self._no_graphs else ())
             self.workers.call("capture", plan, None)
             return plan
-        findings = merge_findings(self.workers.call("audit", timeout=self._deadline))
+        findings = amend(merge_findings(self.workers.call("audit", timeout=self._deadline)))
         support = self.workers.call("graph_support", findings)[0]
         planner = Planner(self.compilation, support, self._capacity, findings, self._attention)
         while True:

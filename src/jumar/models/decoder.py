@@ -1,7 +1,7 @@
 """What a worker expects of a model, and the pre-norm decoder that most architectures are."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -17,6 +17,8 @@ class CausalLM(nn.Module, ABC):
     position_axes = 1
     unused_tensors: tuple[str, ...] = (r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$",)
     """Patterns of the tensors that a checkpoint may hold although no layer reads them."""
+    shrinkable: ClassVar[dict[str, int]] = {"vocab_size": 2048}
+    """Sizes in config.json that `jumar check` may lower this far without changing what code runs."""
 
     def __init__(self, config: Settings, context: LayerContext) -> None:
         super().__init__()

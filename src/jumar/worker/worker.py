@@ -17,6 +17,7 @@ from jumar.loading.model_loader import empty_parameters, load_weights, refuse_un
 from jumar.loading.weights import Checkpoint, DummyWeights
 from jumar.models.decoder import CausalLM
 from jumar.models.settings import Settings
+from jumar.models.shrink import layer_kinds
 from jumar.ops.backend import Backend, Memory
 from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
@@ -95,6 +96,9 @@ class Worker:
         return Survey(
             self._backend.describe(), *names, self._backend.memory(), footprint, attention, tuple(notes)
         )
+
+    def layer_kinds(self) -> dict[str, int]:
+        return layer_kinds(self._step.model)
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -65,10 +65,6 @@ class Arena:
         self._segments: list[memoryview] = []
         self._live: dict[int, memoryview] = {}  # by address
 
-    @property
-    def live_bytes(self) -> int:
-        return sum(map(len, self._live.values()))
-
     def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
         count = math.prod(shape)
         if count == 0:

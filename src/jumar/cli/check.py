@@ -1,0 +1,82 @@
+"""`jumar check`: will this model start with these flags on this machine?"""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from jumar.cli.flags import add_engine_flags, engine_keywords
+from jumar.config.graphs import Fallback, Hazard
+from jumar.config.options import EngineOptions
+from jumar.engine.startup import load_config_and_tokenizer, model_source
+from jumar.errors import JumarError
+from jumar.loading.model_config import load_model_config
+from jumar.logs import format_bytes
+
+if TYPE_CHECKING:
+    from jumar.executor.rehearsal import Verdict
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    verdict = _check(args)
+    print(json.dumps(asdict(verdict), indent=2) if args.json else _describe(verdict))
+    if verdict.problems:
+        raise SystemExit(1)
+
+
+def _check(args: argparse.Namespace) -> "Verdict":
+    from jumar.executor.rehearsal import Verdict, rehearse
+
+    verdict = Verdict(args.model)
+    try:
+        options = EngineOptions(**engine_keywords(args))
+        source = model_source(options)
+        model = load_model_config(source, options.hf_overrides)
+    except JumarError as error:
+        verdict.problems.append(str(error))
+        return verdict
+    try:
+        load_config_and_tokenizer(options, source)
+    except JumarError as error:
+        # A lone config.json asks about a shape, whose tokenizer will come with its weights.
+        if source.filenames() == ["config.json"] and not options.tokenizer:
+            verdict.not_checked.append("The tokenizer: there is only a config.json.")
+        else:
+            verdict.problems.append(str(error))
+    rehearse(options, model, verdict)
+    return verdict
+
+
+def _describe(verdict: "Verdict") -> str:
+    from jumar.executor.summary import describe_sizes
+
+    graphs = verdict.graphs
+    rows = [("model", f"{verdict.model} ({verdict.architecture})" if verdict.architecture else verdict.model)]
+    if verdict.device:
+        rows.append(("device", f"{verdict.device}, {format_bytes(verdict.free_memory_bytes or 0)} free"))
+        rows.append(("weights", f"{format_bytes(verdict.weight_bytes or 0)} in {verdict.dtype}"))
+    if verdict.kv_cache_tokens:
+        size = format_bytes(verdict.kv_cache_bytes or 0)
+        rows.append(("KV cache", f"{verdict.kv_cache_tokens:,} tokens ({size} in {verdict.kv_cache_dtype})"))
+        rows.append(("context", f"{verdict.max_model_len:,} tokens"))
+    if graphs["sizes"]:
+        verified = "verified on a shrunken model" if graphs["verified"] else "not verified"
+        rows.append(("graphs", f"{graphs['mode']}, {describe_sizes(graphs['sizes'])}, {verified}"))
+    elif not verdict.problems:
+        rows.append(("graphs", graphs["mode"]))
+    rows += [("hazard", str(Hazard(**hazard))) for hazard in graphs["hazards"]]
+    rows += [("eager piece", piece) for piece in graphs["pieces"]]
+    rows += [("fallback", str(Fallback(**fallback))) for fallback in graphs["fallbacks"]]
+    for label, lines in (
+        ("note", verdict.notes),
+        ("not checked", verdict.not_checked),
+        ("problem", verdict.problems),
+    ):
+        rows += [(label, line) for line in lines]
+    conclusion = "It would not start." if verdict.problems else "It should start."
+    return "\n".join([*(f"{label:<12} {text}" for label, text in rows), conclusion])

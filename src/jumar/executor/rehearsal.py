@@ -1,0 +1,107 @@
+"""Start-up without the weights: the real model is measured, and a shrunken one is audited and captured."""
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jumar.config.graphs import GraphMode, graph_report
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.errors import ConfigError, JumarError
+from jumar.executor.startup import Startup, make_spec
+from jumar.executor.summary import option_notes
+from jumar.graphs.findings import Findings
+from jumar.models.shrink import shrink
+from jumar.ops.backend import Memory
+from jumar.steps import Capacity
+from jumar.worker.worker import WorkerSpec
+
+_SCRATCH_BLOCKS = 16
+_AMPLE = Memory(2**42, 2**42)
+
+
+@dataclass
+class Verdict:
+    """What `jumar check --json` prints. A value is None if an earlier problem kept it from being found."""
+
+    model: str
+    architecture: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    free_memory_bytes: int | None = None
+    weight_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_tokens: int | None = None
+    max_model_len: int | None = None
+    graphs: dict[str, Any] = field(
+        default_factory=lambda: graph_report(
+            GraphMode.NONE, (), False, (), (), (), {"replayed": 0, "eager": 0}
+        )
+    )
+    notes: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Why the engine would not start."""
+
+
+def rehearse(options: EngineOptions, model: ModelConfig, verdict: Verdict) -> None:
+    try:
+        spec = make_spec(options, model)
+        verdict.architecture = spec.model_class.__name__
+        capacity, kinds = _measure(spec, verdict)
+        _capture_shrunken(spec, capacity, kinds, verdict)
+    except JumarError as error:
+        verdict.problems.append(str(error))
+        return
+    verdict.not_checked.append("The weight files: their tensors' names, shapes and values.")
+    if spec.backend.isolated:
+        verdict.not_checked.append("The streams and memory that the whole model's graphs take on the device.")
+    else:
+        verdict.not_checked.append(
+            "Any accelerator: whether its driver can capture, its streams and memory, and host reads inside "
+            "its own operators. Run `jumar check` on that machine."
+        )
+
+
+def _measure(spec: WorkerSpec, verdict: Verdict) -> tuple[Capacity, dict[str, int]]:
+    startup = Startup(spec)
+    with closing(startup.workers):
+        survey = startup.survey()
+        kinds = startup.workers.call("layer_kinds")[0]
+    verdict.device, verdict.dtype, verdict.kv_cache_dtype = survey.device, survey.dtype, survey.cache_dtype
+    verdict.free_memory_bytes, verdict.weight_bytes = survey.memory.free, survey.footprint.weights
+    try:
+        sizing = startup.fit(survey)
+    except ConfigError as error:
+        # The graphs are still worth checking, for the machine that it will fit on.
+        capacity = startup.fit(replace(survey, memory=_AMPLE)).capacity
+        verdict.problems.append(str(error))
+        verdict.kv_cache_bytes = verdict.kv_cache_tokens = 0
+        return capacity, kinds
+    verdict.kv_cache_bytes, verdict.kv_cache_tokens = sizing.cache_bytes, sizing.cache_tokens
+    verdict.max_model_len = sizing.capacity.max_model_len
+    verdict.notes += option_notes(survey, sizing, startup.compilation)
+    return sizing.capacity, kinds
+
+
+def _capture_shrunken(spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], verdict: Verdict) -> None:
+    def at_full_depth(findings: Findings) -> Findings:
+        """Each kept layer's calls count for all the layers of its kind, so that the plan meets the real budget."""
+        times = [max((kinds.get(name, 1) for name in call), default=1) for call in findings.calls]
+        return replace(
+            findings, calls=tuple(c for c, n in zip(findings.calls, times, strict=True) for _ in range(n))
+        )
+
+    model, model_class = shrink(spec.model, spec.model_class)
+    blocks = min(capacity.num_blocks, _SCRATCH_BLOCKS)
+    length = min(capacity.max_model_len, blocks * capacity.block_size)
+    startup = Startup(replace(spec, model=model, model_class=model_class))
+    try:
+        startup.survey()
+        startup.probe()
+        startup.load(None, replace(capacity, num_blocks=blocks, max_model_len=length))
+        startup.capture(at_full_depth)
+        verdict.graphs = startup.workers.call("graph_report")[0]
+    finally:
+        startup.workers.close()

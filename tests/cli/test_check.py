@@ -1,0 +1,93 @@
+import json
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+from jumar import LLM, ModelRegistry
+from jumar.cli.main import parse
+from jumar.models.qwen3 import Qwen3ForCausalLM
+
+SHAPE = "benchmarks/shapes/qwen3-0.6b"
+
+
+def check(capsys, *argv):
+    command, args = parse(["check", *map(str, argv)])
+    try:
+        command.run(args)
+    except SystemExit as exit:
+        return exit.code, capsys.readouterr().out
+    return 0, capsys.readouterr().out
+
+
+def verdict(capsys, *argv):
+    status, out = check(capsys, *argv, "--json")
+    found = json.loads(out)
+    assert status == bool(found["problems"])
+    return found
+
+
+def test_it_predicts_what_the_engine_does_without_the_weights(capsys, tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2, 4]}
+    flags = "--kv-cache-memory-bytes", 500_000, "--dtype", "half", "--compilation-config", json.dumps(config)
+    found = verdict(capsys, tmp_path / "model", *flags)
+    with LLM(tiny_model, kv_cache_memory_bytes=500_000, dtype="half", compilation_config=config) as llm:
+        assert found["graphs"] == llm.graph_report()
+    # 2 layers of 2 heads, with keys and values of 16 halves, in whole blocks of 16 tokens.
+    assert (found["dtype"], found["kv_cache_tokens"]) == (
+        "float16",
+        500_000 // (2 * 2 * 2 * 16 * 2) // 16 * 16,
+    )
+    assert "shortened" in found["notes"][0]
+    assert any("accelerator" in line for line in found["not_checked"])
+
+
+def test_a_lone_config_is_measured_at_full_size(capsys):
+    found = verdict(capsys, SHAPE)
+    assert found["problems"] == []
+    assert found["weight_bytes"] == pytest.approx(2 * 596_049_920, rel=1e-3)
+    assert (found["graphs"]["mode"], found["graphs"]["verified"]) == ("FULL", True)
+
+
+def test_a_model_too_large_for_memory_still_gets_its_graph_plan(capsys):
+    found = verdict(capsys, SHAPE, "--gpu-memory-utilization", 1e-5)
+    assert "does not fit" in found["problems"][0]
+    assert found["graphs"]["verified"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--max-model-len", 10**6], "max_model_len=2048"),
+        (["--hf-overrides", '{"architectures": ["Mamba"]}'], "Mamba"),
+        (["--compilation-config", '{"cudagraph_mode": "SOME"}'], "cudagraph_mode"),
+        (["--block-size", 0], "block_size"),
+        (["--tokenizer", "./no/such/folder"], "no/such/folder"),
+    ],
+)
+def test_a_problem_is_named_and_exits_with_1(capsys, tiny_model, flags, named):
+    assert named in verdict(capsys, tiny_model, *flags)["problems"][0]
+    status, text = check(capsys, tiny_model, *flags)
+    assert status == 1 and named in text and text.endswith("It would not start.\n")
+
+
+class Counting(nn.Module):
+    def forward(self, x):
+        return x + 0 * torch.bincount(x.argmax(-1)).sum()
+
+
+class HazardInOneLateLayer(Qwen3ForCausalLM):
+    def build_mlp(self, index):
+        return Counting() if index == 17 else super().build_mlp(index)
+
+
+def test_a_hazard_in_a_layer_of_its_own_kind_is_found(capsys, tiny_model):
+    ModelRegistry.register_model("HazardInOneLateLayer", HazardInOneLateLayer)
+    overrides = {"architectures": ["HazardInOneLateLayer"], "num_hidden_layers": 20}
+    status, text = check(capsys, tiny_model, "--hf-overrides", json.dumps(overrides))
+    assert status == 0
+    assert (
+        f"{__file__}:{Counting.forward.__code__.co_firstlineno + 1}: bincount in model.layers.17.mlp" in text
+    )
