@@ -17,7 +17,7 @@ from jumar.steps import Capacity
 from jumar.worker.worker import WorkerSpec
 
 _SCRATCH_BLOCKS = 16
-_AMPLE = Memory(2**42, 2**42)
+_AMPLE = Memory(2**62, 2**62)
 
 
 @dataclass

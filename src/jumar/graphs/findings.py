@@ -62,12 +62,13 @@ def audit_pass(
 ) -> Findings:
     """Run once, eagerly and on real tensors, which alone take the real branches."""
     hazards: dict[tuple[Hazard, Stack], None] = {}
+    stack: list[str] = []
     calls: list[Stack] = []
     leaky: set[str] = set()
 
     def found(hazard: Hazard) -> None:
-        if not (excuse and excuse(hazard, tuple(watcher.stack))):
-            hazards[hazard, tuple(watcher.stack)] = None
+        if not (excuse and excuse(hazard, tuple(stack))):
+            hazards[hazard, tuple(stack)] = None
 
     def crosses_safely(value: Any, arguments: Any) -> bool:
         if isinstance(value, Tensor):
@@ -78,21 +79,21 @@ def audit_pass(
         return value is None or passed_through
 
     def follow(name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        watcher.stack.append(name)
-        calls.append(tuple(watcher.stack))
+        stack.append(name)
+        calls.append(tuple(stack))
         try:
             result = forward(*args, **kwargs)
         finally:
-            watcher.stack.pop()
+            stack.pop()
         if not all(crosses_safely(leaf, (args, kwargs)) for leaf in tree_leaves(result)):
             leaky.add(name)
         return result
 
-    watcher = Watcher(device, found)
+    watcher = Watcher(device, stack, found)
     # inference_mode would hide `bool(t)` and `where(mask)` from the dispatcher.
     with torch.inference_mode(False), torch.no_grad(), intercept(modules, follow), watcher.watching():
         run()
     distinct = tuple(dict.fromkeys(hazard for hazard, _ in hazards))
     seen = Findings(distinct, frozenset(), tuple(calls), frozenset(leaky), frozenset(watcher.operators))
-    pieces = frozenset(seen.enclose(stack) for _, stack in hazards)
+    pieces = frozenset(seen.enclose(where) for _, where in hazards)
     return Findings(distinct, pieces, seen.calls, seen.leaky, seen.operators)

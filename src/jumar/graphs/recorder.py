@@ -109,8 +109,7 @@ class _Recording:
             if not (excuse and excuse(hazard, tuple(stack))):
                 raise LateHazard(hazard, tuple(stack))
 
-        self._watcher = Watcher(device, refuse)
-        self._watcher.stack = stack
+        self._watcher = Watcher(device, stack, refuse)
 
     def record(self, run: Callable[[], Any]) -> Graph:
         self._begin()

@@ -38,10 +38,10 @@ def _call_site() -> tuple[str, int]:
 
 
 class Watcher:
-    def __init__(self, device: torch.device, found: Callable[[Hazard], None]) -> None:
+    def __init__(self, device: torch.device, stack: list[str], found: Callable[[Hazard], None]) -> None:
         """`found` is called before the hazardous operator runs, and may raise to keep it from the device."""
         self.device = device
-        self.stack: list[str] = []
+        self.stack = stack
         """The modules that are running, outermost first. The caller keeps it."""
         self.operators: set[tuple[str, tuple[str, ...]]] = set()
         """Each torch operator that computed something, with the stack it ran under."""
