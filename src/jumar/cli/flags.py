@@ -1,4 +1,4 @@
-"""Flags made from the declarations of `EngineOptions` and `SamplingParams`."""
+"""Flags made from the declarations of dataclasses such as `EngineOptions` and `SamplingParams`."""
 
 import argparse
 import json
@@ -16,13 +16,23 @@ from jumar.config.sampling import SamplingParams
 _NOT_SAMPLING_FLAGS = ("seed", "logprobs", "prompt_logprobs", "detokenize")
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("engine")
-    for declared in declarations(EngineOptions):
+def add_flags(parser: argparse.ArgumentParser, owner: type, title: str) -> None:
+    """Add a flag for each field that `owner` declares with `option`. A required field is positional."""
+    group = parser.add_argument_group(title)
+    for declared in declarations(owner):
         if declared.required:
             parser.add_argument(declared.name, metavar=declared.name.upper(), help=declared.rules.help)
         else:
             _add_flag(group.add_argument, declared, show_default=True)
+
+
+def keywords(args: argparse.Namespace, owner: type) -> dict[str, Any]:
+    """The fields of `owner` that were given, as keywords."""
+    return _given(args, declarations(owner))
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, EngineOptions, "engine")
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
@@ -33,15 +43,14 @@ def add_sampling_flags(parser: argparse.ArgumentParser, without: Collection[str]
 
 
 def engine_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The engine options that were given, as keywords."""
-    return _given(args, declarations(EngineOptions))
+    return keywords(args, EngineOptions)
 
 
 def sampling_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The sampling fields that were given, checked now so that a slip costs no model load."""
-    keywords = _given(args, _sampling_declarations())
-    replace(SamplingParams(max_tokens=None), **keywords)
-    return keywords
+    given = _given(args, _sampling_declarations())
+    replace(SamplingParams(max_tokens=None), **given)
+    return given
 
 
 def with_dashes(argv: Sequence[str]) -> list[str]:

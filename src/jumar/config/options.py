@@ -57,7 +57,15 @@ class EngineOptions:
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "How the KV cache is stored; auto follows dtype.", prepare=_dtype_name
     )
+    quantization: Literal["ascend", "compressed-tensors"] | None = option(
+        None, "The checkpoint's quantization format; by default it is detected."
+    )
     device: str = option("auto", "The back end; auto takes the best one present.")
+    tensor_parallel_size: int = option(1, "Ranks that each layer is split across.", at_least=1, at_most=1024)
+    enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every expert.")
+    distributed_executor_backend: Literal["mp", "uni"] | None = option(
+        None, "Where workers run: mp in child processes, uni in the engine's own."
+    )
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
     max_model_len: int | None = option(
         None, "Longest prompt plus answer; by default the model's own.", at_least=1, prepare=_context_length
