@@ -70,7 +70,8 @@ class Operators:
         """Rows of a matrix that starts at `first_id`. An id outside it gives zeros."""
         index = ids.long() - first_id
         inside = (index >= 0) & (index < matrix.out_features)
-        return F.embedding(index * inside, matrix.data).to(self.activation_dtype) * inside.unsqueeze(-1)
+        rows = F.embedding(index * inside, matrix.data).to(self.activation_dtype)
+        return rows.masked_fill(~inside.unsqueeze(-1), 0)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, matrix.data.to(x.dtype), bias)
@@ -160,9 +161,9 @@ class Operators:
         return sampling.sample(logits.float(), draws)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
-        """The logprob of one given token a row, and the k best."""
+        """The logprob of one given token a row, and the k best. A back end chooses the order of ties."""
         logits = logits.float()
         logprobs, index = logits.log_softmax(-1), tokens.long().unsqueeze(-1)
-        top = logprobs.topk(k)
+        top = logits.topk(k).indices  # two different logits may round to one logprob
         rank = (logits > logits.gather(-1, index)).sum(-1) + 1
-        return Scores(logprobs.gather(-1, index).squeeze(-1), rank, top.indices, top.values)
+        return Scores(logprobs.gather(-1, index).squeeze(-1), rank, top, logprobs.gather(-1, top))

@@ -1,0 +1,154 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from jumar.ops.operators import Operators
+from jumar.ops.types import CacheSpec
+from tests.ops.helpers import (
+    NAN,
+    ROUNDING,
+    assert_same,
+    assert_within,
+    batch_of,
+    ints,
+    poisoned_cache,
+    shuffled_tables,
+    strided,
+    write_unrotated,
+)
+
+
+def decodes(*lengths):
+    return [range(length - 1, length) for length in lengths]
+
+
+# Contexts are cut at multiples of 256, and a step's queries into tiles and tasks of up to about a hundred.
+MIXED = [*decodes(1, 257), range(250, 262), range(61), range(509, 516)]
+BATCHES = {
+    "prefill": [range(530)],
+    "chunk": [range(200, 300)],
+    "one decode": decodes(1030),
+    "decodes": decodes(1, 2, 7, 8, 9, 15, 16, 17, 255, 256, 257, 512, 513),
+    "every height": [range(count, 2 * count) for count in range(1, 16)],
+    "few rows across a cut": [range(254, 259)],
+}
+
+
+class Case:
+    """Random sequences, in shuffled blocks of a cache that holds NaN everywhere else."""
+
+    def __init__(self, lengths, spec, group=2, block_size=16, dtype=torch.float32, spread=1.0):
+        self.spec, self.group, self.block_size, self.dtype = spec, group, block_size, dtype
+        self.lengths = lengths
+        self.tables, self.num_blocks = shuffled_tables(lengths, block_size)
+        self.scale = spread * spec.key_width**-0.5
+        self.queries, self.keys, self.values = (
+            [torch.randn(length, spec.heads * width) for length in lengths]
+            for width in (group * spec.key_width, spec.key_width, spec.value_width)
+        )
+
+    def cache(self, ops):
+        cache = poisoned_cache(ops, self.spec, self.num_blocks, self.block_size, self.dtype)
+        batch = batch_of([range(length) for length in self.lengths], self.tables, self.block_size)
+        write_unrotated(ops, cache, batch, torch.cat(self.keys), torch.cat(self.values))
+        return cache
+
+    def attend(self, ops, cache, spans, padding=0):
+        """`spans` maps sequences to the positions that ask."""
+        rows = [self.queries[s][span.start : span.stop] for s, span in spans.items()]
+        queries = torch.cat([*rows, torch.full((padding, rows[0].shape[1]), NAN)])
+        batch = batch_of(list(spans.values()), [self.tables[s] for s in spans], self.block_size, padding)
+        return ops.attention(strided(queries), cache, batch, self.scale)
+
+    def bound(self):
+        """A score's error becomes its weight's relative error, above and below the softmax's fraction. The
+        weighted sum adds its own, and both sides of a comparison have all of that."""
+        width = self.spec.key_width
+        query, key = (torch.cat(rows).view(-1, width).norm(dim=1).max() for rows in (self.queries, self.keys))
+        score_error = (width**0.5 + 2) * ROUNDING * self.scale * query * key
+        sum_error = (max(self.lengths) ** 0.5 + 8) * ROUNDING
+        return 2 * (2 * score_error + sum_error) * torch.cat(self.values).abs().max()
+
+
+def check(ops, reference, spans, spec, **settings):
+    case, asking = Case([span.stop for span in spans], spec, **settings), dict(enumerate(spans))
+    actual, expected = (case.attend(each, case.cache(each), asking, padding=2) for each in (ops, reference))
+    assert_within(actual, expected, case.bound())
+    assert not actual[-2:].any()
+
+
+@pytest.mark.parametrize("group", [1, 3])
+@pytest.mark.parametrize("name", BATCHES)
+def test_batches(ops, reference, name, group):
+    check(ops, reference, BATCHES[name], CacheSpec(2, 12, 20), group=group)
+
+
+@pytest.mark.parametrize("block_size", [1, 5, 8, 16, 128])
+def test_block_sizes(ops, reference, dtype, block_size):
+    check(ops, reference, MIXED, CacheSpec(2, 10, 10), block_size=block_size, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "widths", [(1, 1), (3, 17), (17, 3), (64, 64), (128, 128), (192, 81), (24, 259)], ids=str
+)
+def test_widths(ops, reference, dtype, widths):
+    check(
+        ops, reference, [*decodes(270), range(5, 7), range(20)], CacheSpec(2, *widths), group=1, dtype=dtype
+    )
+
+
+@pytest.mark.parametrize("group", [2, 5, 7, 16, 48, 49, 131])
+def test_groups(ops, reference, group):
+    check(ops, reference, MIXED, CacheSpec(1, 6, 6), group=group)
+    check(ops, reference, decodes(600), CacheSpec(1, 6, 6), group=group)
+
+
+@pytest.mark.parametrize("window", [1, 2, 9, 100, 256, 300, 2**40])
+def test_windows(ops, reference, window):
+    for spans in (MIXED, decodes(700), [range(510, 515)], [range(380)]):
+        check(ops, reference, spans, CacheSpec(1, 8, 8, window), block_size=5)
+
+
+def test_scores_beyond_the_range_of_the_exponential(ops, reference):
+    check(ops, reference, MIXED, CacheSpec(2, 4, 8), spread=100)
+
+
+@pytest.mark.parametrize("window", [None, 1, 70, 300])
+def test_each_visible_position_counts_once(ops, window):
+    """With equal scores, values of small integers sum exactly, so the result is their mean."""
+    case = Case([600], CacheSpec(1, 4, 4, window), group=1, block_size=5, spread=0)
+    case.values = [torch.randint(1, 100, (600, 4)).float()]
+    means = torch.stack([case.values[0][: end + 1][-(window or 600) :].mean(0) for end in range(600)])
+    assert_within(case.attend(ops, case.cache(ops), {0: range(600)}), means, 2 * ROUNDING * means)
+
+
+@pytest.mark.parametrize(("block_size", "window"), [(16, None), (5, None), (16, 270), (5, 11)])
+def test_rows_do_not_depend_on_their_batch(ops, twin, dtype, block_size, window):
+    case = Case([600, 40], CacheSpec(2, 20, 70, window), group=3, block_size=block_size, dtype=dtype)
+    whole, cache = case.attend(twin, case.cache(twin), {0: range(600)}), case.cache(ops)
+    chunks = [range(start, start + count) for start in (0, 251, 507) for count in (2, 3, 7, 50)]
+    for span in [*decodes(1, 2, 17, 256, 257, 300, 513, 527, 600), *chunks, range(600)]:
+        expected = whole[span.start : span.stop]
+        assert_same(case.attend(ops, cache, {0: span}), expected)
+        assert_same(case.attend(ops, cache, {1: range(40), 0: span}, padding=1)[40:-1], expected)
+
+
+def test_live_rows(ops, twin):
+    case, spans = Case([300, 9], CacheSpec(2, 8, 8)), {0: range(295, 300), 1: range(9)}
+    cache, expected = case.cache(ops), case.attend(twin, case.cache(twin), spans)
+    with ops.live_rows(ints([14]), 20):
+        assert_same(case.attend(ops, cache, spans, padding=6)[:14], expected)
+
+
+@pytest.mark.parametrize("window", [None, 1, 30])
+def test_the_reference_is_scaled_dot_product_attention(dtype, window):
+    reference = Operators(torch.device("cpu"))
+    case = Case([9, 100], CacheSpec(2, 12, 20, window), group=3, block_size=5, dtype=dtype)
+    query = case.queries[1].view(100, 6, 12).transpose(0, 1).double()
+    key, value = (
+        rows[1].to(dtype).view(100, 2, -1).transpose(0, 1).double() for rows in (case.keys, case.values)
+    )
+    mask = torch.ones(100, 100, dtype=torch.bool).tril().triu(1 - (window or 100))
+    expected = F.scaled_dot_product_attention(query, key, value, mask, scale=case.scale, enable_gqa=True)
+    actual = case.attend(reference, case.cache(reference), {0: range(4, 9), 1: range(20, 100)})
+    assert_within(actual[5:], expected.transpose(0, 1).flatten(1)[20:], case.bound())
