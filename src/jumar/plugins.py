@@ -2,8 +2,9 @@
 
 import os
 import pkgutil
+import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -26,7 +27,8 @@ def _is_builtin(entry: EntryPoint) -> bool:
 
 
 @cache
-def _installed(group: str) -> list[EntryPoint]:
+def _installed(group: str, search_path: tuple[str, ...]) -> list[EntryPoint]:
+    """The scan takes milliseconds, so it is repeated only when `sys.path` has changed."""
     return sorted(entry_points(group=group), key=lambda entry: (not _is_builtin(entry), entry.name))
 
 
@@ -37,14 +39,18 @@ def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
     """
     listed = os.environ.get("JUMAR_PLUGINS", os.environ.get("VLLM_PLUGINS"))
     allowed = None if listed is None else {name.strip() for name in listed.split(",")}
-    plugins = {}
-    for entry in _installed(group):
-        if _is_builtin(entry) or allowed is None or entry.name in allowed:
-            try:
-                plugins[entry.name] = entry.load()
-            except Exception as error:
-                raise ConfigError(
-                    f"The plugin {entry.name!r} ({entry.value}) failed to load: {error}. "
-                    "Repair or uninstall it, or leave it out of JUMAR_PLUGINS."
-                ) from error
-    return plugins
+    return {
+        entry.name: partial(_call, entry)
+        for entry in _installed(group, tuple(sys.path))
+        if _is_builtin(entry) or allowed is None or entry.name in allowed
+    }
+
+
+def _call(entry: EntryPoint) -> Any:
+    try:
+        return entry.load()()
+    except Exception as error:
+        raise ConfigError(
+            f"The plugin {entry.name!r} ({entry.value}) failed: {str(error).rstrip('.')}. "
+            "Repair or uninstall it, or leave it out of JUMAR_PLUGINS."
+        ) from error

@@ -3,6 +3,9 @@
 Each has a socket pair to its parent. That has no name, so nobody else can reach it, and pickles are safe on it.
 """
 
+import fcntl
+import io
+import marshal
 import os
 import pickle
 import signal
@@ -13,16 +16,33 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from types import CodeType
+from typing import Any
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from jumar.processes import _child_main; _child_main()"
 
 
+def dumps(value: Any) -> bytes:
+    """A pickle for a child, in which classes and functions from the user's script travel by value."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(
+                item, CodeType
+            ):  # cloudpickle drops the file name, which hazards and tracebacks show
+                return marshal.loads, (marshal.dumps(item),)
+            return super().reducer_override(item)
+
+    with io.BytesIO() as file:
+        Pickler(file).dump(value)
+        return file.getvalue()
+
+
 class Child:
     def __init__(self, main: Callable[[Connection], None]) -> None:
-        """Runs main(connection) in a new interpreter. Classes from the user's script travel by value."""
-        import cloudpickle
-
-        message = cloudpickle.dumps(main)
+        """Runs main(connection) in a new interpreter."""
+        message = dumps(main)
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -58,6 +78,11 @@ class Child:
 
 
 def _exit_with_parent() -> None:
+    if hasattr(fcntl, "F_SETSIG"):
+        # On Linux the kernel does it, even while a call into the driver hangs and holds the GIL.
+        fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
     while os.read(0, 1):
         pass
     os._exit(1)

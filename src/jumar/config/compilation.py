@@ -67,7 +67,7 @@ def _named_mode(value: Any) -> GraphMode:
     if isinstance(name, str) and (short := name.rpartition(".")[2].upper()) in GraphMode.__members__:
         return GraphMode[short]
     for number, mode in _NUMBERED_MODES.items():
-        if number == (tuple(value) if isinstance(value, list) else value):
+        if number == (tuple(value) if isinstance(value, list) else value) and not isinstance(value, bool):
             return mode
     raise _refuse("cudagraph_mode", f"one of {', '.join(GraphMode.__members__)}", value)
 
@@ -92,6 +92,8 @@ def _mode(given: dict[str, Any], splitting_ops: tuple[str, ...] | None) -> Graph
 def parse_compilation_config(
     value: dict[str, Any] | int | None, enforce_eager: bool = False
 ) -> CompilationConfig:
+    if not isinstance(value, dict | int | None):
+        raise ConfigError(f"compilation_config must be a dict or a level from 0 to 3, not {value!r}.")
     given = value if isinstance(value, dict) else {"level": value}
     given = {key: item for key, item in given.items() if item is not None}
     ignored = tuple(key for key in given if key not in _HONOURED)

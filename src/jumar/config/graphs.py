@@ -39,6 +39,8 @@ class GraphSupport:
     """How many sizes are worth capturing when the user lists none."""
     skips_padding: bool = False
     """Operators honour `live_rows`, so the largest graph serves every batch at no extra cost."""
+    warmups: int = 1
+    """Eager passes before each capture. What a model first makes under capture would hold no values yet."""
     verify_every_size: bool = True
     tolerance: float = 0.0
     """How far a replay may lie from eager execution at the same shape, relative to the largest value."""
@@ -82,14 +84,19 @@ class CaptureFailure:
     remedy: str = "Pass enforce_eager=True to skip graphs; `jumar check` shows what the audit finds."
     exhausted: bool = False
     """The device ran out of streams or memory, so fewer sizes may fit."""
+    uncapturable: bool = False
+    """The device refused one operator, as it does a host read, so the rest may be captured around it."""
+    hung: bool = False
     captured_runs: int = 0
     kind: GraphKind | None = None
+    size: int | None = None
+    """With `kind`, the graph that failed, if that is known."""
     hazards: tuple[Hazard, ...] = ()
     """Hazards that the audit's passes had not reached."""
     more_pieces: frozenset[str] = frozenset()
     """Modules to run eagerly as well. If there are any, the same mode is worth another try."""
     harmless: bool = False
-    """The device refused nothing, so the process is still fit to use."""
+    """The device refused nothing and no wrong graph has run, so the worker is still fit to use."""
 
 
 def graph_report(

@@ -29,10 +29,11 @@ class WorkerLost(EngineError):
     """A worker died or overran its deadline. The whole group has been stopped."""
 
 
-class WorkerGroup(ABC):
-    replaceable: bool
-    """Whether starting the group again gives fresh processes."""
+class WorkerHung(WorkerLost):
+    """It was the deadline."""
 
+
+class WorkerGroup(ABC):
     @abstractmethod
     def send(self, method: str, *args: Any) -> None:
         """Start a `Worker` method on every rank. An earlier call that was not awaited is forgotten."""
@@ -50,8 +51,6 @@ class WorkerGroup(ABC):
 
 
 class InlineWorker(WorkerGroup):
-    replaceable = False
-
     def __init__(self, spec: WorkerSpec) -> None:
         self.worker: Worker | None = Worker(spec)
 
@@ -83,8 +82,6 @@ def _serve(spec: WorkerSpec, rank: int, connection: Connection) -> None:
 
 
 class ChildWorkers(WorkerGroup):
-    replaceable = True
-
     def __init__(self, spec: WorkerSpec, ranks: int) -> None:
         self.children = [Child(partial(_serve, spec, rank)) for rank in range(ranks)]
         self._number = 0
@@ -108,7 +105,8 @@ class ChildWorkers(WorkerGroup):
         while awaited:
             ready = wait(list(awaited), None if deadline is None else max(0, deadline - time.monotonic()))
             if not ready:
-                raise self._lost(f"Worker {min(awaited.values())} did not answer within {timeout:g} s")
+                silent = min(awaited.values())
+                raise self._lost(f"Worker {silent} did not answer within {timeout:g} s", WorkerHung)
             for connection in [connection for connection in awaited if connection in ready]:
                 rank = awaited[connection]
                 try:
@@ -123,9 +121,9 @@ class ChildWorkers(WorkerGroup):
                 del awaited[connection]
         return replies
 
-    def _lost(self, what: str) -> WorkerLost:
+    def _lost(self, what: str, error: type[WorkerLost] = WorkerLost) -> WorkerLost:
         self.close(grace=0)
-        return WorkerLost(f"{what} during {self._method}.")
+        return error(f"{what} during {self._method}.")
 
     def close(self, grace: float = 1.0) -> None:
         children, self.children = self.children, []

@@ -42,7 +42,7 @@ def _ask_device(backend: type[Backend]) -> list[str] | None:
         if child.connection.poll(_DEADLINE):
             return child.connection.recv()
         reason = f"the trial did not end within {_DEADLINE:g} s"
-    except EOFError:
+    except (EOFError, OSError):
         reason = f"the trial's process {child.fate()}"
     finally:
         child.stop()

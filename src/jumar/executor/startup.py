@@ -1,11 +1,12 @@
 """From options to running workers. Whatever can fail is tried before the weights are fetched."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from jumar.config.compilation import parse_compilation_config
-from jumar.config.graphs import CaptureFailure, Fallback, GraphMode
+from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import GraphError
@@ -13,12 +14,13 @@ from jumar.executor.groups import (
     ChildWorkers,
     InlineWorker,
     WorkerGroup,
+    WorkerHung,
     WorkerLost,
     seconds_from_environment,
 )
 from jumar.executor.probe import probe
 from jumar.graphs.findings import Findings, merge_findings
-from jumar.graphs.plan import GraphPlan, Planner
+from jumar.graphs.plan import GraphKey, GraphPlan, Planner
 from jumar.models.registry import ModelRegistry
 from jumar.ops.backend import Memory, find_backend
 from jumar.steps import Capacity
@@ -72,21 +74,36 @@ class Startup:
             plan = GraphPlan(fallbacks=(self._no_graphs,) if self._no_graphs else ())
             self.workers.call("capture", plan, None)
             return plan
-        findings = amend(merge_findings(self.workers.call("audit", timeout=self._deadline)))
-        support = self.workers.call("graph_support", findings)[0]
-        planner = Planner(self.compilation, support, self._capacity, findings, self._attention)
-        while True:
+        findings = amend(self._audit())
+        planner = Planner(
+            self.compilation, self._support(findings), self._capacity, findings, self._attention
+        )
+        plan = planner.plan()
+        self._refuse(list(plan.fallbacks))
+        while failure := self._attempt(plan, findings):
+            planner.step_down(plan, failure)
+            if failure.harmless and failure.hazards and failure.size and failure.kind:
+                # This size takes a branch that the audit did not. One pass there finds all of its hazards.
+                more = amend(self._audit(GraphKey(failure.size, failure.kind)))
+                findings = merge_findings([findings, more])
+                planner.learn(findings, self._support(findings))
             plan = planner.plan()
             self._refuse(list(plan.fallbacks))
-            failure = self._attempt(plan, findings)
-            if failure is None:
-                return plan
-            planner.step_down(plan, failure)
-            if self.workers.replaceable and not failure.harmless:
-                self._refuse(list(planner.plan().fallbacks))
-                self.workers.close()
-                self.workers = self._start_workers()
-                self.load(self._files, self._capacity)
+            if not failure.harmless:
+                self._replace_workers()
+        return plan
+
+    def _audit(self, graph: GraphKey | None = None) -> Findings:
+        return merge_findings(self.workers.call("audit", graph, timeout=self._deadline))
+
+    def _support(self, findings: Findings) -> GraphSupport:
+        return self.workers.call("graph_support", findings, timeout=self._deadline)[0]
+
+    def _replace_workers(self) -> None:
+        self.workers.close()
+        gc.collect()  # a worker inside this process must give up its weights before the next one loads them
+        self.workers = self._start_workers()
+        self.load(self._files, self._capacity)
 
     def _attempt(self, plan: GraphPlan, findings: Findings) -> CaptureFailure | None:
         try:
@@ -94,7 +111,7 @@ class Startup:
         except WorkerLost as error:
             if not plan.graphs:
                 raise
-            return CaptureFailure(str(error))
+            return CaptureFailure(str(error), hung=isinstance(error, WorkerHung))
         return next((failure for failure in failures if failure), None)
 
     def _refuse(self, fallbacks: list[Fallback]) -> None:

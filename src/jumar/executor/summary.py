@@ -43,16 +43,15 @@ def describe_sizes(sizes: list[int]) -> str:
 
 
 def graph_warnings(plan: GraphPlan, most_sequences: int) -> list[str]:
-    warnings = []
-    if plan.hazard_pieces:
-        sites = list({(hazard.file, hazard.line): hazard for hazard in reversed(plan.hazards)}.values())[::-1]
-        lines = "".join(f"\n  {hazard}" for hazard in sites[:_SHOWN_HAZARDS])
-        more = "\n  The graph report lists the rest." * (len(sites) > _SHOWN_HAZARDS)
-        warnings.append(f"{len(plan.hazard_pieces)} module(s) run eagerly between graphs:{lines}{more}")
+    lines = []
     if plan.fallbacks:
-        warnings.append(
-            f"The graph mode is {plan.mode.value}." + "".join(f"\n  {item}" for item in plan.fallbacks)
-        )
+        lines += [f"The graph mode is {plan.mode.value}.", *(f"  {item}" for item in plan.fallbacks)]
+    if plan.hazards:
+        eager = f"{len(plan.hazard_pieces)} module(s) run eagerly between graphs:"
+        sites = list({(hazard.file, hazard.line): hazard for hazard in reversed(plan.hazards)}.values())[::-1]
+        lines += [eager if plan.graphs else "Hazards:", *(f"  {hazard}" for hazard in sites[:_SHOWN_HAZARDS])]
+        lines += ["  The graph report lists the rest."] * (len(sites) > _SHOWN_HAZARDS)
+    warnings = ["\n".join(lines)] if lines else []
     if plan.graphs and plan.graphs[0].size < most_sequences:
         warnings.append(
             f"Batches of more than {plan.graphs[0].size} tokens have no graph and run eagerly, and max_num_seqs is "

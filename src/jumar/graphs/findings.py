@@ -1,7 +1,10 @@
 """One audited pass, and the eager pieces that it calls for."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -29,6 +32,8 @@ class Findings:
     leaky: frozenset[str]
     """Modules that return something other than tensors of fixed shape, and so cannot be pieces."""
     operators: frozenset[tuple[str, Stack]]
+    error: str = ""
+    """Why the pass could not be audited, although it runs."""
 
     def enclose(self, stack: Stack) -> str:
         """The innermost module of the stack that can be a piece."""
@@ -51,9 +56,10 @@ def merge_findings(all_findings: Iterable[Findings]) -> Findings:
     return Findings(
         hazards=tuple(dict.fromkeys(hazard for part in parts for hazard in part.hazards)),
         pieces=frozenset().union(*(part.pieces for part in parts)),
-        calls=max((part.calls for part in parts), key=len),
+        calls=tuple(reduce(or_, (Counter(part.calls) for part in parts)).elements()),
         leaky=frozenset().union(*(part.leaky for part in parts)),
         operators=frozenset().union(*(part.operators for part in parts)),
+        error=next((part.error for part in parts if part.error), ""),
     )
 
 

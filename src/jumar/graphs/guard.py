@@ -43,7 +43,7 @@ class Guard:
                     self._watch(f"{path}.{key}".lstrip("."), holder, key, depth=2)
         self._descriptions = list(map(self._describe, self.tensors))
         # While these hold the old memory, nothing else can come to have its address.
-        self._held = [tensor.detach() for tensor in self.tensors]
+        self.held = [tensor.detach() for tensor in self.tensors]
 
     def _watch(self, name: str, holder: Any, key: Any, depth: int) -> None:
         value = holder[key]

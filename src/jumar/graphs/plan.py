@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jumar.config.compilation import CompilationConfig
 from jumar.config.graphs import CaptureFailure, Fallback, GraphKind, GraphMode, GraphSupport, Hazard
-from jumar.graphs.findings import OUTSIDE, Findings
+from jumar.graphs.findings import OUTSIDE, Findings, merge_findings
 from jumar.steps import Capacity
 
 _DEFAULT_LARGEST = 512
@@ -73,28 +73,26 @@ class Planner:
         self._max_runs = support.max_runs
         self._shrinks = 0
         self._fallbacks: list[Fallback] = []
-        self._modes = list(_KINDS)[list(_KINDS).index(config.mode or GraphMode.FULL) :]
+        self._modes = list(_KINDS)[list(GraphMode).index(config.mode or GraphMode.FULL) :]
         unsupported = {"any": set(), "decode": {GraphKind.WHOLE}, "none": {GraphKind.WHOLE, GraphKind.DECODE}}
         self._rule_out(unsupported[support.attention])
-        if config.mode and config.mode not in self._modes:
+        if config.mode in _KINDS and config.mode not in self._modes:
             batches = "any batch" if support.attention == "none" else "batches with prompts"
             reason = f"this device cannot capture attention for {batches}"
             self._fallbacks.append(Fallback(config.mode.value, reason, "Leave cudagraph_mode unset."))
 
     def plan(self) -> GraphPlan:
-        if OUTSIDE in self._pieces and self._modes:
+        if self._modes and (obstacle := self._obstacle()):
             self._modes = []
-            reason = "no module with fixed-shape results encloses the hazards"
-            self._fallbacks.append(
-                Fallback("all graphs", reason, "Rewrite the hazards as the report advises.")
-            )
+            self._fallbacks.append(Fallback("all graphs", *obstacle))
         while self._modes:
             mode = self._modes[0]
             if graphs := self._fit(mode):
                 pieces = {kind: self._pieces_of(kind) for kind in _KINDS[mode]}
                 shown = frozenset(self._findings.outermost(self._pieces))
                 learned = self._hazards, shown, tuple(self._fallbacks)
-                return GraphPlan(mode, graphs, pieces, self._support, self._config.warmups, *learned)
+                warmups = max(self._config.warmups, self._support.warmups)
+                return GraphPlan(mode, graphs, pieces, self._support, warmups, *learned)
             reason = (
                 f"even one size needs more than the {self._max_runs} captured runs that the device can hold"
             )
@@ -115,8 +113,28 @@ class Planner:
             lost = f"some of the {len(sizes)} capture sizes"
         else:
             lost = failed.mode.value
-            self._rule_out({failure.kind} if failure.kind else set(_KINDS[failed.mode]))
+            self._modes.remove(failed.mode)
+            # A crash does not say which kind of graph it was. Nor does a hang, but that is too slow to repeat.
+            self._rule_out(
+                {failure.kind} if failure.kind else set(_KINDS[failed.mode] if failure.hung else ())
+            )
         self._fallbacks.append(Fallback(lost, failure.reason, failure.remedy))
+
+    def learn(self, findings: Findings, support: GraphSupport) -> None:
+        """Take in a further audit, and what the back end declares in its light."""
+        self._findings = merge_findings([self._findings, findings])
+        self._support = support
+        self._hazards = tuple(dict.fromkeys(self._hazards + findings.hazards))
+        self._pieces |= findings.pieces
+
+    def _obstacle(self) -> tuple[str, str] | None:
+        """The reason and the remedy, if there is no point in capturing anything."""
+        if self._findings.error:
+            return f"the audit failed with {self._findings.error}", "Pass enforce_eager=True to skip it."
+        if self._pieces & {OUTSIDE, ""}:  # with the root as a piece, the graphs would hold none of the model
+            reason = "no submodule with results of fixed shape encloses the hazards"
+            return reason, "Rewrite them, or move them into such a submodule."
+        return None
 
     def _rule_out(self, kinds: set[GraphKind]) -> None:
         self._modes = [mode for mode in self._modes if not kinds.intersection(_KINDS[mode])]
@@ -130,7 +148,7 @@ class Planner:
         }
         asked = {self._findings.enclose(stack) for name, stack in self._findings.operators if name in names}
         split = self._config.splits_attention or self._support.attention != "any" or self._config.mode is None
-        return self._pieces | (asked - {OUTSIDE}) | (self._attention if split else frozenset())
+        return self._pieces | (asked - {OUTSIDE, ""}) | (self._attention if split else frozenset())
 
     def _wanted_sizes(self) -> list[int]:
         config, capacity = self._config, self._capacity

@@ -78,12 +78,21 @@ class Graph:
 class Recorder:
     def __init__(self, pool: GraphPool, modules: Modules, device: torch.device) -> None:
         self.captured_runs = 0
+        self.failed_in: Stack = ()
+        """The modules that were being captured when the last capture raised."""
         self._pool = pool
         self._modules = modules
         self._device = device
 
-    def capture(self, run: Callable[[], Any], pieces: Collection[str], excuse: Excuse | None = None) -> Graph:
-        recording = _Recording(self._pool, self._device, pieces, excuse)
+    def capture(
+        self,
+        run: Callable[[], Any],
+        pieces: Collection[str],
+        excuse: Excuse | None = None,
+        refresh_from: Batch | None = None,
+    ) -> Graph:
+        """Runs that feed a piece are replayed on the way, so they too need `refresh_from` where replays do."""
+        recording = _Recording(self._pool, self._device, pieces, excuse, refresh_from)
         collecting = gc.isenabled()
         gc.disable()  # a finalizer that touches the device would invalidate the capture
         try:
@@ -91,15 +100,23 @@ class Recorder:
                 return recording.record(run)
         finally:
             self.captured_runs += sum(isinstance(step, Run) for step in recording.steps)
+            self.failed_in = recording.failed_in
             if collecting:
                 gc.enable()
 
 
 class _Recording:
     def __init__(
-        self, pool: GraphPool, device: torch.device, pieces: Collection[str], excuse: Excuse | None
+        self,
+        pool: GraphPool,
+        device: torch.device,
+        pieces: Collection[str],
+        excuse: Excuse | None,
+        refresh_from: Batch | None,
     ) -> None:
         self.steps: list[Run | _Piece] = []
+        self.failed_in: Stack = ()
+        self._refresh_from = refresh_from
         self._pool = pool
         self._pieces = pieces
         self._watching: ExitStack | None = None  # set while a run is being captured
@@ -131,6 +148,10 @@ class _Recording:
         self._watcher.stack.append(name)
         try:
             return forward(*args, **kwargs)
+        except Exception:
+            if self._watching and not self.failed_in:
+                self.failed_in = tuple(self._watcher.stack)
+            raise
         finally:
             self._watcher.stack.pop()
 
@@ -148,6 +169,8 @@ class _Recording:
     def _run_between(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before = self._end()
         self.steps.append(before)
+        if self._refresh_from:
+            before.refresh(self._refresh_from)
         before.settle()
         fixed_args, fixed_kwargs = tree_map_only(Tensor, self._pool.alias, (args, kwargs))
         given = tree_flatten((args, kwargs))[0]

@@ -71,6 +71,8 @@ class DecoderLM(CausalLM):
     """An architecture overrides the `build_` methods in which it differs."""
 
     default_head_width: int | None = None
+    activations: tuple[str, ...] = ("silu", "swish")
+    """config.json's names for the activation that `build_mlp` uses."""
 
     def __init__(self, config: Settings, context: LayerContext) -> None:
         super().__init__(config, context)
@@ -81,8 +83,8 @@ class DecoderLM(CausalLM):
         self.eps = config.number("rms_norm_eps", 1e-6)
         if self.heads % self.kv_heads:
             raise config.refuse("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
-        if config.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise config.refuse("hidden_act", "silu")
+        if config.get("hidden_act", self.activations[0]) not in self.activations:
+            raise config.refuse("hidden_act", self.activations[0])
 
         vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
         self.model = Decoder(

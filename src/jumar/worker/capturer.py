@@ -1,8 +1,10 @@
 """One rank's share of the graph pipeline: audit, capture and verify its step."""
 
-from collections.abc import Callable
+import traceback
 from dataclasses import replace
 from functools import partial
+
+from torch import nn
 
 from jumar.config.graphs import CaptureFailure, GraphKind, GraphSupport, Hazard
 from jumar.graphs.findings import Excuse, Findings, Stack, audit_pass, merge_findings
@@ -11,7 +13,9 @@ from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.graphs.recorder import LateHazard, PieceChanged, Recorder
 from jumar.graphs.verify import Mismatch
 from jumar.ops.backend import Backend
+from jumar.ops.operators import Operators
 from jumar.steps import Capacity
+from jumar.worker.buffers import StepInputs
 from jumar.worker.dispatcher import Captured, Dispatcher, replay
 from jumar.worker.trials import Trials
 
@@ -23,6 +27,17 @@ _MISMATCH_REMEDY = (
 )
 
 
+def _refused_operator(error: Exception, module: str, reason: str) -> Hazard:
+    """Names the last line of an operator or a module that ran before the device refused."""
+    *_, (frame, line) = (
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if isinstance(frame.f_locals.get("self"), Operators | nn.Module)
+    )
+    advice = f"The device refused a call that the audit cannot see into: {reason.rstrip('.')}."
+    return Hazard("host_read", frame.f_code.co_name, module, frame.f_code.co_filename, line, advice)
+
+
 class Capturer:
     def __init__(self, backend: Backend, dispatcher: Dispatcher, capacity: Capacity, vocab_size: int) -> None:
         self._backend = backend
@@ -31,21 +46,32 @@ class Capturer:
         self._capacity = capacity
         self._trials = Trials(self._step, self._buffers, capacity, vocab_size)
 
-    def audit(self) -> Findings:
-        """Two real passes, as a back end may take other operators for decoding."""
-        support, passes = self._backend.graph_support(False), []
-        for one_row_each in (False, True):
-            trial = self._trials.make(
-                self._trials.shapes(one_row_each)[0], self._capacity.max_num_batched_tokens
-            )
+    def audit(self, graph: GraphKey | None = None) -> Findings:
+        """Two small passes, as a back end may take other operators for decoding; or one at a graph's size."""
+        passes = []
+        for one_row_each in [graph.kind is GraphKind.DECODE] if graph else [False, True]:
+            shape = self._trials.shapes(one_row_each)[0]
+            trial = self._trials.make(shape, graph.size if graph else self._capacity.max_num_batched_tokens)
             self._trials.stage(trial)
-            inputs = self._buffers.cut(trial.rows, len(trial.segments), len(trial.draws), one_row_each)
-            excuse = self._excuse(support, one_row_each)
             passes.append(
-                audit_pass(partial(self._step, inputs), self._step.modules, self._backend.device, excuse)
+                self._audit_pass(
+                    self._buffers.cut_padded(graph.size, one_row_each)
+                    if graph
+                    else self._buffers.cut(trial.rows, len(trial.segments), len(trial.draws), one_row_each)
+                )
             )
         self._trials.clear_cache()
         return merge_findings(passes)
+
+    def _audit_pass(self, inputs: StepInputs) -> Findings:
+        run = partial(self._step, inputs)
+        excuse = self._excuse(self._backend.graph_support(False), inputs.batch.one_row_each)
+        try:
+            return audit_pass(run, self._step.modules, self._backend.device, excuse)
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+        run()  # if this raises too, the fault is the model's, and no mode would serve
+        return Findings((), frozenset(), (), frozenset(), frozenset(), error=reason)
 
     def _excuse(self, support: GraphSupport, one_row_each: bool) -> Excuse:
         attention = self._step.attention
@@ -73,19 +99,8 @@ class Capturer:
             # Only now, as a later capture may have damaged an earlier graph's memory.
             for key, shapes in self._to_verify(plan) if verify else []:
                 self._verify(plan, key, graphs[key], shapes)
-            if unsteady := guard.changed():
-                # The model replaces these as it runs. Verification has shown that no graph depends on them.
-                guard = Guard(self._step.modules, skip=unsteady if verify else ())
-        except LateHazard as error:
-            pieces = frozenset([findings.enclose(error.stack)])
-            failure = CaptureFailure(str(error), hazards=(error.hazard,), more_pieces=pieces, harmless=True)
-        except PieceChanged as error:
-            failure = CaptureFailure(str(error), more_pieces=findings.widen(error.piece), harmless=True)
-        except Mismatch as error:
-            reason = f"the {key.kind.value} graph of size {key.size} failed verification: {error}"
-            failure = CaptureFailure(reason, _MISMATCH_REMEDY, harmless=True)
         except Exception as error:
-            failure = self._backend.explain(error)
+            failure = self._diagnose(error, key, findings, recorder.failed_in)
             # What worked at a larger size and fails at a smaller one has most likely used something up.
             repeated = key not in graphs and any(done.kind is key.kind for done in graphs)
             return replace(
@@ -93,23 +108,47 @@ class Capturer:
                 exhausted=failure.exhausted or repeated,
                 captured_runs=recorder.captured_runs,
                 kind=key.kind,
+                size=key.size,
             )
-        else:
-            self._trials.clear_cache()
-            self._dispatcher.install(plan, graphs, guard, verify)
-            return None
-        return replace(failure, kind=key.kind)
+        if unsteady := guard.changed():
+            # The model replaces these as it runs. Verification has shown that the graphs do not mind.
+            guard = Guard(self._step.modules, skip=unsteady)
+        self._trials.clear_cache()
+        self._dispatcher.install(plan, graphs, guard, verify)
+        return None
+
+    def _diagnose(self, error: Exception, key: GraphKey, findings: Findings, stack: Stack) -> CaptureFailure:
+        if isinstance(error, LateHazard):
+            pieces = frozenset([findings.enclose(error.stack)])
+            return CaptureFailure(str(error), hazards=(error.hazard,), more_pieces=pieces, harmless=True)
+        if isinstance(error, PieceChanged):
+            return CaptureFailure(str(error), more_pieces=findings.widen(error.piece), harmless=True)
+        if isinstance(error, Mismatch):
+            # Not harmless: the wrong graph, or the NaN that it let through, may have damaged the model.
+            reason = f"the {key.kind.value} graph of size {key.size} failed verification: {error}"
+            return CaptureFailure(reason, _MISMATCH_REMEDY)
+        failure = self._backend.explain(error)
+        if not (failure.uncapturable and stack):
+            return failure
+        # Each further refusal would cost a new worker, so all modules of the culprit's class go together.
+        modules = self._step.modules
+        alike = (call for call in findings.calls if type(modules[call[-1]]) is type(modules[stack[-1]]))
+        hazard = _refused_operator(error, stack[-1], failure.reason)
+        return replace(
+            failure, hazards=(hazard,), more_pieces=frozenset(map(findings.enclose, (stack, *alike)))
+        )
 
     def _capture_one(self, recorder: Recorder, plan: GraphPlan, key: GraphKey) -> Captured:
         one_row_each = key.kind is GraphKind.DECODE
         inputs = self._buffers.cut_padded(key.size, one_row_each)
         self._trials.stage(self._trials.make(_CAPTURE_SHAPE, key.size))
-        run: Callable[[], object] = partial(self._step, inputs)
+        run = partial(self._step, inputs)
         for _ in range(plan.warmups):
             run()
-        return Captured(
-            recorder.capture(run, plan.pieces[key.kind], self._excuse(plan.support, one_row_each)), inputs
-        )
+        excuse = self._excuse(plan.support, one_row_each)
+        refresh_from = inputs.batch if plan.support.refresh_host_arguments else None
+        graph = recorder.capture(run, plan.pieces[key.kind], excuse, refresh_from)
+        return Captured(graph, inputs, Guard(self._step.modules).held)
 
     def _to_verify(self, plan: GraphPlan) -> list[tuple[GraphKey, list[list[tuple[int, int]]]]]:
         chosen = []

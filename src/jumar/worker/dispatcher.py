@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from jumar.config.graphs import Fallback, GraphKind, graph_report
 from jumar.errors import GraphError
 from jumar.graphs.guard import Guard
@@ -18,6 +20,8 @@ from jumar.worker.step import Step, StepOutputs
 class Captured(NamedTuple):
     graph: Graph
     inputs: StepInputs
+    held: Sequence[Tensor] = ()
+    """The model's tensors as they were at capture. The graph has only their addresses."""
 
 
 class Dispatcher:

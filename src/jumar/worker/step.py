@@ -18,12 +18,19 @@ class StepOutputs(NamedTuple):
     tokens: Tensor  # [samples]
 
 
-# The step's own operators are modules, so that a hazard in a back end's form of one has a piece to go in.
+# The stages around the model's `forward` are modules, so that a hazard in one of them has a piece to go in.
 
 
 class _Feed(nn.Module):
-    def forward(self, ops: Operators, embeddings: Tensor, inputs: StepInputs) -> Tensor:
-        return ops.replace_rows(embeddings, inputs.replaced, inputs.replacements)
+    def forward(self, model: CausalLM, inputs: StepInputs) -> Tensor:
+        return model.context.ops.replace_rows(
+            model.embed(inputs.tokens), inputs.replaced, inputs.replacements
+        )
+
+
+class _Head(nn.Module):
+    def forward(self, model: CausalLM, hidden: Tensor, rows: Tensor) -> Tensor:
+        return model.logits(model.context.ops.take_rows(hidden, rows))
 
 
 class _Sampler(nn.Module):
@@ -37,10 +44,9 @@ class Step:
         self.ops = model.context.ops
         self.skips_padding = False
         """Set only when no torch operator would meet the unwritten rows."""
-        self._feed, self._sampler = _Feed(), _Sampler()
-        self.modules: dict[str, nn.Module] = dict(
-            model.named_modules(), feed=self._feed, sampler=self._sampler
-        )
+        self._feed, self._head, self._sampler = _Feed(), _Head(), _Sampler()
+        stages = {"<embed>": self._feed, "<logits>": self._head, "<sampler>": self._sampler}
+        self.modules: dict[str, nn.Module] = dict(model.named_modules()) | stages
         self.attention = {name: m for name, m in self.modules.items() if isinstance(m, PagedAttention)}
 
     def live_rows(self, inputs: StepInputs) -> AbstractContextManager[None]:
@@ -49,7 +55,7 @@ class Step:
     def __call__(self, inputs: StepInputs) -> StepOutputs:
         ops, model = self.ops, self.model
         with self.live_rows(inputs):
-            hidden = model(self._feed(ops, model.embed(inputs.tokens), inputs), inputs.batch)
+            hidden = model(self._feed(model, inputs), inputs.batch)
         with ops.live_rows(inputs.live_samples if self.skips_padding else None, len(inputs.sample_rows)):
-            logits = model.logits(ops.take_rows(hidden, inputs.sample_rows))
+            logits = self._head(model, hidden, inputs.sample_rows)
             return StepOutputs(hidden, logits, self._sampler(ops, logits, inputs.draws))

@@ -11,7 +11,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ModelError
 from jumar.graphs.findings import Findings
-from jumar.graphs.plan import GraphPlan
+from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.layers import LayerContext, Linear
 from jumar.loading.model_loader import empty_parameters, load_weights, refuse_unread_tensors, weight_bytes
 from jumar.loading.weights import Checkpoint, DummyWeights
@@ -122,8 +122,8 @@ class Worker:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def audit(self) -> Findings:
-        return self._capturer.audit()
+    def audit(self, graph: GraphKey | None = None) -> Findings:
+        return self._capturer.audit(graph)
 
     def graph_support(self, findings: Findings) -> GraphSupport:
         return self._backend.graph_support(not findings.operators and not findings.hazards)

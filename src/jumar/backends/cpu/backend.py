@@ -39,11 +39,13 @@ class CpuBackend(Backend):
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         if only_own_operators:
             return GraphSupport(
-                attention="any", max_default_sizes=1, skips_padding=True, verify_every_size=False
+                attention="any", max_default_sizes=1, skips_padding=True, warmups=0, verify_every_size=False
             )
         # Torch's operators compute padding too, so such a model needs several sizes. Under a dispatch mode,
         # as at capture, some of them choose other kernels, which round differently.
-        return GraphSupport(attention="any", max_default_sizes=10, verify_every_size=False, tolerance=1e-4)
+        return GraphSupport(
+            attention="any", max_default_sizes=10, warmups=0, verify_every_size=False, tolerance=1e-4
+        )
 
     def graph_pool(self) -> GraphPool:
         return TapePool(self._launcher)
