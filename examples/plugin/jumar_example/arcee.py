@@ -1,0 +1,28 @@
+"""Arcee: Llama with an ungated feed-forward block and a squared ReLU."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from jumar.layers import LayerContext, Linear
+from jumar.models.llama import LlamaForCausalLM
+
+
+class SquaredReluMLP(nn.Module):
+    """Layers are named as in the checkpoint. Jumar's own and torch's operators mix freely."""
+
+    def __init__(self, context: LayerContext, width: int, inner_width: int, bias: bool) -> None:
+        super().__init__()
+        self.up_proj = Linear(context, width, inner_width, bias)
+        self.down_proj = Linear(context, inner_width, width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.up_proj(x).relu().square())
+
+
+class ArceeForCausalLM(LlamaForCausalLM):
+    activations = ("relu2",)
+
+    def build_mlp(self, index: int, **features: Any) -> nn.Module:
+        inner_width, bias = self.config.size("intermediate_size"), self.config.flag("mlp_bias")
+        return SquaredReluMLP(self.context, self.hidden_size, inner_width, bias)
