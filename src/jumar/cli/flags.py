@@ -1,16 +1,17 @@
 """Flags made from the declarations of dataclasses such as `EngineOptions` and `SamplingParams`."""
 
 import argparse
-import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, get_args, get_origin
 
+from jumar.cli.json_values import read_json
 from jumar.config.declarations import Declaration, declarations
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
+from jumar.errors import ConfigError
 
 # The commands print only text, and `--seed` is the engine's, which seeds every request.
 _NOT_SAMPLING_FLAGS = ("seed", "logprobs", "prompt_logprobs", "detokenize")
@@ -53,6 +54,17 @@ def sampling_keywords(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
+def flag_for(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def json_argument(text: str) -> Any:
+    try:
+        return read_json(text)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def with_dashes(argv: Sequence[str]) -> list[str]:
     """Spell `--max_model_len=a_b` as `--max-model-len=a_b`."""
     return [re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
@@ -79,13 +91,13 @@ def _add_flag(add_argument: Callable[..., object], declared: Declaration, show_d
     elif origin is list:
         settings = {"action": "extend", "nargs": "+", "type": arguments[0]}
     elif origin is dict:
-        settings = {"type": _json, "metavar": "JSON"}
+        settings = {"type": json_argument, "metavar": "JSON"}
     else:
         settings = {}
     help = declared.rules.help.replace("%", "%%")
     if show_default and declared.default not in (None, False):
         help += f" Default: {declared.default}."
-    add_argument("--" + declared.name.replace("_", "-"), default=argparse.SUPPRESS, help=help, **settings)
+    add_argument(flag_for(declared.name), default=argparse.SUPPRESS, help=help, **settings)
 
 
 def _number(text: str) -> int | float | str:
@@ -94,10 +106,3 @@ def _number(text: str) -> int | float | str:
         with suppress(ValueError):
             return kind(text)
     return text
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None

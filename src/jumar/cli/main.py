@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from jumar import __version__
-from jumar.cli import bench, chat, check, generate
+from jumar.cli import bench, chat, check, generate, launch
 from jumar.cli.flags import with_dashes
 from jumar.config.declarations import suggestion
-from jumar.errors import JumarError
+from jumar.config.vllm_environment import note_variables_without_effect
+from jumar.errors import ConfigError, JumarError
+from jumar.logs import log
 
 # What a shell reports for a process that these signals killed.
 _EXIT_SIGINT = 130
@@ -34,7 +36,7 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"jumar: error: {message}\n")
+        self.exit(2, f"jumar: error: {' '.join(message.splitlines())}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,24 +56,54 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
+    name = _command_name(argv)
+    command, words = COMMANDS[name], argv[len(name.split()) :]
+    parser = _Parser(prog=f"jumar {name}", description=command.summary, allow_abbrev=False)
+    command.add_arguments(parser)
+    read = _read_launch if launch.starts_an_engine(parser) else _read_plain
+    return command, read(parser, words)
+
+
+def _command_name(argv: Sequence[str]) -> str:
+    for name in (" ".join(argv[:2]), " ".join(argv[:1])):  # a name may have two words
+        if name in COMMANDS:
+            return name
+    return _exit_without_command(argv)
+
+
+def _exit_without_command(argv: Sequence[str]) -> NoReturn:
+    """Answer `--help` or `--version`, or else complain."""
     parser = _Parser(prog="jumar", description="An LLM inference engine with vLLM's interface.")
     parser.add_argument("--version", action="version", version=f"jumar {__version__}")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    subparsers = parser.add_subparsers(metavar="COMMAND")
     for name, command in COMMANDS.items():
-        subparser = subparsers.add_parser(
-            name,
-            help=command.summary,
-            description=command.summary,
-            usage="%(prog)s MODEL [options]",
-            allow_abbrev=False,
-        )
-        command.add_arguments(subparser)
-    args, unknown = parser.parse_known_args(with_dashes(argv))
-    if args.command is None:
-        parser.print_help(sys.stderr)
-        parser.exit(2)
+        subparsers.add_parser(name, help=command.summary)
+    parser.parse_args(argv[:1])
+    parser.print_help(sys.stderr)
+    parser.exit(2)
+
+
+def _read_launch(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    parser.usage = "%(prog)s MODEL [options]"
+    launch.add_launch_flags(parser)
+    if any(word == "-h" or word.partition("=")[0] == "--help" for word in words):
+        parser.print_help()
+        parser.exit()
+    try:
+        rewritten = launch.rewrite(parser, words)
+    except ConfigError as error:
+        parser.error(str(error))
+    args = parser.parse_args(rewritten.words)
+    for warning in rewritten.warnings:
+        log.warning("%s", warning)
+    note_variables_without_effect()
+    return args
+
+
+def _read_plain(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    args, unknown = parser.parse_known_args(with_dashes(words))
     if unknown:
         word = next((word.partition("=")[0] for word in unknown if word.startswith("-")), unknown[0])
-        flags = re.findall(r"--[\w-]+", subparsers.choices[args.command].format_help())
+        flags = re.findall(r"--[\w-]+", parser.format_help())
         parser.error(f"unknown argument {word}{suggestion(word, flags)}")
-    return COMMANDS[args.command], args
+    return args

@@ -10,7 +10,10 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from jumar.config.declarations import normalize_fields, option, suggestion
+from jumar.config.vllm_environment import note_variables_without_effect
+from jumar.config.vllm_flags import SHAPES, screen
 from jumar.errors import ConfigError
+from jumar.logs import log
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -100,8 +103,14 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
+        """Also takes vLLM's other keywords: those that only tune get a warning, and the rest are refused."""
         known = [member.name for member in fields(cls)]
         for name in keywords:
-            if name not in known:
-                raise ConfigError(f"unknown option {name}{suggestion(name, known)}")
-        return cls(**keywords)
+            if name not in known and name not in SHAPES:
+                raise ConfigError(f"unknown option {name}{suggestion(name, [*known, *SHAPES])}")
+        warnings = screen({name: value for name, value in keywords.items() if name not in known})
+        options = cls(**{name: value for name, value in keywords.items() if name in known})
+        for warning in warnings:
+            log.warning("%s", warning)
+        note_variables_without_effect()
+        return options

@@ -1,0 +1,298 @@
+"""The flags of vLLM that Jumar lacks, and what becomes of each. They are also keywords of `LLM`.
+
+A flag that only tunes is ignored with a warning. One that would change answers, or who can reach them,
+is refused, unless its value asks for what Jumar does anyway.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from numbers import Number
+from typing import Any
+
+from jumar.errors import ConfigError
+
+
+class Shape(Enum):
+    """What follows a flag on a command line."""
+
+    SWITCH = auto()
+    VALUE = auto()
+    LIST = auto()
+    JSON = auto()
+
+
+# What a refused flag of each shape may always be: off, or empty.
+_NOTHING: dict[Shape, tuple[Any, ...]] = {
+    Shape.SWITCH: (False,),
+    Shape.VALUE: ("",),
+    Shape.LIST: ([],),
+    Shape.JSON: ({},),
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Flags that share a reason. Each shape's names are separated by spaces."""
+
+    reason: str
+    switches: str = ""
+    values: str = ""
+    lists: str = ""
+    json: str = ""
+    neutral: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Further flags of one value, each with the values that change nothing."""
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        names = {
+            Shape.SWITCH: self.switches.split(),
+            Shape.VALUE: [*self.neutral, *self.values.split()],
+            Shape.LIST: self.lists.split(),
+            Shape.JSON: self.json.split(),
+        }
+        return {name: shape for shape in names for name in names[shape]}
+
+    def is_neutral(self, name: str, value: Any) -> bool:
+        comparable = isinstance(value, Number | str | list | dict)  # an array's == gives no bool
+        return comparable and value in (*_NOTHING[SHAPES[name]], *self.neutral.get(name, ()))
+
+
+IGNORED = (
+    Group(
+        "only `jumar serve` uses it",
+        switches="trust_request_chat_template",
+        values="host port shutdown_timeout send_timeout max_body_bytes max_n max_num_queued_reqs",
+        lists="served_model_name api_key",
+    ),
+    Group("it tunes vLLM's platform plugins", json="additional_config"),
+    Group(
+        "Jumar always chunks long prompts and schedules steps in its own way",
+        switches="enable_chunked_prefill async_scheduling disable_async_output_proc use_v2_block_manager "
+        "multi_step_stream_outputs",
+        values="scheduling_policy scheduler_cls scheduler_delay_factor num_scheduler_steps preemption_mode "
+        "max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold stream_interval "
+        "performance_mode",
+    ),
+    Group(
+        "Jumar does not speculate, which costs only speed",
+        values="speculative_model num_speculative_tokens speculative_draft_tensor_parallel_size "
+        "ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots",
+        json="speculative_config",
+    ),
+    Group(
+        "Jumar manages its own KV cache, and keeps it and the weights on the device",
+        switches="disable_hybrid_kv_cache_manager enable_sleep_mode",
+        values="swap_space cpu_offload_gb kv_offloading_size kv_offloading_backend prefix_caching_hash_algo "
+        "mamba_cache_mode mamba_block_size",
+    ),
+    Group(
+        "graphs are set by `compilation_config`",
+        values="optimization_level max_cudagraph_capture_size max_seq_len_to_capture",
+        lists="cudagraph_capture_sizes cuda_graph_sizes",
+    ),
+    Group(
+        "the back end chooses its own kernels and collectives",
+        switches="disable_custom_all_reduce disable_cascade_attn enable_flashinfer_autotune enable_dbo "
+        "enable_eplb numa_bind",
+        values="attention_backend moe_backend all2all_backend expert_placement_strategy num_redundant_experts "
+        "dbo_decode_token_threshold dbo_prefill_token_threshold",
+        json="attention_config kernel_config eplb_config",
+    ),
+    Group(
+        "Jumar reads weights in its own way",
+        switches="use_tqdm_on_load",
+        values="safetensors_load_strategy max_parallel_loading_workers pt_load_map_location",
+        lists="ignore_patterns",
+        json="model_loader_extra_config",
+    ),
+    Group(
+        "there is one replica, on one host",
+        switches="disable_nccl_for_dp_synchronization ray_workers_use_nsight",
+        values="data_parallel_address data_parallel_rpc_port data_parallel_backend master_addr master_port "
+        "cp_kv_cache_interleave_size distributed_timeout_seconds",
+    ),
+    Group(
+        "Jumar arranges its own server processes",
+        switches="disable_frontend_multiprocessing disable_fastapi_docs enable_request_id_headers "
+        "enable_prompt_tokens_details enable_server_load_tracking",
+        values="api_server_count tokenizer_pool_size tokenizer_pool_type "
+        "h11_max_incomplete_event_size h11_max_header_count",
+    ),
+    Group(
+        "Jumar has its own log and metrics, and never logs prompts",
+        switches="disable_log_stats disable_log_requests enable_log_requests enable_log_outputs "
+        "disable_uvicorn_access_log aggregate_engine_logging log_error_stack",
+        values="uvicorn_log_level max_log_len log_config_file otlp_traces_endpoint "
+        "show_hidden_metrics_for_version",
+        lists="collect_detailed_traces",
+        json="profiler_config",
+    ),
+    Group(
+        "Jumar takes only text",
+        switches="disable_mm_preprocessor_cache disable_chunked_mm_input skip_mm_profiling language_model_only",
+        values="mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode allowed_local_media_path",
+        lists="allowed_media_domains",
+        json="limit_mm_per_prompt mm_processor_kwargs media_io_kwargs",
+    ),
+    Group(
+        "it tunes LoRA adapters, and none is loaded",
+        switches="fully_sharded_loras",
+        values="max_loras max_lora_rank max_cpu_loras lora_dtype lora_extra_vocab_size",
+    ),
+    Group(
+        "it tunes vLLM's grammar back ends",
+        switches="guided_decoding_disable_fallback",
+        values="guided_decoding_backend",
+    ),
+)
+
+REFUSED = (
+    Group(
+        "only `jumar serve` and `LLM.chat` take a template",
+        values="chat_template",
+        json="default_chat_template_kwargs",
+    ),
+    Group(
+        "Jumar runs one replica; start a server for each",
+        switches="headless data_parallel_hybrid_lb data_parallel_external_lb enable_elastic_ep",
+        neutral={
+            "data_parallel_size": (1,),
+            "data_parallel_size_local": (1,),
+            "data_parallel_rank": (0,),
+            "data_parallel_start_rank": (0,),
+        },
+    ),
+    Group(
+        "Jumar splits a model only by `tensor_parallel_size`, on one host",
+        neutral={
+            "pipeline_parallel_size": (1,),
+            "decode_context_parallel_size": (1,),
+            "prefill_context_parallel_size": (1,),
+            "nnodes": (1,),
+            "node_rank": (0,),
+        },
+    ),
+    Group(
+        "Jumar shares no caches with other servers",
+        json="kv_transfer_config kv_events_config ec_transfer_config",
+    ),
+    Group(
+        "Jumar does not parse tool calls out of answers",
+        switches="enable_auto_tool_choice exclude_tools_when_tool_choice_none",
+        values="tool_call_parser tool_parser_plugin tool_server",
+    ),
+    Group(
+        "Jumar does not separate reasoning from answers",
+        switches="enable_reasoning",
+        values="reasoning_parser_plugin",
+        json="reasoning_config",
+        neutral={"reasoning_parser": ("none",)},
+    ),
+    Group(
+        "Jumar does not constrain or post-process logits",
+        switches="guided_decoding_disable_any_whitespace",
+        values="logits_processor_pattern",
+        lists="logits_processors",
+        json="structured_outputs_config",
+        neutral={"logprobs_mode": ("raw_logprobs",)},
+    ),
+    Group(
+        "Jumar loads no adapters; merge them into the weights",
+        switches="enable_lora enable_prompt_adapter",
+        lists="lora_modules prompt_adapters",
+    ),
+    Group(
+        "Jumar only generates text, from text or token ids",
+        switches="enable_prompt_embeds enable_mm_embeds",
+        values="io_processor_plugin",
+        json="pooler_config override_pooler_config",
+        neutral={"task": ("auto", "generate"), "runner": ("auto", "generate"), "convert": ("auto", "none")},
+    ),
+    Group(
+        "sampling defaults come from the model's generation_config.json; set others in each request",
+        json="override_generation_config",
+        neutral={"generation_config": ("auto",)},
+    ),
+    Group(
+        "Jumar reads the model's own config.json; change it with `hf_overrides`",
+        switches="disable_sliding_window",
+        values="rope_theta hf_config_path",
+        json="rope_scaling quantization_config",
+        neutral={"config_format": ("auto", "hf")},
+    ),
+    Group(
+        "Jumar runs its own models and workers",
+        switches="calculate_kv_scales kv_sharing_fast_prefill",
+        values="code_revision worker_extension_cls",
+        neutral={"model_impl": ("auto", "vllm"), "worker_cls": ("auto",)},
+    ),
+    Group("set HF_TOKEN in the environment instead", values="hf_token"),
+    Group(
+        "the form of prompts and responses is fixed",
+        switches="return_tokens_as_token_ids enable_force_include_usage tokens_only",
+        neutral={"response_role": ("assistant",), "chat_template_content_format": ("auto",)},
+    ),
+    Group(
+        "Jumar serves plain HTTP on a TCP port; put a reverse proxy in front of it",
+        switches="enable_ssl_refresh allow_credentials grpc",
+        values="ssl_keyfile ssl_certfile ssl_ca_certs uds root_path middleware "
+        "allowed_origins allowed_methods allowed_headers",
+        neutral={"ssl_cert_reqs": (0,)},
+    ),
+)
+
+SHAPES = {name: shape for group in IGNORED + REFUSED for name, shape in group.shapes.items()}
+
+ALIASES = {
+    "-tp": "tensor_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-q": "quantization",
+    "-O": "compilation_config",
+    "-cc": "compilation_config",
+    "-pp": "pipeline_parallel_size",
+    "-dp": "data_parallel_size",
+    "-dpl": "data_parallel_size_local",
+    "-dpn": "data_parallel_rank",
+    "-dpr": "data_parallel_start_rank",
+    "-dpa": "data_parallel_address",
+    "-dpp": "data_parallel_rpc_port",
+    "-dpb": "data_parallel_backend",
+    "-dph": "data_parallel_hybrid_lb",
+    "-dpe": "data_parallel_external_lb",
+    "-dcp": "decode_context_parallel_size",
+    "-pcp": "prefill_context_parallel_size",
+    "-n": "nnodes",
+    "-r": "node_rank",
+    "-asc": "api_server_count",
+    "-sc": "speculative_config",
+    "-ac": "attention_config",
+    "--device-memory-utilization": "gpu_memory_utilization",
+    "--kv-cache-memory": "kv_cache_memory_bytes",
+}
+
+
+def screen(given: Mapping[str, Any], spell: Callable[[str], str] = str) -> list[str]:
+    """A warning for each ignored flag among `given`, or one `ConfigError` that names every refused one.
+
+    None stands for vLLM's default. No message holds a value, since some values are secrets.
+    """
+    given = {name: value for name, value in given.items() if value is not None}
+    refusals = []
+    for group in REFUSED:
+        names = [name for name in given if name in group.shapes and not group.is_neutral(name, given[name])]
+        if names:
+            listed = ", ".join(spell(name) + _other_than(group.neutral.get(name)) for name in names)
+            refusals.append(f"{listed} {'is' if len(names) == 1 else 'are'} not supported: {group.reason}")
+    if refusals:
+        raise ConfigError(". ".join(refusals))
+    return [
+        f"{spell(name)} has no effect: {group.reason}"
+        for name in given
+        for group in IGNORED
+        if name in group.shapes
+    ]
+
+
+def _other_than(neutral: tuple[Any, ...] | None) -> str:
+    return f" (other than {' or '.join(map(str, neutral))})" if neutral else ""
