@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ def save_tiny(folder, model_type="qwen3", dtype=torch.float32, shard_size="1GB",
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {key: value for key, value in (TINY | changes).items() if value is not None}
+    settings = {key: value for key, value in deepcopy(TINY | changes).items() if value is not None}
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))

@@ -15,7 +15,7 @@ from jumar.steps import TokenScores
 from jumar.worker.buffers import Draw
 
 _MASK = 2**64 - 1
-_LARGEST_LOGIT = 1e30  # an extreme penalty must not make an infinity, as two of those make a NaN
+_HUGE = 1e30  # extreme settings and logits stop here, short of fp32's infinity, as two of those make a NaN
 
 
 def _mix(state: int, value: int) -> int:
@@ -31,7 +31,7 @@ def make_draw(row: int, spec: SamplingSpec, position: int) -> Draw:
     if spec.temperature == 0:
         return Draw(row)
     key = _mix(_mix(_mix(0, spec.seed), spec.choice), position)
-    return Draw(row, spec.temperature, spec.top_k, spec.top_p, spec.min_p, key)
+    return Draw(row, min(spec.temperature, _HUGE), spec.top_k, spec.top_p, spec.min_p, key)
 
 
 def edits_logits(spec: SamplingSpec, generated: int) -> bool:
@@ -54,14 +54,16 @@ def _edits(edited: EditedDraw, vocabulary: int) -> tuple[NDArray[np.int64], NDAr
     seen = np.array(history if spec.repetition_penalty != 1 else [], np.int64)
     biased = np.array([token for token, _ in spec.logit_bias], np.int64)
     too_early = len(history) - prompt_len < spec.min_tokens
-    banned = np.array([token for token in spec.stop_token_ids if too_early and token < vocabulary], np.int64)
+    banned = np.array(list(spec.stop_token_ids) if too_early else [], np.int64)
     tokens = np.unique(np.concatenate([generated, seen, biased, banned]))
     bias, repetition, shift = edits = np.zeros((3, len(tokens)), np.float32)
     bias[tokens.searchsorted(biased)] = [value for _, value in spec.logit_bias]
-    repetition[:] = np.where(np.isin(tokens, seen), spec.repetition_penalty, 1)
+    repetition[:] = np.where(np.isin(tokens, seen), min(spec.repetition_penalty, _HUGE), 1)
     shift[tokens.searchsorted(generated)] = -spec.presence_penalty - spec.frequency_penalty * counts
     shift[tokens.searchsorted(banned)] = -np.inf
-    return tokens, edits
+    # A draft, or a config's end-of-sequence id, may name a token that this model does not have.
+    known = (tokens >= 0) & (tokens < vocabulary)
+    return tokens[known], edits[:, known]
 
 
 def _rows_of(ops: Operators, logits: Tensor, rows: Sequence[int]) -> Tensor:
@@ -81,7 +83,7 @@ def sample_edited(ops: Operators, logits: Tensor, requests: Sequence[EditedDraw]
     bias, repetition, shift = placed(np.concatenate(edits, axis=1))
     values = copies.view(-1).index_select(0, index) + bias
     values = torch.where(values > 0, values / repetition, values * repetition)
-    copies.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT) + shift)
+    copies.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_HUGE, _HUGE) + shift)
     draws = Draws(
         placed(np.array(temperature, np.float32)),
         placed(np.array(top_k, np.int32)),

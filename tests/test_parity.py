@@ -1,0 +1,213 @@
+"""Logprobs against transformers, which computes in fp32 from the same files."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from jumar import LLM, SamplingParams
+from jumar.backends.cpu.native import runnable_builds
+from tests.checkpoints import SMOLLM, save_tiny
+
+MEAN_ERROR = 0.02
+# With an fp32 cache only the order of sums differs: some tens of roundings, on logits of up to about 20.
+MEAN_ERROR_IN_FP32 = 2e-5
+
+ODD = {"vocab_size": 277, "hidden_size": 51, "intermediate_size": 77, "head_dim": 10}
+ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.5}
+WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+
+CHECKPOINTS = {
+    "qwen3": ("qwen3", {}),
+    "qwen3 tied": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3 biases": ("qwen3", {"attention_bias": True, "rms_norm_eps": 1e-2}),
+    "qwen3 odd": ("qwen3", ODD),
+    "qwen3 wide heads": ("qwen3", {"head_dim": 128}),
+    "qwen3 window": ("qwen3", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "qwen3 yarn": ("qwen3", {"rope_parameters": YARN}),
+    "qwen2": ("qwen2", {"head_dim": None}),
+    "qwen2 odd tied": ("qwen2", ODD | {"tie_word_embeddings": True}),
+    "qwen2 window": ("qwen2", WINDOW),
+    "qwen2 unused window": ("qwen2", WINDOW | {"use_sliding_window": False}),
+    "qwen2 yarn ramp": (
+        "qwen2",
+        {"rope_parameters": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}},
+    ),
+    "qwen2 yarn gain": ("qwen2", {"rope_parameters": YARN | {"attention_factor": 0.8}}),
+    "qwen2 yarn mscale": ("qwen2", {"rope_parameters": YARN | {"mscale": 1.5, "mscale_all_dim": 0.7}}),
+    "llama": ("llama", {"head_dim": None, "num_key_value_heads": None}),
+    "llama odd biases": ("llama", ODD | {"attention_bias": True, "mlp_bias": True}),
+    "llama 3 tied": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "llama linear": ("llama", {"rope_parameters": LINEAR}),
+    "llama sharded": ("llama", {"shard_size": "30KB"}),
+}
+
+PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 37, 300)]
+SCORED = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+
+
+def load_oracle(model):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+@torch.no_grad()
+def logits_of(oracle, tokens):
+    return oracle(torch.tensor([tokens])).logits[0].double()
+
+
+def mean_error(oracle, outputs):
+    """Over every logprob reported, for the prompt and the answer."""
+    errors = []
+    for output in outputs:
+        answer = output.outputs[0]
+        expected = logits_of(oracle, output.prompt_token_ids + answer.token_ids)[:-1].log_softmax(-1)
+        for row, table in zip(expected, output.prompt_logprobs[1:] + answer.logprobs, strict=True):
+            errors += [abs(entry.logprob - row[token].item()) for token, entry in table.items()]
+    return sum(errors) / len(errors)
+
+
+def generate(model, prompts=PROMPTS, params=SCORED, **options):
+    with LLM(model, **options) as llm:
+        assert llm.graph_report()["mode"] == "FULL"
+        return llm.generate(prompts, params, use_tqdm=False)
+
+
+@pytest.fixture(params=runnable_builds())
+def build(request, monkeypatch):
+    monkeypatch.setenv("JUMAR_CPU_ISA", request.param)
+
+
+@pytest.fixture(scope="module", params=CHECKPOINTS)
+def checkpoint(request, tmp_path_factory):
+    model_type, changes = CHECKPOINTS[request.param]
+    folder = save_tiny(tmp_path_factory.mktemp(model_type), model_type, **changes)
+    return folder, load_oracle(folder)
+
+
+def test_tiny_checkpoints(checkpoint, build):
+    folder, oracle = checkpoint
+    assert mean_error(oracle, generate(folder)) < MEAN_ERROR_IN_FP32
+
+
+@pytest.mark.parametrize("name", ["qwen3 yarn", "qwen2 window", "llama 3 tied", "llama linear"])
+def test_configs_as_transformers_4_writes_them(tmp_path, name):
+    model_type, changes = CHECKPOINTS[name]
+    oracle = load_oracle(save_tiny(tmp_path, model_type, **changes))
+    config = json.loads((tmp_path / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config.pop("layer_types", None)
+    config |= {"torch_dtype": config.pop("dtype"), "rope_theta": rope.pop("rope_theta")}
+    rope["type"] = rope.pop("rope_type")
+    config["rope_scaling"] = None if rope["type"] == "default" else rope
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert mean_error(oracle, generate(tmp_path)) < MEAN_ERROR_IN_FP32
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "llama"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_16_bit_checkpoints_lose_precision_only_in_the_cache(tmp_path, build, model_type, dtype):
+    oracle = load_oracle(save_tiny(tmp_path, model_type, dtype, **ODD))
+    assert MEAN_ERROR_IN_FP32 < mean_error(oracle, generate(tmp_path)) < MEAN_ERROR
+    assert mean_error(oracle, generate(tmp_path, kv_cache_dtype="float32")) < MEAN_ERROR_IN_FP32
+
+
+@pytest.mark.parametrize("option", ["dtype", "kv_cache_dtype"])
+def test_an_fp32_checkpoint_stored_in_16_bits(tiny_model, option):
+    oracle = load_oracle(tiny_model)
+    half, brain = (
+        mean_error(oracle, generate(tiny_model, **{option: name})) for name in ("float16", "bfloat16")
+    )
+    assert MEAN_ERROR_IN_FP32 < half < brain < MEAN_ERROR
+
+
+def test_smollm(smollm, record_property):
+    prompts = [
+        "The three primary colours are",
+        "def fibonacci(n):\n    '''Return the n-th Fibonacci number.'''\n",
+        "Le refuge se trouve à 3 167 mètres, au pied de l'arête. 我们明天早上出发。",
+        " ".join(f"On day {day} the climbers carried {7 * day % 23} loads to the camp." for day in range(17)),
+    ]
+    oracle = load_oracle(SMOLLM)
+    error = mean_error(oracle, smollm.generate(prompts, SCORED, use_tqdm=False))
+    error_in_fp32 = mean_error(oracle, generate(SMOLLM, prompts[:3], kv_cache_dtype="float32"))
+    record_property("mean logprob errors", (error, error_in_fp32))
+    assert error < MEAN_ERROR
+    assert error_in_fp32 < MEAN_ERROR_IN_FP32
+
+
+def edited_logits(logits, prompt, answer, params, stop_tokens):
+    """vLLM's rules, token by token."""
+    logits = logits.tolist()
+    for token, bias in (params.logit_bias or {}).items():
+        logits[token] += bias
+    for token in {*prompt, *answer}:
+        logits[token] *= params.repetition_penalty ** (-1 if logits[token] > 0 else 1)
+    for token in set(answer):
+        logits[token] -= params.presence_penalty + params.frequency_penalty * answer.count(token)
+    for token in stop_tokens if len(answer) < params.min_tokens else ():
+        logits[token] = -torch.inf
+    return torch.tensor(logits)
+
+
+FAVOURED = {7: 9, 8: 8, 9: 7}
+EDITS = [
+    {"repetition_penalty": 1.6},
+    {"repetition_penalty": 0.6},
+    {"presence_penalty": 1.5},
+    {"presence_penalty": -1.0, "frequency_penalty": 0.4},
+    {"frequency_penalty": 0.7, "logit_bias": FAVOURED},
+    {"logit_bias": dict.fromkeys(range(0, 272, 2), -100)},
+    {"repetition_penalty": 1.3, "logit_bias": dict.fromkeys(range(272), -20)},
+    {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.3, "logit_bias": FAVOURED},
+    {"min_tokens": 9, "logit_bias": {258: 50}},
+    {"min_tokens": 5, "logit_bias": {258: 50, 11: 60}, "stop_token_ids": [11]},
+]
+
+
+@pytest.fixture(scope="module")
+def edited_outputs(tiny_model):
+    """All in one batch, where each row has other edits."""
+    params = [SamplingParams(temperature=0, max_tokens=40, logprobs=2, prompt_logprobs=0, **e) for e in EDITS]
+    return list(zip(params, generate(tiny_model, [PROMPTS[1]] * len(params), params), strict=True))
+
+
+@pytest.mark.parametrize("index", range(len(EDITS)))
+def test_penalties_biases_and_min_tokens(tiny_model, edited_outputs, index):
+    oracle, (params, output) = load_oracle(tiny_model), edited_outputs[index]
+    prompt, answer = output.prompt_token_ids, output.outputs[0].token_ids
+    rows = logits_of(oracle, prompt + answer)[len(prompt) - 1 : -1]
+    stop_tokens = [258, *params.stop_token_ids]
+    expected = [
+        edited_logits(row, prompt, answer[:i], params, stop_tokens).argmax() for i, row in enumerate(rows)
+    ]
+    assert answer == expected
+    assert answer != rows.argmax(-1).tolist()
+    if params.min_tokens:
+        assert len(answer) == params.min_tokens + 1
+    # Logprobs and ranks stay the model's own.
+    assert mean_error(oracle, [output]) < MEAN_ERROR_IN_FP32
+    ranks = [table[token].rank for token, table in zip(answer, output.outputs[0].logprobs, strict=True)]
+    assert ranks == [(row > row[token]).sum() + 1 for row, token in zip(rows, answer, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "edits", [{}, {"repetition_penalty": 2.0, "logit_bias": {7: 2.5}}], ids=["plain", "edited"]
+)
+def test_choices_follow_the_models_distribution(tiny_model, edits):
+    params, prompt = (
+        SamplingParams(n=2000, seed=1, temperature=0.7, top_k=6, max_tokens=1, **edits),
+        [5, 6, 7],
+    )
+    (output,) = generate(tiny_model, [prompt], params)
+    best = edited_logits(logits_of(load_oracle(tiny_model), prompt)[-1], prompt, [], params, []).topk(6)
+    counts = torch.tensor([choice.token_ids[0] for choice in output.outputs]).bincount()[best.indices]
+    expected = 2000 * (best.values / 0.7).softmax(0)
+    assert counts.sum() == 2000
+    assert ((counts - expected) ** 2 / expected).sum() < 36  # chance passes it once in a million
