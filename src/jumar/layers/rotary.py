@@ -71,6 +71,8 @@ class Rotary(Layer):
         try:
             unscaled = 1.0 / rope["rope_theta"] ** (torch.arange(0, width - 1, 2).float() / width)
             self.frequencies, self.scale = _SCALINGS[kind](unscaled, rope)
+            if not (math.isfinite(self.scale) and self.frequencies.isfinite().all()):
+                raise ValueError("they give angles that are not finite")
         except KeyError as error:
             raise ModelError(
                 f"Rotary scaling {kind!r} needs {error} in config.json's rope settings."

@@ -53,12 +53,22 @@ def _read_header(path: Path) -> dict[str, _Stored]:
         tensors = {}
         for name, entry in header.items():
             start, end = (8 + length + int(offset) for offset in entry["data_offsets"])
+            if not 8 + length <= start <= end:
+                raise _damaged(path, f"gives wrong offsets for {name!r}")
             tensors[name] = _Stored(path, str(entry["dtype"]), tuple(entry["shape"]), start, end)
     except ModelError:
         raise
     except OSError as error:
         raise ModelError(f"Cannot read the weight file {path}: {error.strerror}.") from error
-    except (struct.error, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        struct.error,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise _damaged(path, "is truncated, or is not a safetensors file") from error
     needed = max((tensor.end for tensor in tensors.values()), default=0)
     if needed > size:
@@ -69,7 +79,7 @@ def _read_header(path: Path) -> dict[str, _Stored]:
 def _chunk_rows(shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[int]:
     total = shape[0] if shape else 1
     step = max(1, _CHUNK_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize))
-    return (min(step, total - first) for first in range(0, total, step))
+    return (min(step, total - first) for first in range(0, total or 1, step))
 
 
 class Checkpoint(Weights):
@@ -99,7 +109,7 @@ class Checkpoint(Weights):
             raise ModelError(
                 f"Tensor {name!r} is stored as {stored.dtype}. Use a bf16, fp16 or fp32 checkpoint."
             )
-        if stored.start < 8 or stored.end - stored.start != math.prod(shape) * _DTYPES[stored.dtype].itemsize:
+        if stored.end - stored.start != math.prod(shape) * _DTYPES[stored.dtype].itemsize:
             raise _damaged(stored.path, f"gives a wrong size for {name!r}")
         return stored
 
@@ -111,10 +121,10 @@ class Checkpoint(Weights):
             file.seek(stored.start)
             for rows in _chunk_rows(shape, dtype):
                 size = rows * math.prod(shape[1:]) * dtype.itemsize
-                chunk = memoryview(self._buffer if size <= len(self._buffer) else bytearray(size))[:size]
-                if file.readinto(chunk) != size:
+                buffer = self._buffer if size <= len(self._buffer) else bytearray(size)
+                if file.readinto(memoryview(buffer)[:size]) != size:
                     raise _damaged(stored.path, "is truncated")
-                yield torch.frombuffer(chunk, dtype=dtype).view(rows, *shape[1:])
+                yield torch.frombuffer(buffer, dtype=torch.uint8)[:size].view(dtype).view(rows, *shape[1:])
 
 
 class DummyWeights(Weights):

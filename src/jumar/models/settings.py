@@ -5,6 +5,8 @@ from typing import Any
 
 from jumar.errors import ModelError
 
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
 
 class Settings:
     """A null or absent key takes the default given; with no default, it is an error."""
@@ -16,16 +18,16 @@ class Settings:
         value = self.hf.get(key)
         return default if value is None else value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-            raise self.refuse(key, "a positive whole number")
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
+            raise self.refuse(key, f"a whole number from {least} to 2**31 - 1")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-            raise self.refuse(key, "a number")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise self.refuse(key, "a number of at least 0")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -50,5 +52,10 @@ class Settings:
         if not self.flag("use_sliding_window") or self.hf.get("sliding_window", 4096) is None:
             return None
         kinds = self.get("layer_types")
-        slides = kinds[layer] == "sliding_attention" if kinds else layer >= self.get("max_window_layers", 28)
+        if kinds is None:
+            slides = layer >= self.size("max_window_layers", 28, least=0)
+        elif isinstance(kinds, list) and layer < len(kinds) and kinds[layer] in _LAYER_TYPES:
+            slides = kinds[layer] == "sliding_attention"
+        else:
+            raise self.refuse("layer_types", f"a list with {' or '.join(_LAYER_TYPES)} for each layer")
         return self.size("sliding_window", 4096) if slides else None
