@@ -11,6 +11,7 @@ from jumar.ops.backend import Backend, Memory
 from jumar.steps import Capacity
 
 _MOST_SLOTS = 2**31 - 1  # slots are int32
+_STEADY_SHARE = 0.98  # of free memory, which differs a little from one start to the next
 
 
 @dataclass(frozen=True)
@@ -39,29 +40,26 @@ class Sizing:
         return self.cache_tokens * self.footprint.cache_per_token
 
 
-def _context_length(options: EngineOptions, model: ModelConfig) -> int:
-    length = options.max_model_len or model.max_model_len
-    if length > model.max_model_len and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") == "0":
-        raise ConfigError(
-            f"max_model_len={length} is longer than the {model.max_model_len} tokens that {model.name} was made "
-            f"for. Use max_model_len={model.max_model_len}, or add rotary scaling with hf_overrides."
-        )
-    return length
-
-
-def _room_for_cache(options: EngineOptions, memory: Memory, weights: int, work: int) -> int:
-    allowed = int(memory.total * options.gpu_memory_utilization)
+def _usable_memory(options: EngineOptions, memory: Memory) -> int:
     # As in vLLM, a cache size that the user names is not held to gpu_memory_utilization.
-    named_size = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
-    usable = memory.free if named_size else min(memory.free, allowed)
-    if weights + work >= usable:
-        remedy = "Raise gpu_memory_utilization" if usable < memory.free else "Free some memory"
-        raise ConfigError(
-            f"The model does not fit: its weights take {format_bytes(weights)} and a step {format_bytes(work)}, "
-            f"but {format_bytes(usable)} of memory is usable. {remedy}, lower max_num_seqs and "
-            "max_num_batched_tokens, or choose a smaller model or a 16-bit dtype."
-        )
-    return usable - weights - work
+    if options.kv_cache_memory_bytes or options.num_gpu_blocks_override:
+        return memory.free
+    return min(memory.free, int(memory.total * options.gpu_memory_utilization))
+
+
+def _check_context(model: ModelConfig, length: int, room: int, steady_room: int, remedy: str) -> None:
+    """`room` is the cache's size in tokens, of which `steady_room` will be there on the next start too."""
+    unlimited = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") != "0"
+    longest = length if unlimited else model.max_model_len
+    if length > longest:
+        problem = f"is longer than the {longest} tokens that {model.name} was made for"
+        remedy = "add rotary scaling with hf_overrides"
+    elif length > room:
+        problem = f"does not fit the KV cache, which has room for {room} tokens"
+    else:
+        return
+    working = min(longest, steady_room)
+    raise ConfigError(f"max_model_len={length} {problem}. Use max_model_len={working}, or {remedy}.")
 
 
 def fit(
@@ -72,39 +70,42 @@ def fit(
     footprint: Footprint,
     ranks: int = 1,
 ) -> Sizing:
-    length = _context_length(options, model)
     block_size = options.block_size or backend.default_block_size
     sequences = options.max_num_seqs or backend.default_max_num_seqs
     rows = options.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, sequences)
     sequences = min(sequences, rows)
 
     work = rows * footprint.work_per_row + sequences * footprint.work_per_sample
+    fixed, usable = footprint.weights + work, _usable_memory(options, memory)
+    remedy = "raise gpu_memory_utilization" if usable < memory.free else "free some memory"
+    if fixed >= usable:
+        raise ConfigError(
+            f"The model does not fit: its weights take {format_bytes(footprint.weights)} and a step "
+            f"{format_bytes(work)}, but {format_bytes(usable)} of memory is usable. {remedy.capitalize()}, "
+            "lower max_num_seqs and max_num_batched_tokens, or choose a smaller model or a 16-bit dtype."
+        )
+
     block_bytes = block_size * footprint.cache_per_token
-    affordable = _room_for_cache(options, memory, footprint.weights, work) // block_bytes
-    if options.num_gpu_blocks_override:
-        limited_by, blocks = "num_gpu_blocks_override", options.num_gpu_blocks_override
-    elif options.kv_cache_memory_bytes:
-        limited_by, blocks = "kv_cache_memory_bytes", options.kv_cache_memory_bytes // block_bytes
-    else:
-        limited_by, blocks = "gpu_memory_utilization", affordable
-        if backend.default_cache_limit:
-            asked_for = -(-(options.max_model_len or 1) // block_size)
-            blocks = min(blocks, max(backend.default_cache_limit // ranks // block_bytes, asked_for))
-    if blocks > affordable:
-        raise ConfigError(
-            f"{limited_by} asks for a KV cache of {format_bytes(blocks * block_bytes)}, but there is room for "
-            f"{affordable} blocks ({affordable * block_bytes} bytes) beside the weights. Lower it."
-        )
+    blocks = affordable = (usable - fixed) // block_bytes
+    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
+        named_by = "num_gpu_blocks_override" if options.num_gpu_blocks_override else "kv_cache_memory_bytes"
+        blocks = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // block_bytes
+        remedy = f"raise {named_by}"
+        if blocks > affordable:
+            raise ConfigError(
+                f"{named_by} asks for a KV cache of {format_bytes(blocks * block_bytes)}, but there is room "
+                f"for {affordable} blocks ({affordable * block_bytes} bytes) beside the weights. Lower it."
+            )
+    elif backend.default_cache_limit:
+        asked_for = -(-(options.max_model_len or 1) // block_size)
+        blocks = min(blocks, max(backend.default_cache_limit // ranks // block_bytes, asked_for))
     blocks = min(blocks, _MOST_SLOTS // block_size)
-    tokens = blocks * block_size
     if not blocks:
-        raise ConfigError(
-            f"The KV cache has no room for one block of {block_bytes} bytes. Raise {limited_by}."
-        )
-    if tokens < length and options.max_model_len:
-        raise ConfigError(
-            f"max_model_len={length} needs a KV cache of {format_bytes(length * footprint.cache_per_token)}, but "
-            f"it has {format_bytes(blocks * block_bytes)}. Use max_model_len={tokens}, or raise {limited_by}."
-        )
+        raise ConfigError(f"The KV cache has no room for one block of {block_bytes} bytes; {remedy}.")
+
+    length, tokens = options.max_model_len or model.max_model_len, blocks * block_size
+    if options.max_model_len:
+        steady_blocks = max(1, (int(memory.free * _STEADY_SHARE) - fixed) // block_bytes)
+        _check_context(model, length, tokens, min(blocks, steady_blocks) * block_size, remedy)
     capacity = Capacity(min(length, tokens), sequences, rows, block_size, blocks, max_samples=sequences)
     return Sizing(capacity, footprint, length if tokens < length else None)
