@@ -60,8 +60,8 @@ def host_memory(root: Path = Path("/")) -> Memory:
     total, free = machine.total, machine.available
     for group in _cgroups("memory", root):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-        if limit.isdigit() and used.isdigit():
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or "0"
+        if limit.isdigit():
             stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             # The page cache counts as used, but gives way to us.
             files = sum(int(stat.get(f"total_{k}", stat.get(k, 0))) for k in ("active_file", "inactive_file"))

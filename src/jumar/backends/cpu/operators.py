@@ -89,10 +89,14 @@ class CpuOperators(Operators):
         self._cache_mappings[data.data_ptr()] = memory.obj
         return KVCache((data,), spec, num_blocks, block_size)
 
-    def _places(self, cache: KVCache) -> list[int]:
+    def _places(self, cache: KVCache) -> Tensor:
         """Where each column of a panel row lies."""
-        half, columns = self._panel // 2, range(self._panel)
-        return [c % half * 2 + c // half if cache.data[0].dtype == torch.bfloat16 else c for c in columns]
+        half, columns = self._panel // 2, torch.arange(self._panel)
+        return columns % half * 2 + columns // half if cache.data[0].dtype == torch.bfloat16 else columns
+
+    def _groups_and_lanes(self, cache: KVCache, blocks: list[int]) -> tuple[Tensor, Tensor]:
+        slots = torch.tensor(blocks).unsqueeze(1) * cache.block_size + torch.arange(cache.block_size)
+        return slots // self._panel, slots % self._panel
 
     def _keys_and_values(self, cache: KVCache) -> tuple[Tensor, Tensor]:
         """Views [groups, heads, key_width, places] and [groups, heads, slots, panels, places]."""
@@ -106,13 +110,12 @@ class CpuOperators(Operators):
             cache.data[0][first // self._panel : end // self._panel].fill_(value)
             return
         (keys, values), places = self._keys_and_values(cache), self._places(cache)
-        for group, lane in (divmod(slot, self._panel) for slot in range(first, end)):
-            keys[group, :, :, places[lane]] = values[group, :, lane] = value
+        groups, lanes = self._groups_and_lanes(cache, [block])
+        keys[groups, :, :, places[lanes]] = values[groups, :, lanes] = value
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        (keys, values), places = self._keys_and_values(cache), torch.tensor(self._places(cache))
-        slots = torch.tensor(blocks).unsqueeze(1) * cache.block_size + torch.arange(cache.block_size)
-        groups, lanes = slots // self._panel, slots % self._panel
+        (keys, values), places = self._keys_and_values(cache), self._places(cache)
+        groups, lanes = self._groups_and_lanes(cache, blocks)
         values = values[groups, :, lanes][..., places].flatten(-2)[..., : cache.spec.value_width]
         return torch.cat([keys[groups, :, :, places[lanes]], values], -1)
 
@@ -216,14 +219,15 @@ class CpuOperators(Operators):
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         (data,), spec, _, block_size = cache
-        shape = self._head_shape(query, spec)
+        shape, sequences, tables = self._head_shape(query, spec), len(batch.lengths), batch.block_tables
         out = self._empty((len(query), shape[0] * spec.value_width))
         self._launch(
             "attention",
             query.shape[:1],
             _dense(query, query.numel()),
-            *(batch.query_starts, batch.lengths, len(batch.lengths)),
-            *(batch.block_tables, batch.block_tables.stride(0)),
+            _dense(batch.query_starts, sequences + 1, torch.int32),
+            *(_dense(batch.lengths, sequences, torch.int32), sequences),
+            *(_dense(tables, sequences * tables.shape[1], torch.int32), tables.shape[1]),
             *(data, STORAGE_CODES[data.dtype], block_size),
             *shape,
             *(scale, spec.window or _NO_WINDOW, out),
