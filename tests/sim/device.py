@@ -26,6 +26,7 @@ _SIZED_BY_DATA = ("bincount", "nonzero", "masked_select", "unique", "_unique", "
 
 @functools.cache
 def install():
+    torch.set_num_threads(1)  # its kernels are tiny, and a spinning pool is slow on a busy host
     backend_registration._setup_privateuseone_for_python_backend(NAME)
     library = torch.library.Library("aten", "IMPL")
     with_cpu_kernel = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
@@ -96,6 +97,8 @@ def _resize(tensor, size, **_):
 
 
 def _copy(target, source, non_blocking=False):
+    if not target.numel():
+        return target  # without waiting, so a step that draws no token leaves its replay in flight
     host = [tensor for tensor in (target, source) if not _on_device(tensor)]
     pinned = host and getattr(host[0].untyped_storage(), "pinned", False)
     if host and not (non_blocking and (pinned or not driver.capturing)):

@@ -76,7 +76,6 @@ def transformers_answers(folder):
 
 
 def _serve(connection):
-    torch.set_num_threads(1)
     gc.freeze()  # each replaced worker brings a collection, which need not visit all of torch
     while True:
         function, args, kwargs, os.environ[VARIABLE] = connection.recv()
