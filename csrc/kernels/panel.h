@@ -61,7 +61,25 @@ struct BFloat16 {
   }
 };
 
-// Calls body with a value of the storage type that `code` stands for (STORAGE_CODES in Python).
+// Two consecutive depths of an int8 matrix. Its inputs are pairs of int16 and its sums are int32, both
+// carried as the bits of floats, so that tiles and buffers serve integer products unchanged.
+struct Int8Pair {
+  int8_t values[2];
+  static INLINE PanelRow read(const Int8Pair* from) {
+    return {(Vec)load_int8_pairs(from), (Vec)load_int8_pairs(from + LANES)};
+  }
+};
+
+template <class Storage>
+constexpr bool IS_INTEGER = std::is_same_v<Storage, Int8Pair>;
+
+template <class Storage>
+INLINE Vec add_product(Vec input, Vec weights, Vec sum) {
+  if constexpr (IS_INTEGER<Storage>) return (Vec)mul_add_pairs((Ints)input, (Ints)weights, (Ints)sum);
+  return mul_add(input, weights, sum);
+}
+
+// Calls body with a value of the float storage type that `code` stands for (STORAGE_CODES in Python).
 template <class Body>
 INLINE void with_storage(Index code, Body body) {
   if (code == 0) return body(Float32{});

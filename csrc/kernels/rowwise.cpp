@@ -38,6 +38,13 @@ void silu_mul(Team& team, Index rows, const float* x, Index x_stride, Index widt
 }
 KERNEL(silu_mul);
 
+void scale(Team& team, Index rows, const float* x, Index x_stride, double factor, Index width, float* out) {
+  team.for_rows(rows, width, [&](Index row) {
+    for (Index i = 0; i < width; ++i) out[row * width + i] = x[row * x_stride + i] * float(factor);
+  });
+}
+KERNEL(scale);
+
 void take_rows(Team& team, Index rows, const float* x, Index x_stride, Index x_rows, const int32_t* index,
                Index width, float* out) {
   team.for_rows(rows, width, [&](Index row) {

@@ -82,7 +82,6 @@ INLINE Bits scramble(Bits x) {
 // Each token waits an exponential time, fixed by (key, token) and divided by its weight; the first wins.
 // Similar distributions therefore tend to give the same token, which is what makes drafts pay.
 int32_t race(const float* weights, Index count, float floor, uint64_t key) {
-  using Ints = int32_t __attribute__((vector_size(sizeof(Bits))));
   int32_t winner = 0;
   float best = 0;  // weight / time
   for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA {

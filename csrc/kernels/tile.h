@@ -41,7 +41,8 @@ struct Tile {
         UNROLL for (int row = 0; row < ROWS; ++row) {
           const Vec input = splat(x[row * x_row + k * x_step]);
           PanelRow& sum = sums[row][panel];
-          sum = {mul_add(input, weights.low, sum.low), mul_add(input, weights.high, sum.high)};
+          sum = {add_product<Storage>(input, weights.low, sum.low),
+                 add_product<Storage>(input, weights.high, sum.high)};
         }
       }
     };

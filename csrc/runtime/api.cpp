@@ -1,4 +1,5 @@
 // The C interface that Python loads with ctypes.
+#include <cstdio>
 #include <string_view>
 
 #include "kernels/panel.h"
@@ -48,8 +49,9 @@ EXPORT Team* jumar_start_team(int threads) {
 
 EXPORT void jumar_stop_team(Team* team) { delete team; }
 
-// Runs a tape. Returns null, or the name of the kernel that could not get its scratch memory.
+// Runs a tape. Returns null, or what went wrong; the text lasts until this thread's next call.
 EXPORT const char* jumar_run(Team* team, const Word* tape, Index bytes) {
+  thread_local char message[256];
   for (const Word* end = tape + bytes / sizeof(Word); tape < end;) {
     Launch launch;
     std::memcpy(&launch, tape, sizeof launch);
@@ -58,7 +60,12 @@ EXPORT const char* jumar_run(Team* team, const Word* tape, Index bytes) {
     try {
       if (rows > 0) launch.kernel->run(*team, rows, tape);
     } catch (const std::bad_alloc&) {
-      return launch.kernel->name;
+      std::snprintf(message, sizeof message, "The %s kernel ran out of memory. Lower max_num_batched_tokens.",
+                    launch.kernel->name);
+      return message;
+    } catch (const Failure& failure) {
+      std::snprintf(message, sizeof message, "%s", failure.what());
+      return message;
     }
     tape += launch.kernel->arguments;
   }

@@ -5,6 +5,7 @@
 // signature, so neither side keeps a copy of the other's structures.
 #pragma once
 
+#include <stdexcept>
 #include <utility>
 
 #include "runtime/team.h"
@@ -19,6 +20,11 @@ struct Kernel {
   Index arguments;
   void (*run)(Team& team, Index rows, const Word* arguments);
   const Kernel* next;
+};
+
+// Thrown by a kernel's serial part to end the tape. Python raises its text.
+struct Failure : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 inline const Kernel* all_kernels = nullptr;

@@ -32,13 +32,20 @@ class Team {
     }
   }
 
-  // Calls body(row) for each row, in tasks large enough to be worth another thread's time.
+  // Calls body(row) or body(row, thread) for each row, in tasks large enough to be worth another thread's
+  // time.
   template <class Body>
   void for_rows(Index rows, Index row_width, const Body& body) {
     constexpr Index TASK_VALUES = 8192;
     const Index step = ceil_div(TASK_VALUES, std::max<Index>(row_width, 1));
-    parallel_for(ceil_div(rows, step), [&](Index task, Index) {
-      for (Index row = task * step; row < std::min(rows, (task + 1) * step); ++row) body(row);
+    parallel_for(ceil_div(rows, step), [&](Index task, [[maybe_unused]] Index thread) {
+      for (Index row = task * step; row < std::min(rows, (task + 1) * step); ++row) {
+        if constexpr (std::is_invocable_v<Body, Index>) {
+          body(row);
+        } else {
+          body(row, thread);
+        }
+      }
     });
   }
 

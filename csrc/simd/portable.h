@@ -10,11 +10,26 @@ constexpr int LANES = 4;
 constexpr int REGISTERS = 16;
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using HalfBits = uint16_t __attribute__((vector_size(2 * LANES)));
 
 inline Vec splat(float x) { return Vec{x, x, x, x}; }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// 2 * LANES int8 values, as two int16 a lane.
+inline Ints load_int8_pairs(const void* from) {
+  int8_t __attribute__((vector_size(2 * LANES))) bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+  return (Ints) __builtin_convertvector(bytes, Shorts);
+}
+
+// Adds each lane's two int16 products, exactly.
+inline Ints mul_add_pairs(Ints a, Ints b, Ints c) {
+  const auto low = [](Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; };
+  return c + low(a) * low(b) + (a >> 16) * (b >> 16);
+}
 
 inline Vec load_half(const void* from) {
   HalfBits halves;

@@ -19,6 +19,7 @@ namespace jumar {
 using Index = int64_t;
 
 constexpr float INF = std::numeric_limits<float>::infinity();
+constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 constexpr Index CACHE_LINE = 64;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -97,9 +98,17 @@ inline float largest(const float* values, Index count) {
   return result;
 }
 
+inline float largest_magnitude(const float* values, Index count) {
+  Vec best = splat(0);
+  for_vectors(count, [&](Index i, Index n)
+                         INLINE_LAMBDA { best = max((Vec)((Bits)load(values + i, n) & 0x7fffffff), best); });
+  float lanes[LANES];
+  store(lanes, best);
+  return *std::max_element(lanes, lanes + LANES);
+}
+
 // Within about one unit in the last place; exactly 1 at 0, and exactly 0 below -87.
 INLINE Vec exp(Vec x) {
-  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Vec capped = x > 88.0f ? splat(88.0f) : x;
   const Vec shifted = mul_add(capped, splat(1.44269504f), splat(ROUNDER));
   const Vec twos = shifted - ROUNDER;

@@ -1,0 +1,122 @@
+// One matrix product, out = x * matrix^T + bias, walked in the order that suits the caches.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace jumar {
+
+// How an integer product's sums become floats: (sum + sum_bias) * row_scale * column_scale.
+struct Rescaling {
+  const int32_t* sum_bias;
+  const float *row_scales, *column_scales;
+};
+
+template <class Storage>
+struct Product {
+  static constexpr Index BLOCK_FLOATS = 48 * 1024;   // inputs in use at a time: under half of a 512 KiB L2
+  static constexpr Index STREAM_AHEAD_BYTES = 1024;  // about memory latency times one stream's bandwidth
+
+  const float* x;  // [tile][depth][the tile's height]
+  const Storage* matrix;
+  const float* bias;
+  float* out;
+  RowTiles tiles;
+  Index columns, out_stride, depth;
+  Rescaling rescaling;
+
+  void run(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
+    if (tiles.count > 1) return block(first_tile, end_tile, first_panel, end_panel);
+    with_constant<TILE_ROWS>(tiles.rows,
+                             [&](auto height) { this->template stream<height>(first_panel, end_panel); });
+  }
+
+ private:
+  const Storage* panel_at(Index panel, Index k) const { return matrix + (panel * depth + k) * PANEL; }
+
+  INLINE PanelRow load_columns(const void* values, Index column) const {
+    return values ? load_floats(static_cast<const float*>(values) + column, columns - column) : PanelRow{};
+  }
+
+  INLINE PanelRow rescale(PanelRow sums, Index row, Index column) const {
+    const PanelRow scales = load_columns(rescaling.column_scales, column), shift = load_columns(bias, column);
+    const auto convert = [&](Vec sum) {
+      return __builtin_convertvector((Ints)sum, Vec) * rescaling.row_scales[row];
+    };
+    return {convert(sums.low) * scales.low + shift.low, convert(sums.high) * scales.high + shift.high};
+  }
+
+  // Depths `begin` to `end` of one tile. Between depth blocks the sums rest in `out`, which rounds nothing.
+  template <int ROWS, int PANELS, class Prefetch>
+  INLINE void run_tile(Index row, Index first_panel, Index panel_gap, Index begin, Index end,
+                       Prefetch prefetch) const {
+    const Storage* panels[PANELS];
+    UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = panel_at(first_panel + p * panel_gap, begin);
+    const auto column_of = [&](int p) { return (first_panel + p * panel_gap) * PANEL; };
+    const void* start = IS_INTEGER<Storage> ? static_cast<const void*>(rescaling.sum_bias) : bias;
+    // Sums go through this buffer so that ragged edges cannot push the tile out of its registers.
+    Tile<ROWS, PANELS> resting;
+    resting.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
+      sum = load_columns(begin ? out + (row + r) * out_stride : start, column_of(p));
+    });
+    multiply(resting, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
+    resting.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
+      const Index column = column_of(p);
+      if (IS_INTEGER<Storage> && end == depth) sum = rescale(sum, row + r, column);
+      store_floats(out + (row + r) * out_stride + column, sum, columns - column);
+    });
+  }
+
+  template <int ROWS, int PANELS, class Prefetch>
+  __attribute__((noinline)) static void multiply(Tile<ROWS, PANELS>& resting, const float* x,
+                                                 const Storage* const (&panels)[PANELS], Index depth,
+                                                 Prefetch prefetch) {
+    Tile<ROWS, PANELS> tile;
+    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { sum = resting.sums[r][p]; });
+    tile.accumulate(x, 1, ROWS, panels, PANEL, depth, [&](Index k) INLINE_LAMBDA { prefetch(panels, k); });
+    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { resting.sums[r][p] = sum; });
+  }
+
+  // One tile of rows: bound by memory, which serves several far-apart streams faster than one.
+  template <int ROWS>
+  void stream(Index first_panel, Index end_panel) const {
+    constexpr int STREAMS = tile_panels(ROWS);
+    const auto prefetch = [](const auto& panels, Index k) INLINE_LAMBDA {
+      UNROLL for (const Storage* panel : panels) {
+        prefetch_to_l1(panel + k * PANEL + STREAM_AHEAD_BYTES / sizeof(Storage));
+      }
+    };
+    const Index length = (end_panel - first_panel) / STREAMS;
+    for (Index i = 0; i < length; ++i)
+      run_tile<ROWS, STREAMS>(0, first_panel + i, length, 0, depth, prefetch);
+    for (Index panel = first_panel + length * STREAMS; panel < end_panel; ++panel) {
+      run_tile<ROWS, 1>(0, panel, 0, 0, depth, prefetch);
+    }
+  }
+
+  // Several tiles: bound by arithmetic. While they share one panel, each fetches its part of the next.
+  void block(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
+    const Index count = end_tile - first_tile;
+    const Index depth_blocks = ceil_div(count * TILE_ROWS * depth, BLOCK_FLOATS);
+    const Index block_depth = round_up(ceil_div(depth, depth_blocks), 16);
+    const Index ahead_step = ceil_div(PANEL * sizeof(Storage), count);
+    for (Index begin = 0; begin < depth; begin += block_depth) {
+      const Index end = std::min(depth, begin + block_depth);
+      for (Index panel = first_panel; panel < end_panel; ++panel) {
+        const bool last_of_all = panel + 1 == end_panel && end == depth;
+        const Storage* next = panel + 1 < end_panel ? panel_at(panel + 1, begin)
+                              : last_of_all         ? panel_at(end_panel, 0)
+                                                    : panel_at(first_panel, end);
+        for (Index i = 0; i < count; ++i) {
+          const char* ahead = reinterpret_cast<const char*>(next) + i * (end - begin) * ahead_step;
+          const auto prefetch = [=](const auto&, Index k)
+                                    INLINE_LAMBDA { prefetch_to_l2(ahead + k * ahead_step); };
+          with_constant<TILE_ROWS>(tiles.height(first_tile + i), [&](auto height) {
+            this->template run_tile<height, 1>(tiles.start(first_tile + i), panel, 0, begin, end, prefetch);
+          });
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jumar
