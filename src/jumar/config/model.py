@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jumar.config.quantization import Quantization
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -19,3 +21,4 @@ class ModelConfig:
     """From config.json and generation_config.json together."""
     sampling_defaults: dict[str, Any] = field(default_factory=dict)
     """generation_config.json's choices, under SamplingParams' names."""
+    quantization: Quantization = field(default_factory=Quantization)

@@ -2,8 +2,9 @@
 
 from jumar.layers.attention import Attention, PagedAttention
 from jumar.layers.base import Layer, LayerContext, Weights
-from jumar.layers.linear import Embedding, Linear
+from jumar.layers.linear import Embedding, Linear, OutputHead
 from jumar.layers.mlp import GatedMLP
+from jumar.layers.moe import SparseMLP
 from jumar.layers.norm import RMSNorm
 from jumar.layers.rotary import Rotary
 
@@ -14,8 +15,10 @@ __all__ = [
     "Layer",
     "LayerContext",
     "Linear",
+    "OutputHead",
     "PagedAttention",
     "RMSNorm",
     "Rotary",
+    "SparseMLP",
     "Weights",
 ]

@@ -42,11 +42,12 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.ops = context.ops
-        queries, keys = heads * head_width, kv_heads * head_width
+        queries = context.group.share(heads, "attention heads", head_width)
+        keys = context.group.share(kv_heads, "KV heads", head_width, replicate=True)
         self.qkv_proj = Linear(context, width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
         self.q_norm = None if qk_norm_eps is None else RMSNorm(context, head_width, qk_norm_eps)
         self.k_norm = None if qk_norm_eps is None else RMSNorm(context, head_width, qk_norm_eps)
-        spec = CacheSpec(kv_heads, head_width, head_width, window)
+        spec = CacheSpec(len(keys.own) // head_width, head_width, head_width, window)
         self.attn = PagedAttention(context, spec, scale or head_width**-0.5)
         self.o_proj = Linear(context, queries, width, out_bias)
 

@@ -1,12 +1,16 @@
 """What all layers share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from jumar.config.quantization import Quantization
+from jumar.ops.group import Group, Share
 from jumar.ops.operators import Operators
 
 
@@ -18,11 +22,59 @@ class Weights(ABC):
         """Whether an optional tensor is there."""
 
     @abstractmethod
-    def row_chunks(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        """The tensor, a few rows at a time. Each chunk is valid until the next is asked for."""
+    def is_float(self, name: str) -> bool:
+        """Whether the tensor is known to be stored as floats."""
 
+    @abstractmethod
+    def row_chunks(
+        self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
+    ) -> Iterator[Tensor]:
+        """Part of a matrix, a few rows at a time. Each chunk is valid until the next is asked for.
+
+        All axes but the last count as rows.
+        """
+
+    @abstractmethod
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return torch.cat([chunk.clone() for chunk in self.row_chunks(name, shape)]).view(shape)
+        """A small tensor, whole."""
+
+    @abstractmethod
+    def read_any(self, name: str) -> Tensor:
+        """A small tensor in whatever shape and type it is stored."""
+
+    @abstractmethod
+    def discard(self, name: str) -> None:
+        """Note that a tensor, if it is there, goes unread on purpose."""
+
+    @abstractmethod
+    def discard_under(self, prefix: str) -> None: ...
+
+
+class Part(NamedTuple):
+    """The rows that this rank takes of one layer's matrix."""
+
+    layer: str
+    tensor: str
+    shape: tuple[int, ...]
+    rows: range
+    """Any past the tensor's end are padding."""
+
+    @classmethod
+    def of(cls, layer: str, rows: Share, in_features: int) -> "Part":
+        return cls(layer, f"{layer}.weight", (rows.total, in_features), rows.own)
+
+    @property
+    def total_rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def stored_rows(self) -> range:
+        return range(self.total_rows)[self.rows.start : self.rows.stop]
+
+    def select(self, by_row: Tensor) -> Tensor:
+        """This part of a tensor that has an entry for each row."""
+        own = by_row[self.rows.start : self.rows.stop]
+        return torch.cat([own, own.new_zeros(len(self.rows) - len(own), *own.shape[1:])])
 
 
 @dataclass(frozen=True)
@@ -31,7 +83,13 @@ class LayerContext:
 
     ops: Operators
     dtype: torch.dtype
-    """How matrices are stored."""
+    """How float matrices are stored."""
+    group: Group = field(default_factory=Group)
+    expert_parallel: bool = False
+    quantization: Quantization = field(default_factory=Quantization)
+
+    def unquantized(self) -> "LayerContext":
+        return replace(self, quantization=Quantization())
 
     def vector(self, values: Tensor) -> Tensor:
         """Norm weights and biases are small, and are kept as the activations are."""
@@ -47,9 +105,9 @@ class Layer(nn.Module, ABC):
         self.ops = context.ops
 
     @abstractmethod
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, name: str) -> int:
         """What this layer will take once loaded, its children apart."""
 
     @abstractmethod
     def load(self, weights: Weights, name: str) -> None:
-        """`name` is this layer's path in the model."""
+        """`name` is what the checkpoint calls this layer."""

@@ -1,76 +1,90 @@
-"""Layers that are one matrix."""
+"""Layers that are one matrix. Wherever a size may be a `Share`, the matrix is split among the ranks."""
 
-import torch
 from torch import Tensor
 
-from jumar.layers.base import Layer, LayerContext, Weights
+from jumar.layers.base import Layer, LayerContext, Part, Weights
+from jumar.layers.matrices import load_matrix, matrix_bytes
+from jumar.ops.group import Share
 from jumar.ops.types import Matrix
 
+Size = int | Share
 
-def _load_matrix(context: LayerContext, weights: Weights, parts: dict[str, int], in_features: int) -> Matrix:
-    matrix = context.ops.new_matrix(sum(parts.values()), in_features, context.dtype)
-    row = 0
-    for name, out_features in parts.items():
-        for chunk in weights.row_chunks(f"{name}.weight", (out_features, in_features)):
-            context.ops.write_matrix(matrix, row, chunk)
-            row += len(chunk)
-    return matrix
+
+def as_share(size: Size) -> Share:
+    return size if isinstance(size, Share) else Share(size, range(size))
 
 
 class Linear(Layer):
-    """`out_features` may be a dict of sibling layers in the checkpoint, which are then fused in that order."""
+    """`out_features` may be a dict of sibling layers in the checkpoint, which are then fused in that order.
+
+    With a share of the outputs, each rank keeps its own. With a share of the inputs, the ranks' results are summed.
+    """
 
     weight: Matrix
 
     def __init__(
-        self, context: LayerContext, in_features: int, out_features: int | dict[str, int], bias: bool = False
+        self, context: LayerContext, in_features: Size, out_features: Size | dict[str, Size], bias: bool = False
     ) -> None:
         super().__init__(context)
-        self.in_features = in_features
-        self.siblings = out_features if isinstance(out_features, dict) else None
-        self.widths = list(out_features.values()) if isinstance(out_features, dict) else [out_features]
+        self.columns = as_share(in_features)
+        named = out_features if isinstance(out_features, dict) else {"": out_features}
+        self.outputs = {name: as_share(size) for name, size in named.items()}
+        self.widths = [len(share.own) for share in self.outputs.values()]
         self.has_bias = bias
         self.bias: Tensor | None = None
 
-    def weight_bytes(self) -> int:
-        return sum(self.widths) * self.in_features * self.context.dtype.itemsize
+    def _parts(self, name: str) -> list[Part]:
+        parent = name[: name.rfind(".") + 1]
+        return [
+            Part.of(parent + sibling if sibling else name, share, self.columns.total)
+            for sibling, share in self.outputs.items()
+        ]
+
+    def weight_bytes(self, name: str) -> int:
+        return matrix_bytes(self.context, [self._parts(name)], self.columns)
 
     def load(self, weights: Weights, name: str) -> None:
-        parent = name[: name.rfind(".") + 1]
-        names = [parent + sibling for sibling in self.siblings] if self.siblings else [name]
-        parts = dict(zip(names, self.widths, strict=True))
-        self.weight = _load_matrix(self.context, weights, parts, self.in_features)
-        if self.has_bias:
-            biases = [weights.read(f"{part}.bias", (width,)) for part, width in parts.items()]
-            self.bias = self.context.vector(torch.cat(biases))
+        self.weight, self.bias = load_matrix(self.context, weights, self._parts(name), self.columns, self.has_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight, self.bias)
+        out = self.ops.linear(x, self.weight, self.bias)
+        return self.context.group.all_reduce(out) if len(self.columns.own) < self.columns.total else out
+
+
+class OutputHead(Linear):
+    """Each rank computes a share of the vocabulary, and all get the whole."""
+
+    def __init__(self, context: LayerContext, width: int, vocab_size: int) -> None:
+        super().__init__(context, width, context.group.padded_share(vocab_size))
+        self.vocab_size = vocab_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.context.group.all_gather(super().forward(x), self.vocab_size)
 
 
 class Embedding(Layer):
     weight: Matrix
 
-    def __init__(
-        self, context: LayerContext, vocab_size: int, width: int, tied_to: str | None = None
-    ) -> None:
+    def __init__(self, context: LayerContext, vocab_size: int, width: int, tied_to: str | None = None) -> None:
         """`tied_to` names an output head that shares the matrix. A checkpoint may keep it under either name."""
         super().__init__(context)
-        self.vocab_size = vocab_size
-        self.width = width
+        self.vocabulary = context.group.padded_share(vocab_size)
+        self.columns = as_share(width)
         self.tied_to = tied_to
 
-    def weight_bytes(self) -> int:
-        return self.vocab_size * self.width * self.context.dtype.itemsize
+    def weight_bytes(self, name: str) -> int:
+        return len(self.vocabulary.own) * self.columns.total * self.context.dtype.itemsize
 
     def load(self, weights: Weights, name: str) -> None:
         if self.tied_to and weights.has(f"{self.tied_to}.weight") and not weights.has(f"{name}.weight"):
             name = self.tied_to
-        self.weight = _load_matrix(self.context, weights, {name: self.vocab_size}, self.width)
+        part = Part.of(name, self.vocabulary, self.columns.total)
+        self.weight = load_matrix(self.context.unquantized(), weights, [part], self.columns).matrix
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.ops.embed(ids, self.weight)
+        """All ranks but the one that holds a token add zeros."""
+        return self.context.group.all_reduce(self.ops.embed(ids, self.weight, self.vocabulary.own.start))
 
     def project(self, hidden: Tensor) -> Tensor:
         """The matrix as an output head."""
-        return self.ops.linear(hidden, self.weight)
+        return self.context.group.all_gather(self.ops.linear(hidden, self.weight), self.vocabulary.total)

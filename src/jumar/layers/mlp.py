@@ -10,8 +10,9 @@ class GatedMLP(nn.Module):
     def __init__(self, context: LayerContext, width: int, inner_width: int, bias: bool = False) -> None:
         super().__init__()
         self.ops = context.ops
-        self.gate_up_proj = Linear(context, width, {"gate_proj": inner_width, "up_proj": inner_width}, bias)
-        self.down_proj = Linear(context, inner_width, width, bias)
+        inner = context.group.share(inner_width, "MLP channels")
+        self.gate_up_proj = Linear(context, width, {"gate_proj": inner, "up_proj": inner}, bias)
+        self.down_proj = Linear(context, inner, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.ops.silu_mul(self.gate_up_proj(x)))

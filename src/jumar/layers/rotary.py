@@ -82,7 +82,7 @@ class Rotary(Layer):
         axes = [axis for axis, pairs in enumerate(sections or [width // 2]) for _ in range(pairs)]
         self.axes = torch.tensor(axes, dtype=torch.int32)
 
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, name: str) -> int:
         return 0
 
     def load(self, weights: Weights, name: str) -> None:

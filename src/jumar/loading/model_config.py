@@ -9,6 +9,7 @@ from jumar.errors import ModelError
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, normalize
 from jumar.loading.hub import ModelSource
+from jumar.loading.quantization import detect_quantization
 from jumar.logs import log
 
 _LENGTH_KEYS = (
@@ -86,6 +87,7 @@ def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None
         max_model_len=_max_model_len(text),
         eos_token_ids=_eos_token_ids(config, text, generation),
         sampling_defaults=_sampling_defaults(generation),
+        quantization=detect_quantization(source, hf),
     )
 
 

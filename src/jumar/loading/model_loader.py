@@ -1,7 +1,7 @@
 """Building a model without its weights, measuring it, and filling it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import nn
@@ -23,14 +23,17 @@ def empty_parameters() -> Iterator[None]:
         yield
 
 
-def weight_bytes(model: nn.Module, context: LayerContext) -> int:
+def weight_bytes(model: nn.Module, context: LayerContext, rename: Callable[[str], str] = str) -> int:
     plain = sum(parameter.numel() for parameter in model.parameters()) * context.ops.activation_dtype.itemsize
-    return plain + sum(module.weight_bytes() for module in model.modules() if isinstance(module, Layer))
+    layers = ((path, module) for path, module in model.named_modules() if isinstance(module, Layer))
+    return plain + sum(layer.weight_bytes(rename(path)) for path, layer in layers)
 
 
-def load_weights(model: nn.Module, context: LayerContext, weights: Weights) -> None:
+def load_weights(model: nn.Module, context: LayerContext, weights: Weights, rename: Callable[[str], str] = str) -> None:
+    """`rename` turns a module's path into its name in the checkpoint."""
     loaded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied parameters stay tied
-    for path, module in model.named_modules():
+    for own_path, module in model.named_modules():
+        path = rename(own_path)
         if isinstance(module, Layer):
             module.load(weights, path)
         prefix = f"{path}." if path else ""

@@ -4,13 +4,15 @@ The safetensors package maps a whole file, whose pages then count as ours, or re
 slice of it. Reading through one small buffer keeps the peak at the size of the model.
 """
 
+import bisect
 import json
 import math
+import mmap
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +28,9 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
 
 
@@ -76,10 +81,9 @@ def _read_header(path: Path) -> dict[str, _Stored]:
     return tensors
 
 
-def _chunk_rows(shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[int]:
-    total = shape[0] if shape else 1
-    step = max(1, _CHUNK_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize))
-    return (min(step, total - first) for first in range(0, total or 1, step))
+def _chunks(rows: range, row_bytes: int) -> Iterator[range]:
+    step = max(1, _CHUNK_BYTES // row_bytes)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
 
 
 class Checkpoint(Weights):
@@ -87,6 +91,7 @@ class Checkpoint(Weights):
         self._tensors: dict[str, _Stored] = {}
         for path in files:
             self._tensors |= _read_header(path)
+        self._names = sorted(self._tensors)
         self._unread = set(self._tensors)
         self._buffer = bytearray(_CHUNK_BYTES)
 
@@ -96,51 +101,114 @@ class Checkpoint(Weights):
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> _Stored:
+    def is_float(self, name: str) -> bool:
+        return name in self._tensors and "F" in self._tensors[name].dtype
+
+    def discard(self, name: str) -> None:
+        self._unread.discard(name)
+
+    def discard_under(self, prefix: str) -> None:
+        first, end = (bisect.bisect(self._names, prefix + tail) for tail in ("", "\U0010ffff"))
+        self._unread.difference_update(self._names[first:end])
+
+    def _take(self, name: str, shape: tuple[int, ...] | None) -> tuple[_Stored, torch.dtype]:
         stored = self._tensors.get(name)
         advice = "Check that config.json and the weights belong together."
         if stored is None:
             raise ModelError(f"The checkpoint lacks the tensor {name!r}. {advice}")
-        if stored.shape != shape:
-            raise ModelError(
-                f"Tensor {name!r} has shape {stored.shape}, but the config implies {shape}. {advice}"
-            )
+        if shape is not None and stored.shape != shape:
+            raise ModelError(f"Tensor {name!r} has shape {stored.shape}, but the config implies {shape}. {advice}")
         if stored.dtype not in _DTYPES:
-            raise ModelError(
-                f"Tensor {name!r} is stored as {stored.dtype}. Use a bf16, fp16 or fp32 checkpoint."
-            )
-        if stored.end - stored.start != math.prod(shape) * _DTYPES[stored.dtype].itemsize:
-            raise _damaged(stored.path, f"gives a wrong size for {name!r}")
-        return stored
-
-    def row_chunks(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        stored = self._find(name, shape)
-        self._unread.discard(name)
+            raise ModelError(f"Tensor {name!r} is stored as {stored.dtype}. Use a bf16, fp16 or fp32 checkpoint.")
         dtype = _DTYPES[stored.dtype]
+        if stored.end - stored.start != math.prod(stored.shape) * dtype.itemsize:
+            raise _damaged(stored.path, f"gives a wrong size for {name!r}")
+        self._unread.discard(name)
+        return stored, dtype
+
+    def _read_bytes(self, stored: _Stored, file: BinaryIO, offset: int, into: memoryview) -> memoryview:
+        file.seek(stored.start + offset)
+        if file.readinto(into) != len(into):  # type: ignore[attr-defined]
+            raise _damaged(stored.path, "is truncated")
+        return into
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        stored, dtype = self._take(name, shape)
+        tensor = torch.empty(stored.end - stored.start, dtype=torch.uint8)
         with stored.path.open("rb") as file:
-            file.seek(stored.start)
-            for rows in _chunk_rows(shape, dtype):
-                size = rows * math.prod(shape[1:]) * dtype.itemsize
-                buffer = self._buffer if size <= len(self._buffer) else bytearray(size)
-                if file.readinto(memoryview(buffer)[:size]) != size:
-                    raise _damaged(stored.path, "is truncated")
-                yield torch.frombuffer(buffer, dtype=torch.uint8)[:size].view(dtype).view(rows, *shape[1:])
+            self._read_bytes(stored, file, 0, tensor.numpy().data)
+        return tensor.view(dtype).view(stored.shape)
+
+    def read_any(self, name: str) -> Tensor:
+        return self.read(name)
+
+    def row_chunks(
+        self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
+    ) -> Iterator[Tensor]:
+        stored, dtype = self._take(name, shape)
+        if not (dtype == torch.int8 if int8 else dtype.is_floating_point):
+            raise ModelError(
+                f"Tensor {name!r} is stored as {stored.dtype}, but nothing in the model's files says how that was "
+                "quantized. Use a bf16, fp16 or fp32 checkpoint, or copy the description of its quantization too."
+            )
+        row_bytes = shape[-1] * dtype.itemsize
+        with stored.path.open("rb") as file:
+            for chunk in _chunks(rows, row_bytes):
+                offset, size = chunk.start * row_bytes, len(chunk) * row_bytes
+                if len(columns) < shape[-1]:
+                    # Of a mapped chunk, only the pages that hold this rank's columns are read.
+                    start, skipped = divmod(stored.start + offset, mmap.ALLOCATIONGRANULARITY)
+                    start *= mmap.ALLOCATIONGRANULARITY
+                    data = memoryview(mmap.mmap(file.fileno(), skipped + size, access=mmap.ACCESS_COPY, offset=start))[skipped:]
+                else:
+                    buffer = self._buffer if size <= len(self._buffer) else bytearray(size)
+                    data = self._read_bytes(stored, file, offset, memoryview(buffer)[:size])
+                yield torch.frombuffer(data, dtype=dtype).view(len(chunk), -1)[:, columns.start : columns.stop]
 
 
 class DummyWeights(Weights):
     """Random values on the scale of a freshly initialized model, cut from one pool so that they cost no time."""
 
+    _LARGEST = 0.035
+    _INPUT_SCALE = 4 / 127
+
     def __init__(self, dtype: torch.dtype) -> None:
-        values = np.random.default_rng(0).random(_CHUNK_BYTES // dtype.itemsize + (1 << 20), np.float32)
-        self._pool = torch.from_numpy((values - 0.5) * 0.07).to(dtype)
+        self._dtype = dtype
+        self._pools: dict[torch.dtype, Tensor] = {}
 
     def has(self, name: str) -> bool:
         return False
 
-    def row_chunks(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        for index, rows in enumerate(_chunk_rows(shape, self._pool.dtype)):
-            count = rows * math.prod(shape[1:])
-            pool = self._pool if count < len(self._pool) else self._pool.repeat(count // len(self._pool) + 1)
-            start = zlib.crc32(f"{name} {index}".encode()) % (len(pool) - count)
-            chunk = pool[start : start + count].view(rows, *shape[1:])
-            yield chunk + 1 if len(shape) == 1 and name.endswith("weight") else chunk
+    def is_float(self, name: str) -> bool:
+        return False
+
+    def discard(self, name: str) -> None:
+        """Nothing is made until it is read."""
+
+    def discard_under(self, prefix: str) -> None:
+        """Nothing is made until it is read."""
+
+    def _draw(self, key: str, count: int, dtype: torch.dtype) -> Tensor:
+        if len(self._pools.get(dtype, ())) <= count:
+            size = max(count, _CHUNK_BYTES // dtype.itemsize) + (1 << 20)
+            levels = torch.from_numpy(np.random.default_rng(0).integers(-127, 128, size, np.int8))
+            self._pools[dtype] = levels if dtype == torch.int8 else levels.to(dtype).mul_(self._LARGEST / 127)
+        start = zlib.crc32(key.encode()) % (len(self._pools[dtype]) - count) // 2 * 2
+        return self._pools[dtype][start : start + count]
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        values = self._draw(name, math.prod(shape), self._dtype).view(shape)
+        return values + (len(shape) == 1 and name.endswith("weight"))  # a norm's weight is near 1
+
+    def read_any(self, name: str) -> Tensor:
+        step = self._LARGEST / 127
+        scales = {"weight_scale": step, "input_scale": self._INPUT_SCALE, "deq_scale": step * self._INPUT_SCALE}
+        return torch.tensor([scales.get(name.rpartition(".")[2], 0.0)])
+
+    def row_chunks(
+        self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
+    ) -> Iterator[Tensor]:
+        dtype = torch.int8 if int8 else self._dtype
+        for chunk in _chunks(rows, len(columns) * dtype.itemsize):
+            key = f"{name} {chunk.start} {columns.start}"
+            yield self._draw(key, len(chunk) * len(columns), dtype).view(len(chunk), -1)

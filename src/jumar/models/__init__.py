@@ -1,9 +1,11 @@
 """The built-in architectures, one short file each."""
 
 _BUILTIN = {
+    "GraniteMoeForCausalLM": "granite_moe",
     "LlamaForCausalLM": "llama",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
 }
 
 

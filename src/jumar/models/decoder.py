@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, Linear, RMSNorm, Rotary
+from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, OutputHead, RMSNorm, Rotary
 from jumar.models.settings import Settings
 from jumar.ops.batch import Batch
 
@@ -24,6 +24,10 @@ class CausalLM(nn.Module, ABC):
         super().__init__()
         self.config = config
         self.context = context
+
+    def checkpoint_name(self, path: str) -> str:
+        """What checkpoints call the module at `path`."""
+        return path
 
     @abstractmethod
     def embed(self, ids: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ class DecoderLM(CausalLM):
             [self.build_layer(index) for index in range(config.size("num_hidden_layers"))],
             self.build_norm(),
         )
-        self.lm_head = None if tied else Linear(context, self.hidden_size, vocab_size)
+        self.lm_head = None if tied else OutputHead(context, self.hidden_size, vocab_size)
         if tied:
             self.unused_tensors = (*self.unused_tensors, r"^lm_head\.weight$")
 

@@ -8,10 +8,13 @@ from jumar.models.decoder import DecoderLM
 
 
 class Qwen3ForCausalLM(DecoderLM):
-    default_head_width = 128
+    default_head_width: int | None = 128
+
+    def window(self, index: int) -> int | None:
+        return self.config.window(index)
 
     def build_attention(self, index: int, **features: Any) -> nn.Module:
-        bias, window = self.config.flag("attention_bias"), self.config.window(index)
+        bias, window = self.config.flag("attention_bias"), self.window(index)
         return super().build_attention(
             index, qkv_bias=bias, out_bias=bias, qk_norm_eps=self.eps, window=window, **features
         )

@@ -59,3 +59,10 @@ class Settings:
         else:
             raise self.refuse("layer_types", f"a list with {' or '.join(_LAYER_TYPES)} for each layer")
         return self.size("sliding_window", 4096) if slides else None
+
+    def experts(self) -> tuple[int, int]:
+        """How many experts a layer has, and how many a token chooses."""
+        count = self.size("num_experts" if self.get("num_experts") is not None else "num_local_experts")
+        if self.size("num_experts_per_tok") > count:
+            raise self.refuse("num_experts_per_tok", f"at most the {count} experts")
+        return count, self.size("num_experts_per_tok")

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jumar.ops import sampling
+from jumar.ops import int8, sampling
 from jumar.ops.batch import Batch
-from jumar.ops.types import CacheSpec, Draws, KVCache, Matrix, Norm, Scores
+from jumar.ops.types import CacheSpec, Draws, ExpertWeights, KVCache, Matrix, Norm, Routing, Scores
 
 
 class Operators:
@@ -29,8 +29,12 @@ class Operators:
 
     # Weights
 
-    def new_matrix(self, out_features: int, in_features: int, dtype: torch.dtype) -> Matrix:
-        data = torch.empty(out_features, in_features, dtype=dtype, device=self.device)
+    def new_matrix(
+        self, out_features: int, in_features: int, dtype: torch.dtype, experts: int | None = None
+    ) -> Matrix:
+        """With `experts`, a stack, whose matrices are written one by one through `Matrix.expert`."""
+        stack = () if experts is None else (experts,)
+        data = torch.empty(*stack, out_features, in_features, dtype=dtype, device=self.device)
         return Matrix(data, out_features, in_features)
 
     def write_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
@@ -74,7 +78,32 @@ class Operators:
         return rows.masked_fill(~inside.unsqueeze(-1), 0)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, matrix.data.to(x.dtype), bias)
+        if matrix.scaling is None:
+            return F.linear(x, matrix.data.to(x.dtype), bias)
+        out = int8.linear(x, matrix.data, matrix.scaling)
+        return out if bias is None else out + bias
+
+    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+        """Each row's best experts, best first, with their share of a softmax over all experts or the chosen."""
+        weights, experts = logits.float().softmax(-1).topk(chosen)
+        return Routing(weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int())
+
+    def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
+        """The weighted sum of the gated MLPs that each row chose. Another rank's experts add nothing.
+
+        This form gives every row to every expert, which is slow, but has fixed shapes.
+        """
+        total = torch.zeros_like(x)
+        for index in range(len(stacks.down.data)):
+            biases = [None if bias is None else bias[index] for bias in (stacks.gate_up_bias, stacks.down_bias)]
+            inner = self.silu_mul(self.linear(x, stacks.gate_up.expert(index), biases[0]))
+            weight = (routing.weights * (routing.experts == stacks.first + index)).sum(-1, keepdim=True)
+            result = self.linear(inner, stacks.down.expert(index), biases[1]) * weight.to(x.dtype)
+            total = total + torch.where(weight != 0, result, 0)
+        return total
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()

@@ -6,12 +6,61 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+class StaticInt8(NamedTuple):
+    """y = (clamp(round(x / input_scale + input_offset)) @ weight.T + sum_bias) * scale"""
+
+    scale: Tensor  # [out_features]
+    sum_bias: Tensor  # int32 [out_features]
+    input_scale: Tensor  # []
+    input_offset: Tensor  # []
+
+
+class DynamicInt8(NamedTuple):
+    """y = (round(x / step) @ weight.T) * step * scale, where a row's step is its largest magnitude / levels"""
+
+    scale: Tensor  # [out_features]
+    levels: float
+
+
+class WeightInt8(NamedTuple):
+    """y = x @ ((weight - offset) * scale).T, where each row of the weight is cut into equal spans"""
+
+    scale: Tensor  # [out_features, spans]
+    offset: Tensor
+
+
+Int8Scaling = StaticInt8 | DynamicInt8 | WeightInt8
+
+
 class Matrix(NamedTuple):
-    """A weight [out_features, in_features], in a layout that only its back end knows."""
+    """A weight [out_features, in_features], in a layout that only its back end knows.
+
+    In a stack of experts' matrices, every tensor has one more axis in front.
+    """
 
     data: Tensor
     out_features: int
     in_features: int
+    scaling: Int8Scaling | None = None
+
+    def expert(self, index: int) -> "Matrix":
+        scaling = self.scaling and self.scaling._make(v[index] if isinstance(v, Tensor) else v for v in self.scaling)
+        return self._replace(data=self.data[index], scaling=scaling)
+
+
+class ExpertWeights(NamedTuple):
+    """Stacks for the experts that this rank holds, which are numbered from `first`."""
+
+    gate_up: Matrix
+    gate_up_bias: Tensor | None
+    down: Matrix
+    down_bias: Tensor | None
+    first: int = 0
+
+
+class Routing(NamedTuple):
+    weights: Tensor  # fp32 [rows, chosen]
+    experts: Tensor  # int32 [rows, chosen]
 
 
 class Norm(NamedTuple):

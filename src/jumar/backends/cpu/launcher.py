@@ -1,6 +1,6 @@
 """Sends kernel launches to the threads at once, or onto the tape that is being recorded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
@@ -16,8 +16,17 @@ class Recording(Protocol):
 
     def add_launch(self, kernels: Kernels, launch: bytes, tensors: list[Tensor]) -> None: ...
 
+    def add_call(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None: ...
+
 
 current_recording: ContextVar[Recording | None] = ContextVar("current_recording", default=None)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """The back end's own tensor work is no part of the model."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 class Launcher:
@@ -58,3 +67,11 @@ class Launcher:
             )
         else:
             self.kernels.run(launch)
+
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        """Like a launch, for work that only Python can start. It may read the host, as each replay calls it."""
+        with unobserved():
+            if recording := current_recording.get():
+                recording.add_call(function, tensors)
+            else:
+                function(*tensors)

@@ -81,11 +81,9 @@ class Kernels:
             # Threads do not survive a fork, so each process starts its own team.
             if self._team_pid != os.getpid():
                 self._start_team()
-            starved = self._library.jumar_run(self._team, tape, len(tape))
-        if starved:
-            raise MemoryError(
-                f"The {starved.decode()} kernel ran out of memory; lower max_num_batched_tokens."
-            )
+            failure = self._library.jumar_run(self._team, tape, len(tape))
+        if failure:
+            raise EngineError(failure.decode())
 
     def _start_team(self) -> None:
         team = self._library.jumar_start_team(self.threads)

@@ -1,46 +1,22 @@
-"""Each operator as one kernel launch. Shapes are checked here, because a kernel trusts its arguments."""
+"""The operators as kernel launches."""
 
 import mmap
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
+from jumar.backends.cpu.arguments import STORAGE_CODES, as_dense, as_norm, as_rows
 from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.memory import WeightHeap, as_tensor, reserve
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
-from jumar.ops.types import CacheSpec, Draws, KVCache, Matrix, Norm, Scores
+from jumar.ops.types import CacheSpec, Draws, DynamicInt8, ExpertWeights, KVCache, Matrix, Norm, Routing, Scores, StaticInt8
 
-STORAGE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _NO_WINDOW = 2**31
-
-
-def _rows(x: Tensor, width: int, count: int | None = None) -> tuple[Tensor, int]:
-    """x as evenly spaced fp32 rows, and their stride. Only a foreign module's tensor needs a copy."""
-    if x.shape[-1] != width or (count is not None and x.numel() != count * width):
-        raise ValueError(
-            f"Expected {count or 'some'} rows of {width} values, but got shape {tuple(x.shape)}."
-        )
-    if x.dtype != torch.float32:
-        x = x.float()
-    if x.dim() == 2 and x.stride(1) == 1:
-        return x, x.stride(0)
-    return x.contiguous(), width
-
-
-def _dense(x: Tensor | None, count: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
-    if x is None:
-        return None
-    if x.numel() != count:
-        raise ValueError(f"Expected {count} values, but got shape {tuple(x.shape)}.")
-    return x if x.dtype == dtype and x.is_contiguous() else x.to(dtype).contiguous()
-
-
-def _norm(norm: Norm | None, width: int) -> tuple[Tensor | None, Tensor | None, float]:
-    return (_dense(norm.weight, width), _dense(norm.bias, width), norm.eps) if norm else (None, None, 0.0)
 
 
 class CpuOperators(Operators):
@@ -60,18 +36,26 @@ class CpuOperators(Operators):
 
     # Weights: csrc/kernels/panel.h has the layout.
 
-    def new_matrix(self, out_features: int, in_features: int, dtype: torch.dtype) -> Matrix:
-        data = self._weights.take((self._panels(out_features), in_features, self._panel), dtype)
-        return Matrix(data, out_features, in_features)
+    def new_matrix(
+        self, out_features: int, in_features: int, dtype: torch.dtype, experts: int | None = None
+    ) -> Matrix:
+        stack = () if experts is None else (experts,)
+        panel = (-(-in_features // 2), self._panel, 2) if dtype == torch.int8 else (in_features, self._panel)
+        return Matrix(self._weights.take((*stack, self._panels(out_features), *panel), dtype), out_features, in_features)
 
     def write_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        data, columns, depth = matrix
+        data, columns, depth, _ = matrix
         if rows.shape[1] != depth or not 0 <= first_row <= columns - len(rows):
             raise ValueError(f"{tuple(rows.shape)} at row {first_row} does not fit ({columns}, {depth}).")
         rows = rows.to(data.dtype)
+        if data.dtype == torch.int8:
+            # A pair of int8 is packed as any other 16-bit value is.
+            if depth % 2 or rows.stride(0) % 2 or rows.storage_offset() % 2 or rows.stride(1) != 1:
+                rows = torch.cat([rows, rows.new_zeros(len(rows), depth % 2)], 1).contiguous()
+            rows = rows.view(torch.float16)
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
-        storage = STORAGE_CODES[data.dtype]
-        self._launch("pack_matrix", rows.shape[:1], rows, rows.stride(0), data, storage, first_row, depth)
+        storage = STORAGE_CODES[rows.dtype]
+        self._launch("pack_matrix", rows.shape[:1], rows, rows.stride(0), data, storage, first_row, rows.shape[1])
 
     # The KV cache: csrc/kernels/kv_cache.h has the layout.
 
@@ -128,48 +112,101 @@ class CpuOperators(Operators):
     # The forward pass
 
     def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
-        data, columns, depth = matrix
+        data, columns, depth, _ = matrix
         out = self._empty((*ids.shape, depth))
-        dense = _dense(ids, ids.numel(), torch.int32)
+        dense = as_dense(ids, ids.numel(), torch.int32)
         self._launch(
             "embed", ids.shape, dense, data, STORAGE_CODES[data.dtype], first_id, columns, depth, out
         )
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        data, columns, depth = matrix
-        rows, weight = x.shape[:-1], (data, STORAGE_CODES[data.dtype])
-        out = self._empty((*rows, columns))
-        self._launch("linear", rows, *_rows(x, depth), *weight, _dense(bias, columns), columns, depth, out)
+        return self._multiply(x, x.shape[:-1], matrix, bias)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        rows: Sequence[int],
+        matrix: Matrix,
+        bias: Tensor | None,
+        starts: Tensor | None = None,
+        sources: Tensor | None = None,
+    ) -> Tensor:
+        """With `starts`, by a stack of experts: csrc/kernels/groups.h explains it and `sources`."""
+        data, columns, depth, scaling = matrix
+        count = 1 if starts is None else data.shape[0]
+        outputs, out = count * columns, self._empty((*rows, columns))
+        shared = *as_rows(x, depth), starts, count, sources, data, as_dense(bias, outputs), columns, depth, out
+        if scaling is None:
+            self._launch("linear", rows, *shared, STORAGE_CODES[data.dtype])
+        elif isinstance(scaling, DynamicInt8):
+            self._launch("linear_int8", rows, *shared, as_dense(scaling.scale, outputs), None, None, None, scaling.levels)
+        elif isinstance(scaling, StaticInt8):
+            by_row = as_dense(scaling.scale, outputs), as_dense(scaling.sum_bias, outputs, torch.int32)
+            inputs = as_dense(scaling.input_scale, count), as_dense(scaling.input_offset, count)
+            self._launch("linear_int8", rows, *shared, *by_row, *inputs, 127.0)
+        else:
+            spans = scaling.scale.shape[-1]
+            if depth % spans:
+                raise ValueError(f"{spans} spans do not divide {depth} inputs.")
+            self._launch("linear_int8_weights", rows, *shared, *(as_dense(t, outputs * spans) for t in scaling), spans)
+        return out
+
+    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+        count, experts = logits.shape
+        if not 0 < chosen <= experts:
+            raise ValueError(f"Cannot choose {chosen} of {experts} experts.")
+        out = Routing(self._empty((count, chosen)), self._empty((count, chosen), torch.int32))
+        self._launch("route", (count,), *as_rows(logits, experts), experts, chosen, renormalize, *out)
+        return out
+
+    def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
+        count, chosen = choices = routing.experts.shape
+        held, width = stacks.down.data.shape[0], stacks.down.out_features
+        starts = self._empty((held + 1,), torch.int32)
+        sources, places = self._empty(choices, torch.int32), self._empty(choices, torch.int32)
+        ids = as_dense(routing.experts, count * chosen, torch.int32)
+        self._launch("sort_choices", (count,), ids, chosen, stacks.first, held, starts, sources, places)
+        # From here to the sum, rows are choices in the order of their experts.
+        x = as_rows(x, stacks.gate_up.in_features, count)[0]
+        x = self.silu_mul(self._multiply(x, choices, stacks.gate_up, stacks.gate_up_bias, starts, sources))
+        x = self._multiply(x, choices, stacks.down, stacks.down_bias, starts)
+        weights, out = as_dense(routing.weights, count * chosen), self._empty((count, width))
+        self._launch("combine_choices", (count,), x, places, weights, chosen, width, out)
+        return out
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        width, out = x.shape[-1], self._empty(x.shape)
+        self._launch("scale", x.shape[:-1], *as_rows(x, width), factor, width, out)
         return out
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         width, out = x.shape[-1], self._empty(x.shape)
-        self._launch("rms_norm", x.shape[:-1], *_rows(x, width), *_norm(norm, width), width, out)
+        self._launch("rms_norm", x.shape[:-1], *as_rows(x, width), *as_norm(norm, width), width, out)
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         width, out, total = x.shape[-1], self._empty(x.shape), self._empty(x.shape)
-        inputs = *_rows(x, width), *_rows(residual, width, x.numel() // width)
-        self._launch("add_rms_norm", x.shape[:-1], *inputs, *_norm(norm, width), width, out, total)
+        inputs = *as_rows(x, width), *as_rows(residual, width, x.numel() // width)
+        self._launch("add_rms_norm", x.shape[:-1], *inputs, *as_norm(norm, width), width, out, total)
         return out, total
 
     def silu_mul(self, x: Tensor) -> Tensor:
         rows, width = x.shape[:-1], x.shape[-1] // 2
         out = self._empty((*rows, width))
-        self._launch("silu_mul", rows, *_rows(x, 2 * width), width, out)
+        self._launch("silu_mul", rows, *as_rows(x, 2 * width), width, out)
         return out
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
-        (count, width), dense = x.shape, _dense(index, len(index), torch.int32)
+        (count, width), dense = x.shape, as_dense(index, len(index), torch.int32)
         out = self._empty((len(index), width))
-        self._launch("take_rows", index.shape, *_rows(x, width), count, dense, width, out)
+        self._launch("take_rows", index.shape, *as_rows(x, width), count, dense, width, out)
         return out
 
     def replace_rows(self, x: Tensor, chosen: Tensor, replacements: Tensor) -> Tensor:
         count, width = x.shape
-        (x, stride), dense = _rows(x, width), _dense(chosen, count, torch.int32)
-        self._launch("replace_rows", (count,), x, stride, dense, *_rows(replacements, width, count), width)
+        (x, stride), dense = as_rows(x, width), as_dense(chosen, count, torch.int32)
+        self._launch("replace_rows", (count,), x, stride, dense, *as_rows(replacements, width, count), width)
         return x
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
@@ -178,7 +215,7 @@ class CpuOperators(Operators):
             positions = positions.int().contiguous()
         axis_stride = positions.stride(0) if positions.dim() == 2 else 0
         out = self._empty((count, 2 * pairs))
-        table = _dense(frequencies, pairs), _dense(axes, pairs, torch.int32)
+        table = as_dense(frequencies, pairs), as_dense(axes, pairs, torch.int32)
         self._launch("rotary_angles", (count,), positions, axis_stride, *table, scale, pairs, out)
         return out
 
@@ -204,13 +241,13 @@ class CpuOperators(Operators):
         self._launch(
             "rotate_and_cache",
             (count,),
-            *_rows(query, query.shape[1]),
-            *_rows(key, spec.heads * spec.key_width, count),
-            *_rows(value, spec.heads * spec.value_width, count),
-            *(_dense(angles, count * 2 * pairs), pairs),
-            *_norm(query_norm, spec.key_width),
-            *_norm(key_norm, spec.key_width),
-            _dense(batch.slots, count, torch.int32),
+            *as_rows(query, query.shape[1]),
+            *as_rows(key, spec.heads * spec.key_width, count),
+            *as_rows(value, spec.heads * spec.value_width, count),
+            *(as_dense(angles, count * 2 * pairs), pairs),
+            *as_norm(query_norm, spec.key_width),
+            *as_norm(key_norm, spec.key_width),
+            as_dense(batch.slots, count, torch.int32),
             *(data, STORAGE_CODES[data.dtype], num_blocks * block_size),
             *self._head_shape(query, spec),
             out,
@@ -224,10 +261,10 @@ class CpuOperators(Operators):
         self._launch(
             "attention",
             query.shape[:1],
-            _dense(query, query.numel()),
-            _dense(batch.query_starts, sequences + 1, torch.int32),
-            *(_dense(batch.lengths, sequences, torch.int32), sequences),
-            *(_dense(tables, sequences * tables.shape[1], torch.int32), tables.shape[1]),
+            as_dense(query, query.numel()),
+            as_dense(batch.query_starts, sequences + 1, torch.int32),
+            *(as_dense(batch.lengths, sequences, torch.int32), sequences),
+            *(as_dense(tables, sequences * tables.shape[1], torch.int32), tables.shape[1]),
             *(data, STORAGE_CODES[data.dtype], block_size),
             *shape,
             *(scale, spec.window or _NO_WINDOW, out),
@@ -242,18 +279,18 @@ class CpuOperators(Operators):
         self._launch(
             "sample",
             (count,),
-            *(*_rows(logits, vocabulary), vocabulary),
-            *(_dense(draws.temperature, count), _dense(draws.top_k, count, torch.int32)),
-            *(_dense(draws.top_p, count), _dense(draws.min_p, count)),
-            *(_dense(draws.key, 2 * count, torch.int32), out),
+            *(*as_rows(logits, vocabulary), vocabulary),
+            *(as_dense(draws.temperature, count), as_dense(draws.top_k, count, torch.int32)),
+            *(as_dense(draws.top_p, count), as_dense(draws.min_p, count)),
+            *(as_dense(draws.key, 2 * count, torch.int32), out),
         )
         return out
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
         count, vocabulary = logits.shape
-        empty, dense = self._empty, _dense(tokens, count, torch.int32)
+        empty, dense = self._empty, as_dense(tokens, count, torch.int32)
         out = Scores(
             empty([count]), empty([count], torch.int32), empty([count, k], torch.int32), empty([count, k])
         )
-        self._launch("score", (count,), *_rows(logits, vocabulary), vocabulary, dense, k, *out)
+        self._launch("score", (count,), *as_rows(logits, vocabulary), vocabulary, dense, k, *out)
         return out

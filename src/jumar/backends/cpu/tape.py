@@ -9,18 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jumar.backends.cpu.launcher import Launcher, current_recording
+from jumar.backends.cpu.launcher import Launcher, current_recording, unobserved
 from jumar.backends.cpu.memory import Arena
 from jumar.backends.cpu.native import Kernels
 from jumar.ops.dispatch import DispatchMode, tensors_in
 from jumar.ops.graph import GraphPool, Run
-
-
-@contextmanager
-def _unobserved() -> Iterator[None]:
-    """The recorder's own tensor work is no part of the model."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
 
 
 def _call_into(op: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor | None]) -> None:
@@ -62,7 +55,7 @@ class Tape(Run):
             self._launches = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        with _unobserved():
+        with unobserved():
             return self._arena.empty(shape, dtype)
 
     def add_launch(self, kernels: Kernels, launch: bytes, tensors: list[Tensor]) -> None:
@@ -70,8 +63,12 @@ class Tape(Run):
             self.seal()
             self._kernels = kernels
         self._launches.append(launch)
-        with _unobserved():
+        with unobserved():
             self._held += [tensor.detach() for tensor in tensors if not self._arena.owns(tensor)]
+
+    def add_call(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        self.seal()
+        self._entries.append(partial(function, *map(self._arena.alias, tensors)))
 
     def add_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.aten.lift_fresh.default:
@@ -94,7 +91,7 @@ class Tape(Run):
             alias = self._arena.alias
             targets = [alias(moved[id(leaf)]) if id(leaf) in moved else None for leaf in tree_leaves(result)]
             self._entries.append(
-                partial(_call_into, op, *tree_map_only(Tensor, alias, (args, kwargs)), targets)
+                partial(_call_into, op, tree_map_only(Tensor, alias, args), tree_map_only(Tensor, alias, kwargs), targets)
             )
             self._settled += 1
         return placed

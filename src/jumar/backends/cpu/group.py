@@ -1,0 +1,98 @@
+"""Ranks on CPUs meet over Gloo, and then exchange through shared memory wherever they have any."""
+
+import datetime
+import mmap
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from jumar.backends.cpu.arguments import as_rows
+from jumar.backends.cpu.launcher import Launcher
+from jumar.errors import EngineError
+from jumar.ops.group import DistributedGroup, Group, Rendezvous
+
+# csrc/kernels/collectives.cpp has the layout.
+_MAILBOX_BYTES = 128
+_TRAY_FLOATS = 1 << 19
+
+
+def join_group(rendezvous: Rendezvous, launcher: Launcher) -> Group:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    # Loopback, whatever GLOO_SOCKET_IFNAME says: these ranks are on one host, and Gloo has no authentication.
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._timeout = datetime.timedelta(seconds=rendezvous.timeout)
+    group = GlooGroup(gloo(rendezvous.store(), rendezvous.rank, rendezvous.size, options), launcher)
+    memory = _share_memory(group, rendezvous.size * (_MAILBOX_BYTES + 2 * 4 * _TRAY_FLOATS))
+    return group if memory is None else SharedMemoryGroup(rendezvous, launcher, memory)
+
+
+def _share_memory(group: "GlooGroup", size: int) -> Tensor | None:
+    """An anonymous file of rank 0's, which leaves nothing behind however the ranks end."""
+    descriptor, mapping = -1, None
+    if group.rank == 0 and os.environ.get("JUMAR_CPU_SHARED_MEMORY") != "0":
+        with suppress(AttributeError, OSError):
+            descriptor = os.memfd_create("jumar-collectives")
+            os.ftruncate(descriptor, size)
+    pid, theirs = group.exchange([os.getpid(), descriptor])[0]
+    with suppress(OSError, ValueError), open(f"/proc/{pid}/fd/{theirs}", "r+b") as file:
+        mapping = mmap.mmap(file.fileno(), size)
+    everyone_has_it = all(mapped for (mapped,) in group.exchange([mapping is not None]))
+    if descriptor >= 0:
+        os.close(descriptor)
+    return torch.frombuffer(mapping, dtype=torch.uint8) if everyone_has_it else None
+
+
+class GlooGroup(DistributedGroup):
+    """Each collective is a Python entry of the tape, and sends the live rows only."""
+
+    def __init__(self, process_group: "dist.ProcessGroup", launcher: Launcher) -> None:
+        super().__init__(process_group)
+        self._launcher = launcher
+
+    def exchange(self, numbers: list[int]) -> list[list[int]]:
+        return [part.tolist() for part in self._gather(torch.tensor(numbers, dtype=torch.int64))]
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._on_live_rows(super().all_reduce, x, x.shape[-1])
+
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
+        gather = super().all_gather
+        return self._on_live_rows(lambda rows: gather(rows, width), x, width)
+
+    def _on_live_rows(self, collective: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        def run(source: Tensor, target: Tensor) -> None:
+            if rows := len(source) if live is None else int(live):
+                try:
+                    target[:rows] = collective(source[:rows])
+                except RuntimeError as error:
+                    raise EngineError(f"Another rank died or hangs: {error}") from None
+
+        out, live = self._launcher.empty((*x.shape[:-1], width)), self._launcher.live_count(len(x))
+        self._launcher.call(run, x, out)
+        return out
+
+
+class SharedMemoryGroup(Group):
+    """Each collective is a kernel, so a step on several ranks is still one native call."""
+
+    def __init__(self, rendezvous: Rendezvous, launcher: Launcher, memory: Tensor) -> None:
+        super().__init__(rendezvous.rank, rendezvous.size)
+        self._launcher = launcher
+        self._exchange = memory, _TRAY_FLOATS, self.rank, self.size, rendezvous.timeout
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        width, out = x.shape[-1], self._launcher.empty(x.shape)
+        self._launcher.launch("all_reduce", x.shape[:-1], *self._exchange, *as_rows(x, width), width, out)
+        return out
+
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
+        rows, own = x.shape[:-1], x.shape[-1]
+        out = self._launcher.empty((*rows, min(width, own * self.size)))
+        self._launcher.launch("all_gather", rows, *self._exchange, *as_rows(x, own), own, out, out.shape[-1])
+        return out

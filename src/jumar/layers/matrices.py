@@ -1,0 +1,121 @@
+"""Loading one rank's share of a matrix, or of a matrix for each expert, in whatever scheme it is stored."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jumar.config.quantization import Scheme
+from jumar.errors import ModelError
+from jumar.layers.base import LayerContext, Part, Weights
+from jumar.layers.scalings import read_scaling
+from jumar.ops.group import Share
+from jumar.ops.types import Int8Scaling, Matrix, StaticInt8
+
+Parts = Sequence[Part]
+"""Layers that read the same input, and are fused into one matrix in this order."""
+
+
+class Loaded(NamedTuple):
+    matrix: Matrix
+    bias: Tensor | None
+
+
+def _scheme(context: LayerContext, parts: Parts) -> Scheme:
+    scheme = context.quantization.scheme(parts[0].layer)
+    for part in parts[1:]:
+        if (other := context.quantization.scheme(part.layer)) is not scheme:
+            raise ModelError(
+                f"{parts[0].layer} is {scheme.value} but {part.layer} is {other.value}. Jumar runs them as one "
+                "matrix, so quantize them alike."
+            )
+    return scheme
+
+
+def matrix_bytes(context: LayerContext, stack: Sequence[Parts], columns: Share) -> int:
+    rows = sum(len(part.rows) for parts in stack for part in parts)
+    if _scheme(context, [part for parts in stack for part in parts]) is Scheme.FLOAT:
+        return rows * len(columns.own) * context.dtype.itemsize
+    return rows * (len(columns.own) + 4)  # a scale a row
+
+
+def load_matrix(context: LayerContext, weights: Weights, parts: Parts, columns: Share, bias: bool = False) -> Loaded:
+    matrices, biases = load_matrices(context, weights, [parts], columns, bias)
+    return Loaded(matrices.expert(0), None if biases is None else biases[0])
+
+
+def load_matrices(
+    context: LayerContext, weights: Weights, stack: Sequence[Parts], columns: Share, bias: bool = False
+) -> Loaded:
+    scheme = _scheme(context, [part for parts in stack for part in parts])
+    # A rule for "all linear layers" also matches those that the quantizer did not take for one.
+    if weights.is_float(stack[0][0].tensor):
+        scheme = Scheme.FLOAT
+    dtype = context.dtype if scheme is Scheme.FLOAT else torch.int8
+    ops, height = context.ops, sum(len(part.rows) for part in stack[0])
+    matrices = ops.new_matrix(height, len(columns.own), dtype, experts=len(stack))
+    scalings, biases = [], []
+    for index, parts in enumerate(stack):
+        row, part_scalings = 0, []
+        for part in parts:
+            row_sums = _copy_part(context, weights, part, columns, matrices.expert(index), row, scheme)
+            row += len(part.rows)
+            if scheme is not Scheme.FLOAT:
+                part_scalings.append(read_scaling(context.quantization, weights, scheme, part, columns, row_sums))
+        scalings += [_fuse(part_scalings, parts)] if part_scalings else []
+        biases.append([_read_bias(context, weights, scheme, part, columns, bias) for part in parts])
+
+    if scalings:
+        fields = zip(*scalings, strict=True)
+        stacked = [torch.stack(f).to(ops.device) if isinstance(f[0], Tensor) else f[0] for f in fields]
+        matrices = matrices._replace(scaling=scalings[0]._make(stacked))
+    if all(values is None for row_of_parts in biases for values in row_of_parts):
+        return Loaded(matrices, None)
+    filled = [
+        torch.zeros(len(part.rows)) if values is None else values.float()
+        for parts, row_of_parts in zip(stack, biases, strict=True)
+        for part, values in zip(parts, row_of_parts, strict=True)
+    ]
+    return Loaded(matrices, context.vector(torch.cat(filled).view(len(stack), height)))
+
+
+def _copy_part(
+    context: LayerContext, weights: Weights, part: Part, columns: Share, matrix: Matrix, row: int, scheme: Scheme
+) -> Tensor:
+    """Returns each row's sum where a static scheme may need it."""
+    end, sums = row + len(part.rows), []
+    for chunk in weights.row_chunks(part.tensor, part.shape, part.stored_rows, columns.own, scheme is not Scheme.FLOAT):
+        context.ops.write_matrix(matrix, row, chunk)
+        row += len(chunk)
+        if scheme is Scheme.STATIC and context.quantization.format != "ascend":
+            sums.append(chunk.sum(1, dtype=torch.int32))
+    if row < end:
+        context.ops.write_matrix(matrix, row, torch.zeros(end - row, len(columns.own), dtype=matrix.data.dtype))
+    return torch.cat([*sums, torch.zeros(end - row, dtype=torch.int32)])
+
+
+def _fuse(scalings: list[Int8Scaling], parts: Parts) -> Int8Scaling:
+    first = scalings[0]
+    fused = [torch.cat(f) if isinstance(f[0], Tensor) and f[0].dim() else f[0] for f in zip(*scalings, strict=True)]
+    for part, other in zip(parts, scalings, strict=True):
+        if isinstance(first, StaticInt8) and tuple(map(float, other[2:])) != tuple(map(float, first[2:])):
+            raise ModelError(
+                f"{parts[0].layer} and {part.layer} read the same input but quantize it differently. "
+                "Quantize the model again, calibrating them together."
+            )
+    return first._make(fused)
+
+
+def _read_bias(
+    context: LayerContext, weights: Weights, scheme: Scheme, part: Part, columns: Share, declared: bool
+) -> Tensor | None:
+    name, format = f"{part.layer}.bias", context.quantization.format
+    # Smoothing may give a bias to a layer that had none. ModelSlim folds a static layer's into quant_bias.
+    if not (declared or (format and weights.has(name))):
+        return None
+    # A sum over ranks must count the bias once.
+    if (format == "ascend" and scheme is Scheme.STATIC) or columns.own.start > 0:
+        weights.discard(name)
+        return None
+    return part.select(weights.read(name, (part.total_rows,)))

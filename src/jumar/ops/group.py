@@ -1,0 +1,84 @@
+"""The ranks that share one model, and how they exchange tensors."""
+
+import datetime
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from jumar.errors import ConfigError
+
+
+class Share(NamedTuple):
+    """One rank's part of an axis. Anything in `own` past `total` is padding."""
+
+    total: int
+    own: range
+
+
+class Indivisible(ConfigError):
+    """The ranks cannot take equal shares of something."""
+
+
+class Rendezvous(NamedTuple):
+    """How a rank finds the others."""
+
+    rank: int
+    size: int
+    path: str
+    """A file that does not exist yet, in a private folder."""
+    timeout: float
+    """Seconds to wait for another rank."""
+
+    def store(self) -> "dist.Store":
+        store = dist.FileStore(self.path, self.size)
+        store.set_timeout(datetime.timedelta(seconds=self.timeout))
+        return store
+
+
+class Group:
+    """As it stands, a lone rank. It can also pose as one of several, to lay out a model that never runs."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+
+    def share(self, count: int, what: str, unit: int = 1, replicate: bool = False) -> Share:
+        """`count` things of `unit` values each. With `replicate`, several ranks may hold the same one."""
+        if count % self.size and not (replicate and self.size % count == 0):
+            raise Indivisible(f"{self.size} ranks cannot share the model's {count} {what} equally")
+        first = self.rank * count // self.size
+        return Share(count * unit, range(first * unit, (first + max(1, count // self.size)) * unit))
+
+    def padded_share(self, total: int) -> Share:
+        each = -(-total // self.size)
+        return Share(total, range(self.rank * each, (self.rank + 1) * each))
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over ranks, added in rank order. A ring adds each part of a tensor in another order, so
+        that a row's bits would depend on its place in the batch."""
+        total, *others = self._gather(x)
+        for part in others:
+            total = total + part
+        return total
+
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
+        """The ranks' rows side by side, cut off at `width`."""
+        return x if self.size == 1 else torch.cat(self._gather(x), -1)[..., :width]
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        return [x]
+
+
+class DistributedGroup(Group):
+    """Collectives over any torch.distributed process group."""
+
+    def __init__(self, process_group: "dist.ProcessGroup") -> None:
+        super().__init__(process_group.rank(), process_group.size())
+        self.process_group = process_group
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        parts = [x.new_empty(x.shape) for _ in range(self.size)]
+        self.process_group.allgather([parts], [x.contiguous()]).wait()
+        return parts
