@@ -102,7 +102,8 @@ def import_torch_seconds() -> float:
 
 def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]:
     """What the weights and that much KV cache take, by a survey of the model that loads nothing."""
-    from jumar.executor.startup import Startup, make_spec
+    from jumar.executor.spec import make_spec
+    from jumar.executor.startup import Startup
 
     options = EngineOptions(**keywords)
     startup = Startup(make_spec(options, load_model_config(model_source(options), options.hf_overrides)))

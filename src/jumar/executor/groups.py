@@ -2,17 +2,23 @@
 
 import os
 import pickle
+import tempfile
 import time
 import traceback
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from jumar.config.graphs import CaptureFailure
 from jumar.errors import ConfigError, EngineError, JumarError
 from jumar.models.registry import ModelRegistry
+from jumar.ops.group import Rendezvous
 from jumar.processes import Child
 from jumar.worker.worker import Worker, WorkerSpec
+
+_TIME_TO_BLAME = 3.0
 
 
 def seconds_from_environment(name: str, default: float) -> float:
@@ -23,6 +29,10 @@ def seconds_from_environment(name: str, default: float) -> float:
     if not 0 < seconds < 2**31 / 1000:
         raise ConfigError(f"{name} must be a positive number of seconds, not {os.environ[name]!r}.")
     return seconds
+
+
+def step_deadline() -> float:
+    return seconds_from_environment("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300)
 
 
 class WorkerLost(EngineError):
@@ -45,6 +55,10 @@ class WorkerGroup(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def stopped(self) -> bool:
+        return False
+
     def call(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
         self.send(method, *args)
         return self.receive(timeout)
@@ -65,14 +79,14 @@ class InlineWorker(WorkerGroup):
         self.worker = None
 
 
-def _serve(spec: WorkerSpec, rank: int, connection: Connection) -> None:
-    worker = None
+def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> None:
+    worker, rank = None, rendezvous.rank
     while True:
         number, method, args = connection.recv()
         try:
             if worker is None:
                 ModelRegistry.run_plugins()
-                worker = Worker(spec, rank)
+                worker = Worker(spec, rendezvous if rendezvous.size > 1 else None)
             reply = getattr(worker, method)(*args)
         except JumarError as error:
             reply = error
@@ -82,8 +96,14 @@ def _serve(spec: WorkerSpec, rank: int, connection: Connection) -> None:
 
 
 class ChildWorkers(WorkerGroup):
+    """Ranks fail together: once one has failed, the others may be waiting for it for ever, and all are stopped."""
+
     def __init__(self, spec: WorkerSpec, ranks: int) -> None:
-        self.children = [Child(partial(_serve, spec, rank)) for rank in range(ranks)]
+        self._meeting_place = tempfile.TemporaryDirectory(prefix="jumar-")
+        path, patience = os.path.join(self._meeting_place.name, "ranks"), step_deadline()
+        self.children = [
+            Child(partial(_serve, spec, Rendezvous(r, ranks, path, patience))) for r in range(ranks)
+        ]
         self._number = 0
         self._method = ""
 
@@ -99,7 +119,9 @@ class ChildWorkers(WorkerGroup):
                 raise self._lost(f"Worker {rank} {child.fate()}") from None
 
     def receive(self, timeout: float | None = None) -> list[Any]:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        together = len(self.children) > 1
+        # Ranks that wait in a collective know who is late, so they get the time to say it.
+        deadline = None if timeout is None else time.monotonic() + timeout + _TIME_TO_BLAME * together
         awaited = {child.connection: rank for rank, child in enumerate(self.children)}
         replies: list[Any] = [None] * len(awaited)
         while awaited:
@@ -109,17 +131,37 @@ class ChildWorkers(WorkerGroup):
                 raise self._lost(f"Worker {silent} did not answer within {timeout:g} s", WorkerHung)
             for connection in [connection for connection in awaited if connection in ready]:
                 rank = awaited[connection]
-                try:
-                    number, reply = connection.recv()
-                except (EOFError, OSError):
-                    raise self._lost(f"Worker {rank} {self.children[rank].fate()}") from None
+                number, reply = self._read(rank)
                 if number != self._number:
                     continue
+                if together and isinstance(reply, Exception | CaptureFailure):
+                    self._stop_for(rank)
+                    if isinstance(reply, CaptureFailure):
+                        return [replace(reply, reason=f"on rank {rank}, {reply.reason}")]
                 if isinstance(reply, Exception):
                     raise reply
                 replies[rank] = reply
                 del awaited[connection]
+        self._meeting_place.cleanup()  # they have met
         return replies
+
+    def _read(self, rank: int) -> tuple[int, Any]:
+        try:
+            return self.children[rank].connection.recv()
+        except (EOFError, OSError):
+            raise self._lost(f"Worker {rank} {self.children[rank].fate()}") from None
+
+    def _stop_for(self, failed: int) -> None:
+        """A rank's error may be no more than that another has died, and then the death is what is raised."""
+        others = {child.connection: rank for rank, child in enumerate(self.children) if rank != failed}
+        time.sleep(0.05)
+        for connection in [connection for connection in others if connection.poll()]:
+            self._read(others[connection])
+        self.close(grace=0)
+
+    @property
+    def stopped(self) -> bool:
+        return not self.children
 
     def _lost(self, what: str, error: type[WorkerLost] = WorkerLost) -> WorkerLost:
         self.close(grace=0)
@@ -128,4 +170,7 @@ class ChildWorkers(WorkerGroup):
     def close(self, grace: float = 1.0) -> None:
         children, self.children = self.children, []
         for child in children:
+            child.connection.close()
+        for child in children:
             child.stop(grace)
+        self._meeting_place.cleanup()

@@ -5,8 +5,9 @@ from typing import Any
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.executor.base import Executor
-from jumar.executor.groups import seconds_from_environment
-from jumar.executor.startup import Startup, make_spec
+from jumar.executor.groups import step_deadline
+from jumar.executor.spec import make_spec
+from jumar.executor.startup import Startup
 from jumar.executor.summary import log_graphs, log_memory, option_notes
 from jumar.loading.hub import ModelSource
 from jumar.logs import log
@@ -15,13 +16,13 @@ from jumar.steps import StepPlan, StepResult
 
 class LocalExecutor(Executor):
     def __init__(self, options: EngineOptions, model: ModelConfig, source: ModelSource) -> None:
-        self._step_deadline = seconds_from_environment("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300)
+        self._step_deadline = step_deadline()
         startup = Startup(make_spec(options, model))
         try:
             survey = startup.survey()
             sizing = startup.fit(survey)
             self.capacity = sizing.capacity
-            log_memory(survey, sizing)
+            log_memory(survey, sizing, startup.spec)
             for note in option_notes(survey, sizing, startup.compilation):
                 log.info("%s", note)
             startup.probe()

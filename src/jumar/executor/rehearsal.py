@@ -8,7 +8,8 @@ from jumar.config.graphs import GraphMode, graph_report
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, JumarError
-from jumar.executor.startup import Startup, make_spec
+from jumar.executor.spec import make_spec
+from jumar.executor.startup import Startup
 from jumar.executor.summary import option_notes
 from jumar.graphs.findings import Findings
 from jumar.models.shrink import shrink

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from jumar.config.compilation import parse_compilation_config
 from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
-from jumar.config.model import ModelConfig
-from jumar.config.options import EngineOptions
 from jumar.errors import GraphError
 from jumar.executor.groups import (
     ChildWorkers,
@@ -21,17 +19,10 @@ from jumar.executor.groups import (
 from jumar.executor.probe import probe
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan, Planner
-from jumar.models.registry import ModelRegistry
-from jumar.ops.backend import Memory, find_backend
+from jumar.ops.backend import Memory
 from jumar.steps import Capacity
 from jumar.worker.sizing import Sizing, fit
 from jumar.worker.worker import Survey, WorkerSpec
-
-
-def make_spec(options: EngineOptions, model: ModelConfig) -> WorkerSpec:
-    # The overrides are already in `model`, and a function among them might not reach a child.
-    options = replace(options, hf_overrides=None)
-    return WorkerSpec(options, model, ModelRegistry.resolve(model), find_backend(options.device))
 
 
 class Startup:
@@ -47,7 +38,14 @@ class Startup:
         self.workers = self._start_workers()
 
     def _start_workers(self) -> WorkerGroup:
-        return ChildWorkers(self.spec, 1) if self.spec.backend.isolated else InlineWorker(self.spec)
+        options = self.spec.options
+        if (
+            self.spec.backend.isolated
+            or options.tensor_parallel_size > 1
+            or options.distributed_executor_backend == "mp"
+        ):
+            return ChildWorkers(self.spec, options.tensor_parallel_size)
+        return InlineWorker(self.spec)
 
     def survey(self) -> Survey:
         surveys: list[Survey] = self.workers.call("survey", timeout=self._deadline)
@@ -56,7 +54,8 @@ class Startup:
         return replace(surveys[0], memory=memory)
 
     def fit(self, survey: Survey) -> Sizing:
-        return fit(self.spec.options, self.spec.model, self.spec.backend, survey.memory, survey.footprint)
+        options, model, backend = self.spec.options, self.spec.model, self.spec.backend
+        return fit(options, model, backend, survey.memory, survey.footprint, options.tensor_parallel_size)
 
     def probe(self) -> Fallback | None:
         if self.spec.backend.isolated and self.compilation.mode is not GraphMode.NONE:
@@ -82,6 +81,8 @@ class Startup:
         self._refuse(list(plan.fallbacks))
         while failure := self._attempt(plan, findings):
             planner.step_down(plan, failure)
+            if failure.harmless and self.workers.stopped:
+                self._replace_workers()
             if failure.harmless and failure.hazards and failure.size and failure.kind:
                 # This size takes a branch that the audit did not. One pass there finds all of its hazards.
                 more = amend(self._audit(GraphKey(failure.size, failure.kind)))

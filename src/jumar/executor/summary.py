@@ -5,7 +5,7 @@ from jumar.config.graphs import GraphMode
 from jumar.graphs.plan import GraphPlan
 from jumar.logs import format_bytes, log
 from jumar.worker.sizing import Sizing
-from jumar.worker.worker import Survey
+from jumar.worker.worker import Survey, WorkerSpec
 
 _SHOWN_HAZARDS = 5
 
@@ -25,10 +25,14 @@ def option_notes(survey: Survey, sizing: Sizing, compilation: CompilationConfig)
     return notes
 
 
-def log_memory(survey: Survey, sizing: Sizing) -> None:
+def log_memory(survey: Survey, sizing: Sizing, spec: WorkerSpec) -> None:
     length = sizing.capacity.max_model_len
-    log.info("device: %s", survey.device)
-    log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), survey.dtype)
+    ranks, format = spec.options.tensor_parallel_size, spec.model.quantization.format
+    log.info(
+        "device: %s%s", survey.device, f" for each of {ranks} ranks; sizes below are per rank" * (ranks > 1)
+    )
+    stored = f"int8 ({format}) and {survey.dtype}" if format else survey.dtype
+    log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), stored)
     log.info(
         "KV cache: %s tokens (%s in %s), enough for %.1f requests of %s tokens",
         *(f"{sizing.cache_tokens:,}", format_bytes(sizing.cache_bytes), survey.cache_dtype),

@@ -23,7 +23,11 @@ class Linear(Layer):
     weight: Matrix
 
     def __init__(
-        self, context: LayerContext, in_features: Size, out_features: Size | dict[str, Size], bias: bool = False
+        self,
+        context: LayerContext,
+        in_features: Size,
+        out_features: Size | dict[str, Size],
+        bias: bool = False,
     ) -> None:
         super().__init__(context)
         self.columns = as_share(in_features)
@@ -44,7 +48,9 @@ class Linear(Layer):
         return matrix_bytes(self.context, [self._parts(name)], self.columns)
 
     def load(self, weights: Weights, name: str) -> None:
-        self.weight, self.bias = load_matrix(self.context, weights, self._parts(name), self.columns, self.has_bias)
+        self.weight, self.bias = load_matrix(
+            self.context, weights, self._parts(name), self.columns, self.has_bias
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.ops.linear(x, self.weight, self.bias)
@@ -65,7 +71,9 @@ class OutputHead(Linear):
 class Embedding(Layer):
     weight: Matrix
 
-    def __init__(self, context: LayerContext, vocab_size: int, width: int, tied_to: str | None = None) -> None:
+    def __init__(
+        self, context: LayerContext, vocab_size: int, width: int, tied_to: str | None = None
+    ) -> None:
         """`tied_to` names an output head that shares the matrix. A checkpoint may keep it under either name."""
         super().__init__(context)
         self.vocabulary = context.group.padded_share(vocab_size)

@@ -11,7 +11,7 @@ from jumar.errors import ModelError
 from jumar.layers.base import LayerContext, Part, Weights
 from jumar.layers.scalings import read_scaling
 from jumar.ops.group import Share
-from jumar.ops.types import Int8Scaling, Matrix, StaticInt8
+from jumar.ops.types import Int8Scaling, Matrix, StaticInt8, join_scalings
 
 Parts = Sequence[Part]
 """Layers that read the same input, and are fused into one matrix in this order."""
@@ -40,7 +40,9 @@ def matrix_bytes(context: LayerContext, stack: Sequence[Parts], columns: Share) 
     return rows * (len(columns.own) + 4)  # a scale a row
 
 
-def load_matrix(context: LayerContext, weights: Weights, parts: Parts, columns: Share, bias: bool = False) -> Loaded:
+def load_matrix(
+    context: LayerContext, weights: Weights, parts: Parts, columns: Share, bias: bool = False
+) -> Loaded:
     matrices, biases = load_matrices(context, weights, [parts], columns, bias)
     return Loaded(matrices.expert(0), None if biases is None else biases[0])
 
@@ -62,14 +64,16 @@ def load_matrices(
             row_sums = _copy_part(context, weights, part, columns, matrices.expert(index), row, scheme)
             row += len(part.rows)
             if scheme is not Scheme.FLOAT:
-                part_scalings.append(read_scaling(context.quantization, weights, scheme, part, columns, row_sums))
+                part_scalings.append(
+                    read_scaling(context.quantization, weights, scheme, part, columns, row_sums)
+                )
         scalings += [_fuse(part_scalings, parts)] if part_scalings else []
         biases.append([_read_bias(context, weights, scheme, part, columns, bias) for part in parts])
 
     if scalings:
-        fields = zip(*scalings, strict=True)
-        stacked = [torch.stack(f).to(ops.device) if isinstance(f[0], Tensor) else f[0] for f in fields]
-        matrices = matrices._replace(scaling=scalings[0]._make(stacked))
+        matrices = matrices._replace(
+            scaling=join_scalings(scalings, lambda each: torch.stack(each).to(ops.device))
+        )
     if all(values is None for row_of_parts in biases for values in row_of_parts):
         return Loaded(matrices, None)
     filled = [
@@ -81,30 +85,39 @@ def load_matrices(
 
 
 def _copy_part(
-    context: LayerContext, weights: Weights, part: Part, columns: Share, matrix: Matrix, row: int, scheme: Scheme
+    context: LayerContext,
+    weights: Weights,
+    part: Part,
+    columns: Share,
+    matrix: Matrix,
+    row: int,
+    scheme: Scheme,
 ) -> Tensor:
     """Returns each row's sum where a static scheme may need it."""
     end, sums = row + len(part.rows), []
-    for chunk in weights.row_chunks(part.tensor, part.shape, part.stored_rows, columns.own, scheme is not Scheme.FLOAT):
+    for chunk in weights.row_chunks(
+        part.tensor, part.shape, part.stored_rows, columns.own, scheme is not Scheme.FLOAT
+    ):
         context.ops.write_matrix(matrix, row, chunk)
         row += len(chunk)
         if scheme is Scheme.STATIC and context.quantization.format != "ascend":
             sums.append(chunk.sum(1, dtype=torch.int32))
     if row < end:
-        context.ops.write_matrix(matrix, row, torch.zeros(end - row, len(columns.own), dtype=matrix.data.dtype))
+        context.ops.write_matrix(
+            matrix, row, torch.zeros(end - row, len(columns.own), dtype=matrix.data.dtype)
+        )
     return torch.cat([*sums, torch.zeros(end - row, dtype=torch.int32)])
 
 
 def _fuse(scalings: list[Int8Scaling], parts: Parts) -> Int8Scaling:
     first = scalings[0]
-    fused = [torch.cat(f) if isinstance(f[0], Tensor) and f[0].dim() else f[0] for f in zip(*scalings, strict=True)]
     for part, other in zip(parts, scalings, strict=True):
         if isinstance(first, StaticInt8) and tuple(map(float, other[2:])) != tuple(map(float, first[2:])):
             raise ModelError(
                 f"{parts[0].layer} and {part.layer} read the same input but quantize it differently. "
                 "Quantize the model again, calibrating them together."
             )
-    return first._make(fused)
+    return join_scalings(scalings, lambda each: torch.cat(each) if each[0].dim() else each[0])
 
 
 def _read_bias(

@@ -29,7 +29,10 @@ class Experts(Layer):
     def _separate(self, name: str) -> tuple[list[Parts], list[Parts]]:
         own, inner, width = self.experts.own, self.inner, self.width
         return (
-            [[Part.of(f"{name}.{e}.{half}", inner, width.total) for half in ("gate_proj", "up_proj")] for e in own],
+            [
+                [Part.of(f"{name}.{e}.{half}", inner, width.total) for half in ("gate_proj", "up_proj")]
+                for e in own
+            ],
             [[Part.of(f"{name}.{e}.down_proj", width, inner.total)] for e in own],
         )
 
@@ -37,11 +40,16 @@ class Experts(Layer):
         (count, own), inner, width = self.experts, self.inner, self.width.total
 
         def part(tensor: str, shape: tuple[int, int], first: int, rows: range) -> Part:
-            return Part(name, f"{name}.{tensor}", (count, *shape), range(first + rows.start, first + rows.stop))
+            return Part(
+                name, f"{name}.{tensor}", (count, *shape), range(first + rows.start, first + rows.stop)
+            )
 
         first_rows = [[(2 * e + half) * inner.total for half in (0, 1)] for e in own]
         return (
-            [[part(gate_up, (2 * inner.total, width), first, inner.own) for first in pair] for pair in first_rows],
+            [
+                [part(gate_up, (2 * inner.total, width), first, inner.own) for first in pair]
+                for pair in first_rows
+            ],
             [[part(down, (width, inner.total), e * width, range(width))] for e in own],
         )
 
@@ -66,7 +74,13 @@ class Experts(Layer):
 
 class SparseMLP(nn.Module):
     def __init__(
-        self, context: LayerContext, width: int, inner_width: int, experts: int, chosen: int, renormalize: bool
+        self,
+        context: LayerContext,
+        width: int,
+        inner_width: int,
+        experts: int,
+        chosen: int,
+        renormalize: bool,
     ) -> None:
         super().__init__()
         self.ops = context.ops

@@ -30,7 +30,9 @@ class RMSNorm(Layer):
             weight, bias = self._read_smoothed(weights, name)
         else:
             weight, bias = weights.read(f"{name}.weight", (self.width,)), None
-        self.norm = Norm(self.context.vector(weight), None if bias is None else self.context.vector(bias), self.eps)
+        self.norm = Norm(
+            self.context.vector(weight), None if bias is None else self.context.vector(bias), self.eps
+        )
 
     def _read_pair(self, weights: Weights, name: str) -> tuple[Tensor, Tensor | None]:
         bias = weights.read(f"{name}.bias", (self.width,)) if weights.has(f"{name}.bias") else None

@@ -49,7 +49,9 @@ def _weights_only(tensors: "_Companions", columns: Share) -> WeightInt8:
     scale = tensors.table("weight_scale").float()
     offset = tensors.table("weight_offset").float() if tensors.has("weight_offset") else torch.zeros(1)
     if columns.total % scale.shape[1] or offset.shape[-1] not in (1, scale.shape[1]):
-        raise ModelError(f"The {scale.shape[1]} scales a row of {tensors.layer} do not fit its {columns.total} inputs.")
+        raise ModelError(
+            f"The {scale.shape[1]} scales a row of {tensors.layer} do not fit its {columns.total} inputs."
+        )
     # A rank's columns may begin inside a span, so spans are cut to a length that both agree on.
     span = columns.total // scale.shape[1]
     step = len(columns.own) if span == columns.total else math.gcd(span, len(columns.own))
@@ -72,8 +74,14 @@ class _Companions:
 
     def number(self, suffix: str) -> Tensor:
         values = self._weights.read_any(f"{self.layer}.{suffix}")
-        if values.numel() != 1 or not math.isfinite(values) or (suffix == "input_scale" and float(values) <= 0):
-            raise ModelError(f"{self.layer}.{suffix} must be one usable number, but is {values.flatten()[:4].tolist()}.")
+        if (
+            values.numel() != 1
+            or not math.isfinite(values)
+            or (suffix == "input_scale" and float(values) <= 0)
+        ):
+            raise ModelError(
+                f"{self.layer}.{suffix} must be one usable number, but is {values.flatten()[:4].tolist()}."
+            )
         return values.float().reshape(())
 
     def table(self, suffix: str) -> Tensor:
@@ -82,11 +90,15 @@ class _Companions:
         if values.numel() == 1:
             values = values.reshape(1).expand(total)
         if len(values) != total or values.dim() > 2:
-            raise ModelError(f"{self.layer}.{suffix} has shape {tuple(values.shape)}, but the layer has {total} rows.")
+            raise ModelError(
+                f"{self.layer}.{suffix} has shape {tuple(values.shape)}, but the layer has {total} rows."
+            )
         return self._part.select(values.reshape(total, -1))
 
     def by_row(self, suffix: str) -> Tensor:
         table = self.table(suffix)
         if table.shape[1] != 1:
-            raise ModelError(f"{self.layer}.{suffix} has several values a row, which only W8A16 layers may have.")
+            raise ModelError(
+                f"{self.layer}.{suffix} has several values a row, which only W8A16 layers may have."
+            )
         return table[:, 0].contiguous()

@@ -29,7 +29,9 @@ def weight_bytes(model: nn.Module, context: LayerContext, rename: Callable[[str]
     return plain + sum(layer.weight_bytes(rename(path)) for path, layer in layers)
 
 
-def load_weights(model: nn.Module, context: LayerContext, weights: Weights, rename: Callable[[str], str] = str) -> None:
+def load_weights(
+    model: nn.Module, context: LayerContext, weights: Weights, rename: Callable[[str], str] = str
+) -> None:
     """`rename` turns a module's path into its name in the checkpoint."""
     loaded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied parameters stay tied
     for own_path, module in model.named_modules():

@@ -49,7 +49,9 @@ def detect_quantization(source: ModelSource, hf: dict[str, Any]) -> Quantization
     try:
         return Quantization("compressed-tensors", patterns=tuple(_compressed_tensors(source.name, config)))
     except (AttributeError, KeyError, TypeError, re.error) as error:
-        raise ModelError(f"quantization_config in {source.name}'s config.json is malformed: {error!r}.") from error
+        raise ModelError(
+            f"quantization_config in {source.name}'s config.json is malformed: {error!r}."
+        ) from error
 
 
 def choose_quantization(detected: Quantization, named: str | None, random_weights: bool) -> Quantization:
@@ -57,7 +59,9 @@ def choose_quantization(detected: Quantization, named: str | None, random_weight
     if named is None or named == detected.format:
         return detected
     if random_weights and detected.format is None:
-        return Quantization("ascend" if named == "ascend" else "compressed-tensors", {}, _DUMMY_PATTERNS[named])
+        return Quantization(
+            "ascend" if named == "ascend" else "compressed-tensors", {}, _DUMMY_PATTERNS[named]
+        )
     found = f"is in the {detected.format} format" if detected.format else "is not quantized"
     raise ConfigError(f"quantization is {named!r}, but the checkpoint {found}. Leave the option out.")
 
@@ -88,7 +92,9 @@ def _compressed_tensors(model: str, config: dict[str, Any]) -> Iterator[tuple[st
         targets += [(target, scheme) for target in group["targets"]]
     # A name or pattern wins over the class that stands for all the rest.
     for target, scheme in sorted(targets, key=lambda entry: entry[0] == "Linear"):
-        pattern = "" if target == "Linear" else target[3:] if target.startswith("re:") else re.escape(target) + "$"
+        pattern = (
+            "" if target == "Linear" else target[3:] if target.startswith("re:") else re.escape(target) + "$"
+        )
         yield re.compile(pattern).pattern, scheme
 
 

@@ -117,9 +117,13 @@ class Checkpoint(Weights):
         if stored is None:
             raise ModelError(f"The checkpoint lacks the tensor {name!r}. {advice}")
         if shape is not None and stored.shape != shape:
-            raise ModelError(f"Tensor {name!r} has shape {stored.shape}, but the config implies {shape}. {advice}")
+            raise ModelError(
+                f"Tensor {name!r} has shape {stored.shape}, but the config implies {shape}. {advice}"
+            )
         if stored.dtype not in _DTYPES:
-            raise ModelError(f"Tensor {name!r} is stored as {stored.dtype}. Use a bf16, fp16 or fp32 checkpoint.")
+            raise ModelError(
+                f"Tensor {name!r} is stored as {stored.dtype}. Use a bf16, fp16 or fp32 checkpoint."
+            )
         dtype = _DTYPES[stored.dtype]
         if stored.end - stored.start != math.prod(stored.shape) * dtype.itemsize:
             raise _damaged(stored.path, f"gives a wrong size for {name!r}")
@@ -159,11 +163,15 @@ class Checkpoint(Weights):
                     # Of a mapped chunk, only the pages that hold this rank's columns are read.
                     start, skipped = divmod(stored.start + offset, mmap.ALLOCATIONGRANULARITY)
                     start *= mmap.ALLOCATIONGRANULARITY
-                    data = memoryview(mmap.mmap(file.fileno(), skipped + size, access=mmap.ACCESS_COPY, offset=start))[skipped:]
+                    data = memoryview(
+                        mmap.mmap(file.fileno(), skipped + size, access=mmap.ACCESS_COPY, offset=start)
+                    )[skipped:]
                 else:
                     buffer = self._buffer if size <= len(self._buffer) else bytearray(size)
                     data = self._read_bytes(stored, file, offset, memoryview(buffer)[:size])
-                yield torch.frombuffer(data, dtype=dtype).view(len(chunk), -1)[:, columns.start : columns.stop]
+                yield torch.frombuffer(data, dtype=dtype).view(len(chunk), -1)[
+                    :, columns.start : columns.stop
+                ]
 
 
 class DummyWeights(Weights):
@@ -202,7 +210,11 @@ class DummyWeights(Weights):
 
     def read_any(self, name: str) -> Tensor:
         step = self._LARGEST / 127
-        scales = {"weight_scale": step, "input_scale": self._INPUT_SCALE, "deq_scale": step * self._INPUT_SCALE}
+        scales = {
+            "weight_scale": step,
+            "input_scale": self._INPUT_SCALE,
+            "deq_scale": step * self._INPUT_SCALE,
+        }
         return torch.tensor([scales.get(name.rpartition(".")[2], 0.0)])
 
     def row_chunks(

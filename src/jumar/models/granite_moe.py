@@ -11,20 +11,28 @@ from jumar.ops.batch import Batch
 
 
 class GraniteLayer(DecoderLayer):
-    def __init__(self, attention: nn.Module, mlp: nn.Module, norms: tuple[RMSNorm, RMSNorm], gain: float) -> None:
+    def __init__(
+        self, attention: nn.Module, mlp: nn.Module, norms: tuple[RMSNorm, RMSNorm], gain: float
+    ) -> None:
         super().__init__(attention, mlp, norms)
         self.ops = norms[0].ops
         self.gain = gain
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, residual: Tensor | None, angles: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
-        x, total = self.post_attention_layernorm(self.ops.scale(self.self_attn(x, angles, batch), self.gain), residual)
+        x, total = self.post_attention_layernorm(
+            self.ops.scale(self.self_attn(x, angles, batch), self.gain), residual
+        )
         return self.ops.scale(self.mlp(x), self.gain), total
 
 
 class GraniteMoeForCausalLM(LlamaForCausalLM):
     def checkpoint_name(self, path: str) -> str:
-        return path.replace("mlp.gate", "block_sparse_moe.router.layer").replace("mlp.experts", "block_sparse_moe")
+        return path.replace("mlp.gate", "block_sparse_moe.router.layer").replace(
+            "mlp.experts", "block_sparse_moe"
+        )
 
     def build_layer(self, index: int) -> nn.Module:
         norms, gain = (self.build_norm(), self.build_norm()), self.config.number("residual_multiplier", 1)
@@ -35,7 +43,9 @@ class GraniteMoeForCausalLM(LlamaForCausalLM):
 
     def build_mlp(self, index: int, **features: Any) -> nn.Module:
         inner_width = self.config.size("intermediate_size")
-        return SparseMLP(self.context, self.hidden_size, inner_width, *self.config.experts(), renormalize=True)
+        return SparseMLP(
+            self.context, self.hidden_size, inner_width, *self.config.experts(), renormalize=True
+        )
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
         gain = self.config.number("embedding_multiplier", 1)

@@ -8,6 +8,7 @@ import torch
 from jumar.config.graphs import CaptureFailure, GraphSupport
 from jumar.errors import ConfigError
 from jumar.ops.graph import GraphPool
+from jumar.ops.group import Group, Rendezvous
 from jumar.ops.operators import Operators
 from jumar.plugins import PLATFORM_GROUP, import_object, load_plugins
 
@@ -55,6 +56,12 @@ class Backend(ABC):
 
     @abstractmethod
     def graph_pool(self) -> GraphPool: ...
+
+    def join(self, rendezvous: Rendezvous) -> Group:
+        """Meet the other ranks."""
+        raise ConfigError(
+            f"The {self.device_type} back end runs one rank only. Set tensor_parallel_size to 1."
+        )
 
     def storage_dtype(self, wanted: torch.dtype) -> torch.dtype:
         """What `dtype="auto"` becomes for a checkpoint in `wanted`."""

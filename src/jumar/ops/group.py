@@ -1,7 +1,7 @@
 """The ranks that share one model, and how they exchange tensors."""
 
 import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,11 +29,13 @@ class Rendezvous(NamedTuple):
     path: str
     """A file that does not exist yet, in a private folder."""
     timeout: float
-    """Seconds to wait for another rank."""
+    """Seconds to wait for another rank in a collective."""
 
-    def store(self) -> "dist.Store":
-        store = dist.FileStore(self.path, self.size)
-        store.set_timeout(datetime.timedelta(seconds=self.timeout))
+    def store(self) -> Any:
+        """Returns once every rank has started, however long that takes; their parent keeps the deadline."""
+        store = dist.FileStore(self.path, self.size)  # type: ignore[attr-defined]
+        store.set(f"started {self.rank}", "")
+        store.wait([f"started {rank}" for rank in range(self.size)], datetime.timedelta(days=1))
         return store
 
 

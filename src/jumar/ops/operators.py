@@ -95,7 +95,9 @@ class Operators:
         """
         total = torch.zeros_like(x)
         for index in range(len(stacks.down.data)):
-            biases = [None if bias is None else bias[index] for bias in (stacks.gate_up_bias, stacks.down_bias)]
+            biases = [
+                None if bias is None else bias[index] for bias in (stacks.gate_up_bias, stacks.down_bias)
+            ]
             inner = self.silu_mul(self.linear(x, stacks.gate_up.expert(index), biases[0]))
             weight = (routing.weights * (routing.experts == stacks.first + index)).sum(-1, keepdim=True)
             result = self.linear(inner, stacks.down.expert(index), biases[1]) * weight.to(x.dtype)

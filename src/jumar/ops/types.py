@@ -1,7 +1,8 @@
 """The values that operators take, besides plain tensors."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -32,6 +33,14 @@ class WeightInt8(NamedTuple):
 Int8Scaling = StaticInt8 | DynamicInt8 | WeightInt8
 
 
+def join_scalings(scalings: Sequence[Int8Scaling], join: Callable[[list[Tensor]], Tensor]) -> Int8Scaling:
+    """One scaling from several of a kind, with each tensor made by `join` from its counterparts."""
+    fields: list[Any] = [
+        join(list(f)) if isinstance(f[0], Tensor) else f[0] for f in zip(*scalings, strict=True)
+    ]
+    return type(scalings[0])(*fields)
+
+
 class Matrix(NamedTuple):
     """A weight [out_features, in_features], in a layout that only its back end knows.
 
@@ -44,7 +53,7 @@ class Matrix(NamedTuple):
     scaling: Int8Scaling | None = None
 
     def expert(self, index: int) -> "Matrix":
-        scaling = self.scaling and self.scaling._make(v[index] if isinstance(v, Tensor) else v for v in self.scaling)
+        scaling = self.scaling and join_scalings([self.scaling], lambda tensors: tensors[0][index])
         return self._replace(data=self.data[index], scaling=scaling)
 
 

@@ -12,13 +12,15 @@ from jumar.config.options import EngineOptions
 from jumar.errors import ModelError
 from jumar.graphs.findings import Findings
 from jumar.graphs.plan import GraphKey, GraphPlan
-from jumar.layers import LayerContext, Linear
+from jumar.layers import LayerContext, Linear, OutputHead, SparseMLP
 from jumar.loading.model_loader import empty_parameters, load_weights, refuse_unread_tensors, weight_bytes
 from jumar.loading.weights import Checkpoint, DummyWeights
 from jumar.models.decoder import CausalLM
 from jumar.models.settings import Settings
 from jumar.models.shrink import layer_kinds
 from jumar.ops.backend import Backend, Memory
+from jumar.ops.group import Group, Rendezvous
+from jumar.ops.operators import Operators
 from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.capturer import Capturer
@@ -36,6 +38,14 @@ class WorkerSpec:
     model: ModelConfig
     model_class: type[CausalLM]
     backend: type[Backend]
+
+    def build(self, ops: Operators, dtype: torch.dtype, group: Group) -> CausalLM:
+        """One rank's model, without weights."""
+        context = LayerContext(
+            ops, dtype, group, self.options.enable_expert_parallel, self.model.quantization
+        )
+        with empty_parameters():
+            return self.model_class(Settings(self.model.hf), context).eval()
 
 
 @dataclass(frozen=True)
@@ -58,21 +68,16 @@ def _name(dtype: torch.dtype) -> str:
 class Worker:
     """Call `survey`, `load`, optionally `audit`, then `capture`, and from then on `execute`."""
 
-    def __init__(self, spec: WorkerSpec, rank: int = 0) -> None:
+    def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
         options = spec.options
-        if quantization := spec.model.hf.get("quantization_config"):
-            method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-            raise ModelError(
-                f"{spec.model.name} is quantized with {method!r}. Use a bf16, fp16 or fp32 checkpoint."
-            )
         self._spec = spec
-        self._backend = spec.backend(rank)
+        self._backend = spec.backend(rendezvous.rank, rendezvous.size) if rendezvous else spec.backend()
+        group = self._backend.join(rendezvous) if rendezvous else Group()
         self._stored_as = _DTYPES.get(spec.model.hf["dtype"], torch.float32)
         dtype = _DTYPES.get(options.dtype) or self._backend.storage_dtype(self._stored_as)
         self._cache_dtype = _DTYPES.get(options.kv_cache_dtype, dtype)
-        self._context = LayerContext(self._backend.operators(dtype), dtype)
-        with empty_parameters():
-            self._step = Step(spec.model_class(Settings(spec.model.hf), self._context).eval())
+        self._step = Step(spec.build(self._backend.operators(dtype), dtype, group))
+        self._context = self._step.model.context
 
     def survey(self) -> Survey:
         ops, model, vocabulary = self._context.ops, self._step.model, self._spec.model.vocab_size
@@ -81,11 +86,17 @@ class Worker:
         )
         if not cache:
             raise ModelError(f"{type(model).__name__} has no PagedAttention layer, so it keeps no KV cache.")
-        widths = [sum(layer.widths) for layer in model.modules() if isinstance(layer, Linear)]
-        widest = max((width for width in widths if width != vocabulary), default=0)
+        layers = [m for m in model.modules() if not isinstance(m, OutputHead)]
         # A row's peak: the widest product, as much again for what is made from it, and a few hidden states.
-        row = (2 * widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize
-        footprint = Footprint(weight_bytes(model, self._context), cache, row, 4 * vocabulary)
+        widest = max(
+            [0]
+            + [2 * sum(layer.widths) for layer in layers if isinstance(layer, Linear)]
+            + [layer.values_per_row() for layer in layers if isinstance(layer, SparseMLP)]
+        )
+        row = (widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize
+        footprint = Footprint(
+            weight_bytes(model, self._context, model.checkpoint_name), cache, row, 4 * vocabulary
+        )
         dtype, notes = self._context.dtype, []
         if self._spec.options.dtype == "auto" and dtype != self._stored_as:
             notes.append(
@@ -106,10 +117,10 @@ class Worker:
         """Without files, the weights are random."""
         ops, model = self._context.ops, self._step.model
         if files is None:
-            load_weights(model, self._context, DummyWeights(self._context.dtype))
+            load_weights(model, self._context, DummyWeights(self._context.dtype), model.checkpoint_name)
         else:
             checkpoint = Checkpoint(files)
-            load_weights(model, self._context, checkpoint)
+            load_weights(model, self._context, checkpoint, model.checkpoint_name)
             refuse_unread_tensors(checkpoint, model.unused_tensors)
         for layer in self._step.attention.values():
             layer.cache = ops.new_cache(

@@ -31,5 +31,3 @@ def as_dense(x: Tensor | None, count: int, dtype: torch.dtype = torch.float32) -
 
 def as_norm(norm: Norm | None, width: int) -> tuple[Tensor | None, Tensor | None, float]:
     return (as_dense(norm.weight, width), as_dense(norm.bias, width), norm.eps) if norm else (None, None, 0.0)
-
-

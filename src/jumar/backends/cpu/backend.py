@@ -2,6 +2,7 @@
 
 import torch
 
+from jumar.backends.cpu.group import join_group
 from jumar.backends.cpu.host import host_memory, threads_per_rank
 from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.native import Kernels, choose_build
@@ -10,6 +11,7 @@ from jumar.backends.cpu.tape import TapePool
 from jumar.config.graphs import GraphSupport
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.graph import GraphPool
+from jumar.ops.group import Group, Rendezvous
 from jumar.ops.operators import Operators
 
 
@@ -35,6 +37,10 @@ class CpuBackend(Backend):
 
     def operators(self, dtype: torch.dtype) -> Operators:
         return CpuOperators(self._launcher)
+
+    def join(self, rendezvous: Rendezvous) -> Group:
+        torch.set_num_threads(self._launcher.kernels.threads)  # this process is ours, and has only its share
+        return join_group(rendezvous, self._launcher)
 
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         if only_own_operators:

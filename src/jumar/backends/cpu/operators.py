@@ -14,7 +14,18 @@ from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.memory import WeightHeap, as_tensor, reserve
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
-from jumar.ops.types import CacheSpec, Draws, DynamicInt8, ExpertWeights, KVCache, Matrix, Norm, Routing, Scores, StaticInt8
+from jumar.ops.types import (
+    CacheSpec,
+    Draws,
+    DynamicInt8,
+    ExpertWeights,
+    KVCache,
+    Matrix,
+    Norm,
+    Routing,
+    Scores,
+    StaticInt8,
+)
 
 _NO_WINDOW = 2**31
 
@@ -41,7 +52,9 @@ class CpuOperators(Operators):
     ) -> Matrix:
         stack = () if experts is None else (experts,)
         panel = (-(-in_features // 2), self._panel, 2) if dtype == torch.int8 else (in_features, self._panel)
-        return Matrix(self._weights.take((*stack, self._panels(out_features), *panel), dtype), out_features, in_features)
+        return Matrix(
+            self._weights.take((*stack, self._panels(out_features), *panel), dtype), out_features, in_features
+        )
 
     def write_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         data, columns, depth, _ = matrix
@@ -55,7 +68,9 @@ class CpuOperators(Operators):
             rows = rows.view(torch.float16)
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
         storage = STORAGE_CODES[rows.dtype]
-        self._launch("pack_matrix", rows.shape[:1], rows, rows.stride(0), data, storage, first_row, rows.shape[1])
+        self._launch(
+            "pack_matrix", rows.shape[:1], rows, rows.stride(0), data, storage, first_row, rows.shape[1]
+        )
 
     # The KV cache: csrc/kernels/kv_cache.h has the layout.
 
@@ -136,11 +151,30 @@ class CpuOperators(Operators):
         data, columns, depth, scaling = matrix
         count = 1 if starts is None else data.shape[0]
         outputs, out = count * columns, self._empty((*rows, columns))
-        shared = *as_rows(x, depth), starts, count, sources, data, as_dense(bias, outputs), columns, depth, out
+        shared = (
+            *as_rows(x, depth),
+            starts,
+            count,
+            sources,
+            data,
+            as_dense(bias, outputs),
+            columns,
+            depth,
+            out,
+        )
         if scaling is None:
             self._launch("linear", rows, *shared, STORAGE_CODES[data.dtype])
         elif isinstance(scaling, DynamicInt8):
-            self._launch("linear_int8", rows, *shared, as_dense(scaling.scale, outputs), None, None, None, scaling.levels)
+            self._launch(
+                "linear_int8",
+                rows,
+                *shared,
+                as_dense(scaling.scale, outputs),
+                None,
+                None,
+                None,
+                scaling.levels,
+            )
         elif isinstance(scaling, StaticInt8):
             by_row = as_dense(scaling.scale, outputs), as_dense(scaling.sum_bias, outputs, torch.int32)
             inputs = as_dense(scaling.input_scale, count), as_dense(scaling.input_offset, count)
@@ -149,7 +183,9 @@ class CpuOperators(Operators):
             spans = scaling.scale.shape[-1]
             if depth % spans:
                 raise ValueError(f"{spans} spans do not divide {depth} inputs.")
-            self._launch("linear_int8_weights", rows, *shared, *(as_dense(t, outputs * spans) for t in scaling), spans)
+            self._launch(
+                "linear_int8_weights", rows, *shared, *(as_dense(t, outputs * spans) for t in scaling), spans
+            )
         return out
 
     def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:

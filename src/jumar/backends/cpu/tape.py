@@ -1,7 +1,7 @@
 """Graphs on a CPU: tapes of kernel launches, with torch's own operators as Python entries between them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -91,7 +91,13 @@ class Tape(Run):
             alias = self._arena.alias
             targets = [alias(moved[id(leaf)]) if id(leaf) in moved else None for leaf in tree_leaves(result)]
             self._entries.append(
-                partial(_call_into, op, tree_map_only(Tensor, alias, args), tree_map_only(Tensor, alias, kwargs), targets)
+                partial(
+                    _call_into,
+                    op,
+                    tree_map_only(Tensor, alias, args),
+                    tree_map_only(Tensor, alias, kwargs),
+                    targets,
+                )
             )
             self._settled += 1
         return placed

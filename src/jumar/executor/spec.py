@@ -1,0 +1,48 @@
+"""What the workers will run, checked as far as it can be before any of them starts."""
+
+from dataclasses import replace
+
+import torch
+
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.errors import ConfigError
+from jumar.loading.quantization import choose_quantization
+from jumar.models.registry import ModelRegistry
+from jumar.ops.backend import find_backend
+from jumar.ops.group import Group, Indivisible
+from jumar.ops.operators import Operators
+from jumar.worker.worker import WorkerSpec
+
+_MOST_SUGGESTED_RANKS = 128
+
+
+def make_spec(options: EngineOptions, model: ModelConfig) -> WorkerSpec:
+    quantization = choose_quantization(
+        model.quantization, options.quantization, options.load_format == "dummy"
+    )
+    # The overrides are already in `model`, and a function among them might not reach a child.
+    options, model = replace(options, hf_overrides=None), replace(model, quantization=quantization)
+    spec = WorkerSpec(options, model, ModelRegistry.resolve(model), find_backend(options.device))
+    if options.tensor_parallel_size > 1:
+        _check_ranks(spec, options.tensor_parallel_size)
+    return spec
+
+
+def _obstacle(spec: WorkerSpec, ranks: int) -> Indivisible | None:
+    """The layers know what they can share, so the way to ask is to lay the model out."""
+    try:
+        spec.build(Operators(torch.device("cpu")), torch.float32, Group(0, ranks))
+    except Indivisible as error:
+        return error
+    return None
+
+
+def _check_ranks(spec: WorkerSpec, ranks: int) -> None:
+    if spec.options.distributed_executor_backend == "uni":
+        raise ConfigError("distributed_executor_backend='uni' runs one rank. Leave it out, or choose mp.")
+    if obstacle := _obstacle(spec, ranks):
+        sizes = [str(size) for size in range(1, _MOST_SUGGESTED_RANKS + 1) if not _obstacle(spec, size)]
+        raise ConfigError(
+            f"tensor_parallel_size={ranks} does not fit: {obstacle}. Use one of: {', '.join(sizes)}."
+        )
