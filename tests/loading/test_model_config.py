@@ -99,8 +99,8 @@ def test_nested_configs_are_merged(load, overrides):
 
 
 def test_plain_dicts_are_replaced(load):
-    config = load({"quantization_config": {"bits": 4}}, {"quantization_config": {"quant_method": "fp8"}})
-    assert config.hf["quantization_config"] == {"quant_method": "fp8"}
+    config = load({"auto_map": {"AutoConfig": "a.A"}}, {"auto_map": {"AutoModel": "b.B"}})
+    assert config.hf["auto_map"] == {"AutoModel": "b.B"}
 
 
 @pytest.mark.parametrize("overrides", ["{}", lambda config: 3])
