@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from jumar import __version__
-from jumar.cli import bench, chat, check, generate, launch
+from jumar.cli import bench, bench_serve, chat, check, generate, launch, serve
 from jumar.cli.flags import with_dashes
 from jumar.config.declarations import suggestion
 from jumar.config.vllm_environment import note_variables_without_effect
@@ -29,8 +29,10 @@ class Command(NamedTuple):
 COMMANDS = {
     "generate": Command("Answer prompts and exit.", generate.add_arguments, generate.run),
     "chat": Command("Talk to a model in the terminal.", chat.add_arguments, chat.run),
+    "serve": Command("Run the OpenAI-compatible server.", serve.add_arguments, serve.run),
     "check": Command("Say whether a model would start, without its weights.", check.add_arguments, check.run),
     "bench": Command("Measure speed, start-up time and memory.", bench.add_arguments, bench.run),
+    "bench serve": Command("Measure a running server.", bench_serve.add_arguments, bench_serve.run),
 }
 
 

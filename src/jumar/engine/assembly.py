@@ -26,6 +26,7 @@ class OutputAssembler:
             for index, sequence in enumerate(request.sequences)
         }
         self._unfinished = set(self._choices)
+        self._unread: set[int] = set()
 
     @property
     def finished(self) -> bool:
@@ -49,9 +50,23 @@ class OutputAssembler:
                 scored = [_logprobs(scores, self._tokenizer) for scores in update.prompt_scores or ()]
                 self.prompt_logprobs = [None, *scored]
         delta = choice.absorb(update)
+        self._unread.add(update.seq_id)
         if delta.finished():
             self._unfinished.remove(update.seq_id)
         return delta
+
+    def unread(self) -> list[CompletionOutput]:
+        """For each choice that has grown since the last call, its deltas joined into one.
+
+        Nothing comes out before the first choice has reported, as that brings the prompt's logprobs.
+        """
+        if self.num_cached_tokens is None:
+            return []
+        unread, self._unread = self._unread, set()
+        return [self._choices[seq_id].unread() for seq_id in sorted(unread)]
+
+    def token_counts(self) -> list[int]:
+        return [choice.token_count for choice in self._choices.values()]
 
     def output(self) -> RequestOutput:
         """Everything so far: each choice is its deltas, joined."""
@@ -82,6 +97,12 @@ class _Choice:
         self._cumulative_logprob = 0.0
         self._finish_reason: str | None = None
         self._stop_reason: int | str | None = None
+        self._read = (0, 0)
+        """The pieces and tokens that `unread` has given out."""
+
+    @property
+    def token_count(self) -> int:
+        return len(self._token_ids)
 
     def absorb(self, update: SequenceUpdate) -> CompletionOutput:
         first_piece, first_token = len(self._pieces), len(self._token_ids)
@@ -99,6 +120,10 @@ class _Choice:
         if update.finish_reason and not self._finish_reason:
             self._finish(update)
         return self.output(first_piece, first_token)
+
+    def unread(self) -> CompletionOutput:
+        read, self._read = self._read, (len(self._pieces), len(self._token_ids))
+        return self.output(*read)
 
     def output(self, first_piece: int = 0, first_token: int = 0) -> CompletionOutput:
         scored = self._params.logprobs is not None

@@ -1,7 +1,7 @@
 """The engine's loop: plans go from the scheduler to the executor, and results come back as updates."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -40,8 +40,8 @@ class EngineCore:
     def has_work(self) -> bool:
         return bool(self._in_flight or self._abandoned) or self._scheduler.has_work()
 
-    def step(self) -> list[SequenceUpdate]:
-        """Fill the executor's queue, then wait for one result.
+    def step(self, on_plan: Callable[[StepPlan], object] | None = None) -> list[SequenceUpdate]:
+        """Fill the executor's queue, then wait for one result. `on_plan` sees each plan that is submitted.
 
         After any exception, Ctrl-C included, the engine stays usable, with an empty prefix cache. The caller
         should abort its sequences, since this step's updates may have been lost on their way out.
@@ -49,7 +49,7 @@ class EngineCore:
         self._check_open()
         try:
             self._drain_abandoned()
-            self._submit_plans()
+            self._submit_plans(on_plan)
             if not self._in_flight:
                 return []
             plan = self._in_flight.popleft()
@@ -75,13 +75,15 @@ class EngineCore:
         self._closed = True
         self._executor.close()
 
-    def _submit_plans(self) -> None:
+    def _submit_plans(self, on_plan: Callable[[StepPlan], object] | None) -> None:
         while len(self._in_flight) < self._executor.max_in_flight:
             plan = self._scheduler.schedule()
             if not (plan.chunks or plan.released):
                 return
             self._executor.submit(plan)
             self._in_flight.append(plan)
+            if on_plan:
+                on_plan(plan)
 
     def _drain_abandoned(self) -> None:
         while self._abandoned:

@@ -1,5 +1,6 @@
 """From a caller's prompt to sequences for the engine core, which trusts whatever passes here."""
 
+import hashlib
 import itertools
 import operator
 import random
@@ -12,7 +13,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams, SamplingSpec
-from jumar.engine.messages import SequenceRequest
+from jumar.engine.messages import CacheKey, SequenceRequest
 from jumar.errors import ModelError, RequestError
 from jumar.loading.chat_template import ChatTemplate
 from jumar.loading.tokenizer import Tokenizer
@@ -33,6 +34,12 @@ class PromptTooLongError(RequestError):
 class EncodedPrompt:
     text: str | None
     token_ids: list[int]
+    cache_keys: tuple[CacheKey, ...] = ()
+
+    def salted(self, salt: str) -> "EncodedPrompt":
+        """The same prompt, which shares cached blocks only with prompts of the same salt."""
+        # Block hashes are chained, so a key on the first position reaches them all.
+        return replace(self, cache_keys=(*self.cache_keys, (0, 1, hashlib.sha256(salt.encode()).digest())))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +88,7 @@ class InputProcessor:
 
     def encode(self, prompt: Prompt) -> EncodedPrompt:
         if isinstance(prompt, str):
-            return self._encode_text(prompt, add_special_tokens=True)
+            return self.encode_text(prompt, add_special_tokens=True)
         if not isinstance(prompt, Mapping):
             return EncodedPrompt(None, self._token_ids(prompt))
         for key, value in prompt.items():
@@ -92,9 +99,26 @@ class InputProcessor:
             return EncodedPrompt(text, self._token_ids(token_ids))
         if not isinstance(text, str):
             raise RequestError(f"a prompt's text must be a string, got {brief(text)}", "prompt")
-        return self._encode_text(text, add_special_tokens=True)
+        return self.encode_text(text, add_special_tokens=True)
 
-    def encode_chat(
+    def encode_text(self, text: str, add_special_tokens: bool) -> EncodedPrompt:
+        tokenizer = self.require_tokenizer()
+        if not text:
+            raise RequestError("the prompt is empty", "prompt")
+        # Encoding takes about a second a megabyte, so a huge text is judged by its beginning.
+        probe = _PROBE_CHARS_PER_TOKEN * (self.max_model_len + _PROBE_SLACK)
+        while probe < len(text):
+            if len(tokenizer.encode(text[:probe])) > self.max_model_len + _PROBE_SLACK:
+                raise self._too_long(f"more than {self.max_model_len}")
+            probe *= 2
+        token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return EncodedPrompt(text, self._token_ids(token_ids))
+
+    def encode_chat(self, messages: Conversation, **settings: Any) -> EncodedPrompt:
+        # The template writes BOS itself where the model wants one.
+        return self.encode_text(self.render_chat(messages, **settings), add_special_tokens=False)
+
+    def render_chat(
         self,
         messages: Conversation,
         *,
@@ -103,7 +127,7 @@ class InputProcessor:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
-    ) -> EncodedPrompt:
+    ) -> str:
         extra = {} if chat_template_kwargs is None else chat_template_kwargs
         if not isinstance(extra, Mapping) or any(not isinstance(k, str) or k == "messages" for k in extra):
             raise RequestError(
@@ -116,9 +140,7 @@ class InputProcessor:
             "tools": tools,
             **extra,
         }
-        text = self._chat_template(chat_template).render(messages, **variables)
-        # The template writes BOS itself where the model wants one.
-        return self._encode_text(text, add_special_tokens=False)
+        return self._chat_template(chat_template).render(messages, **variables)
 
     def check(self, prompt: EncodedPrompt, params: SamplingParams) -> CheckedRequest:
         if not isinstance(params, SamplingParams):
@@ -159,13 +181,14 @@ class InputProcessor:
             prompt_logprobs=params.prompt_logprobs,
         )
         specs = [first, *(replace(first, choice=index, prompt_logprobs=None) for index in range(1, params.n))]
+        prompt = checked.prompt
         sequences = [
-            SequenceRequest(next(self._seq_ids), checked.prompt.token_ids, spec, params.max_tokens)
+            SequenceRequest(next(self._seq_ids), prompt.token_ids, spec, params.max_tokens, prompt.cache_keys)
             for spec in specs
         ]
-        return Request(str(next(self._request_ids)), checked.prompt, params, eos_token_ids, sequences)
+        return Request(str(next(self._request_ids)), prompt, params, eos_token_ids, sequences)
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(
                 "text needs a tokenizer, but skip_tokenizer_init is set; pass prompt_token_ids", "prompt"
@@ -173,7 +196,7 @@ class InputProcessor:
         return self._tokenizer
 
     def _chat_template(self, source: str | None) -> ChatTemplate:
-        tokenizer = self._require_tokenizer()
+        tokenizer = self.require_tokenizer()
         if isinstance(source, str):
             return ChatTemplate(source, tokenizer.special_tokens)
         if source is not None:
@@ -184,19 +207,6 @@ class InputProcessor:
                 "chat_template",
             )
         return tokenizer.chat_template
-
-    def _encode_text(self, text: str, add_special_tokens: bool) -> EncodedPrompt:
-        tokenizer = self._require_tokenizer()
-        if not text:
-            raise RequestError("the prompt is empty", "prompt")
-        # Encoding takes about a second a megabyte, so a huge text is judged by its beginning.
-        probe = _PROBE_CHARS_PER_TOKEN * (self.max_model_len + _PROBE_SLACK)
-        while probe < len(text):
-            if len(tokenizer.encode(text[:probe])) > self.max_model_len + _PROBE_SLACK:
-                raise self._too_long(f"more than {self.max_model_len}")
-            probe *= 2
-        token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return EncodedPrompt(text, self._token_ids(token_ids))
 
     def _token_ids(self, given: Any) -> list[int]:
         if hasattr(given, "tolist"):

@@ -16,14 +16,17 @@ def model_source(options: EngineOptions) -> ModelSource:
 def load_config_and_tokenizer(
     options: EngineOptions, source: ModelSource
 ) -> tuple[ModelConfig, Tokenizer | None]:
-    model = load_model_config(source, options.hf_overrides)
+    return load_model_config(source, options.hf_overrides), load_chosen_tokenizer(options, source)
+
+
+def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokenizer | None:
     if options.skip_tokenizer_init:
-        return model, None
+        return None
     if options.tokenizer or options.tokenizer_revision:
         name = options.tokenizer or options.model
         revision = options.tokenizer_revision or (options.revision if name == options.model else None)
         source = ModelSource(name, revision, options.download_dir)
-    return model, load_tokenizer(source)
+    return load_tokenizer(source)
 
 
 def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:

@@ -26,6 +26,10 @@ class _ModelRegistry:
         self.run_plugins()
         self._models[model_arch] = model_cls
 
+    def registrations(self) -> dict[str, str | type]:
+        """What a child process must register to agree with this one. No plugin is run: it may import torch."""
+        return dict(self._models)
+
     def get_supported_archs(self) -> list[str]:
         self.run_plugins()
         return sorted(self._models)

@@ -1,0 +1,57 @@
+"""`jumar serve`: whatever is cheap and can fail comes first, and the engine loads while the web stack does."""
+
+import argparse
+import signal
+import sys
+import time
+
+from jumar.cli.flags import add_engine_flags, add_flags, engine_keywords, keywords
+from jumar.config.options import EngineOptions
+from jumar.config.server import ServerOptions
+from jumar.engine.process import EngineProcess
+from jumar.engine.startup import load_chosen_tokenizer, model_source
+from jumar.loading.chat_template import ChatTemplate
+from jumar.loading.model_config import load_model_config
+from jumar.server.listener import listen
+
+_CLOSING_SECONDS = 2.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ServerOptions, "server")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    started = time.perf_counter()
+    # Until the server takes over. The first process of a container would otherwise ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    server = ServerOptions(**keywords(args, ServerOptions))
+    options = EngineOptions(**engine_keywords(args))
+    template = _chat_template(server)
+    with listen(server) as listener:
+        source = model_source(options)
+        model = load_model_config(source, options.hf_overrides)
+        process, grace = EngineProcess(options, model), 0.0
+        try:
+            tokenizer = load_chosen_tokenizer(options, source)
+            if tokenizer and template:
+                tokenizer.chat_template = ChatTemplate(template, tokenizer.special_tokens)
+
+            import asyncio
+
+            from jumar.engine.client import EngineClient
+            from jumar.server.lifecycle import serve
+
+            asyncio.run(serve(EngineClient(process, options, model, tokenizer), server, listener, started))
+            grace = _CLOSING_SECONDS
+        finally:
+            process.stop(grace)
+
+
+def _chat_template(server: ServerOptions) -> str | None:
+    if server.chat_template is None:
+        return None
+    from jumar.server.template_option import read_chat_template
+
+    return read_chat_template(server.chat_template)

@@ -1,0 +1,37 @@
+"""What an engine's client tells whoever keeps its metrics."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from jumar.engine.assembly import OutputAssembler
+from jumar.engine.channel import Step
+
+
+@dataclass(slots=True)
+class Progress:
+    """One choice's way through the engine. Times are by `time.monotonic`."""
+
+    answers: OutputAssembler
+    """Of the prompt that this is a choice for."""
+    arrived: float
+    queued: float
+    scheduled: float | None = None
+    first_output: float | None = None
+    last_output: float | None = None
+    tokens: int = 0
+
+    def advance(self, tokens: int, now: float) -> None:
+        if self.first_output is None:
+            self.first_output = now
+        self.last_output = now
+        self.tokens += tokens
+
+
+class Observer(Protocol):
+    def stepped(self, step: Step) -> None: ...
+
+    def advanced(self, progress: Progress, tokens: int, now: float) -> None:
+        """Called before `progress` takes in these tokens."""
+
+    def ended(self, progress: Progress, reason: str) -> None:
+        """`reason` is a finish reason, "abort" or "error"."""

@@ -1,0 +1,86 @@
+"""Every failure as a status and a body in OpenAI's shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from jumar.config.declarations import brief
+from jumar.engine.inputs import PromptTooLongError
+from jumar.errors import EngineError, RequestError
+from jumar.server.encoding import Json, JsonResponse
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+class ApiError(HTTPException):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message if not param or param in message else f"{param}: {message}", headers)
+        self.param = param
+        self.code = code
+
+    def body(self) -> Json:
+        status = self.status_code
+        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        detail = ErrorDetail.model_construct(message=self.detail, type=kind, param=self.param, code=self.code)
+        return {"error": dict(detail)}
+
+    def response(self) -> Response:
+        return JsonResponse(self.body(), self.status_code, self.headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case RequestValidationError():
+            return _invalid_body(error.errors())
+        case RequestError():
+            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+            return ApiError(400, str(error), error.field, code)
+        case EngineError():
+            return ApiError(503, str(error))
+    return ApiError(500, "The server failed on this request; its log says why.")
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(_: Request, error: Exception) -> Response:
+        return as_api_error(error).response()
+
+    for kind in (HTTPException, RequestValidationError, RequestError, EngineError, Exception):
+        app.add_exception_handler(kind, respond)
+
+
+def _invalid_body(problems: Sequence[Any]) -> ApiError:
+    problem = problems[0]
+    _, *place = problem["loc"]
+    if not place:
+        return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)[1:]
+    if problem["type"] == "missing":
+        return ApiError(400, f"{path} is required", place[0])
+    return ApiError(400, f"{path}: {problem['msg']}, got {brief(problem['input'])}", place[0])

@@ -1,0 +1,125 @@
+"""The bodies of requests, with OpenAI's fields and vLLM's. Null always stands for the default.
+
+A field under `SkipValidation` is checked by the code that reads it, which stops at the first fault and names
+it. pydantic would collect one error for each item of a huge list, times each member of a union.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
+from typing_extensions import NotRequired, TypedDict
+
+from jumar.server.unsupported import refuse_unsupported
+
+Count = Annotated[int, Field(ge=0)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class SamplingFields(Body):
+    """Those that go to `SamplingParams` as they are."""
+
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: SkipValidation[dict[str, float] | None] = None
+    seed: int | None = None
+    stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: SkipValidation[list[int] | None] = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+
+    def sampling_keywords(self) -> dict[str, Any]:
+        given = (SamplingFields.model_fields.keys() - Body.model_fields.keys()) & self.model_fields_set
+        return {name: getattr(self, name) for name in given}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(SamplingFields):
+    max_tokens: Count | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    prompt_logprobs: Count | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_supported(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            refuse_unsupported(given)
+        return given
+
+
+class CompletionBody(GenerationBody):
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    logprobs: Count | None = None
+    add_special_tokens: bool = True
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class Message(TypedDict):
+    role: str
+    content: NotRequired[str | list[TextPart] | None]
+    name: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+
+
+class TemplateFields(Body):
+    """Those that shape a conversation's prompt."""
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: SkipValidation[list[dict[str, Any]] | None] = None
+    documents: SkipValidation[list[dict[str, str]] | None] = None
+    reasoning_effort: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class ChatBody(GenerationBody, TemplateFields):
+    messages: SkipValidation[list[Message]]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    add_special_tokens: bool = False
+
+
+class TokenizeBody(TemplateFields):
+    prompt: str | None = None
+    messages: SkipValidation[list[Message] | None] = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Annotated[list[Count], Field(fail_fast=True)]

@@ -1,0 +1,139 @@
+"""The model as the routes see it: its names, its engine, and the checks between a body and a request."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from jumar.config.declarations import brief
+from jumar.config.sampling import SamplingParams
+from jumar.config.server import ServerOptions
+from jumar.engine.client import EngineClient
+from jumar.engine.inputs import CheckedRequest, EncodedPrompt, PromptTooLongError
+from jumar.errors import RequestError
+from jumar.server.errors import ApiError
+from jumar.server.metrics import Metrics
+from jumar.server.schemas import Body, GenerationBody, TemplateFields
+
+MAX_TOKEN_SETTINGS = 2**18
+"""Entries of logit_bias and stop_token_ids in one request. Each prompt counts, since each gets a copy."""
+
+
+class ServedModel:
+    def __init__(self, engine: EngineClient, options: ServerOptions) -> None:
+        self.engine = engine
+        self.inputs = engine.inputs
+        self.options = options
+        self.names = list(dict.fromkeys(options.served_model_name or [engine.options.model]))
+        self.created = int(time.time())
+        self.metrics = engine.observer = Metrics(engine, self.names[0])
+        self.inputs.default_params()  # a broken generation_config.json stops the start, not each request
+
+    def check_name(self, body: Body) -> None:
+        if body.model and body.model not in self.names:
+            message = (
+                f"The model {brief(body.model)} does not exist; this server has {', '.join(self.names)}."
+            )
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def check_generation(self, body: GenerationBody, prompts: int) -> None:
+        """Whatever can be refused before any text is tokenized."""
+        self.check_name(body)
+        options = self.options
+        if body.n > options.max_n:
+            raise RequestError(f"n must be at most {options.max_n} (--max-n), got {brief(body.n)}", "n")
+        if prompts * body.n > options.max_num_queued_reqs:
+            raise RequestError(
+                f"the request has {prompts} prompts with n = {body.n}, but the queue holds only "
+                f"{options.max_num_queued_reqs} answers (--max-num-queued-reqs); split it",
+                "prompt" if prompts > 1 else "n",
+            )
+        for field in ("logit_bias", "stop_token_ids"):
+            entries = getattr(body, field)
+            if isinstance(entries, dict | list) and prompts * len(entries) > MAX_TOKEN_SETTINGS:
+                raise RequestError(
+                    f"{field} may have {MAX_TOKEN_SETTINGS} entries, counted once for each prompt", field
+                )
+        if body.stream_options and not body.stream:
+            raise RequestError("stream_options needs stream to be true", "stream_options")
+        if body.stream and body.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        self.check_room(prompts * body.n)
+
+    def check_room(self, choices: int) -> None:
+        self.engine.check_alive()
+        limit = self.options.max_num_queued_reqs
+        if self.engine.unfinished + choices > limit:
+            message = f"The queue is full: it holds {limit} answers (--max-num-queued-reqs). Try again soon."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+    def render_chat(self, messages: Any, fields: TemplateFields) -> str:
+        if fields.chat_template is not None and not self.options.trust_request_chat_template:
+            # The sandbox keeps a template from the system, but not from looping for ever.
+            raise RequestError(
+                "a request may bring a chat_template only under --trust-request-chat-template",
+                "chat_template",
+            )
+        named = {"documents": fields.documents, "reasoning_effort": fields.reasoning_effort}
+        return self.inputs.render_chat(
+            messages,
+            chat_template=fields.chat_template,
+            chat_template_kwargs={
+                **(self.options.default_chat_template_kwargs or {}),
+                **{name: value for name, value in named.items() if value is not None},
+                **(fields.chat_template_kwargs or {}),
+            },
+            add_generation_prompt=fields.add_generation_prompt,
+            continue_final_message=fields.continue_final_message,
+            tools=fields.tools or None,
+        )
+
+    def make_requests(
+        self,
+        body: GenerationBody,
+        prompts: Sequence[EncodedPrompt],
+        max_tokens: int | None,
+        default_max_tokens: int | None,
+        **scoring: int | None,
+    ) -> list[CheckedRequest]:
+        """A `max_tokens` that the client gave must fit in the context. A default is cut to fit."""
+        keywords = {**self.engine.model.sampling_defaults, **body.sampling_keywords(), **scoring}
+        if max_tokens is not None:
+            keywords["max_tokens"] = max_tokens
+            self._check_fit(max(len(prompt.token_ids) for prompt in prompts), max_tokens)
+        elif default_max_tokens is None:
+            keywords["max_tokens"] = None
+        else:
+            keywords["max_tokens"] = max(default_max_tokens, body.min_tokens)
+        params = SamplingParams(**keywords)
+        if body.cache_salt:
+            prompts = [prompt.salted(body.cache_salt) for prompt in prompts]
+        return [self.inputs.check(prompt, params) for prompt in prompts]
+
+    def _check_fit(self, prompt_tokens: int, max_tokens: int) -> None:
+        context = self.inputs.max_model_len
+        if prompt_tokens + max_tokens > context:
+            raise PromptTooLongError(
+                f"max_tokens is {brief(max_tokens)}, but the model's maximum context length is {context} tokens "
+                f"and the prompt takes {prompt_tokens}; ask for fewer, or shorten the prompt",
+                "max_tokens",
+            )
+
+
+@contextmanager
+def fields_named(names: Mapping[str, str]) -> Iterator[None]:
+    """Blames a field under the name that the client used, where the engine knows it by another."""
+    try:
+        yield
+    except RequestError as error:
+        error.field = names.get(error.field or "", error.field)
+        raise
+
+
+async def _served_model(request: Request) -> ServedModel:
+    return request.app.state.served
+
+
+Served = Annotated[ServedModel, Depends(_served_model)]

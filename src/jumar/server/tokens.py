@@ -1,0 +1,50 @@
+"""POST /tokenize and /detokenize. They are plain functions, which FastAPI runs in threads."""
+
+from fastapi import APIRouter, Response
+
+from jumar.config.declarations import brief
+from jumar.errors import RequestError
+from jumar.server.bodies import StrictRoute
+from jumar.server.encoding import JsonResponse
+from jumar.server.schemas import DetokenizeBody, TokenizeBody
+from jumar.server.served import Served, fields_named
+
+# Counting a text that exceeds the context is what /tokenize is for, but a megabyte takes about a second.
+MAX_CHARACTERS = 2**21
+
+router = APIRouter(route_class=StrictRoute)
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeBody, served: Served) -> Response:
+    """The tokens of a prompt or a conversation, as the generating routes would make them."""
+    served.check_name(body)
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("give either prompt or messages", "prompt")
+    is_chat = body.prompt is None
+    with fields_named({"prompt": "messages"} if is_chat else {}):
+        tokenizer = served.inputs.require_tokenizer()
+        text = served.render_chat(body.messages, body) if body.prompt is None else body.prompt
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(f"the text has more than {MAX_CHARACTERS} characters; split it", "prompt")
+        special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+        tokens = tokenizer.encode(text, add_special_tokens=special)
+    names = [tokenizer.backend.id_to_token(token) for token in tokens] if body.return_token_strs else None
+    context = served.inputs.max_model_len
+    return JsonResponse(
+        {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
+    )
+
+
+@router.post("/detokenize")
+def detokenize(body: DetokenizeBody, served: Served) -> Response:
+    """The text of token ids, special tokens included."""
+    served.check_name(body)
+    with fields_named({"prompt": "tokens"}):
+        tokenizer = served.inputs.require_tokenizer()
+    if len(body.tokens) > MAX_CHARACTERS:
+        raise RequestError(f"tokens has more than {MAX_CHARACTERS} items; split it", "tokens")
+    size = max(served.engine.model.vocab_size, tokenizer.vocab_size)
+    if (largest := max(body.tokens, default=0)) >= size:
+        raise RequestError(f"tokens holds {brief(largest)}, but the vocabulary is 0 to {size - 1}", "tokens")
+    return JsonResponse({"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)})
