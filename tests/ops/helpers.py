@@ -9,7 +9,7 @@ import itertools
 import torch
 
 from jumar.ops.batch import Batch, HostLengths
-from jumar.ops.types import Norm
+from jumar.ops.types import DynamicInt8, Norm, StaticInt8, WeightInt8
 
 ROUNDING = 2.0**-24
 NAN = float("nan")
@@ -43,6 +43,21 @@ def matrix_of(ops, weight):
     matrix = ops.new_matrix(*weight.shape, weight.dtype)
     ops.write_matrix(matrix, 0, weight.cpu())
     return matrix
+
+
+def random_levels(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def random_scaling(scheme, columns, depth):
+    """For `random_levels` as weights and normal inputs, some of which a static scheme clamps."""
+    scale = (torch.rand(columns) + 0.5) / (74 * depth**0.5)
+    if scheme == "static":
+        step, offset = (torch.rand([]) + 1) / 80, torch.randint(-20, 20, []).float()
+        return StaticInt8(scale * step, torch.randint(-999, 999, (columns,)).int(), step, offset)
+    if scheme == "weights":
+        return WeightInt8(scale[:, None] * (torch.rand(columns, 3) + 0.5), 5 * torch.randn(columns, 3))
+    return DynamicInt8(scale, {"dynamic": 127.0, "dynamic to 127.5": 127.5}[scheme])
 
 
 def random_norm(width, bias=False, eps=1e-5):

@@ -1,0 +1,128 @@
+import pytest
+import torch
+
+from jumar.ops.types import ExpertWeights, Routing, join_scalings
+from tests.ops.helpers import (
+    NAN,
+    ROUNDING,
+    assert_same,
+    assert_within,
+    ints,
+    random_levels,
+    random_scaling,
+    strided,
+)
+
+EXPERTS, WIDTH, INNER = 6, 51, 39
+SCHEMES = [torch.float32, torch.bfloat16, torch.float16, "static", "dynamic", "weights"]
+
+
+def random_stack(scheme, columns, depth, biased):
+    """For each expert: its weight, scaling and bias."""
+
+    def one():
+        bias = torch.randn(columns) if biased else None
+        if isinstance(scheme, str):
+            return random_levels(columns, depth), random_scaling(scheme, columns, depth), bias
+        return (torch.randn(columns, depth) * depth**-0.5).to(scheme), None, bias
+
+    return [one() for _ in range(EXPERTS)]
+
+
+def random_experts(scheme, biased=True):
+    return random_stack(scheme, 2 * INNER, WIDTH, biased), random_stack(scheme, WIDTH, INNER, biased)
+
+
+def stacks_of(ops, experts, held=range(EXPERTS)):
+    def pack(stack):
+        weights, scalings, biases = zip(*stack[held.start : held.stop], strict=True)
+        matrices = ops.new_matrix(*weights[0].shape, weights[0].dtype, experts=len(held))
+        for index, weight in enumerate(weights):
+            ops.write_matrix(matrices.expert(index), 0, weight.cpu())
+        scaling = scalings[0] and join_scalings(scalings, torch.stack)
+        return matrices._replace(scaling=scaling), None if biases[0] is None else torch.stack(biases)
+
+    return ExpertWeights(*pack(experts[0]), *pack(experts[1]), first=held.start)
+
+
+def random_routing(rows, chosen=3, among=range(EXPERTS)):
+    order = torch.rand(rows, len(among)).argsort(-1)[:, :chosen]
+    return Routing(torch.rand(rows, chosen) + 0.1, ints(list(among))[order])
+
+
+def expert_by_expert(ops, x, routing, stacks):
+    """The weighted sum of dense products, which have tests of their own, and the sum of its terms' magnitudes."""
+    terms = []
+    for index in range(len(stacks.down.data)):
+        biases = [None if bias is None else bias[index] for bias in (stacks.gate_up_bias, stacks.down_bias)]
+        inner = ops.silu_mul(ops.linear(x, stacks.gate_up.expert(index), biases[0]))
+        weight = (routing.weights * (routing.experts == stacks.first + index)).sum(-1, keepdim=True)
+        terms.append(ops.linear(inner, stacks.down.expert(index), biases[1]).double() * weight)
+    return torch.stack(terms).sum(0), torch.stack(terms).abs().sum(0)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize(("experts", "chosen"), [(1, 1), (5, 5), (8, 2), (33, 1), (128, 8)])
+def test_route(ops, reference, experts, chosen, renormalize):
+    logits = strided(3 * torch.randn(70, experts) + 100 * torch.randn(70, 1))
+    actual, expected = (each.route(logits, chosen, renormalize) for each in (ops, reference))
+    assert torch.equal(actual.experts, expected.experts)
+    # A rounding of the exponent, which is at most 30, and one for each term of the sum; on both sides.
+    assert_within(actual.weights, expected.weights, 2 * (30 + experts) * ROUNDING * expected.weights)
+
+
+def test_route_chooses_different_and_real_experts_whatever_the_logits(ops):
+    logits = torch.tensor([NAN, torch.inf, -torch.inf, 0, 1])[torch.randint(5, (300, 7))]
+    logits[:3] = torch.tensor([[NAN], [-torch.inf], [0]])
+    for chosen in ops.route(logits, 3, True).experts.tolist():
+        assert len(set(chosen) & set(range(7))) == 3
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_experts(ops, reference, scheme, biased):
+    experts = random_experts(scheme, biased)
+    for each in (ops, reference):
+        for held in (range(EXPERTS), range(2, 4), range(5, 6)):
+            stacks = stacks_of(each, experts, held)
+            # The last routing leaves the first, a middle and the last expert without a row.
+            for routing in (*map(random_routing, (0, 1, 7, 230)), random_routing(40, 2, [1, 3, 4])):
+                x = strided(torch.randn(len(routing.experts), WIDTH))
+                expected, magnitude = expert_by_expert(each, x, routing, stacks)
+                assert_within(each.experts(x, routing, stacks), expected, 4 * ROUNDING * magnitude)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_an_expert_that_a_row_did_not_choose_cannot_reach_it(ops, reference, scheme):
+    experts, x, routing = random_experts(scheme), torch.randn(20, WIDTH), random_routing(20, 2, [0, 1, 3, 5])
+    routing.experts[0, 0] = 2
+    expected = [each.experts(x, routing, stacks_of(each, experts)) for each in (ops, reference)]
+    for weight, scaling, bias in (stack[index] for stack in experts for index in (2, 4)):
+        (scaling.scale if scaling else weight).fill_(NAN)
+        bias.fill_(NAN)
+    for each, clean in zip((ops, reference), expected, strict=True):
+        actual = each.experts(x, routing, stacks_of(each, experts))
+        assert actual[0].isnan().all()
+        assert_same(actual[1:], clean[1:])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_rows_depend_neither_on_their_batch_nor_on_padding(ops, twin, scheme):
+    def mixture(each, rows, stacks):
+        return each.experts(rows, each.route(rows[:, :EXPERTS], 3, True), stacks)
+
+    experts, x = random_experts(scheme), torch.randn(150, WIDTH)
+    stacks, twins_stacks = (stacks_of(each, experts, range(1, 5)) for each in (ops, twin))
+    alone = torch.cat([mixture(twin, row, twins_stacks) for row in x.split(1)])
+    for rows in (1, 2, 5, 13, 150):
+        padded = torch.cat([x[:rows], torch.full((9, WIDTH), NAN)])
+        assert_same(mixture(ops, padded, stacks)[:rows], alone[:rows])
+        with ops.live_rows(ints([rows]), len(padded)):
+            assert_same(mixture(ops, padded, stacks)[:rows], alone[:rows])
+
+
+@pytest.mark.parametrize("width", [1, 16, 37])
+def test_scale(ops, reference, width):
+    x = strided(torch.randn(5, width))
+    for factor in (0.22, 12.0, 1 / 6, 0.0):
+        assert_same(ops.scale(x, factor), reference.scale(x, factor))
