@@ -1,49 +1,45 @@
-"""llama.cpp as a child of `jumar.cli.bench.Runner`, driven through its C API with multi-sequence batches.
+"""llama.cpp, through its C API with multi-sequence batches. Runs in the peers' environment."""
 
-Runs in the peers' environment: python llama_cpp_child.py MODEL_GGUF THREADS fa|nofa
-"""
-
-import json
 import logging
-import re
-import sys
-import time
-from pathlib import Path
 
 import llama_cpp as llama
 import numpy as np
+from protocol import serve
 
 BATCH_TOKENS = 2048
 
 
-class Engine:
-    def __init__(self, path, threads, flash_attention):
+class LlamaCpp:
+    def __init__(self, model, threads, flash_attention, amx=True):
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama.llama_backend_init()
-        self.model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
+        params = llama.llama_model_default_params()
+        # Its AMX kernels run only on weights in a buffer of their own.
+        params.use_extra_bufts = amx
+        self.model = llama.llama_model_load_from_file(model.encode(), params)
         if not self.model:
-            raise RuntimeError(f"llama.cpp cannot load {path}")
+            raise RuntimeError(f"llama.cpp cannot load {model}")
         self.vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
         self.batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
         self.threads = threads
         self.flash_attention = flash_attention
 
-    def generate(self, prompts, output_tokens):
-        """The greedy answers, and the seconds that they took. Setting up the context is not counted."""
+    def generate(self, prompts, output_tokens, clock):
         context = self.new_context(len(prompts), len(prompts[0]) + output_tokens)
-        started = time.perf_counter()
+        clock.start()
         rows = [
             (sequence, position, token, position == len(prompt) - 1)
             for sequence, prompt in enumerate(prompts)
             for position, token in enumerate(prompt)
         ]
         steps = [self.decode(context, rows)]
+        clock.tick()
         for position in range(len(prompts[0]), len(prompts[0]) + output_tokens - 1):
             rows = [(sequence, position, token, True) for sequence, token in enumerate(steps[-1])]
             steps.append(self.decode(context, rows))
-        seconds = time.perf_counter() - started
+            clock.tick()
         llama.llama_free(context)
-        return [list(answer) for answer in zip(*steps, strict=True)], seconds
+        return [list(answer) for answer in zip(*steps, strict=True)]
 
     def new_context(self, sequences, length):
         """No larger than the workload needs, which is llama.cpp's best case for speed and memory."""
@@ -80,19 +76,5 @@ class Engine:
         return [int(np.ctypeslib.as_array(row, (self.vocab_size,)).argmax()) for row in logits]
 
 
-def peak_bytes():
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def main(path, threads, attention):
-    engine = Engine(path, int(threads), flash_attention=attention == "fa")
-    rng = np.random.default_rng(0)
-    for line in sys.stdin:
-        workload = json.loads(line)
-        prompts = rng.integers(engine.vocab_size, size=(workload["requests"], workload["prompt_tokens"]))
-        _, seconds = engine.generate(prompts.tolist(), workload["output_tokens"])
-        print(json.dumps({"seconds": seconds, "peak_bytes": peak_bytes()}), flush=True)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(LlamaCpp)

@@ -1,0 +1,110 @@
+"""How each engine is started, and with which of its settings."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from comparison.shapes import BENCHMARKS, Shape
+from comparison.workspace import Workspace
+from jumar.cli.bench import Runner
+
+JUMAR = "Jumar"
+CAPPED = " without AMX"
+
+
+@dataclass(frozen=True)
+class Launch:
+    python: Path | str
+    driver: str
+    settings: Mapping[str, Any]
+    environment: Mapping[str, str] | None = None
+
+    def start(self) -> Runner:
+        script = BENCHMARKS / "drivers" / self.driver
+        return Runner([self.python, script, json.dumps(self.settings, default=str)], self.environment)
+
+    def read_model_files(self) -> None:
+        """Bring them into the page cache, so that start-up does not time the disk."""
+        model = self.settings["model"]
+        for path in [model] if model.is_file() else [*model.glob("*.safetensors"), *model.glob("*.bin")]:
+            with path.open("rb") as file:
+                while file.read(2**22):
+                    pass
+
+
+@dataclass(frozen=True)
+class Engine:
+    workspace: Workspace
+    threads: int
+    capped: bool = False
+    """Kept from AMX, which Jumar has no kernels for."""
+
+    product: ClassVar[str]
+    variants: ClassVar[tuple[str, ...]] = ("default",)
+
+    @property
+    def name(self) -> str:
+        return self.product + CAPPED * self.capped
+
+    def best_variant(self, workload: str) -> str:
+        """The winner of `--trial` on a Zen 3 processor."""
+        return self.variants[0]
+
+    def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
+        """Installs the engine and makes its model file first, if need be."""
+        raise NotImplementedError
+
+
+class Jumar(Engine):
+    product = JUMAR
+
+    def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
+        options = {"model": self.workspace.checkpoint(shape), "quantization": "int8" if bits == 8 else None}
+        environment = {"JUMAR_NUM_THREADS": str(self.threads), "JUMAR_LOGGING_LEVEL": "WARNING"}
+        return Launch(sys.executable, "jumar_driver.py", options, environment)
+
+
+class LlamaCpp(Engine):
+    product = "llama.cpp"
+    variants = ("flash attention", "plain attention")
+
+    def best_variant(self, workload: str) -> str:
+        return "plain attention" if workload == "decode" else "flash attention"
+
+    def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
+        settings = {
+            "model": self.workspace.gguf(shape, "q8_0" if bits == 8 else "f16"),
+            "threads": self.threads,
+            "flash_attention": variant == "flash attention",
+            "amx": not self.capped,
+        }
+        return Launch(self.workspace.llama_cpp_python, "llama_cpp_driver.py", settings)
+
+
+class OpenVino(Engine):
+    product = "OpenVINO"
+    variants = ("continuous batching", "stateful")
+
+    def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
+        convert = self.workspace.openvino_int8 if bits == 8 else self.workspace.openvino_fp16
+        settings = {
+            "model": convert(shape),
+            "threads": self.threads,
+            "continuous_batching": variant == "continuous batching",
+        }
+        environment = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"} if self.capped else None
+        return Launch(self.workspace.openvino_python, "openvino_driver.py", settings, environment)
+
+
+ENGINES = {engine.product.lower(): engine for engine in (Jumar, LlamaCpp, OpenVino)}
+
+
+def make_engines(names: list[str], workspace: Workspace, threads: int) -> list[Engine]:
+    """On a processor with AMX, each peer comes twice."""
+    engines = [ENGINES[name](workspace, threads) for name in names]
+    if "amx_tile" in Path("/proc/cpuinfo").read_text():
+        engines += [ENGINES[name](workspace, threads, capped=True) for name in names if name != "jumar"]
+    return engines

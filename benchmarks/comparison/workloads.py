@@ -1,0 +1,30 @@
+"""What is timed. Prompts are random token ids, and answers are greedy and run to full length."""
+
+from collections.abc import Mapping
+
+from comparison.shapes import QWEN3, Shape
+from jumar.cli import bench
+
+WORKLOADS = bench.WORKLOADS | {"long": bench.Workload(1, 4096, 33)}
+START_UP = "start-up"
+
+
+def applies(workload: str, shape: Shape) -> bool:
+    return workload != "long" or shape is QWEN3
+
+
+def figures(workload: str) -> tuple[str, ...]:
+    """The rows of the table that one run of the workload fills."""
+    return ("long prefill", "long decode") if workload == "long" else (workload,)
+
+
+def rates(workload: str, reply: Mapping[str, float]) -> dict[str, float]:
+    """Tokens a second, for each of the workload's figures."""
+    job = WORKLOADS[workload]
+    if workload != "long":
+        return {workload: job.counted_tokens / reply["seconds"]}
+    first, last = reply["first_token_seconds"], reply["seconds"]
+    return {
+        "long prefill": job.prompt_tokens / first,
+        "long decode": (job.output_tokens - 1) / (last - first),
+    }

@@ -1,0 +1,95 @@
+"""Convert a bfloat16 checkpoint for llama.cpp: python to_gguf.py FOLDER f16|q8_0 OUT_FILE
+
+Runs in the peers' environment. The file has no tokenizer, as prompts and answers are token ids.
+"""
+
+import json
+import struct
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+ARCHITECTURES = {
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+}
+# llama.cpp rotates neighbouring values in these, where transformers pairs the two halves of a head.
+ROTATES_NEIGHBOURS = {"llama", "granitemoe"}
+
+
+def head_size(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def read_safetensors(path):
+    """Each tensor's name, and its values in float32."""
+    data = np.memmap(path, np.uint8, "r")
+    (header_bytes,) = struct.unpack("<Q", data[:8])
+    header, body = json.loads(bytes(data[8 : 8 + header_bytes])), data[8 + header_bytes :]
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        if entry["dtype"] != "BF16":
+            sys.exit(f"{name} is {entry['dtype']}, not BF16")
+        bits = np.asarray(body[slice(*entry["data_offsets"])]).view(np.uint16).reshape(entry["shape"])
+        yield name, (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def gguf_tensors(folder, config):
+    """The checkpoint under llama.cpp's names and in its layout."""
+    names = gguf.get_tensor_name_map(ARCHITECTURES[config["model_type"]], config["num_hidden_layers"])
+    for name, values in read_safetensors(folder / "model.safetensors"):
+        if name.endswith("input_linear.weight"):
+            layer = name.split(".")[2]
+            for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                yield f"blk.{layer}.ffn_{part}_exps.weight", np.ascontiguousarray(half)
+            continue
+        if name.endswith(("q_proj.weight", "k_proj.weight")) and config["model_type"] in ROTATES_NEIGHBOURS:
+            halves = values.reshape(-1, 2, head_size(config) // 2, values.shape[1])
+            values = halves.transpose(0, 2, 1, 3).reshape(values.shape)
+        yield names.get_name(name, try_suffixes=(".weight",)), values
+
+
+def describe(writer, config):
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_size(config))
+    writer.add_value_length(head_size(config))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+
+
+def main(folder, storage, target):
+    config = json.loads((folder / "config.json").read_text())
+    matrix_type = gguf.GGMLQuantizationType[storage.upper()]
+    writer = gguf.GGUFWriter(target, config["model_type"])
+    describe(writer, config)
+    for name, values in gguf_tensors(folder, config):
+        # llama.cpp's own tools also leave norms and routers in float32.
+        if values.ndim == 1 or "ffn_gate_inp" in name:
+            writer.add_tensor(name, values)
+        else:
+            writer.add_tensor(name, gguf.quantize(values, matrix_type), raw_dtype=matrix_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))

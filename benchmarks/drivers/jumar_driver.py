@@ -1,0 +1,26 @@
+"""Jumar, through the engine that `LLM` uses."""
+
+from protocol import serve
+
+from jumar.config.options import EngineOptions
+from jumar.config.sampling import SamplingParams
+from jumar.engine.offline import OfflineEngine
+
+
+class Jumar:
+    def __init__(self, **options):
+        self.engine = OfflineEngine(EngineOptions(skip_tokenizer_init=True, **options))
+        self.vocab_size = self.engine.model.vocab_size
+
+    def generate(self, prompts, output_tokens, clock):
+        params = SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True)
+        inputs = self.engine.inputs
+        self.engine.reset_prefix_cache()
+        clock.start()
+        requests = [inputs.check(inputs.encode(prompt), params) for prompt in prompts]
+        results = self.engine.run(requests, on_delta=lambda _: clock.tick())
+        return [list(result.outputs[0].token_ids) for result in results]
+
+
+if __name__ == "__main__":
+    serve(Jumar)
