@@ -14,7 +14,7 @@ from typing import Any
 from jumar.config.graphs import CaptureFailure
 from jumar.errors import ConfigError, EngineError, JumarError
 from jumar.models.registry import ModelRegistry
-from jumar.ops.group import Rendezvous
+from jumar.ops.group import Deserted, Rendezvous
 from jumar.processes import Child
 from jumar.worker.worker import Worker, WorkerSpec
 
@@ -100,12 +100,17 @@ class ChildWorkers(WorkerGroup):
 
     def __init__(self, spec: WorkerSpec, ranks: int) -> None:
         self._meeting_place = tempfile.TemporaryDirectory(prefix="jumar-")
-        path, patience = os.path.join(self._meeting_place.name, "ranks"), step_deadline()
-        self.children = [
-            Child(partial(_serve, spec, Rendezvous(r, ranks, path, patience))) for r in range(ranks)
-        ]
+        self.children: list[Child] = []
         self._number = 0
         self._method = ""
+        path = os.path.join(self._meeting_place.name, "ranks")
+        try:
+            for rank in range(ranks):
+                rendezvous = Rendezvous(rank, ranks, path, step_deadline())
+                self.children.append(Child(partial(_serve, spec, rendezvous)))
+        except BaseException:
+            self.close(grace=0)
+            raise
 
     def send(self, method: str, *args: Any) -> None:
         if not self.children:
@@ -124,6 +129,7 @@ class ChildWorkers(WorkerGroup):
         deadline = None if timeout is None else time.monotonic() + timeout + _TIME_TO_BLAME * together
         awaited = {child.connection: rank for rank, child in enumerate(self.children)}
         replies: list[Any] = [None] * len(awaited)
+        deserted = None
         while awaited:
             ready = wait(list(awaited), None if deadline is None else max(0, deadline - time.monotonic()))
             if not ready:
@@ -134,6 +140,10 @@ class ChildWorkers(WorkerGroup):
                 number, reply = self._read(rank)
                 if number != self._number:
                     continue
+                if isinstance(reply, Deserted):
+                    del awaited[connection]  # the rank at fault is among the rest
+                    deserted = reply
+                    continue
                 if together and isinstance(reply, Exception | CaptureFailure):
                     self._stop_for(rank)
                     if isinstance(reply, CaptureFailure):
@@ -142,6 +152,9 @@ class ChildWorkers(WorkerGroup):
                     raise reply
                 replies[rank] = reply
                 del awaited[connection]
+        if deserted:
+            self.close(grace=0)
+            raise deserted
         self._meeting_place.cleanup()  # they have met
         return replies
 

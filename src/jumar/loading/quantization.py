@@ -72,9 +72,9 @@ def _from_description(model: str, description: dict[str, Any]) -> Quantization:
             raise _unsupported(model, f"{key}={description[key]!r}")
     layers = {}
     for name, tag in description.items():
-        if "." in name and isinstance(tag, str):
-            if tag not in _ASCEND_TAGS:
-                raise _unsupported(model, f"{tag} (in {name})")
+        if "." in name:  # a tensor's; the other keys are settings
+            if not isinstance(tag, str) or tag not in _ASCEND_TAGS:
+                raise _unsupported(model, f"{tag!r} (in {name})")
             if name.endswith(".weight"):
                 layers[name.removesuffix(".weight")] = _ASCEND_TAGS[tag]
     return Quantization("ascend", layers)

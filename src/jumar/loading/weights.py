@@ -150,7 +150,12 @@ class Checkpoint(Weights):
         self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
     ) -> Iterator[Tensor]:
         stored, dtype = self._take(name, shape)
-        if not (dtype == torch.int8 if int8 else dtype.is_floating_point):
+        if int8 and dtype != torch.int8:
+            raise ModelError(
+                f"Tensor {name!r} is stored as {stored.dtype}, but is described as int8. Check that the "
+                "description of the quantization and the weights belong together."
+            )
+        if not (int8 or dtype.is_floating_point):
             raise ModelError(
                 f"Tensor {name!r} is stored as {stored.dtype}, but nothing in the model's files says how that was "
                 "quantized. Use a bf16, fp16 or fp32 checkpoint, or copy the description of its quantization too."

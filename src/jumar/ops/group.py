@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jumar.errors import ConfigError
+from jumar.errors import ConfigError, EngineError
 
 
 class Share(NamedTuple):
@@ -19,6 +19,10 @@ class Share(NamedTuple):
 
 class Indivisible(ConfigError):
     """The ranks cannot take equal shares of something."""
+
+
+class Deserted(EngineError):
+    """A collective failed for want of another rank, and this one cannot tell which."""
 
 
 class Rendezvous(NamedTuple):

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from jumar.backends.cpu.arguments import as_rows
 from jumar.backends.cpu.launcher import Launcher
-from jumar.errors import EngineError
-from jumar.ops.group import DistributedGroup, Group, Rendezvous
+from jumar.ops.group import Deserted, DistributedGroup, Group, Rendezvous
 
 # csrc/kernels/collectives.cpp has the layout.
 _MAILBOX_BYTES = 128
@@ -71,7 +70,7 @@ class GlooGroup(DistributedGroup):
                 try:
                     target[:rows] = collective(source[:rows])
                 except RuntimeError as error:
-                    raise EngineError(f"Another rank died or hangs: {error}") from None
+                    raise Deserted(f"Another rank died or hangs: {error}") from None
 
         out, live = self._launcher.empty((*x.shape[:-1], width)), self._launcher.live_count(len(x))
         self._launcher.call(run, x, out)
