@@ -91,3 +91,26 @@ def test_a_hazard_in_a_layer_of_its_own_kind_is_found(capsys, tiny_model):
     assert (
         f"{__file__}:{Counting.forward.__code__.co_firstlineno + 1}: bincount in model.layers.17.mlp" in text
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "weight_bytes"),
+    [
+        ([], 2 * 30_532_122_624),
+        # Half of each matrix: a byte a weight, but two for the embedding and the head.
+        (
+            ["--load-format", "dummy", "--quantization", "ascend", "-tp", 2],
+            30_532_122_624 / 2 + 151_936 * 2048,
+        ),
+    ],
+    ids=["float", "w8a8 on 2"],
+)
+def test_a_large_mixture_is_rehearsed_without_its_memory(capsys, forked_ranks, flags, weight_bytes):
+    found = verdict(capsys, "benchmarks/shapes/qwen3-30b-a3b", *flags)
+    assert all("does not fit" in problem for problem in found["problems"])
+    assert found["weight_bytes"] == pytest.approx(weight_bytes, rel=0.01)
+    assert (found["graphs"]["mode"], found["graphs"]["verified"], found["graphs"]["hazards"]) == (
+        "FULL",
+        True,
+        [],
+    )
