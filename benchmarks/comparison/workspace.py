@@ -1,5 +1,6 @@
 """The peers' environment and every engine's model files. Each is made once, when it is first needed."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -97,13 +98,15 @@ class Workspace:
 
     def _make(self, target: Path, command_for: Callable[[Path], list]) -> Path:
         """A failure is remembered in TARGET.failed, as it may take minutes to meet again."""
-        draft, failure = (target.with_name(target.name + suffix) for suffix in (".draft", ".failed"))
-        if not (target.exists() or failure.exists()):
-            say(f"writing {target}")
-            if reason := self._convert(command_for(draft)):
-                failure.write_text(reason)
-            else:
-                draft.rename(target)
+        draft, failure, lock = (Path(f"{target}.{suffix}") for suffix in ("draft", "failed", "lock"))
+        with lock.open("w") as held:
+            fcntl.flock(held, fcntl.LOCK_EX)  # another run may be writing the same draft
+            if not (target.exists() or failure.exists()):
+                say(f"writing {target}")
+                if reason := self._convert(command_for(draft)):
+                    failure.write_text(reason)
+                else:
+                    draft.rename(target)
         if not target.exists():
             say(f"to try that conversion again, delete {failure}")
             raise Unavailable(failure.read_text())
