@@ -11,28 +11,15 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from jumar.config.deadlines import step_deadline
 from jumar.config.graphs import CaptureFailure
-from jumar.errors import ConfigError, EngineError, JumarError
+from jumar.errors import EngineError, JumarError
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import Deserted, Rendezvous
 from jumar.processes import Child
 from jumar.worker.worker import Worker, WorkerSpec
 
 _TIME_TO_BLAME = 3.0
-
-
-def seconds_from_environment(name: str, default: float) -> float:
-    try:
-        seconds = float(os.environ.get(name, default))
-    except ValueError:
-        seconds = 0
-    if not 0 < seconds < 2**31 / 1000:
-        raise ConfigError(f"{name} must be a positive number of seconds, not {os.environ[name]!r}.")
-    return seconds
-
-
-def step_deadline() -> float:
-    return seconds_from_environment("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300)
 
 
 class WorkerLost(EngineError):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from jumar.config.deadlines import step_deadline
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.executor.base import Executor
-from jumar.executor.groups import step_deadline
 from jumar.executor.spec import make_spec
 from jumar.executor.startup import Startup
 from jumar.executor.summary import log_graphs, log_memory, option_notes

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jumar.config.compilation import parse_compilation_config
+from jumar.config.deadlines import seconds_from_environment
 from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
 from jumar.errors import GraphError
 from jumar.executor.groups import (
@@ -14,7 +15,6 @@ from jumar.executor.groups import (
     WorkerGroup,
     WorkerHung,
     WorkerLost,
-    seconds_from_environment,
 )
 from jumar.executor.probe import probe
 from jumar.graphs.findings import Findings, merge_findings
