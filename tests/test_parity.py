@@ -79,6 +79,15 @@ def generate(model, prompts=PROMPTS, params=SCORED, **options):
         return llm.generate(prompts, params, use_tqdm=False)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def serial_oracle():
+    """On a busy machine, torch's threads would spend most of a small model's time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(params=runnable_builds())
 def build(request, monkeypatch):
     monkeypatch.setenv("JUMAR_CPU_ISA", request.param)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -48,15 +49,19 @@ def model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("odd"), "qwen3", torch.bfloat16, **shape, **window)
 
 
-@pytest.fixture(scope="module", params=runnable_builds())
-def expected(request, model):
+@cache
+def answers_on(build, model):
+    with LLM(model, enforce_eager=True, enable_prefix_caching=False) as llm:
+        alone = answers_alone(llm)
+        assert llm.graph_report()["steps"]["replayed"] == 0
+    return alone
+
+
+@pytest.fixture(params=runnable_builds())
+def expected(request, model, monkeypatch):
     """Each request by itself and eagerly, on the instruction set that the test then uses too."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JUMAR_CPU_ISA", request.param)
-        with LLM(model, enforce_eager=True, enable_prefix_caching=False) as llm:
-            alone = answers_alone(llm)
-            assert llm.graph_report()["steps"]["replayed"] == 0
-        yield alone
+    monkeypatch.setenv("JUMAR_CPU_ISA", request.param)
+    return answers_on(request.param, model)
 
 
 def test_replayed(model, expected):

@@ -55,7 +55,11 @@ def dtype(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_serial():
+    """On a busy machine, torch's threads would spend most of a small test waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         yield
+    torch.set_num_threads(threads)
