@@ -8,8 +8,9 @@
 
 namespace jumar {
 
-// Two sums a row, and four registers left for a panel row, a broadcast and the bfloat16 mask.
-constexpr int TILE_ROWS = (REGISTERS - 4) / 2;
+// Two sums a row, and four registers left for a panel row, a broadcast and the bfloat16 mask. Each
+// height is compiled separately, and the 16 sums of eight rows already fill four units of latency four.
+constexpr int TILE_ROWS = std::min((REGISTERS - 4) / 2, 8);
 
 // Two multiply-add units of latency four need eight independent sums, so short tiles are wider.
 constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= TILE_ROWS / 2 ? 2 : 1; }

@@ -5,6 +5,12 @@
 #include "kernels/panel.h"
 #include "runtime/kernel.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace jumar;
@@ -24,7 +30,24 @@ struct Launch {
 EXPORT int jumar_can_run(const char* build) {
   const std::string_view name = build;
 #if defined(__x86_64__)
-  if (name == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  // The builtin reports a feature only if the operating system saves its registers. Old compilers have no
+  // name for F16C or VNNI, which add no registers, so those two come straight from the CPU.
+  const auto reports = [](unsigned leaf, unsigned bit) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx) && (ecx & bit);
+  };
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && reports(1, bit_F16C);
+  if (name == "avx2") return avx2;
+  if (name == "avx512") {
+    constexpr unsigned VNNI = 1 << 11;
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512vl") && reports(7, VNNI);
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long DOT_PRODUCT = 1 << 20;  // HWCAP_ASIMDDP, which old C libraries lack
+  if (name == "neon") return (getauxval(AT_HWCAP) & DOT_PRODUCT) != 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (name == "neon") return true;  // every Arm Mac has dot products
 #endif
   return name == "portable";
 }

@@ -25,29 +25,30 @@ constexpr Index CACHE_LINE = 64;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+// Ragged edges are rare. Inlined into every sum of every tile, they would take most of the build's time.
+__attribute__((noinline)) inline Vec load_part(const float* from, Index count, float fill) {
+  Vec value = splat(fill);
+  for (Index i = 0; i < count; ++i) value[i] = from[i];
+  return value;
+}
+
+__attribute__((noinline)) inline void store_part(float* to, Vec value, Index count) {
+  for (Index i = 0; i < count; ++i) to[i] = value[i];
+}
+
 // Lanes past `count` take `fill`, and their memory is not touched.
 INLINE Vec load(const float* from, Index count = LANES, float fill = 0) {
+  if (__builtin_expect(count < LANES, 0)) return load_part(from, count, fill);
   Vec value;
-  if (count >= LANES) {
-    std::memcpy(&value, from, sizeof value);
-    return value;
-  }
-  float lanes[LANES];
-  for (int i = 0; i < LANES; ++i) lanes[i] = i < count ? from[i] : fill;
-  std::memcpy(&value, lanes, sizeof value);
+  std::memcpy(&value, from, sizeof value);
   return value;
 }
 
 INLINE void store(float* to, Vec value, Index count = LANES) {
-  if (count >= LANES) {
-    // Unlike memcpy, this tells the compiler that only floats change.
-    typedef Vec Unaligned __attribute__((aligned(sizeof(float))));
-    *reinterpret_cast<Unaligned*>(to) = value;
-    return;
-  }
-  float lanes[LANES];
-  std::memcpy(lanes, &value, sizeof value);
-  for (Index i = 0; i < count; ++i) to[i] = lanes[i];
+  if (__builtin_expect(count < LANES, 0)) return store_part(to, value, count);
+  // Unlike memcpy, this tells the compiler that only floats change.
+  typedef Vec Unaligned __attribute__((aligned(sizeof(float))));
+  *reinterpret_cast<Unaligned*>(to) = value;
 }
 
 // Calls body(offset, count) for whole vectors, then once for what is left.
