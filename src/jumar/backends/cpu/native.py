@@ -7,10 +7,13 @@ import threading
 import weakref
 from functools import cache
 from importlib import resources
+from pathlib import Path
 
+from jumar.backends.cpu.self_check import first_failure
 from jumar.errors import ConfigError, EngineError
+from jumar.logs import log
 
-BUILDS = ("avx2", "portable")
+BUILDS = ("avx512", "avx2", "neon", "portable")
 """Best first."""
 
 _POINTER, _TEXT, _INDEX = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
@@ -25,11 +28,14 @@ _PROTOTYPES = {
 }
 
 
+def library_path(build: str) -> Path:
+    return Path(str(resources.files(__package__) / f"libjumar_{build}.so"))
+
+
 @cache
 def _load(build: str) -> ctypes.CDLL:
-    path = resources.files(__package__) / f"libjumar_{build}.so"
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(library_path(build)))
     except OSError as error:
         raise EngineError(f"Jumar's CPU kernels cannot be loaded: {error}. Reinstall it with pip.") from error
     for name, (result, arguments) in _PROTOTYPES.items():
@@ -39,17 +45,39 @@ def _load(build: str) -> ctypes.CDLL:
 
 
 def runnable_builds() -> list[str]:
-    return [build for build in BUILDS if _load("portable").jumar_can_run(build.encode())]
+    """Those that this CPU can run, less any that the compiler was too old for."""
+    can_run = _load("portable").jumar_can_run
+    return [build for build in BUILDS if can_run(build.encode()) and library_path(build).exists()]
 
 
 def choose_build() -> str:
-    runnable = runnable_builds()
-    chosen = os.environ.get("JUMAR_CPU_ISA", "").lower() or runnable[0]
-    if chosen not in runnable:
-        raise ConfigError(
-            f"JUMAR_CPU_ISA={chosen} cannot run on this CPU. Choose from: {', '.join(runnable)}."
-        )
-    return chosen
+    """The best build that passes its self-check. One that the user names is never replaced."""
+    builds = runnable_builds()
+    if named := os.environ.get("JUMAR_CPU_ISA", "").lower():
+        if named not in builds:
+            raise ConfigError(
+                f"JUMAR_CPU_ISA={named} cannot run on this CPU, or was not built. Choose from: {', '.join(builds)}."
+            )
+        builds = [named]
+    return _first_correct(tuple(builds))
+
+
+@cache
+def _first_correct(builds: tuple[str, ...]) -> str:
+    """Cached, so that a process checks once and warns once."""
+    faults: list[str] = []
+    for build in builds:
+        try:
+            wrong = first_failure(Kernels(build, 1))
+        except EngineError as error:
+            faults.append(f"The {build} kernels do not run: {error}")
+            continue
+        if not wrong:
+            if faults:
+                log.warning("%s Using the slower %s kernels.", " ".join(faults), build)
+            return build
+        faults.append(f"The {build} kernels failed their self-check, in {wrong}.")
+    raise EngineError(f"{' '.join(faults)} Reinstall Jumar with another compiler, or change JUMAR_CPU_ISA.")
 
 
 class Kernels:

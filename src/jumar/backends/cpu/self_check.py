@@ -1,0 +1,120 @@
+"""A few small problems with known answers, which a build of the kernels must solve before it serves.
+
+Builds are compiled by the user's compiler, and run on CPUs and hypervisors that we have never seen. Between
+them, the problems use every primitive of csrc/simd and every storage type. Tile shapes and edges are left to
+csrc/tests.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from jumar.backends.cpu.native import Kernels
+
+Array = NDArray[Any]
+
+_FLOAT32, _FLOAT16, _BFLOAT16 = range(3)  # the kernels' storage codes
+_ROWS, _COLUMNS, _DEPTH = 9, 45, 36  # more than one tile and more than one panel, in every build
+_ROUNDING = 2.0**-24
+
+
+def first_failure(kernels: "Kernels") -> str | None:
+    """What this build computes wrongly, if anything."""
+    return next((name for name, holds in _CHECKS.items() if not holds(kernels)), None)
+
+
+def _integers(rows: int, columns: int, most: int) -> Array:
+    """Scattered over -most to most. Each row starts at -most."""
+    values = np.arange(1, rows + 1)[:, None] * np.arange(columns) * 7919 % (2 * most + 1) - most
+    return values.astype(np.float32)
+
+
+def _launch(kernels: "Kernels", name: str, rows: int, *arguments: Array | float) -> None:
+    words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
+    kernels.run(kernels.encode(name, 0, rows, words))
+
+
+def _multiply(
+    kernels: "Kernels", name: str, x: Array, words: Array, storage: int, *rest: Array | float
+) -> Array:
+    depth, panel = words.shape[1], kernels.panel_width
+    matrix = np.zeros((-(-_COLUMNS // panel), depth, panel), words.dtype)
+    _launch(kernels, "pack_matrix", _COLUMNS, words, depth, matrix, storage, 0, depth)
+    out = np.zeros((len(x), _COLUMNS), np.float32)
+    _launch(kernels, name, len(x), x, _DEPTH, 0, 1, 0, matrix, 0, _COLUMNS, _DEPTH, out, *rest)
+    return out
+
+
+def _exact_product(x: Array, weights: Array) -> Array:
+    """In integers, which also leaves numpy's BLAS threads asleep."""
+    return x.astype(np.int64) @ weights.astype(np.int64).T
+
+
+def _float_products(kernels: "Kernels") -> bool:
+    # Sums stay below 2**24, so none rounds. The inputs need more bits than a 16-bit type has.
+    x, weights = _integers(_ROWS, _DEPTH, 3000), _integers(_COLUMNS, _DEPTH, 100)
+    stored: dict[int, Array] = {
+        _FLOAT32: weights,
+        _FLOAT16: weights.astype(np.float16),
+        _BFLOAT16: (weights.view(np.uint32) >> 16).astype(np.uint16),
+    }
+    expected = _exact_product(x, weights)
+    return all(
+        np.array_equal(_multiply(kernels, "linear", x[:rows], words, storage, storage), expected[:rows])
+        for storage, words in stored.items()
+        for rows in (1, _ROWS)
+    )
+
+
+def _integer_products(kernels: "Kernels") -> bool:
+    weights = _integers(_COLUMNS, _DEPTH, 128).clip(max=127).astype(np.int8)
+    words, storage = weights.view(np.uint16), _FLOAT16
+    scales = np.ones(_COLUMNS, np.float32)
+    for levels in (127, 3000):
+        x = _integers(_ROWS, _DEPTH, levels)  # each row reaches `levels`, so quantizing changes nothing
+        out = _multiply(kernels, "linear_int8", x, words, storage, scales, 0, 0, 0, levels)
+        if not np.array_equal(out, _exact_product(x, weights)):
+            return False
+    return True
+
+
+def _attention(kernels: "Kernels") -> bool:
+    # Values have 13 bits, so the cache must round them.
+    queries, keys = _integers(_ROWS, _DEPTH, 3) / 8, _integers(_ROWS, _DEPTH, 4) / 8
+    values = _integers(_ROWS, _DEPTH, 8191) / 8192
+    scores = (queries[:, None].astype(np.float64) * keys).sum(-1)
+    weights = np.tril(np.exp(scores))
+    expected = (weights[..., None] * values.astype(np.float16)).sum(1) / weights.sum(1, keepdims=True)
+
+    panel = kernels.panel_width
+    slots = -(-_ROWS // panel) * panel
+    cache = np.zeros(slots * (2 * _DEPTH + panel), np.float16)
+    places, bounds = np.arange(_ROWS, dtype=np.int32), np.array([0, _ROWS], np.int32)
+    rotated, out = np.zeros_like(queries), np.zeros_like(values)
+    inputs, no_angles_or_norms = (queries, _DEPTH, keys, _DEPTH, values, _DEPTH), (0,) * 8
+    one_block, one_head = (cache, _FLOAT16, slots), (1, 1, _DEPTH, _DEPTH)
+    _launch(
+        kernels,
+        "rotate_and_cache",
+        _ROWS,
+        *inputs,
+        *no_angles_or_norms,
+        places,
+        *one_block,
+        *one_head,
+        rotated,
+    )
+    sequence = bounds, bounds[1:], 1, np.zeros(1, np.int32), 1
+    _launch(kernels, "attention", _ROWS, rotated, *sequence, *one_block, *one_head, 1.0, _ROWS, out)
+    # Scores are exact and values below 1. Above and below the division are a sum and an exponential.
+    return bool((abs(out - expected) <= 2 * (_ROWS + 4) * _ROUNDING).all())
+
+
+_CHECKS: dict[str, Callable[["Kernels"], bool]] = {
+    "float products": _float_products,
+    "integer products": _integer_products,
+    "attention": _attention,
+}
