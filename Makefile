@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
+CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
 .PHONY: install run test test-all lint format clean
 
@@ -14,19 +15,21 @@ run: install
 test: install
 	$(BIN)/pytest -q
 
+# On x86-64, the builds that this CPU cannot run need emulators and a cross-compiler. Their tests fail without:
+#   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu
 test-all: install
 	$(BIN)/pytest -q -m "heavy or not heavy"
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror csrc/*/*
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: install
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i csrc/*/*
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
 	rm -rf $(VENV) build dist
@@ -37,6 +40,6 @@ $(VENV)/.tools: requirements-dev.txt
 	touch $@
 
 # An editable install: Python changes show at once, and changes to the kernels rebuild them.
-$(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
+$(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(CXX_FILES)
 	$(BIN)/pip install --no-build-isolation --editable .
 	touch $@

@@ -1,0 +1,127 @@
+// Writing the KV cache, and attention through it.
+#include <algorithm>
+
+#include "harness.h"
+
+namespace {
+
+struct Layout {
+  Index block_size, group, key_width, value_width, window;
+};
+
+// One sequence that crosses a span's edge, in blocks that lie in reverse order.
+class Sequence : Layout {
+ public:
+  static constexpr Index LENGTH = 270, HEADS = 2, PAIRS = 5;
+  static constexpr double SCALE = 0.25;
+
+  Sequence(const Kernels& kernels, Layout layout, Storage storage)
+      : Layout(layout), kernels_(kernels), storage_(storage), blocks_(ceil_div(LENGTH, block_size)) {
+    const Index blocks = blocks_.size(), slots = round_up(blocks * block_size, kernels.panel);
+    for (Index i = 0; i < blocks; ++i) blocks_[i] = blocks - 1 - i;
+    Ints places(LENGTH);
+    for (Index i = 0; i < LENGTH; ++i) places[i] = blocks_[i / block_size] * block_size + i % block_size;
+    // All ones is NaN in every storage type, so a slot that is used without being written shows.
+    cache_.assign(slots * HEADS * (key_width + round_up(value_width, kernels.panel)) * bytes_of(storage),
+                  0xff);
+
+    const Floats angles = random_floats(LENGTH * 2 * PAIRS);
+    const Floats queries = random_floats(LENGTH * HEADS * group * key_width);
+    keys_ = random_floats(LENGTH * HEADS * key_width);
+    values_ = random_floats(LENGTH * HEADS * value_width);
+    queries_.assign(queries.size(), NAN);
+    kernels.run("rotate_and_cache", LENGTH, {queries,       HEADS * group * key_width,
+                                             keys_,         HEADS * key_width,
+                                             values_,       HEADS * value_width,
+                                             angles,        PAIRS,
+                                             nullptr,       nullptr,
+                                             0.0,           nullptr,
+                                             nullptr,       0.0,
+                                             places,        cache_,
+                                             storage,       slots,
+                                             HEADS * group, HEADS,
+                                             key_width,     value_width,
+                                             queries_});
+    expect(queries_ == rotated(queries, angles), "queries are rotated wrongly");
+    keys_ = rotated(keys_, angles);
+    for (float& key : keys_) key = rounded(key, storage);
+    for (float& value : values_) value = rounded(value, storage);
+  }
+
+  void check() const {
+    const Index row_width = HEADS * group * value_width;
+    const Floats all = attend(0, LENGTH);
+    for (Index position : {0, 1, 31, 32, 100, 255, 256, 269}) {
+      for (Index head = 0; head < HEADS * group; ++head) {
+        expect_softmax(position, head, &all[position * row_width + head * value_width]);
+      }
+    }
+    for (Index rows = 1; rows <= 9; ++rows) {
+      const Index first = 261 - rows;
+      expect_same_bits(attend(first, rows).data(), &all[first * row_width], rows * row_width);
+    }
+  }
+
+ private:
+  Floats rotated(Floats heads, const Floats& angles) const {
+    for (size_t start = 0; start < heads.size(); start += key_width) {
+      const float* row = &angles[start / (heads.size() / LENGTH) * 2 * PAIRS];
+      for (Index i = 0; i < PAIRS; ++i) {
+        const float first = heads[start + i], second = heads[start + PAIRS + i];
+        heads[start + i] = first * row[i] - second * row[PAIRS + i];
+        heads[start + PAIRS + i] = second * row[i] + first * row[PAIRS + i];
+      }
+    }
+    return heads;
+  }
+
+  Floats attend(Index first, Index rows) const {
+    const Ints starts{0, int32_t(rows)}, lengths{int32_t(first + rows)};
+    Floats out(rows * HEADS * group * value_width, NAN);
+    kernels_.run(
+        "attention", rows,
+        {&queries_[first * HEADS * group * key_width], starts, lengths, 1, blocks_, Index(blocks_.size()),
+         cache_, storage_, block_size, HEADS * group, HEADS, key_width, value_width, SCALE, window, out});
+    return out;
+  }
+
+  void expect_softmax(Index position, Index head, const float* actual) const {
+    const float* query = &queries_[(position * HEADS * group + head) * key_width];
+    const Index first = std::max<Index>(0, position + 1 - window);
+    std::vector<double> sums(value_width);
+    double total = 0, largest_magnitude = 0;
+    for (Index seen = first; seen <= position; ++seen) {
+      const Index record = seen * HEADS + head / group;
+      double score = 0, magnitude = 0;
+      for (Index k = 0; k < key_width; ++k) {
+        const double term = SCALE * query[k] * keys_[record * key_width + k];
+        score += term;
+        magnitude += std::abs(term);
+      }
+      largest_magnitude = std::max(largest_magnitude, magnitude);
+      const double weight = std::exp(score);
+      total += weight;
+      for (Index i = 0; i < value_width; ++i) sums[i] += weight * values_[record * value_width + i];
+    }
+    // Values are at most 1. Above and below the division, a weight carries its score's error and two
+    // subtractions', the roundings of a sum over positions, and a few for exponentials and merging.
+    const double roundings = (key_width + 4) * largest_magnitude + (position + 1 - first) + 8;
+    for (Index i = 0; i < value_width; ++i) expect_near(actual[i], sums[i] / total, 2 * roundings * ROUNDING);
+  }
+
+  const Kernels& kernels_;
+  Storage storage_;
+  Ints blocks_;
+  Bytes cache_;
+  Floats queries_, keys_, values_;
+};
+
+}  // namespace
+
+void check_attention(const Kernels& kernels) {
+  const Index wide = 4 * kernels.panel + 3;  // the widest tile, and a ragged panel
+  for (Storage storage : STORAGES) {
+    Sequence(kernels, {16, 1, 32, wide, Sequence::LENGTH}, storage).check();
+    Sequence(kernels, {5, 3, 13, 7, 40}, storage).check();
+  }
+}

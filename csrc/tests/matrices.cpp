@@ -1,0 +1,180 @@
+// Packing, embeddings and the three kinds of matrix product.
+#include <algorithm>
+
+#include "harness.h"
+
+namespace {
+
+struct Shape {
+  Index rows, columns, depth;
+};
+
+std::vector<Shape> shapes(Index panel) {
+  // Several row blocks and depth blocks; many strips; and depths that end inside an int8 word.
+  std::vector<Shape> all{{131, 5, 1103}, {1, 70 * panel + 1, 9}, {3, 7, 1}, {2, 7, 2}, {9, panel, 64}};
+  // Every tile height, alone and among others, over enough panels for the widest tile and a ragged one.
+  for (Index rows = 1; rows <= 17; ++rows) all.push_back({rows, 9 * panel + rows, 20 + rows});
+  return all;
+}
+
+// Values that the type holds exactly, as its bytes.
+Bytes encode(const Floats& values, Storage storage) {
+  Bytes bytes(values.size() * bytes_of(storage));
+  for (size_t i = 0; i < values.size(); ++i) {
+    uint32_t bits;
+    std::memcpy(&bits, &values[i], sizeof bits);
+    if (storage == BFLOAT16) bits >>= 16;
+    if (storage == FLOAT16) {
+      const float magnitude = std::abs(values[i]);
+      const int exponent = std::max(std::ilogb(magnitude), -14);
+      bits = (bits >> 16 & 0x8000) | (((exponent + 14) << 10) + int(std::ldexp(magnitude, 10 - exponent)));
+    }
+    std::memcpy(&bytes[i * bytes_of(storage)], &bits, bytes_of(storage));
+  }
+  return bytes;
+}
+
+Bytes pack(const Kernels& kernels, const Bytes& source, Storage storage, Index columns, Index depth) {
+  Bytes matrix(round_up(columns, kernels.panel) * depth * bytes_of(storage));
+  kernels.run("pack_matrix", columns, {source, depth, matrix, storage, 0, depth});
+  return matrix;
+}
+
+// A word of int8 depths is packed as a float of its size is.
+Bytes pack_int8(const Kernels& kernels, const Ints& weights, Index columns, Index depth) {
+  const Storage word = FLOAT16;
+  const Index padded = round_up(depth, bytes_of(word));
+  Bytes source(columns * padded);
+  for (Index i = 0; i < columns * depth; ++i) source[i / depth * padded + i % depth] = uint8_t(weights[i]);
+  return pack(kernels, source, word, columns, padded / bytes_of(word));
+}
+
+// Runs a product on all rows, and again on a few of them alone, which must give the same bits.
+template <class... Rest>
+Floats multiply(const Kernels& kernels, const char* name, Shape shape, const Floats& x, const Bytes& matrix,
+                const Floats& bias, const Rest&... rest) {
+  const auto run = [&](Index first, Index rows) {
+    Floats out(rows * shape.columns, NAN);
+    kernels.run(name, rows,
+                {&x[first * shape.depth], shape.depth, nullptr, 1, nullptr, matrix, bias, shape.columns,
+                 shape.depth, out, rest...});
+    return out;
+  };
+  const Floats out = run(0, shape.rows);
+  for (Index row : {Index(0), shape.rows / 2, shape.rows - 1}) {
+    expect_same_bits(run(row, 1).data(), &out[row * shape.columns], shape.columns);
+  }
+  return out;
+}
+
+void expect_product(Shape shape, const Floats& out, const Floats& x, const Floats& weights,
+                    const float* bias) {
+  const auto [rows, columns, depth] = shape;
+  for (Index i = 0; i < rows * columns; ++i) {
+    double sum = bias ? bias[i % columns] : 0, magnitude = std::abs(sum);
+    for (Index k = 0; k < depth; ++k) {
+      const double term = double(x[i / columns * depth + k]) * weights[i % columns * depth + k];
+      sum += term;
+      magnitude += std::abs(term);
+    }
+    expect_near(out[i], sum, (depth + 1) * ROUNDING * magnitude);
+  }
+}
+
+void check_floats(const Kernels& kernels, Shape shape, Storage storage) {
+  const auto [rows, columns, depth] = shape;
+  const Floats x = random_floats(rows * depth), bias = random_floats(columns);
+  Floats weights = random_floats(columns * depth);
+  for (float& weight : weights) weight = rounded(weight, storage);
+  const Bytes matrix = pack(kernels, encode(weights, storage), storage, columns, depth);
+  expect_product(shape, multiply(kernels, "linear", shape, x, matrix, bias, storage), x, weights,
+                 bias.data());
+
+  const Index first_id = 2;
+  const Ints ids = random_ints(rows, 0, columns + 2 * first_id);
+  Floats out(rows * depth, NAN);
+  kernels.run("embed", rows, {ids, matrix, storage, first_id, columns, depth, out});
+  for (Index i = 0; i < rows * depth; ++i) {
+    const Index column = ids[i / depth] - first_id;
+    expect_near(out[i], column >= 0 && column < columns ? weights[column * depth + i % depth] : 0, 0);
+  }
+}
+
+void check_int8_weights(const Kernels& kernels, Shape shape) {
+  const auto [rows, columns, depth] = shape;
+  const Index spans = depth % 3 ? 1 : 3;
+  const Floats x = random_floats(rows * depth), bias = random_floats(columns);
+  const Floats scales = random_floats(columns * spans), offsets = random_floats(columns * spans, 8);
+  const Ints levels = random_ints(columns * depth, -128, 127);
+  Floats weights(columns * depth);
+  for (Index i = 0; i < columns * depth; ++i) {
+    weights[i] = (levels[i] - offsets[i / (depth / spans)]) * scales[i / (depth / spans)];
+  }
+  const Bytes matrix = pack_int8(kernels, levels, columns, depth);
+  const Floats out = multiply(kernels, "linear_int8_weights", shape, x, matrix, bias, scales, offsets, spans);
+  expect_product(shape, out, x, weights, bias.data());
+}
+
+// Inputs of up to `most` levels, with a fixed scale or one for each row. No error is allowed.
+void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed) {
+  const auto [rows, columns, depth] = shape;
+  const Floats bias = random_floats(columns), scales = random_floats(columns);
+  const Ints sum_bias = random_ints(columns, -9999, 9999);
+  const float step = 1.0f / 200, offset = 3;  // so that both ends are clamped
+  Floats x = random_floats(rows * depth);
+  Ints weights = random_ints(columns * depth, -128, 127);
+  // The largest sum there can be, which an instruction that saturates gets wrong.
+  std::fill_n(x.begin(), depth, -1.0f);
+  std::fill_n(weights.begin(), depth, -128);
+  const Floats out = multiply(kernels, "linear_int8", shape, x, pack_int8(kernels, weights, columns, depth),
+                              bias, scales, fixed ? sum_bias.data() : nullptr, fixed ? &step : nullptr,
+                              fixed ? &offset : nullptr, double(most));
+  for (Index row = 0; row < rows; ++row) {
+    float row_step = 0;
+    for (Index k = 0; k < depth; ++k) row_step = std::max(row_step, std::abs(x[row * depth + k]) / most);
+    Ints levels(depth);
+    for (Index k = 0; k < depth; ++k) {
+      const float level = fixed ? x[row * depth + k] / step + offset : x[row * depth + k] / row_step;
+      levels[k] = std::clamp(int(std::nearbyint(level)), -most - 1, most);
+    }
+    for (Index column = 0; column < columns; ++column) {
+      Index sum = fixed ? sum_bias[column] : 0;
+      for (Index k = 0; k < depth; ++k) sum += levels[k] * weights[column * depth + k];
+      const float expected = float(sum) * (fixed ? 1 : row_step) * scales[column] + bias[column];
+      expect_near(out[row * columns + column], expected, 0);
+    }
+  }
+}
+
+// Three matrices, of which the second has no rows.
+void check_groups(const Kernels& kernels) {
+  const Index rows = 14, columns = kernels.panel, depth = 11;
+  const Ints starts{0, 3, 3, rows}, sources = random_ints(rows, 0, 4);
+  const Floats x = random_floats(5 * depth), weights = random_floats(3 * columns * depth);
+  const Bytes matrices = pack(kernels, encode(weights, FLOAT32), FLOAT32, 3 * columns, depth);
+  Floats out(rows * columns, NAN);
+  kernels.run("linear", rows,
+              {x, depth, starts, 3, sources, matrices, nullptr, columns, depth, out, FLOAT32});
+  const auto part = [](const Floats& all, Index index, Index size) {
+    return Floats(all.begin() + index * size, all.begin() + (index + 1) * size);
+  };
+  for (Index row = 0; row < rows; ++row) {
+    expect_product({1, columns, depth}, part(out, row, columns), part(x, sources[row], depth),
+                   part(weights, row < starts[1] ? 0 : 2, columns * depth), nullptr);
+  }
+}
+
+}  // namespace
+
+void check_matrices(const Kernels& kernels) {
+  for (const Shape& shape : shapes(kernels.panel)) {
+    for (Storage storage : STORAGES) check_floats(kernels, shape, storage);
+    check_int8_weights(kernels, shape);
+    check_integers(kernels, shape, 127, true);
+    // The last is as many levels as int16 holds, or as keep every sum within int32.
+    for (Index most : {Index(127), Index(128), std::min<Index>(INT16_MAX, INT32_MAX / 128 / shape.depth)}) {
+      check_integers(kernels, shape, most, false);
+    }
+  }
+  check_groups(kernels);
+}
