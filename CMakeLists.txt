@@ -34,7 +34,7 @@ function(add_build isa)
   set(CMAKE_REQUIRED_INCLUDES ${PROJECT_SOURCE_DIR}/csrc)
   # Taking its address makes the compiler and the assembler handle a build's newest instruction.
   check_cxx_source_compiles("#include \"simd/${isa}.h\"
-    auto* used = jumar::mul_add_pairs;
+    auto* used = jumar::mul_add_factors;
     int main() {}" COMPILES_${isa})
   if(COMPILES_${isa} OR isa STREQUAL "portable")
     add_kernels(${isa} simd/${isa}.h ${ARGN})
@@ -48,6 +48,10 @@ add_build(portable)
 add_build(avx2 ${AVX2_FLAGS})
 add_build(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
 add_build(neon -march=armv8.2-a+dotprod)
+if(TARGET jumar_neon AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # On Arm, GCC hoists a tile's loads before it allocates registers, and then spills the sums.
+  target_compile_options(jumar_neon PRIVATE -fno-schedule-insns)
+endif()
 
 if(JUMAR_TESTS)
   add_subdirectory(csrc/tests)

@@ -1,5 +1,7 @@
 // Linear layers, dense or by expert: with float weights, with int8 weights, and wholly in integers.
 // All three take the same leading arguments; `Groups` explains starts, count and sources.
+#include <string>
+
 #include "kernels/groups.h"
 #include "kernels/product.h"
 #include "runtime/kernel.h"
@@ -41,7 +43,7 @@ void linear(Team& team, Index rows, const float* x, Index x_stride, const int32_
 KERNEL(linear);
 
 // One panel as floats: (weight - offset) * scale, where both are [columns][spans] and a span is `span` deep.
-void expand_panel(const Int8Pair* panel, const float* scales, const float* offsets, Index columns,
+void expand_panel(const Int8Word* panel, const float* scales, const float* offsets, Index columns,
                   Index depth, Index span, float* out) {
   const Index spans = depth / span;
   for (Index s = 0; s < spans; ++s) {
@@ -51,18 +53,16 @@ void expand_panel(const Int8Pair* panel, const float* scales, const float* offse
       offset[c] = offsets ? offsets[c * spans + s] : 0;
     }
     for (Index k = s * span; k < (s + 1) * span; ++k) {
-      UNROLL for (Index half = 0; half < PANEL; half += LANES) {
-        const Ints pairs = load_int8_pairs(panel + k / 2 * PANEL + half);
-        const Vec weights = __builtin_convertvector((k % 2 ? pairs : (Ints)((Bits)pairs << 16)) >> 16, Vec);
-        store(out + k * PANEL + half, (weights - load(offset + half)) * load(scale + half));
-      }
+      const PanelRow weights = Int8Word::widen(panel, k);
+      store(out + k * PANEL, (weights.low - load(offset)) * load(scale));
+      store(out + k * PANEL + LANES, (weights.high - load(offset + LANES)) * load(scale + LANES));
     }
   }
 }
 
 // Float activations. Weights are expanded a panel at a time, in the cache.
 void linear_int8_weights(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts,
-                         Index count, const int32_t* sources, const Int8Pair* matrices, const float* biases,
+                         Index count, const int32_t* sources, const Int8Word* matrices, const float* biases,
                          Index columns, Index depth, float* out, const float* scales, const float* offsets,
                          Index spans) {
   const Groups groups(rows, starts, count, sources);
@@ -76,10 +76,10 @@ void linear_int8_weights(Team& team, Index rows, const float* x, Index x_stride,
                      float* own = expanded + thread * PANEL * depth;
                      for (Index column = first_panel * PANEL; column < end_panel * PANEL; column += PANEL) {
                        const Index overall = group.matrix * columns + column;
-                       expand_panel(
-                           matrices + (group.matrix * round_up(columns, PANEL) + column) * ceil_div(depth, 2),
-                           scales + overall * spans, advance(offsets, overall * spans), columns - column,
-                           depth, depth / spans, own);
+                       expand_panel(matrices + (group.matrix * round_up(columns, PANEL) + column) *
+                                                   ceil_div(depth, INT8_DEPTHS),
+                                    scales + overall * spans, advance(offsets, overall * spans),
+                                    columns - column, depth, depth / spans, own);
                        const Product<Float32> product{packed + group.first_row * depth,
                                                       reinterpret_cast<const Float32*>(own),
                                                       advance(biases, overall),
@@ -95,38 +95,50 @@ void linear_int8_weights(Team& team, Index rows, const float* x, Index x_stride,
 }
 KERNEL(linear_int8_weights);
 
-// clamp(round(x / scale + offset)) as int16, with ties to even. Writes whole vectors.
+// clamp(round(x / scale + offset)), with ties to even, as Storage takes its inputs. Writes whole vectors.
+template <class Storage>
 void quantize(const float* x, Index depth, float scale, float offset, float most, void* out) {
-  using Shorts = int16_t __attribute__((vector_size(2 * LANES)));
+  using Factors = Factor __attribute__((vector_size(sizeof(Factor) * LANES)));
+  const auto put = [&](Index place, Ints levels) INLINE_LAMBDA {
+    const Factors factors = __builtin_convertvector(levels, Factors);
+    std::memcpy(static_cast<Factor*>(out) + place, &factors, sizeof factors);
+  };
   for_vectors(depth, [&](Index i, Index n) INLINE_LAMBDA {
     const Vec level = max(load(x + i, n) / scale + offset, splat(-most - 1));
-    const Shorts values =
-        __builtin_convertvector((Ints)((level < most ? level : splat(most)) + ROUNDER), Shorts);
-    std::memcpy(static_cast<int16_t*>(out) + i, &values, sizeof values);
+    const Ints levels = (Ints)((level < most ? level : splat(most)) + ROUNDER);
+    if constexpr (std::is_same_v<Storage, SplitInt8>) {
+      static_assert(sizeof(Storage) * 2 == LANES, "a vector of levels must make one word of each part");
+      put(2 * i, (Ints)((Bits)levels + 128) >> 8);  // rounded, as the low byte is read as signed
+      put(2 * i + LANES, levels);
+    } else {
+      put(i, levels);
+    }
   });
 }
 
 // Inputs are quantized with the matrix's own scale and offset if it has them, and otherwise row by row, so
 // that the largest magnitude becomes `levels`. Sums are exact.
-void linear_int8(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
-                 const int32_t* sources, const Int8Pair* matrices, const float* biases, Index columns,
-                 Index depth, float* out, const float* scales, const int32_t* sum_biases,
-                 const float* input_scales, const float* input_offsets, double levels) {
+template <class Storage>
+void integer_product(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts,
+                     Index count, const int32_t* sources, const void* matrices, const float* biases,
+                     Index columns, Index depth, float* out, const float* scales, const int32_t* sum_biases,
+                     const float* input_scales, const float* input_offsets, double levels) {
   const Groups groups(rows, starts, count, sources);
-  const Index pairs = ceil_div(depth, 2),
-              buffer_floats = team.size() * TILE_ROWS * Groups::buffer_stride(pairs);
-  float* buffers = team.scratch(buffer_floats + rows * (pairs + 1));
-  float *packed = buffers + buffer_floats, *row_scales = packed + rows * pairs;
+  const Index words = round_up(depth, INT8_DEPTHS) / sizeof(Storage);  // of one row's inputs
+  const Index buffer_floats = team.size() * TILE_ROWS * Groups::buffer_stride(words);
+  float* buffers = team.scratch(buffer_floats + rows * (words + 1));
+  float *packed = buffers + buffer_floats, *row_scales = packed + rows * words;
   const float most = Index(levels);
   groups.pack_inputs(
-      team, pairs, packed, buffers, [&](const Group& group, Index row, Index source, float* buffer) {
+      team, words, packed, buffers, [&](const Group& group, Index row, Index source, float* buffer) {
         const float* values = x + source * x_stride;
         if (input_scales) {
           row_scales[row] = 1;
-          quantize(values, depth, input_scales[group.matrix], input_offsets[group.matrix], most, buffer);
+          quantize<Storage>(values, depth, input_scales[group.matrix], input_offsets[group.matrix], most,
+                            buffer);
         } else {
           row_scales[row] = largest_magnitude(values, depth) / float(levels);
-          quantize(values, depth, row_scales[row] > 0 ? row_scales[row] : 1, 0, most, buffer);
+          quantize<Storage>(values, depth, row_scales[row] > 0 ? row_scales[row] : 1, 0, most, buffer);
         }
         return buffer;
       });
@@ -134,18 +146,29 @@ void linear_int8(Team& team, Index rows, const float* x, Index x_stride, const i
       team, columns,
       [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
         const Index overall = group.matrix * columns;
-        const Product<Int8Pair> product{
-            packed + group.first_row * pairs,
-            matrices + group.matrix * round_up(columns, PANEL) * pairs,
+        const Product<Storage> product{
+            packed + group.first_row * words,
+            static_cast<const Storage*>(matrices) + group.matrix * round_up(columns, PANEL) * words,
             advance(biases, overall),
             out + group.first_row * columns,
             group.tiles,
             columns,
             columns,
-            pairs,
+            words,
             {advance(sum_biases, overall), row_scales + group.first_row, scales + overall}};
         product.run(first_tile, end_tile, first_panel, end_panel);
       });
+}
+
+void linear_int8(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
+                 const int32_t* sources, const void* matrices, const float* biases, Index columns,
+                 Index depth, float* out, const float* scales, const int32_t* sum_biases,
+                 const float* input_scales, const float* input_offsets, double levels) {
+  if (levels > MOST_LEVELS)
+    throw Failure("An integer product takes at most " + std::to_string(MOST_LEVELS) + " levels.");
+  const auto product = Index(levels) > INT8_MAX ? integer_product<WideInt8> : integer_product<Int8Word>;
+  product(team, rows, x, x_stride, starts, count, sources, matrices, biases, columns, depth, out, scales,
+          sum_biases, input_scales, input_offsets, levels);
 }
 KERNEL(linear_int8);
 

@@ -61,21 +61,48 @@ struct BFloat16 {
   }
 };
 
-// Two consecutive depths of an int8 matrix. Its inputs are pairs of int16 and its sums are int32, both
-// carried as the bits of floats, so that tiles and buffers serve integer products unchanged.
-struct Int8Pair {
-  int8_t values[2];
-  static INLINE PanelRow read(const Int8Pair* from) {
-    return {(Vec)load_int8_pairs(from), (Vec)load_int8_pairs(from + LANES)};
+// The depths that one lane of an integer product takes in a step.
+constexpr Index INT8_DEPTHS = sizeof(int32_t) / sizeof(Factor);
+
+// Consecutive depths of an int8 matrix. Its inputs are as many Factors and its sums are int32, both carried
+// as the bits of floats, so that tiles and buffers serve integer products unchanged.
+struct Int8Word {
+  int8_t values[INT8_DEPTHS];
+  static INLINE PanelRow read(const Int8Word* from) {
+    return {(Vec)load_factors(from), (Vec)load_factors(from + LANES)};
+  }
+
+  // Depth k of a panel, as floats.
+  static INLINE PanelRow widen(const Int8Word* panel, Index k) {
+    constexpr int BITS = 8 * sizeof(Factor);
+    const int above = (INT8_DEPTHS - 1 - k % INT8_DEPTHS) * BITS;
+    const auto pick = [&](Vec words) {
+      return __builtin_convertvector((Ints)((Bits)words << above) >> (32 - BITS), Vec);
+    };
+    const PanelRow row = read(panel + k / INT8_DEPTHS * PANEL);
+    return {pick(row.low), pick(row.high)};
   }
 };
 
+// The same matrix, for inputs that are too wide for a Factor of 8 bits. An input is 256 * high + low, both
+// int8, and each word of weights meets two of inputs: the highs, then the lows. This type is half a word, so
+// that weights and inputs still advance together; a range of its depths must begin and end on even ones.
+struct SplitInt8 {
+  int8_t values[INT8_DEPTHS / 2];
+};
+
+// The largest input that splits, and so the limit of every build.
+constexpr int MOST_LEVELS = 256 * INT8_MAX + INT8_MAX;
+
+// The storage type for inputs of more than 8 bits.
+using WideInt8 = std::conditional_t<sizeof(Factor) == 1, SplitInt8, Int8Word>;
+
 template <class Storage>
-constexpr bool IS_INTEGER = std::is_same_v<Storage, Int8Pair>;
+constexpr bool IS_INTEGER = std::is_same_v<Storage, Int8Word> || std::is_same_v<Storage, SplitInt8>;
 
 template <class Storage>
 INLINE Vec add_product(Vec input, Vec weights, Vec sum) {
-  if constexpr (IS_INTEGER<Storage>) return (Vec)mul_add_pairs((Ints)input, (Ints)weights, (Ints)sum);
+  if constexpr (IS_INTEGER<Storage>) return (Vec)mul_add_factors((Ints)input, (Ints)weights, (Ints)sum);
   return mul_add(input, weights, sum);
 }
 

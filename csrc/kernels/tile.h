@@ -54,6 +54,25 @@ struct Tile {
     }
     for (; k < depth; ++k) step(k);
   }
+
+  // Two sweeps, as the registers hold only one set of sums. The second finds its weights in the cache. Sums
+  // may wrap on the way, which leaves a total that fits int32 exact.
+  template <class Prefetch>
+  INLINE void accumulate(const float* x, Index x_row, Index x_step, const SplitInt8* const (&panels)[PANELS],
+                         Index panel_step, Index depth, Prefetch prefetch) {
+    const Int8Word* words[PANELS];
+    UNROLL for (int p = 0; p < PANELS; ++p) words[p] = reinterpret_cast<const Int8Word*>(panels[p]);
+    Tile before = *this;
+    asm volatile("" : "+m"(before));  // in memory, or these sums compete with the sweep's for registers
+    clear();
+    accumulate(x, x_row, 2 * x_step, words, panel_step, depth / 2,
+               [&](Index k) INLINE_LAMBDA { prefetch(2 * k); });
+    for_each([&](int row, int panel, PanelRow& sum) INLINE_LAMBDA {
+      const PanelRow& start = before.sums[row][panel];
+      sum = {(Vec)((Bits)start.low + ((Bits)sum.low << 8)), (Vec)((Bits)start.high + ((Bits)sum.high << 8))};
+    });
+    accumulate(x + x_step, x_row, 2 * x_step, words, panel_step, depth / 2, [](Index) {});
+  }
 };
 
 // Rows cut into the fewest tiles, of nearly equal height: 13 rows make 4 + 4 + 5, not 6 + 6 + 1.

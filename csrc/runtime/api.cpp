@@ -54,6 +54,8 @@ EXPORT int jumar_can_run(const char* build) {
 
 EXPORT Index jumar_panel_width() { return PANEL; }
 
+EXPORT Index jumar_int8_depths() { return INT8_DEPTHS; }
+
 EXPORT const Kernel* jumar_find_kernel(const char* name) {
   const Kernel* kernel = all_kernels;
   while (kernel && std::string_view(kernel->name) != name) kernel = kernel->next;

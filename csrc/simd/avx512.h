@@ -20,13 +20,15 @@ using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
+using Factor = int16_t;  // what integer products multiply
+
 // 2 * LANES int8 values, as two int16 a lane.
-inline Ints load_int8_pairs(const void* from) {
+inline Ints load_factors(const void* from) {
   return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
 }
 
 // Adds each lane's two int16 products, exactly.
-inline Ints mul_add_pairs(Ints a, Ints b, Ints c) {
+inline Ints mul_add_factors(Ints a, Ints b, Ints c) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
 }
 

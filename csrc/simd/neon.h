@@ -17,16 +17,13 @@ using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 inline Vec splat(float x) { return vdupq_n_f32(x); }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 
-// 2 * LANES int8 values, as two int16 a lane.
-inline Ints load_int8_pairs(const void* from) {
-  return (Ints)vmovl_s8(vld1_s8(static_cast<const int8_t*>(from)));
-}
+using Factor = int8_t;  // what integer products multiply
 
-// Adds each lane's two int16 products, exactly.
-inline Ints mul_add_pairs(Ints a, Ints b, Ints c) {
-  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-  return c + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-}
+// 4 * LANES int8 values, four a lane.
+inline Ints load_factors(const void* from) { return (Ints)vld1q_s8(static_cast<const int8_t*>(from)); }
+
+// Adds each lane's four int8 products, exactly.
+inline Ints mul_add_factors(Ints a, Ints b, Ints c) { return vdotq_s32(c, (int8x16_t)b, (int8x16_t)a); }
 
 inline Vec load_half(const void* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(static_cast<const uint16_t*>(from))));

@@ -17,8 +17,10 @@ using HalfBits = uint16_t __attribute__((vector_size(2 * LANES)));
 inline Vec splat(float x) { return Vec{x, x, x, x}; }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
+using Factor = int16_t;  // what integer products multiply
+
 // 2 * LANES int8 values, as two int16 a lane.
-inline Ints load_int8_pairs(const void* from) {
+inline Ints load_factors(const void* from) {
   int8_t __attribute__((vector_size(2 * LANES))) bytes;
   std::memcpy(&bytes, from, sizeof bytes);
   using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
@@ -26,7 +28,7 @@ inline Ints load_int8_pairs(const void* from) {
 }
 
 // Adds each lane's two int16 products, exactly.
-inline Ints mul_add_pairs(Ints a, Ints b, Ints c) {
+inline Ints mul_add_factors(Ints a, Ints b, Ints c) {
   const auto low = [](Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; };
   return c + low(a) * low(b) + (a >> 16) * (b >> 16);
 }

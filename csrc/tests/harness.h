@@ -45,7 +45,7 @@ class Kernels {
 
   void run(const char* name, Index rows, std::initializer_list<Argument> arguments) const;
 
-  const Index panel;
+  const Index panel, int8_depths;
 
  private:
   void* team_;

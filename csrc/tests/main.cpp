@@ -31,7 +31,9 @@ Result call(const char* name, Args... arguments) {
 }  // namespace
 
 Kernels::Kernels(int threads)
-    : panel(call<Index>("jumar_panel_width")), team_(call<void*>("jumar_start_team", threads)) {}
+    : panel(call<Index>("jumar_panel_width")),
+      int8_depths(call<Index>("jumar_int8_depths")),
+      team_(call<void*>("jumar_start_team", threads)) {}
 
 Kernels::~Kernels() { call<void>("jumar_stop_team", team_); }
 

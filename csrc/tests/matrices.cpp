@@ -42,7 +42,7 @@ Bytes pack(const Kernels& kernels, const Bytes& source, Storage storage, Index c
 
 // A word of int8 depths is packed as a float of its size is.
 Bytes pack_int8(const Kernels& kernels, const Ints& weights, Index columns, Index depth) {
-  const Storage word = FLOAT16;
+  const Storage word = kernels.int8_depths == 2 ? FLOAT16 : FLOAT32;
   const Index padded = round_up(depth, bytes_of(word));
   Bytes source(columns * padded);
   for (Index i = 0; i < columns * depth; ++i) source[i / depth * padded + i % depth] = uint8_t(weights[i]);
@@ -171,8 +171,8 @@ void check_matrices(const Kernels& kernels) {
     for (Storage storage : STORAGES) check_floats(kernels, shape, storage);
     check_int8_weights(kernels, shape);
     check_integers(kernels, shape, 127, true);
-    // The last is as many levels as int16 holds, or as keep every sum within int32.
-    for (Index most : {Index(127), Index(128), std::min<Index>(INT16_MAX, INT32_MAX / 128 / shape.depth)}) {
+    // The last is as many levels as the kernel takes, or as keep every sum within int32.
+    for (Index most : {Index(127), Index(128), std::min<Index>(32639, INT32_MAX / 128 / shape.depth)}) {
       check_integers(kernels, shape, most, false);
     }
   }

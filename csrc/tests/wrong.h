@@ -5,12 +5,12 @@
 #include <string_view>
 
 #define mul_add right_mul_add
-#define mul_add_pairs right_mul_add_pairs
+#define mul_add_factors right_mul_add_factors
 #define load_half right_load_half
 #define store_half right_store_half
 #include "simd/portable.h"
 #undef mul_add
-#undef mul_add_pairs
+#undef mul_add_factors
 #undef load_half
 #undef store_half
 
@@ -27,9 +27,9 @@ inline Vec mul_add(Vec a, Vec b, Vec c) {
 }
 
 // Saturates at 16 bits.
-inline Ints mul_add_pairs(Ints a, Ints b, Ints c) {
-  const Ints products = right_mul_add_pairs(a, b, Ints{});
-  return c + (faulty("mul_add_pairs") ? (products > INT16_MAX ? Ints{} + INT16_MAX : products) : products);
+inline Ints mul_add_factors(Ints a, Ints b, Ints c) {
+  const Ints products = right_mul_add_factors(a, b, Ints{});
+  return c + (faulty("mul_add_factors") ? (products > INT16_MAX ? Ints{} + INT16_MAX : products) : products);
 }
 
 // Loses the last lane.

@@ -153,7 +153,7 @@ def test_what_an_x86_cpu_can_run(cpu, builds):
         ("none", None),
         ("mul_add", "float products"),
         ("load_half", "float products"),
-        ("mul_add_pairs", "integer products"),
+        ("mul_add_factors", "integer products"),
         ("store_half", "attention"),
     ],
 )

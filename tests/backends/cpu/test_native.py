@@ -11,7 +11,7 @@ import torch
 from jumar.backends.cpu import native
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.errors import ConfigError, EngineError
-from jumar.ops.types import CacheSpec, Norm
+from jumar.ops.types import CacheSpec, DynamicInt8, Norm
 from tests.ops.helpers import batch_of, matrix_of
 
 
@@ -48,6 +48,19 @@ def test_a_missing_library_or_kernel_asks_for_a_reinstall():
         native.Kernels("absent", 1)
     with pytest.raises(EngineError, match="Reinstall"):
         native.Kernels("portable", 1).encode("absent", 0, 1, [])
+
+
+def test_more_levels_than_every_build_can_take_are_refused(ops):
+    matrix = matrix_of(ops, torch.ones(2, 4, dtype=torch.int8))
+
+    def multiply(levels):
+        return ops.linear(
+            torch.full((1, 4), levels), matrix._replace(scaling=DynamicInt8(torch.ones(2), levels))
+        )
+
+    assert multiply(32639.0).tolist() == [[4 * 32639] * 2]
+    with pytest.raises(EngineError, match="at most 32639 levels"):
+        multiply(32640.0)
 
 
 def test_threads_may_share_the_kernels(ops):

@@ -20,6 +20,7 @@ _POINTER, _TEXT, _INDEX = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
 _PROTOTYPES = {
     "jumar_can_run": (ctypes.c_int, [_TEXT]),
     "jumar_panel_width": (_INDEX, []),
+    "jumar_int8_depths": (_INDEX, []),
     "jumar_find_kernel": (_POINTER, [_TEXT]),
     "jumar_kernel_signature": (_TEXT, [_POINTER]),
     "jumar_start_team": (_POINTER, [ctypes.c_int]),
@@ -88,6 +89,7 @@ class Kernels:
         self.threads = threads
         self._library = _load(build)
         self.panel_width: int = self._library.jumar_panel_width()
+        self.int8_depths: int = self._library.jumar_int8_depths()
         self._encoders: dict[str, tuple[int, struct.Struct]] = {}
         self._lock = threading.Lock()
         self._team = self._team_pid = 0

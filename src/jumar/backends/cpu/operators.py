@@ -36,6 +36,7 @@ class CpuOperators(Operators):
         self._launcher = launcher
         self._launch, self._empty = launcher.launch, launcher.empty
         self._panel = launcher.kernels.panel_width
+        self._word = launcher.kernels.int8_depths
         self._weights = WeightHeap()
         self._cache_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
@@ -51,7 +52,8 @@ class CpuOperators(Operators):
         self, out_features: int, in_features: int, dtype: torch.dtype, experts: int | None = None
     ) -> Matrix:
         stack = () if experts is None else (experts,)
-        panel = (-(-in_features // 2), self._panel, 2) if dtype == torch.int8 else (in_features, self._panel)
+        words = -(-in_features // self._word)
+        panel = (words, self._panel, self._word) if dtype == torch.int8 else (in_features, self._panel)
         return Matrix(
             self._weights.take((*stack, self._panels(out_features), *panel), dtype), out_features, in_features
         )
@@ -62,10 +64,11 @@ class CpuOperators(Operators):
             raise ValueError(f"{tuple(rows.shape)} at row {first_row} does not fit ({columns}, {depth}).")
         rows = rows.to(data.dtype)
         if data.dtype == torch.int8:
-            # A pair of int8 is packed as any other 16-bit value is.
-            if depth % 2 or rows.stride(0) % 2 or rows.storage_offset() % 2 or rows.stride(1) != 1:
-                rows = torch.cat([rows, rows.new_zeros(len(rows), depth % 2)], 1).contiguous()
-            rows = rows.view(torch.float16)
+            # A word of int8 depths is packed as a float of its size is.
+            word = self._word
+            if depth % word or rows.stride(0) % word or rows.storage_offset() % word or rows.stride(1) != 1:
+                rows = torch.cat([rows, rows.new_zeros(len(rows), -depth % word)], 1).contiguous()
+            rows = rows.view(torch.float16 if word == 2 else torch.float32)
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
         storage = STORAGE_CODES[rows.dtype]
         self._launch(

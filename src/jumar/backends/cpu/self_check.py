@@ -71,7 +71,10 @@ def _float_products(kernels: "Kernels") -> bool:
 
 def _integer_products(kernels: "Kernels") -> bool:
     weights = _integers(_COLUMNS, _DEPTH, 128).clip(max=127).astype(np.int8)
-    words, storage = weights.view(np.uint16), _FLOAT16
+    words, storage = (
+        weights.view(f"u{kernels.int8_depths}"),
+        _FLOAT16 if kernels.int8_depths == 2 else _FLOAT32,
+    )
     scales = np.ones(_COLUMNS, np.float32)
     for levels in (127, 3000):
         x = _integers(_ROWS, _DEPTH, levels)  # each row reaches `levels`, so quantizing changes nothing
