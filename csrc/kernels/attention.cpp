@@ -13,6 +13,7 @@ namespace {
 constexpr Index SPAN = 256;                   // a span's keys and values stay in L2, a tile's scores in L1
 constexpr Index SCORE_STRIDE = SPAN + PANEL;  // a whole panel row is stored even at a span's last position
 constexpr Index TASK_ROWS = 8 * TILE_ROWS;    // queries that reuse a span before it leaves the cache
+constexpr Index TASKS_PER_THREAD = 4;
 
 struct Range {
   Index begin, end;
@@ -113,6 +114,26 @@ struct Attention {
     return count;
   }
 
+  // Decoding is bound by memory, which must never rest: scoring fetches this span's values, and weighing
+  // fetches the keys of the span that the thread takes next.
+  struct Upcoming {
+    const Storage* keys[SPAN / PANEL];
+    Index count = 0;
+  };
+
+  Upcoming upcoming(const Task& task, Index head, Index end_head, Index start) const {
+    Range positions = task.context.clip({start + SPAN, start + 2 * SPAN});
+    if (positions.size() <= 0) {
+      if (++head == end_head) return {};
+      positions = task.context.clip({0, task.context.begin / SPAN * SPAN + SPAN});
+    }
+    Run runs[SPAN];
+    Upcoming next;
+    next.count = std::min(find_runs(task, positions, runs), SPAN / PANEL);
+    for (Index i = 0; i < next.count; ++i) next.keys[i] = cache.keys(runs[i].slot, head);
+    return next;
+  }
+
   // Runs are stored in order, so each overwrites the spare lanes of the one before.
   template <int ROWS>
   __attribute__((noinline)) void score(const float* tile_queries, Index head, const Run* runs, Index count,
@@ -120,20 +141,13 @@ struct Attention {
     constexpr int PANELS = tile_panels(ROWS);
     for (Index first = 0; first < count; first += PANELS) {
       const auto run_at = [&](Index i) -> const Run& { return runs[std::min(first + i, count - 1)]; };
-      const Storage *panels[PANELS], *next[PANELS];
-      UNROLL for (int p = 0; p < PANELS; ++p) {
-        panels[p] = cache.keys(run_at(p).slot, head);
-        next[p] = cache.keys(run_at(PANELS + p).slot, head);
-      }
+      const Storage* panels[PANELS];
+      UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = cache.keys(run_at(p).slot, head);
       Tile<ROWS, PANELS> tile;
       tile.clear();
-      // A record's values follow its keys. Fetched here, they come in order; `weigh` reads them in strides.
-      const Index values = cache.key_width * PANEL;
+      const Index values = cache.key_width * PANEL;  // a record's values follow its keys
       tile.accumulate(tile_queries, 1, ROWS, panels, PANEL, cache.key_width, [&](Index k) INLINE_LAMBDA {
-        UNROLL for (int p = 0; p < PANELS; ++p) {
-          prefetch_to_l2(next[p] + k * PANEL);
-          prefetch_to_l2(panels[p] + values + k * PANEL);
-        }
+        UNROLL for (const Storage* panel : panels) prefetch_to_l2(panel + values + k * PANEL);
       });
       tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
         store_floats(scores + row * SCORE_STRIDE + run_at(p).position % SPAN, sum);
@@ -147,7 +161,7 @@ struct Attention {
 
   template <int ROWS, int PANELS>
   __attribute__((noinline)) void weigh(const float* weights, Index head, const Run* runs, Index count,
-                                       Index column, float* partials) const {
+                                       Index column, const Upcoming& upcoming, float* partials) const {
     const Index stride = cache.value_stride();
     Tile<ROWS, PANELS> tile;
     tile.clear();
@@ -155,8 +169,14 @@ struct Attention {
       const Storage* panels[PANELS];
       UNROLL for (int p = 0; p < PANELS; ++p) panels[p] =
           cache.value(runs[i].slot, head) + column + p * PANEL;
+      const Storage* ahead =
+          (i < upcoming.count ? upcoming.keys[i] : cache.keys(runs[i].slot, head)) + column * PANEL;
       tile.accumulate(weights + runs[i].position % SPAN, SCORE_STRIDE, 1, panels, stride, runs[i].count,
-                      [](Index) {});
+                      [&](Index k) INLINE_LAMBDA {
+                        constexpr Index LINE = std::max<Index>(PANEL, CACHE_LINE / sizeof(Storage));
+                        UNROLL for (int p = 0; p < PANELS; ++p)
+                            prefetch_to_l2(ahead + k * PANELS * PANEL + p * LINE);
+                      });
     }
     tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
       store_floats(partials + row * partial_stride() + column + p * PANEL, sum);
@@ -168,7 +188,7 @@ struct Attention {
   }
 
   // Leaves the softmax over task.context, for each of the task's rows, in `partials`.
-  void attend(const Task& task, Index head, float* scratch, float* partials) const {
+  void attend(const Task& task, Index head, Index end_head, float* scratch, float* partials) const {
     float* scores = scratch;
     float* span_partials = scores + TILE_ROWS * SCORE_STRIDE;
     float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][key_width][the tile's height]
@@ -183,6 +203,7 @@ struct Attention {
       }
     }
     for (Index start = task.context.begin / SPAN * SPAN; start < task.context.end; start += SPAN) {
+      const Upcoming next = upcoming(task, head, end_head, start);
       const auto in_span = [&](Range range) { return Range{range.begin - start, range.end - start}; };
       for (Index tile = 0; tile < tiles.count; ++tile) {
         const Index first = tiles.start(tile), height = tiles.height(tile);
@@ -199,10 +220,10 @@ struct Attention {
           constexpr int PANELS = tile_panels(rows);
           Index column = 0;
           for (; column + PANELS * PANEL <= cache.value_stride(); column += PANELS * PANEL) {
-            weigh<rows, PANELS>(scores, head, runs, count, column, span_partials);
+            weigh<rows, PANELS>(scores, head, runs, count, column, next, span_partials);
           }
           for (; column < cache.value_stride(); column += PANEL) {
-            weigh<rows, 1>(scores, head, runs, count, column, span_partials);
+            weigh<rows, 1>(scores, head, runs, count, column, next, span_partials);
           }
         });
         for (Index row = 0; row < height; ++row)
@@ -243,7 +264,7 @@ struct Attention {
   void run(Team& team, std::vector<Task> tasks) const {
     const Index heads = cache.heads, most_rows = std::max(group, TASK_ROWS);
     Index waiting_rows = 0;
-    if (team.size() > 1 && Index(tasks.size()) * heads < 4 * team.size()) {
+    if (team.size() > 1 && Index(tasks.size()) * heads < TASKS_PER_THREAD * team.size()) {
       tasks = split_into_spans(tasks, group * heads, waiting_rows);
     }
     const Index thread_floats = scratch_floats(most_rows) + most_rows * partial_stride();
@@ -253,13 +274,16 @@ struct Attention {
              (task.partials + head * task.tokens * group) * partial_stride();
     };
     // Last first: a prompt's later tokens have the most to read, and should not be left to the end.
-    team.parallel_for(tasks.size() * heads, [&](Index index, Index thread) {
-      const Task& task = tasks[tasks.size() - 1 - index % tasks.size()];
-      const Index head = index / tasks.size();
+    const Index shares = std::min(heads, ceil_div(4 * TASKS_PER_THREAD * team.size(), tasks.size()));
+    team.parallel_for(tasks.size() * shares, [&](Index index, Index thread) {
+      const Task& task = tasks[tasks.size() - 1 - index / shares];
+      const Index share = index % shares, end_head = (share + 1) * heads / shares;
       float* own = scratch + thread * thread_floats;
-      if (task.partials >= 0) return attend(task, head, own, waiting(task, head));
-      attend(task, head, own, own + scratch_floats(most_rows));
-      finish(task, head, own + scratch_floats(most_rows));
+      for (Index head = share * heads / shares; head < end_head; ++head) {
+        float* partials = task.partials >= 0 ? waiting(task, head) : own + scratch_floats(most_rows);
+        attend(task, head, end_head, own, partials);
+        if (task.partials < 0) finish(task, head, partials);
+      }
     });
     for (size_t first = 0, end; first < tasks.size(); first = end) {
       const Task& task = tasks[first];
@@ -305,7 +329,7 @@ void attention(Team& team, Index rows, const float* queries, const int32_t* quer
       }
     }
     std::fill(out + live * query_heads * value_width, out + rows * query_heads * value_width, 0.0f);
-    attention.run(team, std::move(tasks));
+    if (!tasks.empty()) attention.run(team, std::move(tasks));
   });
 }
 KERNEL(attention);

@@ -4,11 +4,17 @@
 //   values  [PANEL][padded value_width]    panel rows side by side, for weights * values
 //
 // So both products of attention run on the same tile as the linear layers. Blocks need not align with groups.
+//
+// A head's records for SHELF_GROUPS groups lie together. Were the heads interleaved group by group, one
+// head's records would be a power of two apart and evict each other from L2; were they wholly apart, each
+// head would touch a huge page of its own.
 #pragma once
 
 #include "kernels/panel.h"
 
 namespace jumar {
+
+constexpr Index SHELF_GROUPS = 16;
 
 template <class Storage>
 struct KvCache {
@@ -19,7 +25,9 @@ struct KvCache {
 
   // The panel that holds this slot's key, in column slot % PANEL.
   Storage* keys(Index slot, Index head) const {
-    return data + (slot / PANEL * heads + head) * PANEL * (key_width + value_stride());
+    const uint64_t group = uint64_t(slot) / PANEL;
+    const Index record = (group / SHELF_GROUPS * heads + head) * SHELF_GROUPS + group % SHELF_GROUPS;
+    return data + record * PANEL * (key_width + value_stride());
   }
 
   Storage* value(Index slot, Index head) const {

@@ -48,5 +48,54 @@ void embed(Team& team, Index rows, const int32_t* ids, const void* matrix, Index
 }
 KERNEL(embed);
 
+void embed_int8(Team& team, Index rows, const int32_t* ids, const Int8Pair* matrix, const float* scales,
+                Index first, Index columns, Index depth, float* out) {
+  team.for_rows(rows, depth, [&](Index row) {
+    const Index column = ids[row] - first;
+    float* to = out + row * depth;
+    if (column < 0 || column >= columns) return void(std::fill_n(to, depth, 0.0f));
+    const Int8Pair* pairs = matrix + column / PANEL * ceil_div(depth, 2) * PANEL + column % PANEL;
+    for (Index k = 0; k < depth; ++k) to[k] = pairs[k / 2 * PANEL].values[k % 2] * scales[column];
+  });
+}
+KERNEL(embed_int8);
+
+// `count` values as they lie in a checkpoint, which is not as they lie in a panel.
+template <class Storage>
+INLINE Vec load_plain(const Storage* from, Index count) {
+  using HalfWords = uint16_t __attribute__((vector_size(2 * LANES)));
+  if constexpr (std::is_same_v<Storage, Float32>) return load(&from->value, count);
+  HalfWords halves{};
+  std::memcpy(&halves, from, count * sizeof(uint16_t));
+  if constexpr (std::is_same_v<Storage, Float16>) return load_half(&halves);
+  return (Vec)(__builtin_convertvector(halves, Bits) << 16);
+}
+
+// Each row becomes round(value / scale), with the scale that takes its largest magnitude to 127.
+void quantize_rows(Team& team, Index rows, const void* source, Index stride, Index storage, Index depth,
+                   int8_t* out, float* scales) {
+  const Index thread_floats = round_up(depth, CACHE_LINE);
+  float* scratch = team.scratch(team.size() * thread_floats);
+  with_storage(storage, [&](auto type) {
+    using Storage = decltype(type);
+    team.for_rows(rows, depth, [&](Index row, Index thread) {
+      const Storage* from = static_cast<const Storage*>(source) + row * stride;
+      float* __restrict values = scratch + thread * thread_floats;
+      int8_t* __restrict to = out + row * depth;
+      const Index count = depth;
+      for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA { store(values + i, load_plain(from + i, n)); });
+      scales[row] = largest_magnitude(values, count) / 127;
+      const float scale = scales[row] > 0 ? scales[row] : 1;
+      for (Index i = 0; i < count; ++i) {
+        const float shifted = values[i] / scale + ROUNDER;
+        int32_t bits;
+        std::memcpy(&bits, &shifted, sizeof bits);
+        to[i] = int8_t(bits);
+      }
+    });
+  });
+}
+KERNEL(quantize_rows);
+
 }  // namespace
 }  // namespace jumar

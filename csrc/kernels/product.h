@@ -13,8 +13,9 @@ struct Rescaling {
 
 template <class Storage>
 struct Product {
-  static constexpr Index BLOCK_FLOATS = 48 * 1024;   // inputs in use at a time: under half of a 512 KiB L2
-  static constexpr Index STREAM_AHEAD_BYTES = 1024;  // about memory latency times one stream's bandwidth
+  static constexpr Index BLOCK_FLOATS = 48 * 1024;  // inputs in use at a time: under half of a 512 KiB L2
+  static constexpr Index BYTES_AHEAD =
+      2048;  // of all a thread's streams: memory's latency times its bandwidth
 
   const float* x;  // [tile][depth][the tile's height]
   const Storage* matrix;
@@ -82,7 +83,8 @@ struct Product {
     constexpr int STREAMS = tile_panels(ROWS);
     const auto prefetch = [](const auto& panels, Index k) INLINE_LAMBDA {
       UNROLL for (const Storage* panel : panels) {
-        prefetch_to_l1(panel + k * PANEL + STREAM_AHEAD_BYTES / sizeof(Storage));
+        const Storage* ahead = panel + k * PANEL + BYTES_AHEAD / STREAMS / sizeof(Storage);
+        STREAMS > 1 ? prefetch_to_l1(ahead) : prefetch_to_l2(ahead);  // a tall tile's inputs need the L1
       }
     };
     const Index length = (end_panel - first_panel) / STREAMS;

@@ -74,5 +74,30 @@ void rotate_and_cache(Team& team, Index rows, const float* queries, Index query_
 }
 KERNEL(rotate_and_cache);
 
+// What verification compares: for each slot and head, the key and then the value.
+void read_slots(Team& team, Index, const int32_t* slots, Index count, const void* cache_data, Index storage,
+                Index heads, Index key_width, Index value_width, float* out) {
+  with_storage(storage, [&](auto type) {
+    using Storage = decltype(type);
+    const KvCache<const Storage> cache{static_cast<const Storage*>(cache_data), heads, key_width,
+                                       value_width};
+    team.for_rows(count * heads, key_width + value_width, [&](Index row) {
+      const Index slot = slots[row / heads], head = row % heads;
+      float* to = out + row * (key_width + value_width);
+      for (Index i = 0; i < key_width; i += PANEL) {
+        Storage gathered[PANEL] = {};
+        const Storage* column = cache.keys(slot, head) + i * PANEL + Storage::place(slot % PANEL);
+        for (Index j = 0; j < std::min(PANEL, key_width - i); ++j)
+          gathered[Storage::place(j)] = column[j * PANEL];
+        store_floats(to + i, Storage::read(gathered), key_width - i);
+      }
+      for (Index i = 0; i < value_width; i += PANEL) {
+        store_floats(to + key_width + i, Storage::read(cache.value(slot, head) + i), value_width - i);
+      }
+    });
+  });
+}
+KERNEL(read_slots);
+
 }  // namespace
 }  // namespace jumar

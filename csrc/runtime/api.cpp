@@ -1,4 +1,5 @@
 // The C interface that Python loads with ctypes.
+#include <chrono>
 #include <cstdio>
 #include <string_view>
 
@@ -23,6 +24,15 @@ struct Launch {
   const int32_t* live;  // if given, the kernel covers *live * rows rows, read anew at each replay
   Index rows;
 };
+
+bool profiling = false;
+
+void run(Team& team, const Kernel& kernel, Index rows, const Word* arguments) {
+  if (!profiling) return kernel.run(team, rows, arguments);
+  const auto start = std::chrono::steady_clock::now();
+  kernel.run(team, rows, arguments);
+  kernel.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 }  // namespace
 
@@ -74,6 +84,14 @@ EXPORT Team* jumar_start_team(int threads) {
 
 EXPORT void jumar_stop_team(Team* team) { delete team; }
 
+// Reports each kernel's time since the last call, and says whether to go on measuring.
+EXPORT void jumar_profile(int keep_measuring, void (*report)(const char* name, double seconds)) {
+  for (const Kernel* kernel = all_kernels; kernel; kernel = kernel->next) {
+    if (kernel->seconds > 0) report(kernel->name, std::exchange(kernel->seconds, 0));
+  }
+  profiling = keep_measuring;
+}
+
 // Runs a tape. Returns null, or what went wrong; the text lasts until this thread's next call.
 EXPORT const char* jumar_run(Team* team, const Word* tape, Index bytes) {
   thread_local char message[256];
@@ -83,7 +101,7 @@ EXPORT const char* jumar_run(Team* team, const Word* tape, Index bytes) {
     tape += sizeof launch / sizeof(Word);
     const Index rows = launch.live ? *launch.live * launch.rows : launch.rows;
     try {
-      if (rows > 0) launch.kernel->run(*team, rows, tape);
+      if (rows > 0) run(*team, *launch.kernel, rows, tape);
     } catch (const std::bad_alloc&) {
       std::snprintf(message, sizeof message, "The %s kernel ran out of memory. Lower max_num_batched_tokens.",
                     launch.kernel->name);

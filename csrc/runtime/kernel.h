@@ -20,6 +20,7 @@ struct Kernel {
   Index arguments;
   void (*run)(Team& team, Index rows, const Word* arguments);
   const Kernel* next;
+  mutable double seconds = 0;  // spent in it while profiling
 };
 
 // Thrown by a kernel's serial part to end the tape. Python raises its text.

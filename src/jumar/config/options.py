@@ -60,8 +60,8 @@ class EngineOptions:
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "How the KV cache is stored; auto follows dtype.", prepare=_dtype_name
     )
-    quantization: Literal["ascend", "compressed-tensors"] | None = option(
-        None, "The checkpoint's quantization format; by default it is detected."
+    quantization: Literal["ascend", "compressed-tensors", "int8"] | None = option(
+        None, "int8 converts float weights while loading; a checkpoint's own format is detected."
     )
     device: str = option("auto", "The back end; auto takes the best one present.")
     tensor_parallel_size: int = option(1, "Ranks that each layer is split across.", at_least=1, at_most=1024)

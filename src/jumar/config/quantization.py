@@ -14,11 +14,13 @@ class Scheme(Enum):
     """Inputs are quantized row by row."""
     WEIGHTS = "W8A16"
     """Inputs stay floats."""
+    CONVERTED = "converted to int8"
+    """Stored as floats, and quantized by output channel while loading. Inputs keep 10 to 16 bits."""
 
 
 @dataclass(frozen=True)
 class Quantization:
-    format: Literal["ascend", "compressed-tensors"] | None = None
+    format: Literal["ascend", "compressed-tensors", "int8"] | None = None
     layers: dict[str, Scheme] = field(default_factory=dict)
     patterns: tuple[tuple[str, Scheme], ...] = ()
     """For layers that are not listed: the first regular expression that matches the name's start."""

@@ -24,6 +24,10 @@ class Executor(ABC):
     @abstractmethod
     def graph_report(self) -> dict[str, Any]: ...
 
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        """The first rank's seconds by kernel, since the last call that asked to keep measuring."""
+        return {}
+
     @abstractmethod
     def close(self) -> None:
         """Free the workers and their memory. Closing twice is harmless."""

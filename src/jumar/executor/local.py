@@ -42,5 +42,8 @@ class LocalExecutor(Executor):
     def graph_report(self) -> dict[str, Any]:
         return self.workers.call("graph_report", timeout=self._step_deadline)[0]
 
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        return self.workers.call("profile", keep_measuring, timeout=self._step_deadline)[0]
+
     def close(self) -> None:
         self.workers.close()

@@ -31,7 +31,7 @@ def log_memory(survey: Survey, sizing: Sizing, spec: WorkerSpec) -> None:
     log.info(
         "device: %s%s", survey.device, f" for each of {ranks} ranks; sizes below are per rank" * (ranks > 1)
     )
-    stored = f"int8 ({format}) and {survey.dtype}" if format else survey.dtype
+    stored = {None: survey.dtype, "int8": "int8"}.get(format, f"int8 ({format}) and {survey.dtype}")
     log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), stored)
     log.info(
         "KV cache: %s tokens (%s in %s), enough for %.1f requests of %s tokens",

@@ -79,15 +79,21 @@ class Embedding(Layer):
         self.vocabulary = context.group.padded_share(vocab_size)
         self.columns = as_share(width)
         self.tied_to = tied_to
+        # Looking rows up costs no bandwidth, so only a matrix that is also the head is worth converting.
+        self._storage = (
+            context if tied_to and context.quantization.format == "int8" else context.unquantized()
+        )
 
     def weight_bytes(self, name: str) -> int:
-        return len(self.vocabulary.own) * self.columns.total * self.context.dtype.itemsize
+        return matrix_bytes(
+            self._storage, [[Part.of(name, self.vocabulary, self.columns.total)]], self.columns
+        )
 
     def load(self, weights: Weights, name: str) -> None:
         if self.tied_to and weights.has(f"{self.tied_to}.weight") and not weights.has(f"{name}.weight"):
             name = self.tied_to
         part = Part.of(name, self.vocabulary, self.columns.total)
-        self.weight = load_matrix(self.context.unquantized(), weights, [part], self.columns).matrix
+        self.weight = load_matrix(self._storage, weights, [part], self.columns).matrix
 
     def forward(self, ids: Tensor) -> Tensor:
         """All ranks but the one that holds a token add zeros."""

@@ -11,7 +11,7 @@ from jumar.errors import ModelError
 from jumar.layers.base import LayerContext, Part, Weights
 from jumar.layers.scalings import read_scaling
 from jumar.ops.group import Share
-from jumar.ops.types import Int8Scaling, Matrix, StaticInt8, join_scalings
+from jumar.ops.types import DynamicInt8, Int8Scaling, Matrix, StaticInt8, join_scalings
 
 Parts = Sequence[Part]
 """Layers that read the same input, and are fused into one matrix in this order."""
@@ -52,7 +52,7 @@ def load_matrices(
 ) -> Loaded:
     scheme = _scheme(context, [part for parts in stack for part in parts])
     # A rule for "all linear layers" also matches those that the quantizer did not take for one.
-    if weights.is_float(stack[0][0].tensor):
+    if scheme is not Scheme.CONVERTED and weights.is_float(stack[0][0].tensor):
         scheme = Scheme.FLOAT
     dtype = context.dtype if scheme is Scheme.FLOAT else torch.int8
     ops, height = context.ops, sum(len(part.rows) for part in stack[0])
@@ -61,12 +61,9 @@ def load_matrices(
     for index, parts in enumerate(stack):
         row, part_scalings = 0, []
         for part in parts:
-            row_sums = _copy_part(context, weights, part, columns, matrices.expert(index), row, scheme)
+            if scaling := _load_part(context, weights, part, columns, matrices.expert(index), row, scheme):
+                part_scalings.append(scaling)
             row += len(part.rows)
-            if scheme is not Scheme.FLOAT:
-                part_scalings.append(
-                    read_scaling(context.quantization, weights, scheme, part, columns, row_sums)
-                )
         scalings += [_fuse(part_scalings, parts)] if part_scalings else []
         biases.append([_read_bias(context, weights, scheme, part, columns, bias) for part in parts])
 
@@ -84,7 +81,7 @@ def load_matrices(
     return Loaded(matrices, context.vector(torch.cat(filled).view(len(stack), height)))
 
 
-def _copy_part(
+def _load_part(
     context: LayerContext,
     weights: Weights,
     part: Part,
@@ -92,21 +89,27 @@ def _copy_part(
     matrix: Matrix,
     row: int,
     scheme: Scheme,
-) -> Tensor:
-    """Returns each row's sum where a static scheme may need it."""
-    end, sums = row + len(part.rows), []
-    for chunk in weights.row_chunks(
-        part.tensor, part.shape, part.stored_rows, columns.own, scheme is not Scheme.FLOAT
-    ):
-        context.ops.write_matrix(matrix, row, chunk)
+) -> Int8Scaling | None:
+    ops, depth, end = context.ops, len(columns.own), row + len(part.rows)
+    stored_as_int8 = scheme not in (Scheme.FLOAT, Scheme.CONVERTED)
+    by_row = []  # scales, or the sums with which a static scheme corrects for its inputs' zero point
+    for chunk in weights.row_chunks(part.tensor, part.shape, part.stored_rows, columns.own, stored_as_int8):
+        if scheme is Scheme.CONVERTED:
+            chunk, scales = ops.quantize_rows(chunk)
+            by_row.append(scales)
+        elif scheme is Scheme.STATIC and context.quantization.format != "ascend":
+            by_row.append(chunk.sum(1, dtype=torch.int32))
+        ops.write_matrix(matrix, row, chunk)
         row += len(chunk)
-        if scheme is Scheme.STATIC and context.quantization.format != "ascend":
-            sums.append(chunk.sum(1, dtype=torch.int32))
     if row < end:
-        context.ops.write_matrix(
-            matrix, row, torch.zeros(end - row, len(columns.own), dtype=matrix.data.dtype)
-        )
-    return torch.cat([*sums, torch.zeros(end - row, dtype=torch.int32)])
+        ops.write_matrix(matrix, row, torch.zeros(end - row, depth, dtype=matrix.data.dtype))
+    if scheme is Scheme.FLOAT:
+        return None
+    padded = torch.cat([*by_row, torch.zeros(end - row, dtype=torch.int32)])
+    if scheme is Scheme.CONVERTED:
+        # Eight-bit inputs would cost 3% of perplexity. These are as fine as int16 and an int32 sum allow.
+        return DynamicInt8(padded.float(), float(min(2**15 - 1, (2**31 - 1) // (127 * depth))))
+    return read_scaling(context.quantization, weights, scheme, part, columns, padded)
 
 
 def _fuse(scalings: list[Int8Scaling], parts: Parts) -> Int8Scaling:
@@ -125,7 +128,7 @@ def _read_bias(
 ) -> Tensor | None:
     name, format = f"{part.layer}.bias", context.quantization.format
     # Smoothing may give a bias to a layer that had none. ModelSlim folds a static layer's into quant_bias.
-    if not (declared or (format and weights.has(name))):
+    if not (declared or (format not in (None, "int8") and weights.has(name))):
         return None
     # A sum over ranks must count the bias once.
     if (format == "ascend" and scheme is Scheme.STATIC) or columns.own.start > 0:

@@ -55,9 +55,12 @@ def detect_quantization(source: ModelSource, hf: dict[str, Any]) -> Quantization
 
 
 def choose_quantization(detected: Quantization, named: str | None, random_weights: bool) -> Quantization:
-    """The checkpoint decides. The option can only agree with it, or describe weights that are made up."""
+    """A quantized checkpoint decides. The option can convert a float one, or describe made-up weights."""
     if named is None or named == detected.format:
         return detected
+    if named == "int8" and detected.format is None:
+        # A router is tiny, and its near ties decide which experts run.
+        return Quantization("int8", {}, (_ROUTERS, ("", Scheme.CONVERTED)))
     if random_weights and detected.format is None:
         return Quantization(
             "ascend" if named == "ascend" else "compressed-tensors", {}, _DUMMY_PATTERNS[named]

@@ -63,6 +63,10 @@ class Backend(ABC):
             f"The {self.device_type} back end runs one rank only. Set tensor_parallel_size to 1."
         )
 
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        """Seconds by kernel since the last call that asked to keep measuring."""
+        raise ConfigError(f"The {self.device_type} back end has no profile of its own. Use torch.profiler.")
+
     def storage_dtype(self, wanted: torch.dtype) -> torch.dtype:
         """What `dtype="auto"` becomes for a checkpoint in `wanted`."""
         return wanted

@@ -41,6 +41,11 @@ class Operators:
         """Fill some of a matrix from host memory, so that loading never holds a second copy of it all."""
         matrix.data[first_row : first_row + len(rows)].copy_(rows)
 
+    def quantize_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """In host memory: the rows in int8, and for each the scale that took its largest magnitude to 127."""
+        scale = rows.float().abs().amax(-1) / 127
+        return (rows.float() / torch.where(scale > 0, scale, 1).unsqueeze(-1)).round().to(torch.int8), scale
+
     # The KV cache
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
@@ -59,10 +64,10 @@ class Operators:
             part[block * cache.block_size : (block + 1) * cache.block_size].fill_(value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        """[blocks, block_size, heads, key_width + value_width], on the host."""
+        """[blocks, block_size, heads, key_width + value_width], in fp32 on the host."""
         size = cache.block_size
         parts = [torch.stack([part[b * size : (b + 1) * size] for b in blocks]) for part in cache.data]
-        return torch.cat(parts, -1).cpu()
+        return torch.cat(parts, -1).cpu().float()
 
     def clear_cache(self, cache: KVCache) -> None:
         for part in cache.data:
@@ -75,6 +80,8 @@ class Operators:
         index = ids.long() - first_id
         inside = (index >= 0) & (index < matrix.out_features)
         rows = F.embedding(index * inside, matrix.data).to(self.activation_dtype)
+        if matrix.scaling:
+            rows = rows * F.embedding(index * inside, matrix.scaling.scale.view(-1, 1)).to(rows.dtype)
         return rows.masked_fill(~inside.unsqueeze(-1), 0)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:

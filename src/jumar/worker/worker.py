@@ -150,3 +150,6 @@ class Worker:
 
     def graph_report(self) -> dict[str, Any]:
         return self._dispatcher.report()
+
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        return self._backend.profile(keep_measuring)

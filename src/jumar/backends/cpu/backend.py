@@ -42,6 +42,9 @@ class CpuBackend(Backend):
         torch.set_num_threads(self._launcher.kernels.threads)  # this process is ours, and has only its share
         return join_group(rendezvous, self._launcher)
 
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        return self._launcher.kernels.profile(keep_measuring)
+
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         if only_own_operators:
             return GraphSupport(

@@ -17,7 +17,9 @@ BUILDS = ("avx512", "avx2", "neon", "portable")
 """Best first."""
 
 _POINTER, _TEXT, _INDEX = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+_REPORT = ctypes.CFUNCTYPE(None, _TEXT, ctypes.c_double)
 _PROTOTYPES = {
+    "jumar_profile": (None, [ctypes.c_int, _REPORT]),
     "jumar_can_run": (ctypes.c_int, [_TEXT]),
     "jumar_panel_width": (_INDEX, []),
     "jumar_int8_depths": (_INDEX, []),
@@ -114,6 +116,13 @@ class Kernels:
             failure = self._library.jumar_run(self._team, tape, len(tape))
         if failure:
             raise EngineError(failure.decode())
+
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        seconds: dict[str, float] = {}
+        self._library.jumar_profile(
+            keep_measuring, _REPORT(lambda name, time: seconds.update({name.decode(): time}))
+        )
+        return seconds
 
     def _start_team(self) -> None:
         team = self._library.jumar_start_team(self.threads)

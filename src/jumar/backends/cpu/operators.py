@@ -1,5 +1,6 @@
 """The operators as kernel launches."""
 
+import math
 import mmap
 import sys
 import weakref
@@ -28,6 +29,7 @@ from jumar.ops.types import (
 )
 
 _NO_WINDOW = 2**31
+_SHELF_GROUPS = 16
 
 
 class CpuOperators(Operators):
@@ -75,6 +77,15 @@ class CpuOperators(Operators):
             "pack_matrix", rows.shape[:1], rows, rows.stride(0), data, storage, first_row, rows.shape[1]
         )
 
+    def quantize_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        rows = rows if rows.dtype in STORAGE_CODES and rows.stride(1) == 1 else rows.float().contiguous()
+        out, storage = (
+            (self._empty(rows.shape, torch.int8), self._empty(rows.shape[:1])),
+            STORAGE_CODES[rows.dtype],
+        )
+        self._launch("quantize_rows", rows.shape[:1], rows, rows.stride(0), storage, rows.shape[1], *out)
+        return out
+
     # The KV cache: csrc/kernels/kv_cache.h has the layout.
 
     def _record_width(self, spec: CacheSpec) -> int:
@@ -84,9 +95,10 @@ class CpuOperators(Operators):
         return spec.heads * self._record_width(spec) * dtype.itemsize
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
-        groups = self._panels(num_blocks * block_size)
-        memory = reserve(groups * self._panel * self.cache_bytes_per_token(spec, dtype))
-        data = as_tensor(memory, (groups, spec.heads, self._panel * self._record_width(spec)), dtype)
+        shelves = -(-self._panels(num_blocks * block_size) // _SHELF_GROUPS)
+        shape = shelves, spec.heads, _SHELF_GROUPS, self._panel * self._record_width(spec)
+        memory = reserve(math.prod(shape) * dtype.itemsize)
+        data = as_tensor(memory, shape, dtype)
         assert isinstance(memory.obj, mmap.mmap)
         self._cache_mappings[data.data_ptr()] = memory.obj
         return KVCache((data,), spec, num_blocks, block_size)
@@ -100,26 +112,39 @@ class CpuOperators(Operators):
         slots = torch.tensor(blocks).unsqueeze(1) * cache.block_size + torch.arange(cache.block_size)
         return slots // self._panel, slots % self._panel
 
-    def _keys_and_values(self, cache: KVCache) -> tuple[Tensor, Tensor]:
-        """Views [groups, heads, key_width, places] and [groups, heads, slots, panels, places]."""
-        data, split = cache.data[0], self._panel * cache.spec.key_width
-        keys, values = data[..., :split], data[..., split:]
-        return keys.unflatten(-1, (-1, self._panel)), values.unflatten(-1, (self._panel, -1, self._panel))
+    def _slot(self, cache: KVCache, slot: int) -> tuple[Tensor, Tensor]:
+        """Views of one slot: keys [heads, key_width], and values [heads, panels, places]."""
+        group, lane = divmod(slot, self._panel)
+        keys, values = self._records(cache, group)
+        return keys[..., self._places(cache)[lane]], values[:, lane]
+
+    def _records(self, cache: KVCache, group: int) -> tuple[Tensor, Tensor]:
+        """Views [heads, key_width, places] and [heads, slots, panels, places]."""
+        records, split = cache.data[0][group // _SHELF_GROUPS, :, group % _SHELF_GROUPS], cache.spec.key_width
+        rows = records.view(len(records), -1, self._panel)
+        return rows[:, :split], rows[:, split:].unflatten(1, (self._panel, -1))
 
     def fill_block(self, cache: KVCache, block: int, value: float) -> None:
-        first, end = block * cache.block_size, (block + 1) * cache.block_size
-        if cache.block_size % self._panel == 0:
-            cache.data[0][first // self._panel : end // self._panel].fill_(value)
-            return
-        (keys, values), places = self._keys_and_values(cache), self._places(cache)
-        groups, lanes = self._groups_and_lanes(cache, [block])
-        keys[groups, :, :, places[lanes]] = values[groups, :, lanes] = value
+        slots = range(block * cache.block_size, (block + 1) * cache.block_size)
+        if cache.block_size % self._panel:
+            views = [self._slot(cache, slot) for slot in slots]
+        else:
+            views = [self._records(cache, slot // self._panel) for slot in slots[:: self._panel]]
+        for keys, values in views:
+            keys.fill_(value)
+            values.fill_(value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        (keys, values), places = self._keys_and_values(cache), self._places(cache)
-        groups, lanes = self._groups_and_lanes(cache, blocks)
-        values = values[groups, :, lanes][..., places].flatten(-2)[..., : cache.spec.value_width]
-        return torch.cat([keys[groups, :, :, places[lanes]], values], -1)
+        (data,), spec, num_blocks, size = cache
+        if not all(0 <= block < num_blocks for block in blocks):
+            raise ValueError(f"Blocks {blocks} are not all among the cache's {num_blocks}.")
+        slots = torch.tensor(
+            [block * size + offset for block in blocks for offset in range(size)], dtype=torch.int32
+        )
+        out = self._empty((len(blocks), size, spec.heads, spec.key_width + spec.value_width))
+        widths = spec.heads, spec.key_width, spec.value_width
+        self._launch("read_slots", (), slots, len(slots), data, STORAGE_CODES[data.dtype], *widths, out)
+        return out
 
     def clear_cache(self, cache: KVCache) -> None:
         if sys.platform == "linux":  # where dropped pages come back as zeros
@@ -130,12 +155,14 @@ class CpuOperators(Operators):
     # The forward pass
 
     def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
-        data, columns, depth, _ = matrix
-        out = self._empty((*ids.shape, depth))
-        dense = as_dense(ids, ids.numel(), torch.int32)
-        self._launch(
-            "embed", ids.shape, dense, data, STORAGE_CODES[data.dtype], first_id, columns, depth, out
+        data, columns, depth, scaling = matrix
+        out, dense = self._empty((*ids.shape, depth)), as_dense(ids, ids.numel(), torch.int32)
+        name, how = (
+            ("embed_int8", as_dense(scaling.scale, columns))
+            if scaling
+            else ("embed", STORAGE_CODES[data.dtype])
         )
+        self._launch(name, ids.shape, dense, data, how, first_id, columns, depth, out)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
