@@ -117,6 +117,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--repeats", type=int, default=3, metavar="N", help="Runs for each median. Default: 3."
     )
     parser.add_argument("--json", action="store_true", help="Print the results as one JSON object.")
+    parser.add_argument(
+        "--profile", action="store_true", help="Show the time in each operator, and in Python."
+    )
     add_engine_flags(parser)
 
 
@@ -127,6 +130,12 @@ def run(args: argparse.Namespace) -> None:
     options = EngineOptions(**keywords)
     if options.load_format == "dummy" and options.tokenizer is None:
         keywords.setdefault("skip_tokenizer_init", True)
+    if args.profile:
+        from jumar.cli.bench_profile import format_profile, profile
+
+        seconds = profile(keywords)
+        print(json.dumps(seconds, indent=2) if args.json else format_profile(seconds))
+        return
     results = measure(keywords, args.repeats)
     print(json.dumps(results, indent=2) if args.json else format_table(results))
 

@@ -29,7 +29,7 @@ def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:
             length = workload.prompt_tokens + workload.output_tokens
             if length > capacity.max_model_len:
                 raise ConfigError(f"bench needs a max_model_len of {length}, not {capacity.max_model_len}")
-            seconds = _time(engine, workload, rng)
+            seconds = time_workload(engine, workload, rng)
             # The last token is drawn but never run, so it takes no room.
             blocks = min(workload.requests, capacity.max_num_seqs) * math.ceil(
                 (length - 1) / capacity.block_size
@@ -39,7 +39,7 @@ def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:
             yield {"seconds": seconds, "peak_bytes": _peak_bytes(), "kv_tokens": kv_tokens}
 
 
-def _time(engine: OfflineEngine, workload: Workload, rng: random.Random) -> float:
+def time_workload(engine: OfflineEngine, workload: Workload, rng: random.Random) -> float:
     params = SamplingParams(temperature=0, max_tokens=workload.output_tokens, ignore_eos=True)
     vocabulary = range(engine.model.vocab_size)
     prompts = [rng.choices(vocabulary, k=workload.prompt_tokens) for _ in range(workload.requests)]

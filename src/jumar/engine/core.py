@@ -71,6 +71,10 @@ class EngineCore:
         self._check_open()
         return self._executor.graph_report()
 
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        self._check_open()
+        return self._executor.profile(keep_measuring)
+
     def close(self) -> None:
         self._closed = True
         self._executor.close()

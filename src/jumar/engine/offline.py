@@ -63,6 +63,10 @@ class OfflineEngine:
         with self._turn():
             return self._core.graph_report()
 
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        with self._turn():
+            return self._core.profile(keep_measuring)
+
     def close(self) -> None:
         """Never waits, so a signal handler may call it: a turn in progress closes the core as it ends."""
         self._closed = True

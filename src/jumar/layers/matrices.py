@@ -107,7 +107,7 @@ def _load_part(
         return None
     padded = torch.cat([*by_row, torch.zeros(end - row, dtype=torch.int32)])
     if scheme is Scheme.CONVERTED:
-        # Eight-bit inputs would cost 3% of perplexity. These are as fine as int16 and an int32 sum allow.
+        # Outliers would swamp eight-bit inputs. These are as fine as int16 and an int32 sum allow.
         return DynamicInt8(padded.float(), float(min(2**15 - 1, (2**31 - 1) // (127 * depth))))
     return read_scaling(context.quantization, weights, scheme, part, columns, padded)
 
