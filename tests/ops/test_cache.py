@@ -37,8 +37,8 @@ def test_blocks_are_filled_read_and_cleared_one_by_one(ops, dtype, block_size):
 
 def test_a_cache_takes_the_bytes_that_it_declares(ops, dtype):
     spec = CacheSpec(3, 10, 21)
-    taken = sum(part.nbytes for part in ops.new_cache(spec, 8, 16, dtype).data)
-    assert 0 <= taken - 128 * ops.cache_bytes_per_token(spec, dtype) <= ops.cache_bytes_per_token(spec, dtype)
+    taken = sum(part.nbytes for part in ops.new_cache(spec, 32, 16, dtype).data)
+    assert 0 <= taken - 512 * ops.cache_bytes_per_token(spec, dtype) <= ops.cache_bytes_per_token(spec, dtype)
 
 
 @pytest.mark.parametrize("block_size", BLOCK_SIZES)

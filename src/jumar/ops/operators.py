@@ -64,10 +64,10 @@ class Operators:
             part[block * cache.block_size : (block + 1) * cache.block_size].fill_(value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        """[blocks, block_size, heads, key_width + value_width], in fp32 on the host."""
+        """[blocks, block_size, heads, key_width + value_width], on the host."""
         size = cache.block_size
         parts = [torch.stack([part[b * size : (b + 1) * size] for b in blocks]) for part in cache.data]
-        return torch.cat(parts, -1).cpu().float()
+        return torch.cat(parts, -1).cpu()
 
     def clear_cache(self, cache: KVCache) -> None:
         for part in cache.data:

@@ -144,7 +144,7 @@ class CpuOperators(Operators):
         out = self._empty((len(blocks), size, spec.heads, spec.key_width + spec.value_width))
         widths = spec.heads, spec.key_width, spec.value_width
         self._launch("read_slots", (), slots, len(slots), data, STORAGE_CODES[data.dtype], *widths, out)
-        return out
+        return out.to(data.dtype)
 
     def clear_cache(self, cache: KVCache) -> None:
         if sys.platform == "linux":  # where dropped pages come back as zeros
