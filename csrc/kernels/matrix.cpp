@@ -48,14 +48,15 @@ void embed(Team& team, Index rows, const int32_t* ids, const void* matrix, Index
 }
 KERNEL(embed);
 
-void embed_int8(Team& team, Index rows, const int32_t* ids, const Int8Pair* matrix, const float* scales,
+void embed_int8(Team& team, Index rows, const int32_t* ids, const Int8Word* matrix, const float* scales,
                 Index first, Index columns, Index depth, float* out) {
   team.for_rows(rows, depth, [&](Index row) {
     const Index column = ids[row] - first;
     float* to = out + row * depth;
     if (column < 0 || column >= columns) return void(std::fill_n(to, depth, 0.0f));
-    const Int8Pair* pairs = matrix + column / PANEL * ceil_div(depth, 2) * PANEL + column % PANEL;
-    for (Index k = 0; k < depth; ++k) to[k] = pairs[k / 2 * PANEL].values[k % 2] * scales[column];
+    const Int8Word* words = matrix + column / PANEL * ceil_div(depth, INT8_DEPTHS) * PANEL + column % PANEL;
+    for (Index k = 0; k < depth; ++k)
+      to[k] = words[k / INT8_DEPTHS * PANEL].values[k % INT8_DEPTHS] * scales[column];
   });
 }
 KERNEL(embed_int8);

@@ -11,7 +11,7 @@ from jumar.errors import ModelError
 from jumar.layers.base import LayerContext, Part, Weights
 from jumar.layers.scalings import read_scaling
 from jumar.ops.group import Share
-from jumar.ops.types import DynamicInt8, Int8Scaling, Matrix, StaticInt8, join_scalings
+from jumar.ops.types import MOST_INPUT_LEVELS, DynamicInt8, Int8Scaling, Matrix, StaticInt8, join_scalings
 
 Parts = Sequence[Part]
 """Layers that read the same input, and are fused into one matrix in this order."""
@@ -107,8 +107,8 @@ def _load_part(
         return None
     padded = torch.cat([*by_row, torch.zeros(end - row, dtype=torch.int32)])
     if scheme is Scheme.CONVERTED:
-        # Outliers would swamp eight-bit inputs. These are as fine as int16 and an int32 sum allow.
-        return DynamicInt8(padded.float(), float(min(2**15 - 1, (2**31 - 1) // (127 * depth))))
+        # Outliers would swamp eight-bit inputs. These are as fine as the kernels and an int32 sum allow.
+        return DynamicInt8(padded.float(), float(min(MOST_INPUT_LEVELS, (2**31 - 1) // (127 * depth))))
     return read_scaling(context.quantization, weights, scheme, part, columns, padded)
 
 

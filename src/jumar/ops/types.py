@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+MOST_INPUT_LEVELS = 256 * 127 + 127
+"""The largest input that splits into two int8, as hardware with only eight-bit products needs it to."""
+
 
 class StaticInt8(NamedTuple):
     """y = (clamp(round(x / input_scale + input_offset)) @ weight.T + sum_bias) * scale"""
