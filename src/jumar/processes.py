@@ -6,13 +6,17 @@ Each has a socket pair to its parent. That has no name, so nobody else can reach
 import fcntl
 import io
 import marshal
+import math
 import os
 import pickle
+import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -20,6 +24,7 @@ from types import CodeType
 from typing import Any
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from jumar.processes import _child_main; _child_main()"
+_LONGEST_POLL_SECONDS = 2**31 // 1000
 
 
 def dumps(value: Any) -> bytes:
@@ -37,6 +42,32 @@ def dumps(value: Any) -> bytes:
     with io.BytesIO() as file:
         Pickler(file).dump(value)
         return file.getvalue()
+
+
+def send_before(connection: Connection, message: bytes, deadline: float) -> None:
+    """`send_bytes`, but raises `TimeoutError` at that `time.monotonic`. The connection is then of no more use."""
+    unsent = memoryview(struct.pack("!iQ", -1, len(message)) + message)  # as `recv_bytes` expects any length
+    descriptor = connection.fileno()
+    os.set_blocking(descriptor, False)
+    try:
+        while unsent:
+            try:
+                unsent = unsent[os.write(descriptor, unsent) :]
+            except BlockingIOError:
+                room = select.poll()
+                room.register(descriptor, select.POLLOUT)
+                if not room.poll(1000 * min(max(0, deadline - time.monotonic()), _LONGEST_POLL_SECONDS)):
+                    raise TimeoutError from None
+    finally:
+        os.set_blocking(descriptor, True)
+
+
+def limit_reads(connection: Connection, seconds: float) -> None:
+    """From now on `recv` raises `BlockingIOError` after that long a silence, also in the middle of a message."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as same:
+        same.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        timeval = struct.pack("ll", *divmod(math.ceil(seconds * 1e6), 10**6))
+        same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
 
 class Child:

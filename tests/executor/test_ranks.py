@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import tempfile
+from contextlib import closing
 from functools import partial
 
 import psutil
@@ -118,3 +119,35 @@ def test_a_lost_rank_is_named_and_ends_the_engine(tiny_model, transport, pids, m
         assert not any(map(psutil.pid_exists, pids))
         with pytest.raises(EngineError, match="have stopped"):
             answer(llm)
+
+
+def echo(spec, rendezvous, connection):
+    while True:
+        number, _, args = connection.recv()
+        connection.send((number, args))
+
+
+@pytest.fixture
+def echoing_ranks(monkeypatch):
+    monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "2")
+    monkeypatch.setattr(groups, "_TIME_TO_BLAME", 0)
+    monkeypatch.setattr(groups, "_serve", echo)
+    with closing(groups.ChildWorkers(None, 2)) as workers:
+        assert workers.call("echo", timeout=60) == [(), ()]
+        yield workers
+
+
+def test_a_stopped_rank_cannot_block_a_plan_that_outgrows_the_socket(echoing_ranks, pids):
+    plan = os.urandom(2**22)
+    assert echoing_ranks.call("echo", plan, timeout=60) == [(plan,), (plan,)]
+    os.kill(pids[1], signal.SIGSTOP)
+    with pytest.raises(groups.WorkerHung, match="Worker 1 did not answer within 2 s during echo"):
+        echoing_ranks.send("echo", plan)
+
+
+def test_a_rank_that_stops_in_the_middle_of_its_reply_is_given_up(echoing_ranks, pids):
+    echoing_ranks.send("echo", bytes(2**22))
+    assert echoing_ranks.children[1].connection.poll(60)
+    os.kill(pids[1], signal.SIGSTOP)
+    with pytest.raises(groups.WorkerHung, match="Worker 1 did not answer within 2 s during echo"):
+        echoing_ranks.receive(2)

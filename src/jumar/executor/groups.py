@@ -16,7 +16,7 @@ from jumar.config.graphs import CaptureFailure
 from jumar.errors import EngineError, JumarError
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import Deserted, Rendezvous
-from jumar.processes import Child
+from jumar.processes import Child, limit_reads, send_before
 from jumar.worker.worker import Worker, WorkerSpec
 
 _TIME_TO_BLAME = 3.0
@@ -86,6 +86,7 @@ class ChildWorkers(WorkerGroup):
     """Ranks fail together: once one has failed, the others may be waiting for it for ever, and all are stopped."""
 
     def __init__(self, spec: WorkerSpec, ranks: int) -> None:
+        self._patience = step_deadline()
         self._meeting_place = tempfile.TemporaryDirectory(prefix="jumar-")
         self.children: list[Child] = []
         self._number = 0
@@ -93,8 +94,9 @@ class ChildWorkers(WorkerGroup):
         path = os.path.join(self._meeting_place.name, "ranks")
         try:
             for rank in range(ranks):
-                rendezvous = Rendezvous(rank, ranks, path, step_deadline())
+                rendezvous = Rendezvous(rank, ranks, path, self._patience)
                 self.children.append(Child(partial(_serve, spec, rendezvous)))
+                limit_reads(self.children[-1].connection, self._patience)
         except BaseException:
             self.close(grace=0)
             raise
@@ -104,24 +106,26 @@ class ChildWorkers(WorkerGroup):
             raise EngineError("The engine's workers have stopped. Make a new LLM.")
         self._number, self._method = self._number + 1, method
         message = pickle.dumps((self._number, method, args), pickle.HIGHEST_PROTOCOL)
+        deadline = self._deadline(self._patience)
         for rank, child in enumerate(self.children):
             try:
-                child.connection.send_bytes(message)
+                send_before(child.connection, message, deadline)
+            except TimeoutError:
+                raise self._hung(rank, self._patience) from None
             except OSError:
                 raise self._lost(f"Worker {rank} {child.fate()}") from None
 
     def receive(self, timeout: float | None = None) -> list[Any]:
         together = len(self.children) > 1
-        # Ranks that wait in a collective know who is late, so they get the time to say it.
-        deadline = None if timeout is None else time.monotonic() + timeout + _TIME_TO_BLAME * together
+        deadline = None if timeout is None else self._deadline(timeout)
         awaited = {child.connection: rank for rank, child in enumerate(self.children)}
         replies: list[Any] = [None] * len(awaited)
         deserted = None
         while awaited:
             ready = wait(list(awaited), None if deadline is None else max(0, deadline - time.monotonic()))
             if not ready:
-                silent = min(awaited.values())
-                raise self._lost(f"Worker {silent} did not answer within {timeout:g} s", WorkerHung)
+                assert timeout is not None
+                raise self._hung(min(awaited.values()), timeout)
             for connection in [connection for connection in awaited if connection in ready]:
                 rank = awaited[connection]
                 number, reply = self._read(rank)
@@ -145,9 +149,15 @@ class ChildWorkers(WorkerGroup):
         self._meeting_place.cleanup()  # they have met
         return replies
 
+    def _deadline(self, timeout: float) -> float:
+        # Ranks that wait in a collective know who is late, so they get the time to say it.
+        return time.monotonic() + timeout + _TIME_TO_BLAME * (len(self.children) > 1)
+
     def _read(self, rank: int) -> tuple[int, Any]:
         try:
             return self.children[rank].connection.recv()
+        except BlockingIOError:
+            raise self._hung(rank, self._patience) from None
         except (EOFError, OSError):
             raise self._lost(f"Worker {rank} {self.children[rank].fate()}") from None
 
@@ -162,6 +172,9 @@ class ChildWorkers(WorkerGroup):
     @property
     def stopped(self) -> bool:
         return not self.children
+
+    def _hung(self, rank: int, timeout: float) -> WorkerLost:
+        return self._lost(f"Worker {rank} did not answer within {timeout:g} s", WorkerHung)
 
     def _lost(self, what: str, error: type[WorkerLost] = WorkerLost) -> WorkerLost:
         self.close(grace=0)
