@@ -65,12 +65,23 @@ def test_a_model_too_large_for_memory_still_gets_its_graph_plan(capsys):
         (["--compilation-config", '{"cudagraph_mode": "SOME"}'], "cudagraph_mode"),
         (["--block-size", 0], "block_size"),
         (["--tokenizer", "./no/such/folder"], "no/such/folder"),
+        (["--chat-template", "no/such.jinja"], "no/such.jinja"),
+        (["--port", 70000], "port"),
     ],
 )
 def test_a_problem_is_named_and_exits_with_1(capsys, tiny_model, flags, named):
     assert named in verdict(capsys, tiny_model, *flags)["problems"][0]
     status, text = check(capsys, tiny_model, *flags)
     assert status == 1 and named in text and text.endswith("It would not start.\n")
+
+
+def test_it_takes_a_whole_serve_command(capsys, caplog, tiny_model):
+    flags = "--host", "0.0.0.0", "--port", 8000, "--served-model-name", "a", "b", "--api-key", "k"
+    template = "--chat-template", "{{ messages }}", "--default-chat-template-kwargs", '{"a": 1}'
+    found = verdict(capsys, tiny_model, *flags, *template)
+    assert found["problems"] == []
+    assert any("address" in line for line in found["not_checked"])
+    assert "jumar serve" not in caplog.text
 
 
 class Counting(nn.Module):

@@ -62,7 +62,8 @@ def test_a_pasted_command_works_under_every_subcommand(command, caplog):
         compilation_config={"cudagraph_capture_sizes": [16, 32, 64, 128]},
         enable_prefix_caching=False,
     )
-    assert [warning.split()[0] for warning in warnings(caplog)] == ["--port", "--additional-config"]
+    ignored = ["--additional-config"] if command == "check" else ["--port", "--additional-config"]
+    assert [warning.split()[0] for warning in warnings(caplog)] == ignored
 
 
 @pytest.mark.parametrize(
@@ -184,7 +185,7 @@ def test_no_command_line_ends_in_a_traceback(words):
 
 def test_a_command_keeps_its_own_flags_and_may_have_two_words(monkeypatch, caplog):
     def add_arguments(parser):
-        COMMANDS["check"].add_arguments(parser)
+        COMMANDS["bench"].add_arguments(parser)
         parser.add_argument("--port", type=int)
         parser.add_argument("--chat-template")
 

@@ -5,9 +5,11 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from jumar.cli.flags import add_engine_flags, engine_keywords
+from jumar.cli import serve
+from jumar.cli.flags import engine_keywords, keywords
 from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
+from jumar.config.server import ServerOptions
 from jumar.engine.startup import load_config_and_tokenizer, model_source
 from jumar.errors import JumarError
 from jumar.loading.model_config import load_model_config
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    add_engine_flags(parser)
+    serve.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,6 +35,13 @@ def _check(args: argparse.Namespace) -> "Verdict":
     from jumar.executor.rehearsal import Verdict, rehearse
 
     verdict = Verdict(args.model)
+    server_flags = keywords(args, ServerOptions)
+    try:
+        serve.chat_template(ServerOptions(**server_flags))
+    except JumarError as error:
+        verdict.problems.append(str(error))
+    if server_flags.keys() & {"host", "port"}:
+        verdict.not_checked.append("Whether the server's address is free.")
     try:
         options = EngineOptions(**engine_keywords(args))
         source = model_source(options)

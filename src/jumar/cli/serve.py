@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     server = ServerOptions(**keywords(args, ServerOptions))
     options = EngineOptions(**engine_keywords(args))
-    template = _chat_template(server)
+    template = chat_template(server)
     with listen(server) as listener:
         source = model_source(options)
         model = load_model_config(source, options.hf_overrides)
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
             process.stop(grace)
 
 
-def _chat_template(server: ServerOptions) -> str | None:
+def chat_template(server: ServerOptions) -> str | None:
     if server.chat_template is None:
         return None
     from jumar.server.template_option import read_chat_template
