@@ -12,12 +12,12 @@ struct Layout {
 // One sequence that crosses a span's edge, in blocks that lie in reverse order.
 class Sequence : Layout {
  public:
-  static constexpr Index LENGTH = 270, HEADS = 2, PAIRS = 5;
+  static constexpr Index LENGTH = 270, HEADS = 2, PAIRS = 5, SHELF_GROUPS = 16;
   static constexpr double SCALE = 0.25;
 
   Sequence(const Kernels& kernels, Layout layout, Storage storage)
       : Layout(layout), kernels_(kernels), storage_(storage), blocks_(ceil_div(LENGTH, block_size)) {
-    const Index blocks = blocks_.size(), slots = round_up(blocks * block_size, kernels.panel);
+    const Index blocks = blocks_.size(), slots = round_up(blocks * block_size, SHELF_GROUPS * kernels.panel);
     for (Index i = 0; i < blocks; ++i) blocks_[i] = blocks - 1 - i;
     Ints places(LENGTH);
     for (Index i = 0; i < LENGTH; ++i) places[i] = blocks_[i / block_size] * block_size + i % block_size;
@@ -46,6 +46,14 @@ class Sequence : Layout {
     keys_ = rotated(keys_, angles);
     for (float& key : keys_) key = rounded(key, storage);
     for (float& value : values_) value = rounded(value, storage);
+
+    Floats held(LENGTH * HEADS * (key_width + value_width), NAN);
+    kernels.run("read_slots", 1, {places, LENGTH, cache_, storage, HEADS, key_width, value_width, held});
+    for (Index head = 0; head < LENGTH * HEADS; ++head) {
+      const float* key = &held[head * (key_width + value_width)];
+      expect_same_bits(key, &keys_[head * key_width], key_width);
+      expect_same_bits(key + key_width, &values_[head * value_width], value_width);
+    }
   }
 
   void check() const {

@@ -146,6 +146,31 @@ void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed) {
   }
 }
 
+void check_conversion(const Kernels& kernels, Shape shape, Storage storage) {
+  const auto [rows, columns, depth] = shape;
+  Floats weights = random_floats(columns * depth), scales(columns, NAN), out(rows * depth, NAN);
+  for (float& weight : weights) weight = rounded(weight, storage);
+  std::vector<int8_t> levels(columns * depth);
+  kernels.run("quantize_rows", columns, {encode(weights, storage), depth, storage, depth, levels, scales});
+  for (Index column = 0; column < columns; ++column) {
+    const float* row = &weights[column * depth];
+    float largest = 0;
+    for (Index k = 0; k < depth; ++k) largest = std::max(largest, std::abs(row[k]));
+    expect_near(scales[column], largest / 127, 0);
+    for (Index k = 0; k < depth; ++k)
+      expect_near(levels[column * depth + k], std::nearbyint(row[k] / scales[column]), 0);
+  }
+
+  const Ints ids = random_ints(rows, 0, columns + 1);
+  const Bytes matrix = pack_int8(kernels, Ints(levels.begin(), levels.end()), columns, depth);
+  kernels.run("embed_int8", rows, {ids, matrix, scales, 1, columns, depth, out});
+  for (Index i = 0; i < rows * depth; ++i) {
+    const Index column = ids[i / depth] - 1;
+    expect_near(out[i],
+                column >= 0 && column < columns ? levels[column * depth + i % depth] * scales[column] : 0, 0);
+  }
+}
+
 // Three matrices, of which the second has no rows.
 void check_groups(const Kernels& kernels) {
   const Index rows = 14, columns = kernels.panel, depth = 11;
@@ -169,6 +194,7 @@ void check_groups(const Kernels& kernels) {
 void check_matrices(const Kernels& kernels) {
   for (const Shape& shape : shapes(kernels.panel)) {
     for (Storage storage : STORAGES) check_floats(kernels, shape, storage);
+    for (Storage storage : STORAGES) check_conversion(kernels, shape, storage);
     check_int8_weights(kernels, shape);
     check_integers(kernels, shape, 127, true);
     // The last is as many levels as the kernel takes, or as keep every sum within int32.
