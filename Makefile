@@ -17,7 +17,7 @@ test: install
 
 # On x86-64, the builds that this CPU cannot run need emulators and a cross-compiler. Their tests fail without:
 #   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu
-test-all: install
+test-all: install $(VENV)/.heavy
 	$(BIN)/pytest -q -m "heavy or not heavy"
 
 lint: install
@@ -37,6 +37,12 @@ clean:
 $(VENV)/.tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
+
+# Held to the versions that are installed, so that the heavy tools cannot replace torch or transformers.
+$(VENV)/.heavy: $(VENV)/.built requirements-heavy.txt
+	$(BIN)/pip list --format=freeze | grep -E '^(torch|transformers)==' > $(VENV)/constraints.txt
+	$(BIN)/pip install -r requirements-heavy.txt -c $(VENV)/constraints.txt
 	touch $@
 
 # An editable install: Python changes show at once, and changes to the kernels rebuild them.

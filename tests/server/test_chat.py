@@ -77,6 +77,12 @@ def test_a_trusted_template_still_runs_in_the_sandbox(guarded):
     assert "unsafe" in reply.error["message"]
 
 
+def test_documents_and_reasoning_effort_are_template_variables(guarded):
+    fields = {"documents": [{"text": "A map."}], "reasoning_effort": "low"}
+    template = "{{ documents[0].text }} {{ reasoning_effort }}"
+    assert prompt_of(guarded, chat_template=template, **fields) == "A map. low"
+
+
 def test_prompt_logprobs(server):
     reply = server.chat(max_tokens=1, prompt_logprobs=0, return_token_ids=True)
     assert reply.prompt_logprobs[0] is None

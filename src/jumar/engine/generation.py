@@ -22,7 +22,8 @@ class Generation:
         self.assemblers = assemblers
         self._unfinished = len(assemblers)
         self._grown: dict[int, None] = {}  # prompt indexes, as an ordered set
-        self._error: EngineError | None = None
+        self._failure: str | None = None
+        """Not the exception: its traceback would tie the answers into a cycle, and keep them in memory."""
         self._news = asyncio.Event()
         self._over = asyncio.Event()
 
@@ -43,8 +44,8 @@ class Generation:
 
     async def finished(self) -> None:
         await self._over.wait()
-        if self._error:
-            raise self._error
+        if self._failure:
+            raise EngineError(self._failure)
 
     def grew(self, prompt_index: int) -> None:
         self._grown[prompt_index] = None
@@ -56,6 +57,6 @@ class Generation:
 
     def fail(self, reason: str) -> None:
         if not self._over.is_set():
-            self._error = EngineError(reason)
+            self._failure = reason
             self._news.set()
             self._over.set()

@@ -73,7 +73,8 @@ def _main(
         channel.sendall(frame(Failed(_as_public(error))))
     except Exception as error:
         log.exception("the engine failed")
-        channel.sendall(frame(Failed(EngineError(f"it raised {type(error).__name__}; see the server's log"))))
+        summary = f"an unexpected {type(error).__name__} in the engine, whose traceback is in the log"
+        channel.sendall(frame(Failed(EngineError(summary))))
 
 
 def _as_public(error: JumarError) -> JumarError:

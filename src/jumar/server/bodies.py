@@ -55,7 +55,7 @@ class _StrictRequest(Request):
 def _parse(content: bytes) -> Any:
     try:
         # Infinities get through here, as 1e999 would anyway, so that the error can name their field.
-        body = from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=True)
+        body = from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=True, cache_strings="keys")
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if isinstance(body, dict):
