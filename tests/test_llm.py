@@ -9,7 +9,7 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from jumar import LLM, ConfigError, EngineError, ModelError, RequestError, SamplingParams
-from tests.checkpoints import SMOLLM
+from tests.checkpoints import DATA, SMOLLM
 
 COUNTING = "1, 2, 3, 4,"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -226,3 +226,12 @@ def test_closing_ends_a_running_call_and_refuses_later_ones(tiny_model):
     llm.close()
     with pytest.raises(EngineError, match="closed"):
         llm.reset_prefix_cache()
+
+
+def test_neutral_vllm_keywords_and_result_fields():
+    params = SamplingParams(max_tokens=1, spaces_between_special_tokens=False)
+    with LLM(DATA / "tiny-qwen3-moe") as llm:
+        (output,) = llm.generate("hi", params, use_tqdm=False, lora_request=None)
+        assert (output.metrics, output.lora_request, output.outputs[0].lora_request) == (None, None, None)
+        with pytest.raises(RequestError, match="lora_request"):
+            llm.chat([{"role": "user", "content": "hi"}], lora_request=object())

@@ -37,6 +37,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the outputs in the prompts' order.
 
@@ -44,6 +45,7 @@ class LLM:
         `sampling_params` is one for all prompts or a list with one each; by default, the model's own.
         If any prompt is wrong, `RequestError` is raised and none is run.
         """
+        _refuse_adapters(lora_request)
         batch = _as_batch(prompts, is_part=lambda first: isinstance(first, numbers.Number))
         return self._answer(batch, self._engine.inputs.encode, sampling_params, use_tqdm)
 
@@ -53,6 +55,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,
+        lora_request: None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
@@ -60,6 +63,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, written out by the chat template."""
+        _refuse_adapters(lora_request)
 
         def encode(conversation: Conversation) -> EncodedPrompt:
             return self._engine.inputs.encode_chat(
@@ -142,6 +146,11 @@ class LLM:
                 bar.update(int(delta.finished()))
 
             return self._engine.run(requests, advance)
+
+
+def _refuse_adapters(lora_request: object) -> None:
+    if lora_request is not None:
+        raise RequestError("lora_request is not supported; merge the adapter into the model", "lora_request")
 
 
 def _as_batch(given: Any, is_part: Callable[[Any], bool]) -> list[Any]:

@@ -28,6 +28,7 @@ class CompletionOutput:
     """Either "stop" or "length"."""
     stop_reason: int | str | None = None
     """The stop string or stop token id that ended the answer; None for end of sequence and for length."""
+    lora_request: None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -47,3 +48,5 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int | None = None
     """How many prompt tokens came from the prefix cache."""
+    metrics: None = None
+    lora_request: None = None

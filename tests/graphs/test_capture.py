@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -186,6 +187,77 @@ def test_a_changed_module_never_gives_a_stale_result(change):
     graph = capture(module, rows())
     change(module)
     assert_replays(graph, module)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.net.append(nn.ReLU()),
+        lambda m: setattr(m.net[0], "forward", torch.neg),
+        lambda m: setattr(m, "optional", 3),
+        lambda m: setattr(m.config, "scale", 3),
+        lambda m: setattr(m.config, "shift", torch.zeros(8)),
+        lambda m: m.config.layers[0][0].append(1),
+        lambda m: m.chosen.add(2),
+        lambda m: m.table.fill(2),
+    ],
+)
+def test_additions_and_changes_inside_attributes_bring_a_fresh_capture(change):
+    def forward(self, x):
+        number = getattr(self, "optional", 1) + len(self.chosen) + len(self.config.layers[0][0])
+        return self.net(x) * self.config.scale + self.config.shift + number + float(self.table[0])
+
+    config = SimpleNamespace(scale=2, shift=torch.ones(8), layers=([[]],))
+    module = Calls(forward, net=nn.Sequential(nn.Tanh()), config=config, chosen={1}, table=np.ones(2))
+    graph = capture(module, rows())
+    change(module)
+    assert_replays(graph, module)
+
+
+def test_a_piece_that_handed_back_its_argument_does_not_overwrite_it_later():
+    inner = Calls(lambda self, x: x * 0 if x.max() > 100 else x)
+    module = nn.Sequential(Calls(lambda self, x: self.inner(x) + x, inner=inner), nn.Linear(8, 2))
+    assert_replays(capture(module, rows()), module, lambda: rows() * 1000)
+
+
+def test_a_replay_that_a_piece_cuts_short_writes_buffers_once():
+    inner = Calls(lambda self, x: x[:3] if x.max() > 100 else x)
+    block = Calls(
+        lambda self, x: self.total.add_(1) + self.inner(x).sum(0), inner=inner, total=torch.zeros(8)
+    )
+    capture(nn.Sequential(block), rows())(rows() * 1000)
+    assert block.total.eq(1).all()
+
+
+def test_a_write_to_one_input_shows_in_another_that_shares_its_memory():
+    graph = capture(Calls(lambda self, a, b: a.add_(1) + b), rows(), rows())
+    x = torch.zeros(6, 8)
+    assert graph(x, x).eq(2).all()
+
+
+def test_autocast_brings_a_fresh_capture():
+    module = nn.Linear(8, 8)
+    graph = capture(module, rows())
+    with torch.autocast("cpu"):
+        assert_replays(graph, module)
+    assert_replays(graph, module)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: x.tensor_split((x[0, :1] > 100).long() + 1)[0].sum(0),
+        lambda self, x: nn.utils.rnn.pack_padded_sequence(x, (x[0] > 100).long() + 1).data.sum(),
+    ],
+)
+def test_sizes_read_from_a_tensor_are_hazards(function):
+    assert audit(Calls(function), rows())
+
+
+@pytest.mark.parametrize("entry", [audit, capture])
+def test_a_function_is_refused_by_name(entry):
+    with pytest.raises(TypeError, match=r"nn\.Module"):
+        entry(torch.neg, rows())
 
 
 def test_a_python_argument_is_not_baked_in():

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
 from jumar.config.declarations import normalize_fields, option
@@ -73,8 +73,10 @@ class SamplingParams:
     )
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
     detokenize: bool = option(True, "Turn the answer's tokens into text.")
+    spaces_between_special_tokens: InitVar[bool] = True
+    """vLLM's callers pass it. It has no effect: no space is ever added between tokens."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, spaces_between_special_tokens: bool) -> None:
         normalize_fields(self, RequestError)
         if self.seed == -1:
             self.seed = None

@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Collection
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from jumar.graphs.calls import Modules
@@ -12,11 +14,21 @@ from jumar.ops.dispatch import tensors_in
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_HOOKS}
+_DEPTH, _THOROUGH_DEPTH = 2, 4
 _address = operator.methodcaller("data_ptr")
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _contents(value: set[Any] | np.ndarray) -> Any:
+    return frozenset(value) if isinstance(value, set) else (value.shape, value.tobytes())
+
+
+def _is_record(value: Any) -> bool:
+    """An object that carries settings or tensors, such as a model's config."""
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Tensor | ModuleType))
 
 
 class Guard:
@@ -34,13 +46,17 @@ class Guard:
         self._keys: list[Any] = []
         self._values: list[Any] = []
         self._lengths: list[tuple[str, Any, int]] = []
+        self._snapshots: list[tuple[str, Any, Any]] = []
         self._tensor_names: list[str] = []
         self.tensors: list[Tensor] = []
+        depth = _THOROUGH_DEPTH if thorough else _DEPTH
         for path, module in modules.items():
             attributes = vars(module)
             for holder in (attributes, *(attributes[members] for members in _MEMBERS)):
+                if thorough:
+                    self._lengths.append((f"the attributes of {path or 'the root'}", holder, len(holder)))
                 for key in holder.keys() - (_BOOKKEEPING if holder is attributes else set()):
-                    self._watch(f"{path}.{key}".lstrip("."), holder, key, depth=2)
+                    self._watch(f"{path}.{key}".lstrip("."), holder, key, depth)
         self._descriptions = list(map(self._describe, self.tensors))
         # While these hold the old memory, nothing else can come to have its address.
         self.held = [tensor.detach() for tensor in self.tensors]
@@ -55,7 +71,12 @@ class Guard:
         self._holders.append(holder)
         self._keys.append(key)
         self._values.append(value)
-        if nested:
+        if self._thorough and depth > 0 and not nested:
+            nested = isinstance(value, tuple) or _is_record(value)
+            value = vars(value) if nested and not isinstance(value, tuple) else value
+        if isinstance(value, set | np.ndarray):
+            self._snapshots.append((name, value, _contents(value)))
+        elif nested:
             self._lengths.append((name, value, len(value)))
             for inner in value if isinstance(value, dict) else range(len(value)):
                 self._watch(f"{name}[{inner!r}]", value, inner, depth - 1)
@@ -70,6 +91,7 @@ class Guard:
                 all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values))
                 and list(map(self._describe, self.tensors)) == self._descriptions
                 and all(len(value) == length for _, value, length in self._lengths)
+                and all(_contents(value) == contents for _, value, contents in self._snapshots)
             ):
                 return []
         except LookupError:
@@ -80,6 +102,7 @@ class Guard:
             *(name for name, holder, key, value in slots if not _still_holds(holder, key, value)),
             *(name for name, tensor, description in tensors if self._describe(tensor) != description),
             *(name for name, value, length in self._lengths if len(value) != length),
+            *(name for name, value, contents in self._snapshots if _contents(value) != contents),
         ]
 
     def rebind(self) -> None:
@@ -88,7 +111,7 @@ class Guard:
             if isinstance(value, list):
                 del value[length:]
         for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
-            if isinstance(holder, dict) or key < len(holder):
+            if isinstance(holder, dict) or (isinstance(holder, list) and key < len(holder)):
                 holder[key] = value
 
 

@@ -39,8 +39,17 @@ def _outline(value: Any) -> Any:
     return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
 
 
+def _place(tensor: Tensor) -> tuple[int, list[int]]:
+    steps = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tensor.data_ptr(), steps
+
+
 class _Piece:
-    def __init__(self, name: str, call: Callable[[], Any], result: Any, pool: GraphPool) -> None:
+    def __init__(
+        self, name: str, call: Callable[[], Any], result: Any, handed_back: list[bool], pool: GraphPool
+    ) -> None:
+        self._handed_back = handed_back
+        """For each result, whether it is one of the arguments, whose memory a new value must not overwrite."""
         self._name = name
         self._call = call
         self._targets, self._structure = tree_flatten(result)
@@ -52,8 +61,10 @@ class _Piece:
         outlines = list(map(_outline, values))
         if structure != self._structure or outlines != self._outlines:
             raise PieceChanged(self._name, f"returned {outlines}, but {self._outlines} at capture")
-        for target, value in zip(self._targets, values, strict=True):
-            if isinstance(value, Tensor) and value.data_ptr() != target.data_ptr():
+        for target, value, handed_back in zip(self._targets, values, self._handed_back, strict=True):
+            if isinstance(value, Tensor) and _place(value) != _place(target):
+                if handed_back:
+                    raise PieceChanged(self._name, "returned a new tensor, but its argument at capture")
                 self._pool.copy(target, value)
 
 
@@ -175,12 +186,18 @@ class _Recording:
         fixed_args, fixed_kwargs = tree_map_only(Tensor, self._pool.alias, (args, kwargs))
         given = tree_flatten((args, kwargs))[0]
 
+        def is_argument(value: Any) -> bool:
+            return any(value is argument for argument in given)
+
         def place(value: Tensor) -> Tensor:
             """An argument that is handed back stays itself, so that later writes to it reach both names."""
-            return value if any(value is argument for argument in given) else self._pool.adopt(value)
+            return value if is_argument(value) else self._pool.adopt(value)
 
         result = tree_map_only(Tensor, place, forward(*args, **kwargs))
         targets = tree_map_only(Tensor, self._pool.alias, result)
-        self.steps.append(_Piece(name, lambda: forward(*fixed_args, **fixed_kwargs), targets, self._pool))
+        handed_back = list(map(is_argument, tree_flatten(result)[0]))
+        self.steps.append(
+            _Piece(name, lambda: forward(*fixed_args, **fixed_kwargs), targets, handed_back, self._pool)
+        )
         self._begin()
         return result

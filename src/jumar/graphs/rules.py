@@ -17,7 +17,14 @@ SHOWN_NAMES = {"__getitem__": "index", "__setitem__": "index_put", "__repr__": "
 ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty"}
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_UNTAGGED_SHAPES = {"unique_consecutive", "unique_dim_consecutive", "unique_dim", "_unique", "_unique2"}
+_UNTAGGED_SHAPES = {
+    "unique_consecutive",
+    "unique_dim_consecutive",
+    "unique_dim",
+    "_unique",
+    "_unique2",
+    "_pack_padded_sequence",
+}
 _HOST_READS = {"_local_scalar_dense", "equal", "allclose", "is_nonzero", "_linalg_check_errors"}
 
 _ADVICE = {
@@ -77,6 +84,12 @@ def operator_hazard(op: Any, args: Any, kwargs: Any) -> HazardKind | None:
     if name in _UNTAGGED_SHAPES or torch.Tag.dynamic_output_shape in op.tags:
         return "data_dependent_shape"
     return "host_read" if name in _HOST_READS or torch.Tag.data_dependent_output in op.tags else None
+
+
+def read_without_operator(function: str, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments whose values torch takes straight from memory, unseen by a dispatch mode."""
+    others = (*args[1:], *(value for key, value in kwargs.items() if key != "input"))
+    return [value for value in others if isinstance(value, Tensor)] if function == "tensor_split" else []
 
 
 def reads_only_on_a_cpu(function: str, args: Any, kwargs: Any) -> bool:

@@ -23,8 +23,8 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 
 def audit(module: nn.Module, *inputs: Any, **keywords: Any) -> list[Hazard]:
     """Everything in `module(*inputs)` that a graph cannot hold. The module and inputs are left as they were."""
-    modules = dict(module.named_modules())
-    with torch.inference_mode(False), _State(modules).preserved():
+    modules = _modules_of(module)
+    with torch.inference_mode(False), _State(Guard(modules, thorough=True)).preserved():
         args, kwargs = _clone((inputs, keywords))
         return list(
             audit_pass(lambda: module(*args, **kwargs), modules, _device(module, args, kwargs)).hazards
@@ -34,6 +34,17 @@ def audit(module: nn.Module, *inputs: Any, **keywords: Any) -> list[Hazard]:
 def capture(module: nn.Module, *inputs: Any, **keywords: Any) -> "CapturedModule":
     """Audit, capture and verify `module(*inputs)`, and return a callable that replays it."""
     return CapturedModule(module, inputs, keywords)
+
+
+def _modules_of(module: nn.Module) -> dict[str, nn.Module]:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"expected an nn.Module, got {type(module).__name__}; wrap it in one")
+    return dict(module.named_modules())
+
+
+def _autocast(device: torch.device) -> torch.dtype | None:
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if active else None
 
 
 def _clone(values: Any) -> Any:
@@ -48,8 +59,8 @@ def _device(module: nn.Module, *inputs: Any) -> torch.device:
 class _State:
     """What running a module may change: its attributes, its buffers' values and the random generator."""
 
-    def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self.guard = Guard(modules, thorough=True)
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
         self.buffers = [tensor for tensor in self.guard.tensors if not isinstance(tensor, nn.Parameter)]
         self._saved = _clone(self.buffers)
         self._random = torch.get_rng_state()
@@ -113,12 +124,17 @@ class CapturedModule:
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         leaves, structure = tree_flatten((inputs, dict(sorted(keywords.items()))))
         with torch.inference_mode(False), torch.no_grad():
-            if self._check_inputs(leaves, structure) or self._guard.changed():
+            changed = self._check_inputs(leaves, structure) or self._guard.changed()
+            if changed or _autocast(self._device) != self._autocast:
                 self._prepare(leaves)
-            while self._graph:
+            while self._graph and not self._writes_to_shared_input(leaves):
+                # A piece can end a replay half way, after buffers have been written.
+                before = _State(self._guard) if self._pieces else None
                 try:
                     result = self._replay(self._graph, leaves)
                 except PieceChanged as error:
+                    assert before
+                    before.reset_values()
                     self._extra_pieces |= self._findings.widen(error.piece)
                     self._prepare(leaves)
                 else:
@@ -148,6 +164,11 @@ class CapturedModule:
                     )
         return changed
 
+    def _writes_to_shared_input(self, leaves: list[Any]) -> bool:
+        """The graph has a buffer for each input, so a write to one would not show in the other."""
+        storages = [tensor.untyped_storage().data_ptr() for tensor in tensors_in(leaves)]
+        return any(storages.count(storages[index]) > 1 for index in self._written_inputs)
+
     def _eager(self, leaves: list[Any]) -> Any:
         args, kwargs = tree_unflatten(leaves, self._structure)
         return self.module(*args, **kwargs)
@@ -162,13 +183,14 @@ class CapturedModule:
         return result
 
     def _prepare(self, leaves: list[Any]) -> None:
-        modules = dict(self.module.named_modules())
+        modules = _modules_of(self.module)
         self._graph: Graph | None = None
         self._verified = False
         self._fallbacks: list[Fallback] = []
         self._inputs = _clone(leaves)
-        device = _device(self.module, leaves)
-        with _State(modules).preserved() as state:
+        device = self._device = _device(self.module, leaves)
+        self._autocast = _autocast(device)
+        with _State(Guard(modules, thorough=True)).preserved() as state:
             trial = _clone(leaves)
             versions = [tensor._version for tensor in tensors_in(trial)]
             self._findings = audit_pass(lambda: self._eager(trial), modules, device)

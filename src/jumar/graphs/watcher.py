@@ -80,6 +80,8 @@ class Watcher:
         name = getattr(function, "__name__", "").partition(".")[0]
         self._function, self._quiet = name, rules.reads_only_on_a_cpu(name, args, kwargs)
         try:
+            if not all(map(self.on_host, rules.read_without_operator(name, args, kwargs))):
+                self._report("host_read", name)
             to_host = self._check_transfer(name, args, kwargs)
             result = function(*args, **kwargs)
         finally:
