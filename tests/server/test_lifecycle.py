@@ -1,5 +1,6 @@
 """Starting, failing and stopping. Most of these end their server, so each has its own."""
 
+import re
 import signal
 import socket
 import subprocess
@@ -84,6 +85,16 @@ def test_a_stalled_engine_is_found_out_and_ended(tiny_model):
             assert_both_fail(*waiting, "silent for 5 s")
             assert server.request("/health").status == 503
             eventually(lambda: is_gone(server.engine))
+
+
+def test_a_hung_rank_is_named(tiny_model):
+    # Gloo does not know who is late, so the engine takes its longest to find out.
+    env = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "5", "JUMAR_CPU_SHARED_MEMORY": "0"}
+    with Server(tiny_model, "-tp", 2, "--enforce-eager", env=env) as server:
+        ranks = server.engine.children()
+        ranks[-1].suspend()
+        assert re.search(r"(Rank|Worker) \d", server.request("/v1/completions", BODY).error["message"])
+        eventually(lambda: all(map(is_gone, ranks)))
 
 
 def test_sigterm_lets_running_requests_finish(tiny_model):

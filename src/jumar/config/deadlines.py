@@ -7,6 +7,9 @@ from jumar.errors import ConfigError
 # poll() takes its timeout as milliseconds in a C int.
 _LONGEST_SECONDS = 2**31 / 1000
 
+TIME_TO_BLAME = 3.0
+"""Seconds past a deadline in which ranks that wait in a collective may still say who is late."""
+
 
 def step_deadline() -> float:
     return seconds_from_environment("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300)

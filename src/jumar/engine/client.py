@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from jumar.config.deadlines import call_deadline, step_deadline
+from jumar.config.deadlines import TIME_TO_BLAME, call_deadline, step_deadline
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.engine.assembly import OutputAssembler
@@ -173,7 +173,9 @@ class EngineClient:
             self._lose(f"reading its reports raised {type(error).__name__}; see the server's log")
 
     async def _watch(self) -> None:
-        while not (self._owes_a_report() and time.monotonic() > self._silent_since + self._step_deadline):
+        # An engine with several ranks keeps the same deadline, and gets the time to name the one that hangs.
+        patience = self._step_deadline + 2 * TIME_TO_BLAME * (self.options.tensor_parallel_size > 1)
+        while not (self._owes_a_report() and time.monotonic() > self._silent_since + patience):
             await asyncio.sleep(min(self._step_deadline / 4, 1))
         self._lose(f"it was silent for {self._step_deadline:g} s (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)")
 

@@ -11,15 +11,13 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from jumar.config.deadlines import step_deadline
+from jumar.config.deadlines import TIME_TO_BLAME, step_deadline
 from jumar.config.graphs import CaptureFailure
 from jumar.errors import EngineError, JumarError
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import Deserted, Rendezvous
 from jumar.processes import Child, limit_reads, send_before
 from jumar.worker.worker import Worker, WorkerSpec
-
-_TIME_TO_BLAME = 3.0
 
 
 class WorkerLost(EngineError):
@@ -151,7 +149,7 @@ class ChildWorkers(WorkerGroup):
 
     def _deadline(self, timeout: float) -> float:
         # Ranks that wait in a collective know who is late, so they get the time to say it.
-        return time.monotonic() + timeout + _TIME_TO_BLAME * (len(self.children) > 1)
+        return time.monotonic() + timeout + TIME_TO_BLAME * (len(self.children) > 1)
 
     def _read(self, rank: int) -> tuple[int, Any]:
         try:
