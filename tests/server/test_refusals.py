@@ -22,6 +22,7 @@ ON_BOTH_ROUTES = [
     {"max_tokens": -1},
     {"max_tokens": 10**30},
     {"min_tokens": 5, "max_tokens": 4},
+    {"min_tokens": 10**6, "max_tokens": None},
     {"stop": ["a"] * 257},
     {"stop": "a" * 1025},
     {"stop": [1]},

@@ -98,27 +98,29 @@ class ServedModel:
         default_max_tokens: int | None,
         **scoring: int | None,
     ) -> list[CheckedRequest]:
-        """A `max_tokens` that the client gave must fit in the context. A default is cut to fit."""
+        """The lengths that the client gave must fit in the context. A default is cut to fit."""
         keywords = {**self.engine.model.sampling_defaults, **body.sampling_keywords(), **scoring}
+        longest = max(len(prompt.token_ids) for prompt in prompts)
         if max_tokens is not None:
             keywords["max_tokens"] = max_tokens
-            self._check_fit(max(len(prompt.token_ids) for prompt in prompts), max_tokens)
+            self._check_fit(longest, "max_tokens", max_tokens)
         elif default_max_tokens is None:
             keywords["max_tokens"] = None
         else:
             keywords["max_tokens"] = max(default_max_tokens, body.min_tokens)
+        self._check_fit(longest, "min_tokens", body.min_tokens)
         params = SamplingParams(**keywords)
         if body.cache_salt:
             prompts = [prompt.salted(body.cache_salt) for prompt in prompts]
         return [self.inputs.check(prompt, params) for prompt in prompts]
 
-    def _check_fit(self, prompt_tokens: int, max_tokens: int) -> None:
+    def _check_fit(self, prompt_tokens: int, field: str, count: int) -> None:
         context = self.inputs.max_model_len
-        if prompt_tokens + max_tokens > context:
+        if prompt_tokens + count > context:
             raise PromptTooLongError(
-                f"max_tokens is {brief(max_tokens)}, but the model's maximum context length is {context} tokens "
+                f"{field} is {brief(count)}, but the model's maximum context length is {context} tokens "
                 f"and the prompt takes {prompt_tokens}; ask for fewer, or shorten the prompt",
-                "max_tokens",
+                field,
             )
 
 
