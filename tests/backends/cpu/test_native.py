@@ -50,6 +50,12 @@ def test_a_missing_library_or_kernel_asks_for_a_reinstall():
         native.Kernels("portable", 1).encode("absent", 0, 1, [])
 
 
+def test_a_library_from_an_older_build_asks_for_a_reinstall(monkeypatch):
+    monkeypatch.setitem(native._PROTOTYPES, "jumar_newer", (None, []))
+    with pytest.raises(EngineError, match=r"jumar_newer.*Reinstall"):
+        native._load.__wrapped__("portable")
+
+
 def test_more_levels_than_every_build_can_take_are_refused(ops):
     matrix = matrix_of(ops, torch.ones(2, 4, dtype=torch.int8))
 

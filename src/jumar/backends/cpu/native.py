@@ -39,11 +39,11 @@ def library_path(build: str) -> Path:
 def _load(build: str) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(library_path(build)))
-    except OSError as error:
+        for name, (result, arguments) in _PROTOTYPES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
         raise EngineError(f"Jumar's CPU kernels cannot be loaded: {error}. Reinstall it with pip.") from error
-    for name, (result, arguments) in _PROTOTYPES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
     return library
 
 
