@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
-.PHONY: install run test test-all lint format clean
+.PHONY: install run test test-all test-torch lint format clean
 
 install: $(VENV)/.built
 
@@ -19,6 +19,13 @@ test: install
 #   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu
 test-all: install $(VENV)/.heavy
 	$(BIN)/pytest -q -m "heavy or not heavy"
+
+# The graph and engine tests on another torch, in an environment of their own. For the oldest that is accepted:
+#   make test-torch TORCH=2.5.1 TRANSFORMERS=5.3.0
+test-torch:
+	$(PYTHON) -m venv .venv-$(TORCH)
+	.venv-$(TORCH)/bin/pip install . torch==$(TORCH) transformers$(if $(TRANSFORMERS),==$(TRANSFORMERS)) pytest hypothesis
+	.venv-$(TORCH)/bin/pytest -q $(addprefix tests/,graphs executor engine worker test_llm.py test_repeatable.py)
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ import torch
 from jumar import LLM, EngineError
 from jumar.backends.cpu.launcher import current_recording
 from jumar.executor import groups
+from jumar.executor.startup import Startup
 from jumar.layers import GatedMLP
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from tests.sim.harness import answer, run_engine
@@ -95,6 +96,17 @@ def test_a_rank_that_cannot_start_stops_those_that_have(tiny_model, pids, monkey
     with pytest.raises(OSError, match="no more processes"):
         LLM(tiny_model, tensor_parallel_size=2)
     assert not psutil.pid_exists(pids[0])
+
+
+def test_a_rank_that_hangs_while_loading_is_named(tiny_model, pids, monkeypatch):
+    def stop_the_second(startup, *args, load=Startup.load):
+        os.kill(pids[1], signal.SIGSTOP)
+        load(startup, *args)
+
+    monkeypatch.setenv("JUMAR_LOAD_TIMEOUT_SECONDS", "2")
+    monkeypatch.setattr(Startup, "load", stop_the_second)
+    with pytest.raises(EngineError, match="Worker 1 did not answer within 2 s during load"):
+        LLM(tiny_model, tensor_parallel_size=2)
 
 
 def test_ranks_that_disagree_about_a_collective(tiny_model):

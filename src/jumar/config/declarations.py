@@ -85,7 +85,7 @@ class Declaration:
         return all(holds(value, bound) for _, holds, bound in self._bounds())
 
     def _expectation(self) -> str:
-        kinds = " or ".join(map(_describe, self.kinds))
+        kinds = " or ".join(sorted(map(_describe, self.kinds), key=lambda text: "," in text))  # a clause goes last
         bounds = " and ".join(f"{words} {bound}" for words, _, bound in self._bounds())
         return f"{kinds} that is {bounds}" if bounds else kinds
 

@@ -34,6 +34,7 @@ class Startup:
             spec.options.compilation_config, spec.options.enforce_eager
         )
         self._deadline = seconds_from_environment("JUMAR_CAPTURE_TIMEOUT_SECONDS", 600)
+        self._load_deadline = seconds_from_environment("JUMAR_LOAD_TIMEOUT_SECONDS", 3600)
         self._no_graphs: Fallback | None = None
         self.workers = self._start_workers()
 
@@ -65,13 +66,13 @@ class Startup:
 
     def load(self, files: list[Path] | None, capacity: Capacity) -> None:
         self._files, self._capacity = files, capacity
-        self.workers.call("load", files, capacity)
+        self.workers.call("load", files, capacity, timeout=self._load_deadline)
 
     def capture(self, amend: Callable[[Findings], Findings] = lambda findings: findings) -> GraphPlan:
         """Audit, then plan, capture and verify, stepping down until something works. Eager always does."""
         if self._no_graphs or self.compilation.mode is GraphMode.NONE:
             plan = GraphPlan(fallbacks=(self._no_graphs,) if self._no_graphs else ())
-            self.workers.call("capture", plan, None)
+            self.workers.call("capture", plan, None, timeout=self._deadline)
             return plan
         findings = amend(self._audit())
         planner = Planner(
