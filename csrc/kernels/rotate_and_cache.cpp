@@ -26,18 +26,31 @@ struct HeadTransform {
   }
 };
 
+// An infinity in the cache would reach the rows that give it no weight, as 0 * inf. Only fp16 is narrow
+// enough for a working model to overflow it. NaN stays NaN.
+template <class Storage>
+INLINE PanelRow saturated(PanelRow row) {
+  if constexpr (!std::is_same_v<Storage, Float16>) return row;
+  const auto clamp = [](Vec x) {
+    constexpr float MOST = 65504;
+    return x > MOST ? splat(MOST) : x < -MOST ? splat(-MOST) : x;
+  };
+  return {clamp(row.low), clamp(row.high)};
+}
+
 template <class Storage>
 void write_slot(const KvCache<Storage>& cache, Index slot, Index head, const float* key, const float* value) {
   Storage* column = cache.keys(slot, head) + Storage::place(slot % PANEL);
   for (Index i = 0; i < cache.key_width; i += PANEL) {
     Storage narrowed[PANEL];
-    Storage::write(narrowed, load_floats(key + i, cache.key_width - i));
+    Storage::write(narrowed, saturated<Storage>(load_floats(key + i, cache.key_width - i)));
     UNROLL for (Index j = 0; j < PANEL; ++j) {
       if (i + j < cache.key_width) column[(i + j) * PANEL] = narrowed[Storage::place(j)];
     }
   }
   for (Index i = 0; i < cache.value_width; i += PANEL) {
-    Storage::write(cache.value(slot, head) + i, load_floats(value + i, cache.value_width - i));
+    Storage::write(cache.value(slot, head) + i,
+                   saturated<Storage>(load_floats(value + i, cache.value_width - i)));
   }
 }
 

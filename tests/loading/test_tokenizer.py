@@ -161,6 +161,15 @@ def test_a_real_tokenizer_matches_transformers(smollm, text):
     assert_same(*smollm, text)
 
 
+@pytest.mark.parametrize("options", [{"tokenize": False}, {"add_generation_prompt": True}])
+def test_apply_chat_template_matches_transformers(smollm, options):
+    ours, theirs = smollm
+    chat = [{"role": "user", "content": "Hello"}]
+    assert ours.apply_chat_template(chat, **options) == theirs.apply_chat_template(
+        chat, return_dict=False, **options
+    )
+
+
 def test_a_real_chat_matches_transformers(smollm):
     ours, theirs = smollm
     messages = [{"role": "user", "content": "Hello"}]

@@ -58,7 +58,10 @@ def test_rows_reach_their_slots_and_no_others(ops, reference, dtype, block_size,
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_cache_rounds_as_torch_does(ops, dtype):
-    """Every 16-bit value, the tie above it, and the floats next to both: subnormals and overflow included."""
+    """Every 16-bit value, the tie above it, and the floats next to both: subnormals and overflow included.
+
+    Where torch's fp16 would overflow, the cache saturates.
+    """
     exact = torch.arange(2**15).short().view(dtype).double()
     past_the_largest = 2 * exact[exact.isfinite()][-1] - exact[exact.isfinite()][-2]
     ties = (exact + exact.roll(-1).nan_to_num(NAN, posinf=past_the_largest.item())) / 2
@@ -71,7 +74,9 @@ def test_the_cache_rounds_as_torch_does(ops, dtype):
     cache = ops.new_cache(CacheSpec(1, 256, 256), 1, len(values), dtype)
     write_unrotated(ops, cache, batch_of([range(len(values))], [[0]], len(values)), values, values)
     for stored in contents(ops, cache).view(len(values), -1).chunk(2, -1):
-        assert_same(stored, values.to(dtype).cpu())
+        assert_same(
+            stored, (values.clamp(-65504, 65504) if dtype == torch.float16 else values).to(dtype).cpu()
+        )
 
 
 def rotation_inputs(spec, group, pairs, normed, rows):

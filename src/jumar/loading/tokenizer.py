@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jumar.errors import RequestError
 from jumar.loading.chat_template import ChatTemplate, load_chat_template
@@ -62,6 +62,22 @@ class Tokenizer:
         """Ids that the tokenizer does not know decode to nothing."""
         representable = [token_id for token_id in map(int, ids) if token_id in _BACKEND_IDS]
         return self.backend.decode(representable, skip_special_tokens=skip_special_tokens)
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        **variables: Any,
+    ) -> str | list[int]:
+        """One conversation as text, or as its token ids, which is how scripts for vLLM build their prompts."""
+        if self.chat_template is None:
+            raise RequestError("This model has no chat template. Pass one to LLM.chat.", "chat_template")
+        text = self.chat_template.render(
+            conversation, add_generation_prompt=add_generation_prompt, **variables
+        )
+        return self.encode(text, add_special_tokens=False) if tokenize else text
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to the UTF-8 of a text, which may be part of a character."""

@@ -167,8 +167,10 @@ class Operators:
 
         keys, values = cache.data
         slots = batch.slots.long() % len(keys)
-        keys.index_copy_(0, slots, rotate(key, key_norm).to(keys.dtype))
-        values.index_copy_(0, slots, value.unflatten(-1, (spec.heads, -1)).to(values.dtype))
+        for part, rows in ((keys, rotate(key, key_norm)), (values, value.unflatten(-1, (spec.heads, -1)))):
+            # fp16 saturates, as an infinity would reach the rows that give it no weight.
+            rows = rows.float().clamp(-65504, 65504) if part.dtype == torch.float16 else rows
+            part.index_copy_(0, slots, rows.to(part.dtype))
         return rotate(query, query_norm).flatten(1)
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
