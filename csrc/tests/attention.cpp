@@ -51,8 +51,9 @@ class Sequence : Layout {
     kernels.run("read_slots", 1, {places, LENGTH, cache_, storage, HEADS, key_width, value_width, held});
     for (Index head = 0; head < LENGTH * HEADS; ++head) {
       const float* key = &held[head * (key_width + value_width)];
-      expect_same_bits(key, &keys_[head * key_width], key_width);
-      expect_same_bits(key + key_width, &values_[head * value_width], value_width);
+      for (Index i = 0; i < key_width; ++i) expect_near(key[i], keys_[head * key_width + i], 0);
+      for (Index i = 0; i < value_width; ++i)
+        expect_near(key[key_width + i], values_[head * value_width + i], 0);
     }
   }
 
