@@ -85,7 +85,8 @@ class Declaration:
         return all(holds(value, bound) for _, holds, bound in self._bounds())
 
     def _expectation(self) -> str:
-        kinds = " or ".join(sorted(map(_describe, self.kinds), key=lambda text: "," in text))  # a clause goes last
+        # A description with a clause goes last, or the clause would swallow what follows.
+        kinds = " or ".join(sorted(map(_describe, self.kinds), key=lambda text: "," in text))
         bounds = " and ".join(f"{words} {bound}" for words, _, bound in self._bounds())
         return f"{kinds} that is {bounds}" if bounds else kinds
 
