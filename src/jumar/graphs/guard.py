@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Collection
+from itertools import compress
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from jumar.graphs.calls import Modules
 from jumar.ops.dispatch import tensors_in
@@ -31,10 +33,29 @@ def _is_record(value: Any) -> bool:
     return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Tensor | ModuleType))
 
 
+class Announces(nn.Module):
+    """A module whose attributes a guard need not look at again until one has been set."""
+
+    changes = 0
+    """Counts those, and every new submodule of any module."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        Announces.count()
+        super().__setattr__(name, value)
+
+    @staticmethod
+    def count(*_: object) -> None:
+        Announces.changes += 1
+
+
+register_module_module_registration_hook(Announces.count)
+
+
 class Guard:
     """Watches tensors and submodules. A `thorough` one also watches Python values and tensors' layouts.
 
-    The checks are flat lists under `map`, so that a model's few hundred tensors take some microseconds.
+    A step's weights push everything else out of the caches, so each object looked at costs several misses. The
+    checks are therefore flat lists under `map`, and leave out the attributes whose changes are announced.
     """
 
     def __init__(self, modules: Modules, thorough: bool = False, skip: Collection[str] = ()) -> None:
@@ -57,6 +78,12 @@ class Guard:
                     self._lengths.append((f"the attributes of {path or 'the root'}", holder, len(holder)))
                 for key in holder.keys() - (_BOOKKEEPING if holder is attributes else set()):
                     self._watch(f"{path}.{key}".lstrip("."), holder, key, depth)
+        announced = {id(vars(m)["_modules"]) for m in modules.values()}
+        announced |= {id(vars(m)) for m in modules.values() if isinstance(m, Announces)}
+        self._slots = self._holders, self._keys, self._values
+        silent = [thorough or id(holder) not in announced for holder in self._holders]
+        self._silent_slots = tuple(list(compress(column, silent)) for column in self._slots)
+        self._changes_seen = Announces.changes
         self._descriptions = list(map(self._describe, self.tensors))
         # While these hold the old memory, nothing else can come to have its address.
         self.held = [tensor.detach() for tensor in self.tensors]
@@ -86,13 +113,16 @@ class Guard:
 
     def changed(self) -> list[str]:
         """The names of whatever was replaced, moved or resized."""
+        changes = Announces.changes
+        holders, keys, values = self._silent_slots if changes == self._changes_seen else self._slots
         try:
             if (
-                all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values))
+                all(map(operator.is_, map(operator.getitem, holders, keys), values))
                 and list(map(self._describe, self.tensors)) == self._descriptions
                 and all(len(value) == length for _, value, length in self._lengths)
                 and all(_contents(value) == contents for _, value, contents in self._snapshots)
             ):
+                self._changes_seen = changes
                 return []
         except LookupError:
             pass

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from jumar.config.quantization import Quantization
+from jumar.graphs.guard import Announces
 from jumar.ops.group import Group, Share
 from jumar.ops.operators import Operators
 
@@ -96,7 +97,7 @@ class LayerContext:
         return values.to(self.ops.activation_dtype).to(self.ops.device)
 
 
-class Layer(nn.Module, ABC):
+class Layer(Announces, ABC):
     """Holds no weights until `load`, so that a model can be built and measured before any are fetched."""
 
     def __init__(self, context: LayerContext) -> None:

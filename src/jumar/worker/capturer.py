@@ -60,7 +60,6 @@ class Capturer:
                     else self._buffers.cut(trial.rows, len(trial.segments), len(trial.draws), one_row_each)
                 )
             )
-        self._trials.clear_cache()
         return merge_findings(passes)
 
     def _audit_pass(self, inputs: StepInputs) -> Findings:
@@ -88,7 +87,7 @@ class Capturer:
         self._dispatcher.install(plan if not plan.graphs else GraphPlan(), {}, Guard({}), verified=False)
         self._step.skips_padding = plan.support.skips_padding
         if not plan.graphs or findings is None:
-            self._trials.clear_cache()  # of what an earlier attempt left
+            self._trials.clear_cache()  # of what the audit or an earlier attempt left
             return None
         recorder = Recorder(self._backend.graph_pool(), self._step.modules, self._backend.device)
         graphs: dict[GraphKey, Captured] = {}

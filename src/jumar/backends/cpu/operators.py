@@ -115,24 +115,22 @@ class CpuOperators(Operators):
     def _slot(self, cache: KVCache, slot: int) -> tuple[Tensor, Tensor]:
         """Views of one slot: keys [heads, key_width], and values [heads, panels, places]."""
         group, lane = divmod(slot, self._panel)
-        keys, values = self._records(cache, group)
-        return keys[..., self._places(cache)[lane]], values[:, lane]
+        rows = self._records(cache, group).view(cache.spec.heads, -1, self._panel)
+        keys, values = rows[:, : cache.spec.key_width], rows[:, cache.spec.key_width :]
+        return keys[..., self._places(cache)[lane]], values.unflatten(1, (self._panel, -1))[:, lane]
 
-    def _records(self, cache: KVCache, group: int) -> tuple[Tensor, Tensor]:
-        """Views [heads, key_width, places] and [heads, slots, panels, places]."""
-        records, split = cache.data[0][group // _SHELF_GROUPS, :, group % _SHELF_GROUPS], cache.spec.key_width
-        rows = records.view(len(records), -1, self._panel)
-        return rows[:, :split], rows[:, split:].unflatten(1, (self._panel, -1))
+    def _records(self, cache: KVCache, group: int) -> Tensor:
+        """A view [heads, one record]."""
+        return cache.data[0][group // _SHELF_GROUPS, :, group % _SHELF_GROUPS]
 
     def fill_block(self, cache: KVCache, block: int, value: float) -> None:
         slots = range(block * cache.block_size, (block + 1) * cache.block_size)
         if cache.block_size % self._panel:
-            views = [self._slot(cache, slot) for slot in slots]
+            views = [view for slot in slots for view in self._slot(cache, slot)]
         else:
             views = [self._records(cache, slot // self._panel) for slot in slots[:: self._panel]]
-        for keys, values in views:
-            keys.fill_(value)
-            values.fill_(value)
+        for view in views:
+            view.fill_(value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
         (data,), spec, num_blocks, size = cache

@@ -1,0 +1,31 @@
+"""The guard that runs before each of the engine's replays skips what would have announced a change."""
+
+import pytest
+import torch
+from torch import nn
+
+from jumar.graphs.guard import Announces, Guard
+
+
+class Own(Announces):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda model: setattr(model[0], "weight", torch.ones(2)), "0.weight"),
+        (lambda model: setattr(model[0].weight, "data", torch.ones(2)), "0.weight"),
+        (lambda model: setattr(model[1], "bias", nn.Parameter(torch.ones(2))), "1.bias"),
+        (lambda model: model.__setitem__(1, nn.Linear(2, 2)), "1"),
+    ],
+)
+def test_a_change_is_named_for_as_long_as_it_lasts(change, named):
+    model = nn.Sequential(Own(), nn.Linear(2, 2))
+    guard = Guard(dict(model.named_modules()))
+    Own()  # another model's changes are no alarm
+    assert guard.changed() == guard.changed() == []
+    change(model)
+    assert guard.changed() == guard.changed() == [named]
