@@ -222,7 +222,7 @@ def test_keywords_that_only_tune_warn(caplog):
         ({"enable_lora": True}, "enable_lora is not supported"),
         ({"task": "embed"}, r"task \(other than auto or generate\) is not supported"),
         ({"data_parallel_size": np.ones(2)}, "data_parallel_size"),
-        ({"quantization": "awq"}, "one of ascend, compressed-tensors, got 'awq'"),
+        ({"quantization": "awq"}, "one of ascend, compressed-tensors, int8, got 'awq'"),
         ({"swap_spce": 4}, "did you mean swap_space"),
     ],
 )

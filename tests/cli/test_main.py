@@ -33,10 +33,11 @@ def test_only_the_sampling_flags_given_are_passed_on():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_lists_the_engine_flags(command, capsys):
+def test_help_lists_the_commands_flags(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
-    assert "--no-enable-prefix-caching" in capsys.readouterr().out
+        main([*command.split(), "--help"])
+    starts_an_engine = command != "bench serve"
+    assert ("--no-enable-prefix-caching" if starts_an_engine else "--base-url") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

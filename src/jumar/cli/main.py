@@ -67,8 +67,8 @@ def parse(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
 
 
 def _command_name(argv: Sequence[str]) -> str:
-    for name in (" ".join(argv[:2]), " ".join(argv[:1])):  # a name may have two words
-        if name in COMMANDS:
+    for name in sorted(COMMANDS, key=len, reverse=True):  # a name may have two words
+        if list(argv[: len(name.split())]) == name.split():
             return name
     return _exit_without_command(argv)
 
