@@ -31,6 +31,8 @@ class GraphSupport:
 
     attention: Literal["any", "decode", "none"] = "none"
     """The batches whose attention can be captured."""
+    default_mode: GraphMode = GraphMode.FULL
+    """Where stepping down starts when the user names no mode."""
     refresh_host_arguments: bool = False
     """Captured attention takes lengths from the host, so `Run.refresh` must precede each replay."""
     max_runs: int | None = None

@@ -42,6 +42,14 @@ def default_sizes(largest: int) -> list[int]:
     return sorted({size for size in (1, 2, 4, *range(8, largest, 8)) if size < largest} | {largest})
 
 
+def largest_size(config: CompilationConfig, capacity: Capacity) -> int:
+    """No graph will have more rows, on a device that computes its padding."""
+    if config.mode is GraphMode.NONE:
+        return 0
+    wanted = max(config.sizes or [config.max_size or max(_DEFAULT_LARGEST, capacity.max_num_seqs)])
+    return min(wanted, config.max_size or wanted, capacity.max_num_batched_tokens)
+
+
 def drop_one_size(sizes: Sequence[int], keep: int) -> list[int]:
     """Drop the size whose batches would be padded by the smallest factor. The largest stays, and `keep` too."""
     cost = {
@@ -73,7 +81,7 @@ class Planner:
         self._max_runs = support.max_runs
         self._shrinks = 0
         self._fallbacks: list[Fallback] = []
-        self._modes = list(_KINDS)[list(GraphMode).index(config.mode or GraphMode.FULL) :]
+        self._modes = list(_KINDS)[list(GraphMode).index(config.mode or support.default_mode) :]
         unsupported = {"any": set(), "decode": {GraphKind.WHOLE}, "none": {GraphKind.WHOLE, GraphKind.DECODE}}
         self._rule_out(unsupported[support.attention])
         if config.mode in _KINDS and config.mode not in self._modes:

@@ -1,6 +1,7 @@
 """A kind of device, and how one is chosen."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from jumar.errors import ConfigError
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
 from jumar.ops.operators import Operators
+from jumar.ops.transfers import Transfers
 from jumar.plugins import PLATFORM_GROUP, import_object, load_plugins
 
 
@@ -32,6 +34,12 @@ class Backend(ABC):
     default_max_num_batched_tokens: ClassVar[int] = 8192
     default_cache_limit: ClassVar[int | None] = None
     """The most KV memory that this host's ranks take together unless told a size."""
+    steps_in_flight: ClassVar[int] = 1
+    """With 2, a step is prepared and launched while the one before it runs. That needs `transfers` that queue."""
+    measures_memory: ClassVar[bool] = False
+    """Whether the KV cache is sized with `peak_memory` once the weights are in, or from an estimate alone."""
+    graph_overhead: ClassVar[int] = 0
+    """Bytes to leave for the driver's own record of the graphs, beside their tensors."""
 
     device: torch.device
 
@@ -57,6 +65,16 @@ class Backend(ABC):
     @abstractmethod
     def graph_pool(self) -> GraphPool: ...
 
+    def transfers(self) -> Transfers:
+        return Transfers(self.device)
+
+    def peak_memory(self, run: Callable[[], object]) -> int:
+        """The most bytes that `run` takes beyond what is in use now."""
+        raise NotImplementedError
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
+
     def join(self, rendezvous: Rendezvous) -> Group:
         """Meet the other ranks."""
         raise ConfigError(
@@ -78,6 +96,9 @@ class Backend(ABC):
 
     def explain(self, error: Exception) -> CaptureFailure:
         """Turn an error from capture into a cause and a remedy."""
+        if self.is_out_of_memory(error):
+            remedy = "Lower gpu_memory_utilization, or list fewer and smaller cudagraph_capture_sizes."
+            return CaptureFailure("the device ran out of memory for graphs", remedy, exhausted=True)
         return CaptureFailure(f"capture failed with {type(error).__name__}: {error}")
 
 

@@ -18,7 +18,10 @@ class Run(ABC):
         self.replay()
 
     def refresh(self, batch: Batch) -> None:  # noqa: B027
-        """Update arguments that were captured from the host. See `GraphSupport.refresh_host_arguments`."""
+        """Update arguments that were captured from the host. See `GraphSupport.refresh_host_arguments`.
+
+        The previous step's replay may still be running, and must keep the arguments that it was given.
+        """
 
 
 class GraphPool(ABC):

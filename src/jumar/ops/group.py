@@ -63,7 +63,7 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over ranks, added in rank order. A ring adds each part of a tensor in another order, so
-        that a row's bits would depend on its place in the batch."""
+        that a row's bits would depend on its place in the batch. A subclass may overwrite `x`."""
         total, *others = self._gather(x)
         for part in others:
             total = total + part

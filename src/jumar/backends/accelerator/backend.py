@@ -1,0 +1,88 @@
+"""One rank's accelerator, driven through its torch module."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from jumar.backends.accelerator.transfers import PinnedTransfers
+from jumar.errors import ConfigError
+from jumar.ops.backend import Backend, Memory
+from jumar.ops.group import DistributedGroup, Group, Rendezvous
+from jumar.ops.transfers import Transfers
+
+
+class AcceleratorGroup(DistributedGroup):
+    """Collectives that queue on the device, where a graph can capture them."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """In the library's own order, and in place."""
+        x = x.contiguous()
+        self.process_group.allreduce([x]).wait()
+        return x
+
+
+class AcceleratorBackend(Backend):
+    """A subclass adds `describe`, `operators`, `graph_support`, `graph_pool`, `fingerprint` and `explain`."""
+
+    steps_in_flight = 2
+    measures_memory = True
+    graph_overhead = 512 << 20
+
+    collectives: ClassVar[str]
+    """The name of the device's library in torch.distributed."""
+    visibility_variable: ClassVar[str]
+    """The environment variable that chooses among the host's devices."""
+
+    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None:
+        self.runtime = self.load_runtime()
+        if (count := self.runtime.device_count()) < local_ranks:
+            raise ConfigError(
+                f"{local_ranks} rank(s) need a {self.device_type} device each, but {count} can be seen. "
+                f"Lower tensor_parallel_size, or list more in {self.visibility_variable}."
+            )
+        # A lone rank may be in the user's own process, for `jumar.graphs.capture`, and stays on their device.
+        index = rank % local_ranks if local_ranks > 1 else self.runtime.current_device()
+        self.runtime.set_device(index)
+        self.device = torch.device(self.device_type, index)
+
+    @classmethod
+    def load_runtime(cls) -> Any:
+        """`torch.cuda` or its like."""
+        return getattr(torch, cls.device_type)
+
+    def memory(self) -> Memory:
+        self._release_cached_memory()
+        free, total = self.runtime.mem_get_info()
+        return Memory(total, free)
+
+    def peak_memory(self, run: Callable[[], object]) -> int:
+        # Reserved and not allocated bytes, as the gaps between tensors are lost to the KV cache too.
+        self._release_cached_memory()
+        self.runtime.reset_peak_memory_stats()
+        before = self.runtime.memory_reserved()
+        run()
+        self.runtime.synchronize()
+        return self.runtime.max_memory_reserved() - before
+
+    def transfers(self) -> Transfers:
+        return PinnedTransfers(self.device, self.runtime)
+
+    def join(self, rendezvous: Rendezvous) -> Group:
+        dist.init_process_group(
+            self.collectives,
+            store=rendezvous.store(),
+            rank=rendezvous.rank,
+            world_size=rendezvous.size,
+            timeout=datetime.timedelta(seconds=rendezvous.timeout),
+        )
+        # The library's own object, whose calls do not pass through torch's dispatcher.
+        world: Any = dist.group.WORLD
+        return AcceleratorGroup(world._get_backend(self.device))
+
+    def _release_cached_memory(self) -> None:
+        self.runtime.synchronize()
+        self.runtime.empty_cache()
