@@ -25,7 +25,10 @@ _SIZED_BY_DATA = ("bincount", "nonzero", "masked_select", "unique", "_unique", "
 
 
 @functools.cache
-def install():
+def install(name=NAME, runtime=driver):
+    """A vendor's stand-in gives the device its own name, and a subclass of `Driver`."""
+    global NAME, driver
+    NAME, driver = name, runtime
     torch.set_num_threads(1)  # its kernels are tiny, and a spinning pool is slow on a busy host
     backend_registration._setup_privateuseone_for_python_backend(NAME)
     library = torch.library.Library("aten", "IMPL")
@@ -45,13 +48,13 @@ def pin(tensor):
 
 def launch(kernel, *arguments):
     """A vendor's kernel: `kernel` gets host views of the tensors, and torch's modes see none of it."""
-    with _unobserved():
+    with unobserved():
         views = tree_map_only(Tensor, _host_view, arguments)
         driver.launch(lambda: kernel(*views))
 
 
 @contextmanager
-def _unobserved():
+def unobserved():
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -102,7 +105,8 @@ def _copy(target, source, non_blocking=False):
     host = [tensor for tensor in (target, source) if not _on_device(tensor)]
     pinned = host and getattr(host[0].untyped_storage(), "pinned", False)
     if host and not (non_blocking and (pinned or not driver.capturing)):
-        driver.synchronize("a blocking or unpinned copy between host and device")
+        direction = "from" if host[0] is source else "to"
+        driver.synchronize(f"a blocking or unpinned copy {direction} the host")
     driver.launch(functools.partial(_host_view(target).copy_, _host_view(source)), may_wait=non_blocking)
     return target
 
@@ -122,7 +126,9 @@ def _operator(name, *args, **kwargs):
 
 
 def _check_arguments(family, args, kwargs):
-    host = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and not _on_device(leaf)]
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    driver.admit(family, tensors)
+    host = [tensor for tensor in tensors if not _on_device(tensor)]
     if host and family in _INDEXING:
         driver.synchronize("a copy of indices or values from the host")
     elif any(tensor.dim() for tensor in host):

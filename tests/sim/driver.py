@@ -85,6 +85,9 @@ class Driver:
         else:
             block.fill(0xFF)
 
+    def admit(self, operator, tensors):
+        """A vendor's driver may refuse one of torch's operators."""
+
     def launch(self, kernel, may_wait=False):
         self._require_health()
         if self.capturing:
