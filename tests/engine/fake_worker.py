@@ -2,6 +2,7 @@
 
 import pickle
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from jumar.config.sampling import SamplingSpec
@@ -142,6 +143,12 @@ class FakeExecutor(Executor):
         if fail_after is not None:
             raise KeyboardInterrupt
         return result
+
+    def abandon(self):
+        while self.queue:
+            # These may build on the plan that was lost.
+            with suppress(Exception):
+                self.collect()
 
     def graph_report(self):
         return {"mode": "NONE"}

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
@@ -20,8 +19,6 @@ class EngineCore:
         self._executor = executor
         self._scheduler = Scheduler(self.capacity, enable_prefix_caching)
         self._in_flight: deque[StepPlan] = deque()
-        self._abandoned = 0
-        """Plans that the executor still holds from before a failed step."""
         self._closed = False
 
     def add(self, request: SequenceRequest) -> None:
@@ -38,7 +35,7 @@ class EngineCore:
         self._scheduler.propose(seq_id, draft)
 
     def has_work(self) -> bool:
-        return bool(self._in_flight or self._abandoned) or self._scheduler.has_work()
+        return bool(self._in_flight) or self._scheduler.has_work()
 
     def step(self, on_plan: Callable[[StepPlan], object] | None = None) -> list[SequenceUpdate]:
         """Fill the executor's queue, then wait for one result. `on_plan` sees each plan that is submitted.
@@ -48,14 +45,13 @@ class EngineCore:
         """
         self._check_open()
         try:
-            self._drain_abandoned()
             self._submit_plans(on_plan)
             if not self._in_flight:
                 return []
             plan = self._in_flight.popleft()
             return self._scheduler.update(plan, self._executor.collect())
         except BaseException:
-            self._abandoned += len(self._in_flight)
+            self._executor.abandon()
             self._in_flight.clear()
             self._scheduler.recover()
             raise
@@ -88,13 +84,6 @@ class EngineCore:
             self._in_flight.append(plan)
             if on_plan:
                 on_plan(plan)
-
-    def _drain_abandoned(self) -> None:
-        while self._abandoned:
-            self._abandoned -= 1
-            # These may build on the plan that was lost. If the workers are dead, the next plan says so.
-            with suppress(Exception):
-                self._executor.collect()
 
     def _check_open(self) -> None:
         if self._closed:

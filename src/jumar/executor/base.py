@@ -22,6 +22,10 @@ class Executor(ABC):
         """Wait for the oldest plan's result. If this raises, that plan is spent all the same."""
 
     @abstractmethod
+    def abandon(self) -> None:
+        """No result is owed any more for the plans submitted so far, which may or may not have run."""
+
+    @abstractmethod
     def graph_report(self) -> dict[str, Any]: ...
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:

@@ -34,6 +34,10 @@ class WorkerGroup(ABC):
         """Start a `Worker` method on every rank. An earlier call that was not awaited is forgotten."""
 
     @abstractmethod
+    def post(self, method: str, *args: Any) -> None:
+        """Run a method that neither answers nor raises, before any later call."""
+
+    @abstractmethod
     def receive(self, timeout: float | None = None) -> list[Any]:
         """The latest call's results, by rank."""
 
@@ -56,6 +60,9 @@ class InlineWorker(WorkerGroup):
     def send(self, method: str, *args: Any) -> None:
         self._call = method, args
 
+    def post(self, method: str, *args: Any) -> None:
+        getattr(self.worker, method)(*args)
+
     def receive(self, timeout: float | None = None) -> list[Any]:
         method, args = self._call
         return [getattr(self.worker, method)(*args)]
@@ -77,7 +84,8 @@ def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> 
             reply = error
         except Exception:
             reply = EngineError(f"Worker {rank} failed in {method}:\n{traceback.format_exc()}")
-        connection.send((number, reply))
+        if number is not None:
+            connection.send((number, reply))
 
 
 class ChildWorkers(WorkerGroup):
@@ -100,10 +108,17 @@ class ChildWorkers(WorkerGroup):
             raise
 
     def send(self, method: str, *args: Any) -> None:
+        self._number += 1
+        self._write(self._number, method, args)
+
+    def post(self, method: str, *args: Any) -> None:
+        self._write(None, method, args)
+
+    def _write(self, number: int | None, method: str, args: tuple[Any, ...]) -> None:
         if not self.children:
             raise EngineError("The engine's workers have stopped. Make a new LLM.")
-        self._number, self._method = self._number + 1, method
-        message = pickle.dumps((self._number, method, args), pickle.HIGHEST_PROTOCOL)
+        self._method = method
+        message = pickle.dumps((number, method, args), pickle.HIGHEST_PROTOCOL)
         deadline = self._deadline(self._patience)
         for rank, child in enumerate(self.children):
             try:

@@ -12,6 +12,14 @@ from jumar.executor.summary import log_graphs, log_memory, option_notes
 from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.steps import StepPlan, StepResult
+from jumar.worker.sizing import Sizing
+from jumar.worker.worker import Survey
+
+
+def _announce(startup: Startup, survey: Survey, sizing: Sizing) -> None:
+    log_memory(survey, sizing, startup.spec)
+    for note in option_notes(survey, sizing, startup.compilation):
+        log.info("%s", note)
 
 
 class LocalExecutor(Executor):
@@ -21,23 +29,39 @@ class LocalExecutor(Executor):
         try:
             survey = startup.survey()
             sizing = startup.fit(survey)
-            self.capacity = sizing.capacity
-            log_memory(survey, sizing, startup.spec)
-            for note in option_notes(survey, sizing, startup.compilation):
-                log.info("%s", note)
+            if not startup.measures_memory:
+                _announce(startup, survey, sizing)
             startup.probe()
-            startup.load(None if options.load_format == "dummy" else source.weight_files(), self.capacity)
+            files = None if options.load_format == "dummy" else source.weight_files()
+            if startup.measures_memory:
+                sizing = startup.load_and_fit(files, survey, sizing.capacity)
+                _announce(startup, survey, sizing)
+            else:
+                startup.load(files, sizing.capacity)
+            self.capacity = sizing.capacity
             log_graphs(startup.capture(), options.verify_graphs, self.capacity.max_num_seqs)
         except BaseException:
             startup.workers.close()
             raise
         self.workers = startup.workers
+        self.max_in_flight = startup.spec.backend.steps_in_flight
+        self._abandoned = False
 
     def submit(self, plan: StepPlan) -> None:
-        self.workers.send("execute", plan)
+        if self.max_in_flight == 1:
+            return self.workers.send("execute", plan)  # one message a step, where two would gain nothing
+        if self._abandoned:
+            self.workers.post("abandon")
+            self._abandoned = False
+        return self.workers.post("launch", plan)
 
     def collect(self) -> StepResult:
+        if self.max_in_flight > 1:
+            self.workers.send("finish")
         return self.workers.receive(self._step_deadline)[0]
+
+    def abandon(self) -> None:
+        self._abandoned = True  # the workers hear of it with the next plan, as they may be dead
 
     def graph_report(self) -> dict[str, Any]:
         return self.workers.call("graph_report", timeout=self._step_deadline)[0]

@@ -18,15 +18,16 @@ from jumar.executor.groups import (
 )
 from jumar.executor.probe import probe
 from jumar.graphs.findings import Findings, merge_findings
-from jumar.graphs.plan import GraphKey, GraphPlan, Planner
+from jumar.graphs.plan import GraphKey, GraphPlan, Planner, largest_size
 from jumar.ops.backend import Memory
 from jumar.steps import Capacity
+from jumar.worker.measure import with_scratch_cache
 from jumar.worker.sizing import Sizing, fit
 from jumar.worker.worker import Survey, WorkerSpec
 
 
 class Startup:
-    """The stages in order: `survey`, `probe`, `load`, `capture`. The caller closes `workers`."""
+    """The stages in order: `survey`, `probe`, `load` or `load_and_fit`, `capture`. The caller closes `workers`."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
@@ -67,6 +68,22 @@ class Startup:
     def load(self, files: list[Path] | None, capacity: Capacity) -> None:
         self._files, self._capacity = files, capacity
         self.workers.call("load", files, capacity, timeout=self._load_deadline)
+
+    @property
+    def measures_memory(self) -> bool:
+        options = self.spec.options
+        named = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
+        return self.spec.backend.measures_memory and not named
+
+    def load_and_fit(self, files: list[Path] | None, survey: Survey, estimate: Capacity) -> Sizing:
+        """Load, measure the largest step on the device, and give the KV cache what that leaves."""
+        self.load(files, with_scratch_cache(estimate))
+        graph_rows = 0 if self._no_graphs else largest_size(self.compilation, estimate)
+        work = max(self.workers.call("measure", graph_rows, timeout=self._deadline))
+        sizing = self.fit(replace(survey, footprint=replace(survey.footprint, measured_work=work)))
+        self._capacity = sizing.capacity
+        self.workers.call("allocate", sizing.capacity, timeout=self._deadline)
+        return sizing
 
     def capture(self, amend: Callable[[Findings], Findings] = lambda findings: findings) -> GraphPlan:
         """Audit, then plan, capture and verify, stepping down until something works. Eager always does."""

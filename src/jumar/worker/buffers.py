@@ -1,8 +1,10 @@
 """The one set of input buffers that eager steps and all graphs read."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +12,12 @@ from torch import Tensor
 
 from jumar.ops.batch import Batch, HostLengths
 from jumar.ops.operators import Operators
+from jumar.ops.transfers import Transfers
 from jumar.ops.types import Draws
 from jumar.steps import Capacity
+
+_ROW_FIELDS = "tokens", "positions", "slots", "lengths"
+_DRAW_FIELDS = "sample_rows", "temperature", "top_k", "top_p", "min_p", "keys"
 
 
 class Segment(NamedTuple):
@@ -20,6 +26,7 @@ class Segment(NamedTuple):
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
+    """From one step to the next, the same object may only have grown."""
 
 
 class Draw(NamedTuple):
@@ -31,6 +38,14 @@ class Draw(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     key: int = 0
+
+
+class Carried(NamedTuple):
+    """Row rows[i] takes its token from drawn[samples[i]], which the device may not have computed yet."""
+
+    drawn: Tensor
+    rows: list[int]
+    samples: list[int]
 
 
 @dataclass(frozen=True)
@@ -48,9 +63,16 @@ class StepInputs:
 
 
 class InputBuffers:
-    """All small inputs lie in one array of 32-bit words, so that one copy takes them to the device."""
+    """All small inputs lie in one array of 32-bit words, so that one copy takes them to the device.
 
-    def __init__(self, ops: Operators, capacity: Capacity, hidden_size: int, position_axes: int) -> None:
+    The host writes through memoryviews, and only what has changed. A step leaves the processor's caches cold,
+    and then each call into numpy costs as much as a dozen such writes.
+    """
+
+    def __init__(
+        self, ops: Operators, transfers: Transfers, capacity: Capacity, hidden_size: int, position_axes: int
+    ) -> None:
+        self._transfers = transfers
         self._capacity = capacity
         self._axes = position_axes
         rows, sequences, samples = (
@@ -69,68 +91,103 @@ class InputBuffers:
         }
         self._words = np.zeros(sum(sizes.values()), np.int32)
         self._tables = np.zeros((sequences, -(-capacity.max_model_len // capacity.block_size)), np.int32)
-        self._staged = [torch.from_numpy(array) for array in (self._words, self._tables)]
-        self._placed = [tensor.to(ops.device) for tensor in self._staged]  # the same tensors, on a CPU
-        self._host = dict(
+        staged = [torch.from_numpy(part) for part in (self._words, self._tables)]
+        self._placed = [tensor.to(ops.device) for tensor in staged]
+        self._shares_memory = self._placed[0] is staged[0]  # as on a CPU
+        host: dict[str, Any] = dict(
             zip(sizes, np.split(self._words, np.cumsum(list(sizes.values()))[:-1]), strict=True)
         )
         self._device = dict(zip(sizes, self._placed[0].split(list(sizes.values())), strict=True))
         for name in ("temperature", "top_p", "min_p"):
-            self._host[name] = self._host[name].view(np.float32)
+            host[name] = host[name].view(np.float32)
             self._device[name] = self._device[name].view(torch.float32)
-        self._host["keys"] = self._host["keys"].view(np.uint64)
-        self._host["positions"] = self._host["positions"].reshape(position_axes, rows)
-        self._host["slots"][:] = -1
-        self._host["top_p"][:] = 1
+        host["keys"] = host["keys"].view(np.uint64)
+        host["slots"][:] = -1
+        host["top_p"][:] = 1
         self._blank = self._words.copy()
+        self._host: dict[str, Any] = {name: part.data for name, part in host.items()}
+        self._row_fields = [self._host[name] for name in _ROW_FIELDS]
+        self._draw_fields = [self._host[name] for name in _DRAW_FIELDS]
+        self._table_rows: list[Any] = [row.data for row in self._tables]
         self._replacements = torch.empty(rows, hidden_size, dtype=ops.activation_dtype, device=ops.device)
         self._lengths = HostLengths()
 
+        # What the buffers hold now.
+        self._layout: tuple[list[int], int] | None = None  # each sequence's rows, and the number of draws
+        self._draws: Sequence[Draw] = ()
+        self._table_sources: list[Sequence[int]] = [()] * sequences
+        self._table_lengths = [0] * sequences
+
     def fill(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> None:
         """Everything past the given rows becomes padding."""
-        size = self._capacity.block_size
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        starts, counts, lengths = [0], [], []
-        for index, (own_tokens, start, blocks) in enumerate(segments):
-            end = start + len(own_tokens)
-            tokens += own_tokens
-            positions += range(start, end)
-            slots += [blocks[position // size] * size + position % size for position in range(start, end)]
-            starts.append(len(tokens))
-            counts.append(len(own_tokens))
+        counts = [len(segment[0]) for segment in segments]
+        if (counts, len(draws)) != self._layout:
+            self._lay_out(counts, len(draws))
+        size, sources, written = self._capacity.block_size, self._table_sources, self._table_lengths
+        tokens, positions, slots, device_lengths = self._row_fields
+        lengths = []
+        row = stale_rows = stale_columns = 0
+        for index, (own, start, blocks) in enumerate(segments):
+            count = counts[index]
+            end = start + count
+            if count == 1:
+                tokens[row] = own[0]
+                positions[row] = start
+                slots[row] = blocks[start // size] * size + start % size
+            else:
+                span = range(start, end)
+                tokens[row : row + count] = array("i", own)
+                positions[row : row + count] = array("i", span)
+                slots[row : row + count] = array("i", [blocks[p // size] * size + p % size for p in span])
+            row += count
+            device_lengths[index] = end
             lengths.append(end)
-            used = -(-end // size)
-            self._tables[index, :used] = blocks[:used]
-
-        host, rows = self._host, len(tokens)
-        self._words[:] = self._blank
-        host["live"][:] = rows, len(draws)
-        host["tokens"][:rows] = tokens
-        host["positions"][:, :rows] = positions
-        host["slots"][:rows] = slots
-        host["lengths"][: len(lengths)] = lengths
-        host["query_starts"][: len(starts)] = starts
-        host["query_starts"][len(starts) :] = rows
-        names = "sample_rows", "temperature", "top_k", "top_p", "min_p", "keys"
-        for name, column in zip(names, zip(*draws, strict=True), strict=False):
-            host[name][: len(column)] = column
+            if sources[index] is not blocks or written[index] * size < end:
+                used = -(-end // size)
+                written[index] = 0  # in case of an interrupt
+                self._table_rows[index][:used] = array("i", blocks[:used])
+                sources[index], written[index] = blocks, used
+                stale_rows, stale_columns = index + 1, max(stale_columns, used)
+        for axis in range(1, self._axes):
+            first = axis * len(tokens)
+            positions[first : first + row] = positions[:row]
+        if draws != self._draws:
+            self._write_draws(draws)
         self._lengths.update(counts, lengths)
-        self._upload(len(segments))
+        if not self._shares_memory:
+            self._transfers.upload_into(self._placed[0], self._words)
+            if stale_rows:
+                stale = slice(stale_rows), slice(stale_columns)
+                self._transfers.upload_into(self._placed[1][stale], self._tables[stale])
+
+    def carry(self, carried: Carried) -> None:
+        """After `fill` and `replace_embeddings`."""
+        rows, samples = self._transfers.upload(np.array([carried.rows, carried.samples], np.int64))
+        self._device["tokens"].index_copy_(0, rows, carried.drawn.index_select(0, samples))
 
     def replace_embeddings(self, first_row: int, embeddings: Tensor) -> None:
         """After `fill`: feed these rows to the model in place of their tokens."""
         rows = slice(first_row, first_row + len(embeddings))
+        self._layout = None  # so that the next step starts from blank
         self._replacements[rows].copy_(embeddings)
-        self._host["replaced"][rows] = 1
-        self._upload(0)
+        self._host["replaced"][rows] = array("i", [1]) * len(embeddings)
+        if not self._shares_memory:
+            self._transfers.upload_into(self._placed[0], self._words)
 
-    def _upload(self, sequences: int) -> None:
-        # These copies block. One that did not could still be reading when the next step is written.
-        if self._placed[0] is not self._staged[0]:
-            self._placed[0].copy_(self._staged[0])
-            self._placed[1][:sequences].copy_(self._staged[1][:sequences])
+    def _lay_out(self, counts: list[int], samples: int) -> None:
+        self._layout, self._draws = None, ()
+        self._words[:] = self._blank
+        starts = array("i", accumulate(counts, initial=0))
+        self._host["query_starts"][:] = starts + starts[-1:] * (self._capacity.max_num_seqs - len(counts))
+        self._host["live"][:] = array("i", [starts[-1], samples])
+        self._layout = counts, samples
+
+    def _write_draws(self, draws: Sequence[Draw]) -> None:
+        self._draws = ()
+        rows, temperature, top_k, top_p, min_p, keys = self._draw_fields
+        for i, draw in enumerate(draws):
+            rows[i], temperature[i], top_k[i], top_p[i], min_p[i], keys[i] = draw
+        self._draws = list(draws)
 
     def cut(self, rows: int, sequences: int, samples: int, one_row_each: bool) -> StepInputs:
         device = self._device

@@ -13,7 +13,7 @@ from jumar.graphs.guard import Guard
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.graphs.recorder import Graph, PieceChanged
 from jumar.logs import log
-from jumar.worker.buffers import Draw, InputBuffers, Segment, StepInputs
+from jumar.worker.buffers import Carried, Draw, InputBuffers, Segment, StepInputs
 from jumar.worker.step import Step, StepOutputs
 
 
@@ -52,10 +52,14 @@ class Dispatcher:
             plan.mode, sizes, self._verified, plan.hazards, plan.hazard_pieces, plan.fallbacks, self._steps
         )
 
-    def run(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> StepOutputs:
+    def run(
+        self, segments: Sequence[Segment], draws: Sequence[Draw], carried: Carried | None = None
+    ) -> StepOutputs:
         """The outputs may have padding rows, and are valid until the next step."""
         self.buffers.fill(segments, draws)
-        rows = sum(len(segment.tokens) for segment in segments)
+        if carried:
+            self.buffers.carry(carried)
+        rows = sum([len(segment.tokens) for segment in segments])
         one_row_each = rows == len(segments)
         if captured := self._find(rows, one_row_each):
             if moved := self._guard.changed():
@@ -94,5 +98,7 @@ class Dispatcher:
 def replay(step: Step, captured: Captured, plan: GraphPlan) -> StepOutputs:
     if plan.support.refresh_host_arguments:
         captured.graph.refresh(captured.inputs.batch)
+    if len(captured.graph.runs) == 1:
+        return captured.graph.replay()
     with step.live_rows(captured.inputs):  # for the eager pieces
         return captured.graph.replay()

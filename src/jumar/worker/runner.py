@@ -1,16 +1,25 @@
-"""Runs the scheduler's plans: keeps each sequence's tokens and blocks, and turns logits into results."""
+"""Runs the scheduler's plans: keeps each sequence's tokens and blocks, and turns logits into results.
+
+A step is launched, and its results are read later. In between, the next step may be launched too. Its input
+tokens are then not on the host yet, so they are carried over from the earlier step's draws on the device.
+"""
 
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from jumar.config.sampling import SamplingSpec
-from jumar.steps import Chunk, StepPlan, StepResult, TokenScores
-from jumar.worker.buffers import Draw, Segment
+from jumar.ops.transfers import Download, Transfers
+from jumar.steps import Chunk, StepPlan, StepResult
+from jumar.worker.buffers import Carried, Draw, Segment
 from jumar.worker.dispatcher import Dispatcher
-from jumar.worker.sampler import EditedDraw, edits_logits, make_draw, sample_edited, score_tokens
+from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
+from jumar.worker.step import StepOutputs
 
 _PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
 
@@ -18,91 +27,208 @@ _PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
 @dataclass(slots=True)
 class _Sequence:
     tokens: list[int]
+    """Those that have reached the host."""
     prompt_len: int
     sampling: SamplingSpec
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
 
 
+class _Edit(NamedTuple):
+    """A draw that depends on its sequence's history."""
+
+    sample: int
+    sequence: _Sequence
+    known: int
+    draft: Sequence[int]
+
+
+@dataclass(slots=True)
+class _Launched:
+    chunks: list[Chunk]
+    sequences: list[_Sequence]
+    drawn: Tensor
+    """On the device, and valid until the next step runs."""
+    download: Download
+    scores: PendingScores | None = None
+    """For every sample of the sequences that asked."""
+    prompt_scores: Sequence[tuple[int, list[PendingScores]]] = ()
+    result: StepResult | None = None
+
+    def certain_draws(self) -> dict[int, int]:
+        """By seq_id, which sample is the sequence's next token. With a draft, only the host can tell."""
+        samples, sample = {}, 0
+        for chunk in self.chunks:
+            if chunk.samples == 1:
+                samples[chunk.seq_id] = sample
+            sample += chunk.samples
+        return samples
+
+    def read(self) -> StepResult:
+        """Wait for the device, and give each sequence its new tokens."""
+        if self.result is not None:
+            return self.result
+        (drawn,) = self.download()
+        scores = self.scores() if self.scores else []
+        result = StepResult([])
+        sample = scored = 0
+        for chunk, sequence in zip(self.chunks, self.sequences, strict=True):
+            accepted = drawn[sample : sample + chunk.samples]
+            sample += chunk.samples
+            if chunk.draft:
+                accepted = _accept(accepted, chunk.draft)
+            result.tokens.append(accepted)
+            if accepted:
+                sequence.tokens[chunk.start + chunk.count - len(chunk.draft) :] = accepted
+                if sequence.sampling.logprobs is not None:
+                    result.scores[chunk.seq_id] = scores[scored : scored + len(accepted)]
+                    scored += chunk.samples
+        for seq_id, parts in self.prompt_scores:
+            result.prompt_scores[seq_id] = [entry for part in parts for entry in part()]
+        self.result = result
+        return result
+
+
 class Runner:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    """Call `execute` for each plan; or `launch` for each, and later `finish` for each, in the same order."""
+
+    def __init__(self, dispatcher: Dispatcher, transfers: Transfers) -> None:
         self._dispatcher = dispatcher
         self._model = dispatcher.step.model
-        self._ops = dispatcher.step.ops
+        self._transfers = transfers
+        self._sampler = Sampler(dispatcher.step.ops, transfers)
         self._sequences: dict[int, _Sequence] = {}
+        self._unfinished: deque[_Launched | Exception | None] = deque()  # None for a plan without chunks
 
     def execute(self, plan: StepPlan) -> StepResult:
+        step = self._start(plan)
+        return step.read() if step else StepResult([])
+
+    def launch(self, plan: StepPlan) -> None:
+        """An error waits for its turn in `finish`. Later plans may build on its step, so they fail with it."""
+        if self._unfinished and isinstance(self._unfinished[-1], Exception):
+            self._unfinished.append(self._unfinished[-1])
+            return
+        try:
+            self._unfinished.append(self._start(plan))
+        except Exception as error:
+            self._unfinished.append(error)
+
+    def finish(self) -> StepResult:
+        step = self._unfinished.popleft()
+        if isinstance(step, Exception):
+            raise step
+        return step.read() if step else StepResult([])
+
+    def abandon(self) -> None:
+        """Forget the unfinished steps. Their sequences must be released before they run again."""
+        self._unfinished.clear()
+
+    def _start(self, plan: StepPlan) -> _Launched | None:
         for seq_id in plan.released:
             self._sequences.pop(seq_id, None)
         for new in plan.admitted:
             self._sequences[new.seq_id] = _Sequence(new.tokens, new.prompt_len, new.sampling)
-        if not plan.chunks:
-            return StepResult([])
+        if not (chunks := plan.chunks):
+            return None
 
-        segments, draws, edited = self._lay_out(plan.chunks)
-        outputs = self._dispatcher.run(segments, draws)
-        drawn = outputs.tokens[: len(draws)].tolist()
-        if edited:
-            for request, token in zip(edited, sample_edited(self._ops, outputs.logits, edited), strict=True):
-                drawn[request.draw.row] = token
+        sequences = [self._sequences[chunk.seq_id] for chunk in chunks]
+        carried = self._carry(chunks, sequences) if self._unfinished else None
+        segments, draws, edits, scoring = _lay_out(chunks, sequences)
+        outputs = self._dispatcher.run(segments, draws, carried)
+        if edits:
+            self._read_unfinished()  # only now, so that the device has this step to go on with
+            self._sampler.redraw(outputs.logits, outputs.tokens, list(map(_with_history, edits)))
+        step = _Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
+        if scoring:
+            self._score(step, outputs)
+        return step
 
-        result = StepResult([])
-        scored: list[tuple[int, int, int]] = []  # seq_id, row of the logits, how many of the best
+    def _in_flight(self) -> list[_Launched]:
+        return [step for step in self._unfinished if isinstance(step, _Launched)]
+
+    def _read_unfinished(self) -> None:
+        for step in self._in_flight():
+            step.read()
+
+    def _carry(self, chunks: list[Chunk], sequences: list[_Sequence]) -> Carried | None:
+        """Where the device has the tokens that the host lacks. If it lacks one too, the host waits for them."""
+        if not (in_flight := self._in_flight()):
+            return None
+        latest = in_flight[-1].certain_draws()
+        carried, row = Carried(in_flight[-1].drawn, [], []), 0
+        for chunk, sequence in zip(chunks, sequences, strict=True):
+            if chunk.start + chunk.count - len(chunk.draft) > len(sequence.tokens):
+                if chunk.count > 1 or chunk.seq_id not in latest:
+                    self._read_unfinished()
+                    return None
+                carried.rows.append(row)
+                carried.samples.append(latest[chunk.seq_id])
+            row += chunk.count
+        return carried if carried.rows else None
+
+    def _score(self, step: _Launched, outputs: StepOutputs) -> None:
+        samples: list[int] = []
+        counts: list[int] = []
+        prompt_scores = []
         row = sample = 0
-        for chunk in plan.chunks:
-            sequence = self._sequences[chunk.seq_id]
-            accepted = _accept(drawn[sample : sample + chunk.samples], chunk.draft)
-            result.tokens.append(accepted)
-            if accepted:
-                sequence.tokens[chunk.start + chunk.count - len(chunk.draft) :] = accepted
+        for chunk, sequence in zip(step.chunks, step.sequences, strict=True):
             if (best := sequence.sampling.logprobs) is not None:
-                scored += [(chunk.seq_id, sample + i, best) for i in range(len(accepted))]
+                samples += range(sample, sample + chunk.samples)
+                counts += [best] * chunk.samples
             if chunk.score_prompt:
                 hidden = outputs.hidden[row : row + chunk.count]
-                result.prompt_scores[chunk.seq_id] = self._score_prompt(sequence, chunk.start, hidden)
+                prompt_scores.append((chunk.seq_id, self._score_prompt(sequence, chunk.start, hidden)))
             row += chunk.count
             sample += chunk.samples
-        if scored:
-            seq_ids, rows, counts = zip(*scored, strict=True)
-            scores = score_tokens(self._ops, outputs.logits, [drawn[r] for r in rows], counts, rows)
-            for seq_id, entry in zip(seq_ids, scores, strict=True):
-                result.scores.setdefault(seq_id, []).append(entry)
-        return result
+        step.prompt_scores = prompt_scores
+        if samples:
+            step.scores = self._sampler.score_samples(outputs.logits, outputs.tokens, samples, counts)
 
-    def _lay_out(self, chunks: list[Chunk]) -> tuple[list[Segment], list[Draw], list[EditedDraw]]:
-        segments, edited = [], []
-        draws: list[Draw] = []
-        rows = 0
-        for chunk in chunks:
-            sequence = self._sequences[chunk.seq_id]
-            sequence.blocks.extend(chunk.new_blocks)
-            known = chunk.start + chunk.count - len(chunk.draft)
-            segments.append(
-                Segment([*sequence.tokens[chunk.start : known], *chunk.draft], chunk.start, sequence.blocks)
-            )
-            rows += chunk.count
-            spec = sequence.sampling
-            for i in range(chunk.samples):
-                row, position = rows - chunk.samples + i, known + i
-                if edits_logits(spec, position - sequence.prompt_len):
-                    history = [*sequence.tokens[:known], *chunk.draft[:i]]
-                    edited.append(
-                        EditedDraw(make_draw(len(draws), spec, position), spec, history, sequence.prompt_len)
-                    )
-                    draws.append(Draw(row))  # the cheapest draw, as its token is replaced
-                else:
-                    draws.append(make_draw(row, spec, position))
-        return segments, draws, edited
-
-    def _score_prompt(self, sequence: _Sequence, start: int, hidden: Tensor) -> list[TokenScores]:
+    def _score_prompt(self, sequence: _Sequence, start: int, hidden: Tensor) -> list[PendingScores]:
         following = sequence.tokens[start + 1 : min(start + len(hidden) + 1, sequence.prompt_len)]
-        scores = []
+        parts = []
         for first in range(0, len(following), _PROMPT_ROWS_AT_ONCE):
-            tokens = following[first : first + _PROMPT_ROWS_AT_ONCE]
-            logits = self._model.logits(hidden[first : first + len(tokens)])
-            scores += score_tokens(
-                self._ops, logits, tokens, [sequence.sampling.prompt_logprobs or 0] * len(tokens)
+            tokens = self._transfers.upload(
+                np.array(following[first : first + _PROMPT_ROWS_AT_ONCE], np.int32)
             )
-        return scores
+            logits = self._model.logits(hidden[first : first + len(tokens)])
+            parts.append(
+                self._sampler.score(logits, tokens, [sequence.sampling.prompt_logprobs or 0] * len(tokens))
+            )
+        return parts
+
+
+def _lay_out(
+    chunks: list[Chunk], sequences: list[_Sequence]
+) -> tuple[list[Segment], list[Draw], list[_Edit], bool]:
+    """The last value says whether any logprobs are asked for."""
+    segments, edits = [], []
+    draws: list[Draw] = []
+    rows, scoring = 0, False
+    for chunk, sequence in zip(chunks, sequences, strict=True):
+        spec, draft = sequence.sampling, chunk.draft
+        if chunk.new_blocks:
+            sequence.blocks.extend(chunk.new_blocks)
+        known = chunk.start + chunk.count - len(draft)
+        tokens = sequence.tokens[chunk.start : known] or [0]  # holds the place of a carried token
+        tokens += draft
+        segments.append(Segment(tokens, chunk.start, sequence.blocks))
+        rows += chunk.count
+        scoring = scoring or spec.logprobs is not None or chunk.score_prompt
+        for i in range(chunk.samples):
+            row = rows - chunk.samples + i
+            if edits_logits(spec, known + i - sequence.prompt_len):
+                edits.append(_Edit(len(draws), sequence, known, draft[:i]))
+                draws.append(Draw(row))  # the cheapest draw, as its token is replaced
+            else:
+                draws.append(make_draw(row, spec, known + i))
+    return segments, draws, edits, scoring
+
+
+def _with_history(edit: _Edit) -> EditedDraw:
+    sample, sequence, known, draft = edit
+    history, spec = [*sequence.tokens[:known], *draft], sequence.sampling
+    return EditedDraw(make_draw(sample, spec, len(history)), spec, history, sequence.prompt_len)
 
 
 def _accept(drawn: list[int], draft: Sequence[int]) -> list[int]:

@@ -1,6 +1,6 @@
 """The parts of sampling that differ from request to request: keys, penalties and logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jumar.config.sampling import SamplingSpec
 from jumar.ops.operators import Operators
+from jumar.ops.transfers import Transfers
 from jumar.ops.types import Draws
 from jumar.steps import TokenScores
 from jumar.worker.buffers import Draw
@@ -66,46 +67,47 @@ def _edits(edited: EditedDraw, vocabulary: int) -> tuple[NDArray[np.int64], NDAr
     return tokens[known], edits[:, known]
 
 
-def _rows_of(ops: Operators, logits: Tensor, rows: Sequence[int]) -> Tensor:
-    return ops.take_rows(logits, torch.tensor(rows, dtype=torch.int32).to(ops.device))
+PendingScores = Callable[[], list[TokenScores]]
 
 
-def sample_edited(ops: Operators, logits: Tensor, requests: Sequence[EditedDraw]) -> list[int]:
-    """Draw from copies of some rows, after their biases, penalties and bans. `logits` stays the model's own."""
+class Sampler:
+    """Further work on a step's logits. None of it waits for the device."""
 
-    def placed(array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(ops.device)
+    def __init__(self, ops: Operators, transfers: Transfers) -> None:
+        self._ops = ops
+        self._transfers = transfers
 
-    rows, temperature, top_k, top_p, min_p, keys = zip(*(request.draw for request in requests), strict=True)
-    copies, vocabulary = _rows_of(ops, logits, rows).float(), logits.shape[1]
-    tokens, edits = zip(*(_edits(request, vocabulary) for request in requests), strict=True)
-    index = placed(np.concatenate([own + row * vocabulary for row, own in enumerate(tokens)]))
-    bias, repetition, shift = placed(np.concatenate(edits, axis=1))
-    values = copies.view(-1).index_select(0, index) + bias
-    values = torch.where(values > 0, values / repetition, values * repetition)
-    copies.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_HUGE, _HUGE) + shift)
-    draws = Draws(
-        placed(np.array(temperature, np.float32)),
-        placed(np.array(top_k, np.int32)),
-        placed(np.array(top_p, np.float32)),
-        placed(np.array(min_p, np.float32)),
-        placed(np.array(keys, np.uint64).view(np.int32).reshape(-1, 2)),
-    )
-    return ops.sample(copies, draws).tolist()
+    def redraw(self, logits: Tensor, drawn: Tensor, requests: Sequence[EditedDraw]) -> None:
+        """Replace some of `drawn` by draws after biases, penalties and bans. `logits` stays the model's own."""
+        placed, vocabulary = self._transfers.upload, logits.shape[1]
+        samples, temperature, top_k, top_p, min_p, keys = zip(*(r.draw for r in requests), strict=True)
+        rows = placed(np.array(samples, np.int32))
+        copies = self._ops.take_rows(logits, rows).float()
+        tokens, edits = zip(*(_edits(request, vocabulary) for request in requests), strict=True)
+        index = placed(np.concatenate([own + row * vocabulary for row, own in enumerate(tokens)]))
+        bias, repetition, shift = placed(np.concatenate(edits, axis=1))
+        values = copies.view(-1).index_select(0, index) + bias
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        copies.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_HUGE, _HUGE) + shift)
+        draws = Draws(
+            placed(np.array(temperature, np.float32)),
+            placed(np.array(top_k, np.int32)),
+            placed(np.array(top_p, np.float32)),
+            placed(np.array(min_p, np.float32)),
+            placed(np.array(keys, np.uint64).view(np.int32).reshape(-1, 2)),
+        )
+        drawn.index_copy_(0, rows.long(), self._ops.sample(copies, draws))
 
+    def score_samples(
+        self, logits: Tensor, drawn: Tensor, samples: Sequence[int], counts: Sequence[int]
+    ) -> PendingScores:
+        rows = self._transfers.upload(np.array(samples, np.int32))
+        return self.score(self._ops.take_rows(logits, rows), drawn.index_select(0, rows), counts)
 
-def score_tokens(
-    ops: Operators,
-    logits: Tensor,
-    tokens: Sequence[int],
-    counts: Sequence[int],
-    rows: Sequence[int] | None = None,
-) -> list[TokenScores]:
-    """For each token, its logprob in its row of `logits`, and that row's counts[i] best."""
-    chosen = logits if rows is None else _rows_of(ops, logits, rows)
-    scores = ops.score(chosen, torch.tensor(tokens, dtype=torch.int32).to(ops.device), max(counts))
-    columns = zip(tokens, counts, *(column.tolist() for column in scores), strict=True)
-    return [
-        TokenScores(token, logprob, rank, ids[:k], values[:k])
-        for token, k, logprob, rank, ids, values in columns
-    ]
+    def score(self, logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> PendingScores:
+        """For each token, its logprob in its row of `logits`, and that row's counts[i] best."""
+        download = self._transfers.download(tokens, *self._ops.score(logits, tokens, max(counts)))
+        return lambda: [
+            TokenScores(token, logprob, rank, ids[:k], values[:k])
+            for k, token, logprob, rank, ids, values in zip(counts, *download(), strict=True)
+        ]

@@ -22,6 +22,8 @@ class Footprint:
     cache_per_token: int
     work_per_row: int
     work_per_sample: int
+    measured_work: int | None = None
+    """All but the weights and the cache: the largest step, the graphs and the libraries' workspaces."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def fit(
     rows = options.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, sequences)
     sequences = min(sequences, rows)
 
-    work = rows * footprint.work_per_row + sequences * footprint.work_per_sample
+    work = footprint.measured_work or rows * footprint.work_per_row + sequences * footprint.work_per_sample
     fixed, usable = footprint.weights + work, _usable_memory(options, memory)
     remedy = "raise gpu_memory_utilization" if usable < memory.free else "free some memory"
     if fixed >= usable:

@@ -1,6 +1,9 @@
 """One rank, through the stages of start-up and then step by step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,8 @@ import torch
 from jumar.config.graphs import CaptureFailure, GraphSupport
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.errors import ModelError
+from jumar.config.sampling import SamplingSpec
+from jumar.errors import EngineError, ModelError
 from jumar.graphs.findings import Findings
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.layers import LayerContext, Linear, OutputHead, SparseMLP
@@ -25,11 +29,14 @@ from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.capturer import Capturer
 from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.measure import COSTLIEST, PLAIN, fullest_plan
 from jumar.worker.runner import Runner
 from jumar.worker.sizing import Footprint
 from jumar.worker.step import Step
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SMALLER_STEPS = "Lower max_num_batched_tokens and max_num_seqs"
+_SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named one"
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,10 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class Worker:
-    """Call `survey`, `load`, optionally `audit`, then `capture`, and from then on `execute`."""
+    """Call `survey`, `load`, optionally `measure` and `allocate`, optionally `audit`, then `capture`.
+
+    From then on it runs plans as a `Runner` does.
+    """
 
     def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
         options = spec.options
@@ -103,10 +113,10 @@ class Worker:
                 f"The checkpoint is in {_name(self._stored_as)}; this device runs it in {_name(dtype)}."
             )
         names = _name(dtype), _name(self._cache_dtype)
+        memory = self._backend.memory()
+        self._surveyed = memory, footprint
         attention = frozenset(self._step.attention)
-        return Survey(
-            self._backend.describe(), *names, self._backend.memory(), footprint, attention, tuple(notes)
-        )
+        return Survey(self._backend.describe(), *names, memory, footprint, attention, tuple(notes))
 
     def layer_kinds(self) -> dict[str, int]:
         return layer_kinds(self._step.model)
@@ -115,26 +125,58 @@ class Worker:
     @torch.no_grad()
     def load(self, files: list[Path] | None, capacity: Capacity) -> None:
         """Without files, the weights are random."""
-        ops, model = self._context.ops, self._step.model
-        if files is None:
-            load_weights(model, self._context, DummyWeights(self._context.dtype), model.checkpoint_name)
-        else:
-            checkpoint = Checkpoint(files)
-            load_weights(model, self._context, checkpoint, model.checkpoint_name)
-            refuse_unread_tensors(checkpoint, model.unused_tensors)
-        for layer in self._step.attention.values():
-            layer.cache = ops.new_cache(
-                layer.spec, capacity.num_blocks, capacity.block_size, self._cache_dtype
-            )
-        buffers = InputBuffers(ops, capacity, model.hidden_size, model.position_axes)
+        model = self._step.model
+        with self._memory_for(
+            "the weights", "Raise tensor_parallel_size, or choose a smaller or quantized model"
+        ):
+            if files is None:
+                load_weights(model, self._context, DummyWeights(self._context.dtype), model.checkpoint_name)
+            else:
+                checkpoint = Checkpoint(files)
+                load_weights(model, self._context, checkpoint, model.checkpoint_name)
+                refuse_unread_tensors(checkpoint, model.unused_tensors)
+        self.allocate(capacity)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def allocate(self, capacity: Capacity) -> None:
+        """The KV cache and the input buffers, in place of any earlier ones."""
+        ops, model, transfers = self._context.ops, self._step.model, self._backend.transfers()
+        with self._memory_for("the KV cache", _SMALLER_CACHE):
+            for layer in self._step.attention.values():
+                layer.cache = ops.new_cache(
+                    layer.spec, capacity.num_blocks, capacity.block_size, self._cache_dtype
+                )
+            buffers = InputBuffers(ops, transfers, capacity, model.hidden_size, model.position_axes)
+        self._capacity = capacity
         self._dispatcher = Dispatcher(self._step, buffers, self._spec.options.graph_fallback != "error")
         self._capturer = Capturer(self._backend, self._dispatcher, capacity, self._spec.model.vocab_size)
-        self._runner = Runner(self._dispatcher)
+        self._runner = Runner(self._dispatcher, transfers)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def measure(self, graph_rows: int) -> int:
+        """`Footprint.measured_work`, if the largest graph has that many rows. `allocate` must follow."""
+        backend, capacity = self._backend, self._capacity
+
+        def peak(rows: int, sampling: SamplingSpec) -> int:
+            plan = fullest_plan(capacity, rows, sampling, self._spec.model.vocab_size)
+            return backend.peak_memory(partial(self._runner.execute, plan))
+
+        with self._memory_for("the largest step", _SMALLER_STEPS):
+            step = peak(capacity.max_num_batched_tokens, COSTLIEST)
+            # The graphs' pool stays beside what eager steps take, and is as large as its largest graph needs.
+            graphs = peak(graph_rows, PLAIN) + backend.graph_overhead if graph_rows else 0
+        before, footprint = self._surveyed
+        cache = capacity.num_blocks * capacity.block_size * footprint.cache_per_token
+        workspaces = before.free - backend.memory().free - footprint.weights - cache
+        return step + graphs + max(0, workspaces)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def audit(self, graph: GraphKey | None = None) -> Findings:
-        return self._capturer.audit(graph)
+        with self._memory_for("the audit", _SMALLER_CACHE):
+            return self._capturer.audit(graph)
 
     def graph_support(self, findings: Findings) -> GraphSupport:
         return self._backend.graph_support(not findings.operators and not findings.hazards)
@@ -145,11 +187,38 @@ class Worker:
         return self._capturer.capture(plan, findings, self._spec.options.verify_graphs)
 
     def execute(self, plan: StepPlan) -> StepResult:
+        try:
+            with torch.no_grad():
+                return self._runner.execute(plan)
+        except Exception:
+            with self._memory_for("a step", _SMALLER_CACHE):  # entered only now, as it costs microseconds
+                raise
+
+    def launch(self, plan: StepPlan) -> None:
         with torch.no_grad():
-            return self._runner.execute(plan)
+            self._runner.launch(plan)
+
+    def finish(self) -> StepResult:
+        with self._memory_for("a step", _SMALLER_CACHE):
+            return self._runner.finish()
+
+    def abandon(self) -> None:
+        self._runner.abandon()
 
     def graph_report(self) -> dict[str, Any]:
         return self._dispatcher.report()
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:
         return self._backend.profile(keep_measuring)
+
+    @contextmanager
+    def _memory_for(self, what: str, remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._backend.is_out_of_memory(error):
+                raise
+            raise EngineError(
+                f"The {self._backend.device} device ran out of memory for {what}. {remedy}. "
+                f"Another process may have taken some since start-up began. ({str(error).partition('. If ')[0]})"
+            ) from None

@@ -44,10 +44,8 @@ class AcceleratorBackend(Backend):
                 f"{local_ranks} rank(s) need a {self.device_type} device each, but {count} can be seen. "
                 f"Lower tensor_parallel_size, or list more in {self.visibility_variable}."
             )
-        # A lone rank may be in the user's own process, for `jumar.graphs.capture`, and stays on their device.
-        index = rank % local_ranks if local_ranks > 1 else self.runtime.current_device()
-        self.runtime.set_device(index)
-        self.device = torch.device(self.device_type, index)
+        self.runtime.set_device(rank)
+        self.device = torch.device(self.device_type, rank)
 
     @classmethod
     def load_runtime(cls) -> Any:

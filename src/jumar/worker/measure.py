@@ -1,0 +1,29 @@
+"""Measuring the memory that steps take, by running the largest ones on a scratch cache."""
+
+from dataclasses import replace
+from itertools import cycle, islice
+
+from jumar.config.sampling import SamplingSpec
+from jumar.steps import Admission, Capacity, Chunk, StepPlan
+
+PLAIN = SamplingSpec(temperature=1, top_p=0.9)
+COSTLIEST = replace(PLAIN, repetition_penalty=1.1, logprobs=1)
+"""Penalties and logprobs each work on a copy of the logits."""
+
+
+def with_scratch_cache(capacity: Capacity) -> Capacity:
+    """Enough blocks for one step."""
+    blocks = capacity.max_num_batched_tokens // capacity.block_size + capacity.max_num_seqs
+    return replace(capacity, num_blocks=min(blocks, capacity.num_blocks))
+
+
+def fullest_plan(capacity: Capacity, rows: int, sampling: SamplingSpec, vocab_size: int) -> StepPlan:
+    """As many prompts as may sample at once, which share `rows` rows. They share blocks too, if those are few."""
+    plan, sequences = StepPlan(), min(rows, capacity.max_num_seqs)
+    tokens, blocks = cycle(range(vocab_size)), cycle(range(capacity.num_blocks))
+    for seq_id in range(sequences):
+        count = min((rows + seq_id) // sequences, capacity.max_model_len)
+        own_blocks = list(islice(blocks, -(-count // capacity.block_size)))
+        plan.admitted.append(Admission(seq_id, list(islice(tokens, count)), count, sampling))
+        plan.chunks.append(Chunk(seq_id, 0, count, own_blocks, samples=1))
+    return plan
