@@ -32,18 +32,26 @@ def _installed(group: str, search_path: tuple[str, ...]) -> list[EntryPoint]:
     return sorted(entry_points(group=group), key=lambda entry: (not _is_builtin(entry), entry.name))
 
 
-def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
-    """The group's functions by name, built-in ones first.
-
-    JUMAR_PLUGINS, or else VLLM_PLUGINS, lists the outside plugins to load. Unset means all.
-    """
+def _allowed(group: str) -> list[EntryPoint]:
+    """JUMAR_PLUGINS, or else VLLM_PLUGINS, lists the outside plugins to load. Unset means all."""
     listed = os.environ.get("JUMAR_PLUGINS", os.environ.get("VLLM_PLUGINS"))
     allowed = None if listed is None else {name.strip() for name in listed.split(",")}
-    return {
-        entry.name: partial(_call, entry)
+    return [
+        entry
         for entry in _installed(group, tuple(sys.path))
         if _is_builtin(entry) or allowed is None or entry.name in allowed
-    }
+    ]
+
+
+def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
+    """The group's functions by name, built-in ones first."""
+    return {entry.name: partial(_call, entry) for entry in _allowed(group)}
+
+
+def plannable_devices() -> dict[str, str]:
+    """What platform plugins' modules list in `PLANNABLE`: each a `PlannedDevice`, as "module:Class"."""
+    modules = (import_object(entry.module) for entry in _allowed(PLATFORM_GROUP))
+    return {name: target for module in modules for name, target in getattr(module, "PLANNABLE", {}).items()}
 
 
 def _call(entry: EntryPoint) -> Any:

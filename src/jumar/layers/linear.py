@@ -48,9 +48,8 @@ class Linear(Layer):
         return matrix_bytes(self.context, [self._parts(name)], self.columns)
 
     def load(self, weights: Weights, name: str) -> None:
-        self.weight, self.bias = load_matrix(
-            self.context, weights, self._parts(name), self.columns, self.has_bias
-        )
+        matrix, self.bias = load_matrix(self.context, weights, self._parts(name), self.columns, self.has_bias)
+        self.weight = self.ops.finish_matrix(matrix)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.ops.linear(x, self.weight, self.bias)

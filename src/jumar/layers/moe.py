@@ -60,11 +60,13 @@ class Experts(Layer):
     def load(self, weights: Weights, name: str) -> None:
         stacked = [names for names in _STACKED_NAMES if weights.has(f"{name}.{names[0]}")]
         gate_up, down = self._stacked(name, *stacked[0]) if stacked else self._separate(name)
-        self.weight = ExpertWeights(
+        stacks = ExpertWeights(
             *load_matrices(self.context, weights, gate_up, self.width),
             *load_matrices(self.context, weights, down, self.inner),
             first=self.experts.own.start,
+            total=self.experts.total,
         )
+        self.weight = self.ops.finish_experts(stacks)
         for other in set(range(self.experts.total)).difference(self.experts.own):
             weights.discard_under(f"{name}.{other}.")
 

@@ -1,7 +1,7 @@
 """A kind of device, and how one is chosen."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
 from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
-from jumar.plugins import PLATFORM_GROUP, import_object, load_plugins
+from jumar.ops.types import CacheSpec
+from jumar.plugins import PLATFORM_GROUP, import_object, load_plugins, plannable_devices
 
 
 class Memory(NamedTuple):
@@ -89,6 +90,12 @@ class Backend(ABC):
         """What `dtype="auto"` becomes for a checkpoint in `wanted`."""
         return wanted
 
+    def review_caches(
+        self, specs: Collection[CacheSpec], block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
+    ) -> list[str]:
+        """Learn of a model's caches before any is made, and return what the start-up log should say of them."""
+        return []
+
     @classmethod
     def fingerprint(cls) -> str:
         """Names the device and its driver. A probe's answer is remembered until this or torch changes."""
@@ -109,6 +116,10 @@ def find_backend(device: str = "auto") -> type[Backend]:
     for name in sorted(present, key=lambda name: (name == "cpu", name)):
         if device in ("auto", name):
             return import_object(present[name])
+    if device in plannable_devices():
+        raise ConfigError(
+            f"Device {device!r} is for `jumar check`, which plans without it. To run, choose auto."
+        )
     raise ConfigError(
         f"No back end for device {device!r} is available. Choose auto or one of: {', '.join(present)}."
         if present

@@ -41,6 +41,14 @@ class Operators:
         """Fill some of a matrix from host memory, so that loading never holds a second copy of it all."""
         matrix.data[first_row : first_row + len(rows)].copy_(rows)
 
+    def finish_matrix(self, matrix: Matrix) -> Matrix:
+        """A written matrix in its fastest form for `linear`, which is then all that can read it."""
+        return matrix
+
+    def finish_experts(self, stacks: ExpertWeights) -> ExpertWeights:
+        """The same, for `experts`."""
+        return stacks
+
     def quantize_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """In host memory: the rows in int8, and for each the scale that took its largest magnitude to 127."""
         scale = rows.float().abs().amax(-1) / 127
@@ -156,22 +164,31 @@ class Operators:
         All are [rows, heads * width]. In a head, values i and i + pairs turn together.
         """
         spec = cache.spec
+
+        def heads(x: Tensor, norm: Norm | None) -> Tensor:
+            x = x.unflatten(-1, (-1, spec.key_width))
+            return x if norm is None else self.rms_norm(x, norm)
+
+        query, key = self._rotate(heads(query, query_norm), heads(key, key_norm), angles)
+        self._write_cache(key, value.unflatten(-1, (spec.heads, -1)), cache, batch)
+        return query.flatten(1)
+
+    def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = angles.unsqueeze(1).chunk(2, -1)
         pairs = cos.shape[-1]
 
-        def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-            x = x.unflatten(-1, (-1, spec.key_width))
-            x = x if norm is None else self.rms_norm(x, norm)
-            first, second, rest = x.split([pairs, pairs, spec.key_width - 2 * pairs], -1)
+        def turn(x: Tensor) -> Tensor:
+            first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
-        keys, values = cache.data
-        slots = batch.slots.long() % len(keys)
-        for part, rows in ((keys, rotate(key, key_norm)), (values, value.unflatten(-1, (spec.heads, -1)))):
+        return turn(query), turn(key)
+
+    def _write_cache(self, key: Tensor, value: Tensor, cache: KVCache, batch: Batch) -> None:
+        slots = batch.slots.long() % len(cache.data[0])
+        for part, rows in zip(cache.data, (key, value), strict=True):
             # fp16 saturates, as an infinity would reach the rows that give it no weight.
             rows = rows.float().clamp(-65504, 65504) if part.dtype == torch.float16 else rows
             part.index_copy_(0, slots, rows.to(part.dtype))
-        return rotate(query, query_norm).flatten(1)
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         """Causal attention of each sequence's rows over its cached positions; zeros for padding rows.

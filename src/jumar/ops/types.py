@@ -68,6 +68,8 @@ class ExpertWeights(NamedTuple):
     down: Matrix
     down_bias: Tensor | None
     first: int = 0
+    total: int | None = None
+    """How many all ranks hold together, where that is known."""
 
 
 class Routing(NamedTuple):

@@ -1,0 +1,42 @@
+"""A device that is not in this machine, known by what its back end declares."""
+
+from typing import ClassVar
+
+import torch
+
+from jumar.ops.backend import Backend, Memory
+from jumar.ops.graph import GraphPool
+from jumar.ops.group import Group, Rendezvous
+
+
+class PlannedDevice(Backend):
+    """For `jumar check`. A model is laid out and measured with its operators, which never run.
+
+    A platform plugin's module lists its subclasses in `PLANNABLE`, by the name that `--device` takes.
+    """
+
+    isolated = False
+
+    name: ClassVar[str]
+    memory_bytes: ClassVar[int]
+    """Of one device."""
+
+    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None:
+        self.device = torch.device("cpu")
+        self.ranks = local_ranks
+
+    @classmethod
+    def with_memory(cls, memory_bytes: int) -> type["PlannedDevice"]:
+        return type(cls.__name__, (cls,), {"memory_bytes": memory_bytes})
+
+    def describe(self) -> str:
+        return f"{self.name} (as declared)"
+
+    def memory(self) -> Memory:
+        return Memory(self.memory_bytes, self.memory_bytes)
+
+    def join(self, rendezvous: Rendezvous) -> Group:
+        return Group(rendezvous.rank, rendezvous.size)
+
+    def graph_pool(self) -> GraphPool:
+        raise NotImplementedError("a planned device captures nothing")
