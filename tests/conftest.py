@@ -3,7 +3,7 @@ from hypothesis import settings
 
 from tests.checkpoints import SMOLLM, save_tiny
 
-pytest_plugins = ["tests.ranks", "tests.sim.fixtures"]
+pytest_plugins = ["tests.ranks", "tests.sim.fixtures", "tests.ascend.standin.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
