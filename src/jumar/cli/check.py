@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -18,10 +19,37 @@ from jumar.logs import format_bytes
 if TYPE_CHECKING:
     from jumar.executor.rehearsal import Verdict
 
+_UNITS = {
+    "": 1,
+    "M": 2**20,
+    "MiB": 2**20,
+    "G": 2**30,
+    "GiB": 2**30,
+    "m": 10**6,
+    "MB": 10**6,
+    "g": 10**9,
+    "GB": 10**9,
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument(
+        "--device-memory",
+        type=_memory_size,
+        metavar="SIZE",
+        help="The memory of one device that is not in this machine, as with --device ascend-a2: 32G, for example.",
+    )
     serve.add_arguments(parser)
+
+
+def _memory_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(\w*)", text)
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is no size; write 32G, 32GiB, 32GB or a number of bytes")
+    number = float(match[1])
+    # No device has so few bytes, and cards are sold by the GiB.
+    return max(1, int(number * _UNITS[match[2] or ("G" if number < 4096 else "")]))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,7 +85,7 @@ def _check(args: argparse.Namespace) -> "Verdict":
             verdict.not_checked.append("The tokenizer: there is only a config.json.")
         else:
             verdict.problems.append(str(error))
-    rehearse(options, model, verdict)
+    rehearse(options, model, verdict, args.device_memory)
     return verdict
 
 

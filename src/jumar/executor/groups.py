@@ -82,8 +82,10 @@ def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> 
             reply = getattr(worker, method)(*args)
         except JumarError as error:
             reply = error
-        except Exception:
-            reply = EngineError(f"Worker {rank} failed in {method}:\n{traceback.format_exc()}")
+        except Exception as error:
+            known = spec.backend.recognize(error)
+            cause = f" {known.reason}. {known.remedy}" if known else ""
+            reply = EngineError(f"Worker {rank} failed in {method}:{cause}\n{traceback.format_exc()}")
         if number is not None:
             connection.send((number, reply))
 

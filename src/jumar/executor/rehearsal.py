@@ -1,7 +1,9 @@
 """Start-up without the weights: the real model is measured, and a shrunken one is audited and captured."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from jumar.config.graphs import GraphMode, graph_report
@@ -13,7 +15,8 @@ from jumar.executor.startup import Startup
 from jumar.executor.summary import option_notes
 from jumar.graphs.findings import Findings
 from jumar.models.shrink import shrink
-from jumar.ops.backend import Memory
+from jumar.ops.backend import Memory, find_backend
+from jumar.ops.planned import find_planned_device
 from jumar.steps import Capacity
 from jumar.worker.worker import WorkerSpec
 
@@ -46,17 +49,30 @@ class Verdict:
     """Why the engine would not start."""
 
 
-def rehearse(options: EngineOptions, model: ModelConfig, verdict: Verdict) -> None:
+def rehearse(
+    options: EngineOptions, model: ModelConfig, verdict: Verdict, device_memory: int | None = None
+) -> None:
     try:
-        spec = make_spec(options, model)
+        planned = find_planned_device(options.device, device_memory)
+        spec = make_spec(options, model, planned)
         verdict.architecture = spec.model_class.__name__
-        capacity, kinds = _measure(spec, verdict)
-        _capture_shrunken(spec, capacity, kinds, verdict)
+        whole = Startup(spec)
+        with closing(whole.workers):
+            capacity, kinds = _measure(whole, verdict)
+            if planned:
+                _plan_shrunken(whole, capacity, kinds, verdict)
+        if not planned:
+            _capture_shrunken(spec, capacity, kinds, verdict)
     except JumarError as error:
         verdict.problems.append(str(error))
         return
     verdict.not_checked.append("The weight files: their tensors' names, shapes and values.")
-    if spec.backend.isolated:
+    if planned:
+        verdict.not_checked.append(
+            f"The {planned.name} itself: its free memory, whether its driver can capture, and its own operators. "
+            "Run `jumar check` on that machine, without --device."
+        )
+    elif spec.backend.isolated:
         verdict.not_checked.append("The streams and memory that the whole model's graphs take on the device.")
     else:
         verdict.not_checked.append(
@@ -65,11 +81,9 @@ def rehearse(options: EngineOptions, model: ModelConfig, verdict: Verdict) -> No
         )
 
 
-def _measure(spec: WorkerSpec, verdict: Verdict) -> tuple[Capacity, dict[str, int]]:
-    startup = Startup(spec)
-    with closing(startup.workers):
-        survey = startup.survey()
-        kinds = startup.workers.call("layer_kinds")[0]
+def _measure(startup: Startup, verdict: Verdict) -> tuple[Capacity, dict[str, int]]:
+    survey = startup.survey()
+    kinds = startup.workers.call("layer_kinds")[0]
     verdict.device, verdict.dtype, verdict.kv_cache_dtype = survey.device, survey.dtype, survey.cache_dtype
     verdict.free_memory_bytes, verdict.weight_bytes = survey.memory.free, survey.footprint.weights
     try:
@@ -86,14 +100,15 @@ def _measure(spec: WorkerSpec, verdict: Verdict) -> tuple[Capacity, dict[str, in
     return sizing.capacity, kinds
 
 
-def _capture_shrunken(spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], verdict: Verdict) -> None:
-    def at_full_depth(findings: Findings) -> Findings:
-        """Each kept layer's calls count for all the layers of its kind, so that the plan meets the real budget."""
-        times = [max((kinds.get(name, 1) for name in call), default=1) for call in findings.calls]
-        return replace(
-            findings, calls=tuple(c for c, n in zip(findings.calls, times, strict=True) for _ in range(n))
-        )
+def _at_full_depth(kinds: dict[str, int], findings: Findings) -> Findings:
+    """Each kept layer's calls count for all the layers of its kind, so that the plan meets the real budget."""
+    times = [max((kinds.get(name, 1) for name in call), default=1) for call in findings.calls]
+    calls = tuple(call for call, count in zip(findings.calls, times, strict=True) for _ in range(count))
+    return replace(findings, calls=calls)
 
+
+@contextmanager
+def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[Startup]:
     model, model_class = shrink(spec.model, spec.model_class)
     blocks = min(capacity.num_blocks, _SCRATCH_BLOCKS)
     length = min(capacity.max_model_len, blocks * capacity.block_size)
@@ -102,7 +117,22 @@ def _capture_shrunken(spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int
         startup.survey()
         startup.probe()
         startup.load(None, replace(capacity, num_blocks=blocks, max_model_len=length))
-        startup.capture(at_full_depth)
-        verdict.graphs = startup.workers.call("graph_report")[0]
+        yield startup
     finally:
         startup.workers.close()
+
+
+def _capture_shrunken(spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], verdict: Verdict) -> None:
+    with _shrunken(spec, capacity) as startup:
+        startup.capture(partial(_at_full_depth, kinds))
+        verdict.graphs = startup.workers.call("graph_report")[0]
+
+
+def _plan_shrunken(planned: Startup, capacity: Capacity, kinds: dict[str, int], verdict: Verdict) -> None:
+    """The model's hazards are the same on any device, so this machine's CPU finds them."""
+    with _shrunken(replace(planned.spec, backend=find_backend("cpu")), capacity) as startup:
+        plan = startup.plan_for(planned.workers, partial(_at_full_depth, kinds))
+    sizes, steps = (key.size for key in plan.graphs), verdict.graphs["steps"]
+    verdict.graphs = graph_report(
+        plan.mode, sizes, False, plan.hazards, plan.hazard_pieces, plan.fallbacks, steps
+    )

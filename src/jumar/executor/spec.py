@@ -9,7 +9,7 @@ from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError
 from jumar.loading.quantization import choose_quantization
 from jumar.models.registry import ModelRegistry
-from jumar.ops.backend import find_backend
+from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators
 from jumar.worker.worker import WorkerSpec
@@ -17,13 +17,13 @@ from jumar.worker.worker import WorkerSpec
 _MOST_SUGGESTED_RANKS = 128
 
 
-def make_spec(options: EngineOptions, model: ModelConfig) -> WorkerSpec:
+def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend] | None = None) -> WorkerSpec:
     quantization = choose_quantization(
         model.quantization, options.quantization, options.load_format == "dummy"
     )
     # The overrides are already in `model`, and a function among them might not reach a child.
     options, model = replace(options, hf_overrides=None), replace(model, quantization=quantization)
-    spec = WorkerSpec(options, model, ModelRegistry.resolve(model), find_backend(options.device))
+    spec = WorkerSpec(options, model, ModelRegistry.resolve(model), backend or find_backend(options.device))
     if options.tensor_parallel_size > 1:
         _check_ranks(spec, options.tensor_parallel_size)
     return spec

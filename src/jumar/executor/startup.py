@@ -112,6 +112,16 @@ class Startup:
                 self._replace_workers()
         return plan
 
+    def plan_for(self, other: WorkerGroup, amend: Callable[[Findings], Findings]) -> GraphPlan:
+        """Audit here, and plan for what the workers of another device declare. Nothing is captured."""
+        if self.compilation.mode is GraphMode.NONE:
+            return GraphPlan()
+        findings = amend(self._audit())
+        support = other.call("graph_support", findings, timeout=self._deadline)[0]
+        plan = Planner(self.compilation, support, self._capacity, findings, self._attention).plan()
+        self._refuse(list(plan.fallbacks))
+        return plan
+
     def _audit(self, graph: GraphKey | None = None) -> Findings:
         return merge_findings(self.workers.call("audit", graph, timeout=self._deadline))
 

@@ -101,8 +101,15 @@ class Backend(ABC):
         """Names the device and its driver. A probe's answer is remembered until this or torch changes."""
         return cls.device_type
 
+    @classmethod
+    def recognize(cls, error: Exception) -> CaptureFailure | None:
+        """The cause and the remedy, if this is one of the driver's known errors, under capture or not."""
+        return None
+
     def explain(self, error: Exception) -> CaptureFailure:
         """Turn an error from capture into a cause and a remedy."""
+        if known := self.recognize(error):
+            return known
         if self.is_out_of_memory(error):
             remedy = "Lower gpu_memory_utilization, or list fewer and smaller cudagraph_capture_sizes."
             return CaptureFailure("the device ran out of memory for graphs", remedy, exhausted=True)
@@ -116,12 +123,16 @@ def find_backend(device: str = "auto") -> type[Backend]:
     for name in sorted(present, key=lambda name: (name == "cpu", name)):
         if device in ("auto", name):
             return import_object(present[name])
+    for backend in map(import_object, present.values()):
+        if device == backend.device_type:  # as vLLM's users write "npu"
+            return backend
     if device in plannable_devices():
         raise ConfigError(
             f"Device {device!r} is for `jumar check`, which plans without it. To run, choose auto."
         )
     raise ConfigError(
-        f"No back end for device {device!r} is available. Choose auto or one of: {', '.join(present)}."
+        f"No back end for device {device!r} is available. Choose auto or one of: {', '.join(present)}. "
+        f"`jumar check` also plans for: {', '.join(plannable_devices())}."
         if present
         else "No back end is registered. Install Jumar with pip, so that its entry points exist."
     )

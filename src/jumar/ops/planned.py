@@ -4,9 +4,11 @@ from typing import ClassVar
 
 import torch
 
+from jumar.errors import ConfigError
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
+from jumar.plugins import import_object, plannable_devices
 
 
 class PlannedDevice(Backend):
@@ -25,10 +27,6 @@ class PlannedDevice(Backend):
         self.device = torch.device("cpu")
         self.ranks = local_ranks
 
-    @classmethod
-    def with_memory(cls, memory_bytes: int) -> type["PlannedDevice"]:
-        return type(cls.__name__, (cls,), {"memory_bytes": memory_bytes})
-
     def describe(self) -> str:
         return f"{self.name} (as declared)"
 
@@ -40,3 +38,14 @@ class PlannedDevice(Backend):
 
     def graph_pool(self) -> GraphPool:
         raise NotImplementedError("a planned device captures nothing")
+
+
+def find_planned_device(name: str, memory_bytes: int | None) -> type[PlannedDevice] | None:
+    """None if `name` is left to mean a device in this machine."""
+    devices = plannable_devices()
+    if name not in devices:
+        if memory_bytes:
+            raise ConfigError(f"--device-memory goes with --device and one of: {', '.join(devices)}.")
+        return None
+    device = import_object(devices[name])
+    return type(device.__name__, (device,), {"memory_bytes": memory_bytes}) if memory_bytes else device

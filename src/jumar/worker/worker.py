@@ -112,6 +112,9 @@ class Worker:
             notes.append(
                 f"The checkpoint is in {_name(self._stored_as)}; this device runs it in {_name(dtype)}."
             )
+        specs = dict.fromkeys(layer.spec for layer in self._step.attention.values())
+        block_size = self._spec.options.block_size or self._backend.default_block_size
+        notes += self._backend.review_caches(specs, block_size, ops.activation_dtype, self._cache_dtype)
         names = _name(dtype), _name(self._cache_dtype)
         memory = self._backend.memory()
         self._surveyed = memory, footprint

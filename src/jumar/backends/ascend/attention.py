@@ -1,0 +1,250 @@
+"""The paged KV cache in each family's layout, and the operators that write and read it."""
+
+from abc import ABC, abstractmethod
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_npu
+from torch import Tensor
+
+from jumar.backends.ascend.graphs import Tasks
+from jumar.backends.ascend.matrices import TILED
+from jumar.ops.batch import Batch
+from jumar.ops.types import CacheSpec, KVCache
+
+_SPARE_SLOTS = 512
+"""The slots of one write must be distinct and real. So padding rows each take a spare one, after the last
+block, and a longer step writes this many rows at a time."""
+_MASK_SIDE = 2048
+_CAUSAL, _BAND = 3, 4
+
+
+def _fit(x: Tensor, axis: int, size: int) -> Tensor:
+    """Padded with zeros at the end of a negative axis."""
+    missing = size - x.shape[axis]
+    return F.pad(x, [0, 0] * (-axis - 1) + [0, missing]) if missing else x
+
+
+class Paging(ABC):
+    """Keys and values are each one tensor of four axes, the first of which counts blocks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spare_slots: dict[int, Tensor] = {}  # by the first of them
+
+    def new_cache(
+        self, spec: CacheSpec, width: int, num_blocks: int, block_size: int, dtype: torch.dtype
+    ) -> KVCache:
+        first = num_blocks * block_size
+        if first not in self._spare_slots:
+            self._spare_slots[first] = torch.arange(first, first + _SPARE_SLOTS).int().to(self._device)
+        blocks = num_blocks + -(-_SPARE_SLOTS // block_size)
+        data = tuple(self._zeros(blocks, block_size, spec.heads, width, dtype) for _ in ("keys", "values"))
+        return KVCache(data, spec, num_blocks, block_size)
+
+    def write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        """Both are [rows, heads, width]."""
+        spare = self._spare_slots[cache.num_blocks * cache.block_size]
+        for first in range(0, len(slots), _SPARE_SLOTS):
+            own_key, own_value, own = (x[first : first + _SPARE_SLOTS] for x in (key, value, slots))
+            self._write(own_key, own_value, cache, torch.where(own < 0, spare[: len(own)], own))
+
+    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        """`query` is [rows, heads, width], and so is the result."""
+        if batch.one_row_each:
+            # Shapes follow the buffers alone, so this can be captured. Padding sequences read one position.
+            count = min(len(query), len(batch.lengths))
+            lengths = batch.lengths[:count]
+            out = self._decode(query[:count], cache, batch, scale)
+            out = out.masked_fill((lengths == 0).view(-1, 1, 1), 0)
+        else:
+            counts, totals = batch.host.query_lengths, batch.host.lengths
+            out = self._chunks(query[: sum(counts)], cache, batch, counts, totals, scale)
+        return _fit(out, -3, len(query))
+
+    def obstacle(self, query: Tensor, cache: KVCache, batch: Batch) -> str | None:
+        """A limit that the cache alone does not show."""
+        return None
+
+    @abstractmethod
+    def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
+        """Some blocks of keys or of values, as [blocks, block_size, heads, width]."""
+
+    @abstractmethod
+    def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None: ...
+
+    @abstractmethod
+    def _zeros(self, blocks: int, block_size: int, heads: int, width: int, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def _write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None: ...
+
+    @abstractmethod
+    def _decode(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor: ...
+
+    @abstractmethod
+    def _chunks(
+        self, query: Tensor, cache: KVCache, batch: Batch, counts: list[int], lengths: list[int], scale: float
+    ) -> Tensor: ...
+
+
+class FusedPaging(Paging):
+    """The A2 and A3: [blocks, block_size, heads, padded width], and one operator for every batch."""
+
+    def __init__(self, device: torch.device, tasks: Tasks) -> None:
+        super().__init__(device)
+        self._tasks = tasks
+        self._mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8, device="cpu").triu_(1).to(device)
+
+    def obstacle(self, query: Tensor, cache: KVCache, batch: Batch) -> str | None:
+        if query.shape[1] > 64 * cache.spec.heads:
+            return "it takes at most 64 query heads for each KV head"
+        return "it takes at most 4,096 sequences" if len(batch.lengths) > 4096 else None
+
+    def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
+        return blocks[..., : spec.key_width]
+
+    def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
+        self.by_slot(part[block], spec).fill_(value)
+
+    def _zeros(self, blocks: int, block_size: int, heads: int, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(blocks, block_size, heads, width, dtype=dtype, device=self._device)
+
+    def _write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        key, value = (self._widen(x, cache) for x in (key, value))
+        torch_npu.npu_scatter_pa_kv_cache(key, value, *cache.data, slots, cache_mode="Norm")
+
+    def _decode(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        query, count = self._widen(query, cache), len(query)
+        keys, values = (part.flatten(2) for part in cache.data)
+        settings = self._settings(query, cache, batch.block_tables[:count], scale)
+        settings["actual_seq_lengths"] = list(range(1, count + 1))
+
+        def arguments(lengths: list[int]) -> dict[str, Any]:
+            return settings | {"actual_seq_lengths_kv": lengths + [1] * (count - len(lengths))}
+
+        def launch(lengths: list[int], query: Tensor, workspace: Tensor, *out: Tensor) -> None:
+            torch_npu.npu_fused_infer_attention_score.out(
+                query, keys, values, **arguments(lengths), workspace=workspace, out=list(out)
+            )
+
+        lengths, tasks = batch.host.lengths, self._tasks
+        if tasks.recorded is None:
+            out, _ = torch_npu.npu_fused_infer_attention_score(query, keys, values, **arguments(lengths))
+        else:
+            if (shape := (query.shape, cache.spec)) not in tasks.workspaces:
+                tasks.workspaces[shape] = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+                    query, keys, values, **arguments(lengths)
+                )
+            out, unused_lse = torch.empty_like(query), query.new_empty(1)
+            tasks.record(launch, lengths, query, tasks.workspaces[shape], out, unused_lse)
+        return out[..., : cache.spec.value_width]
+
+    def _chunks(
+        self, query: Tensor, cache: KVCache, batch: Batch, counts: list[int], lengths: list[int], scale: float
+    ) -> Tensor:
+        out, _ = torch_npu.npu_fused_infer_attention_score(
+            self._widen(query, cache),
+            *(part.flatten(2) for part in cache.data),
+            actual_seq_lengths=list(accumulate(counts)),
+            actual_seq_lengths_kv=lengths,
+            **self._settings(query, cache, batch.block_tables[: len(counts)], scale),
+        )
+        return out[..., : cache.spec.value_width]
+
+    def _widen(self, x: Tensor, cache: KVCache) -> Tensor:
+        return _fit(x, -1, cache.data[0].shape[-1]).contiguous()
+
+    def _settings(self, query: Tensor, cache: KVCache, tables: Tensor, scale: float) -> dict[str, Any]:
+        window = cache.spec.window
+        band = {"pre_tokens": min(window, 2**31) - 1, "next_tokens": 0} if window else {}
+        return {
+            "input_layout": "TND",
+            "num_heads": query.shape[1],
+            "num_key_value_heads": cache.spec.heads,
+            "scale": scale,
+            "block_table": tables,
+            "block_size": cache.block_size,
+            "atten_mask": self._mask,
+            "sparse_mode": _BAND if window else _CAUSAL,
+            **band,
+        }
+
+
+class TiledPaging(Paging):
+    """The 310P: [blocks, heads * width / 16, block_size, 16], and the operators of the ATB library."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._last_mask: tuple[object, Tensor] | None = None
+
+    def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
+        return blocks.transpose(1, 2).flatten(2).unflatten(2, (spec.heads, -1))
+
+    def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
+        part[block].fill_(value)
+
+    def _zeros(self, blocks: int, block_size: int, heads: int, width: int, dtype: torch.dtype) -> Tensor:
+        size = blocks, heads * width // 16, block_size, 16
+        return torch_npu.empty_with_format(
+            size=size, dtype=dtype, device=self._device, acl_format=TILED
+        ).zero_()
+
+    def _write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        torch_npu._npu_reshape_and_cache(key.contiguous(), value.contiguous(), *cache.data, slots)
+
+    def _decode(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        count, out = len(query), query.new_empty(query.shape)
+        torch_npu._npu_paged_attention(
+            **self._settings(query, cache, scale),
+            block_table=batch.block_tables[:count],
+            context_lens=batch.lengths[:count].clamp(min=1),
+            out=out,
+        )
+        return out
+
+    def _chunks(
+        self, query: Tensor, cache: KVCache, batch: Batch, counts: list[int], lengths: list[int], scale: float
+    ) -> Tensor:
+        out = query.new_empty(query.shape)
+        torch_npu._npu_paged_attention_splitfuse(
+            **self._settings(query, cache, scale),
+            block_table=batch.block_tables[: len(counts)],
+            context_lens=batch.lengths[: len(counts)],
+            mask=self._mask(counts, lengths, cache.block_size),
+            seq_len=torch.tensor(counts, dtype=torch.int32, device="cpu"),
+            out=out,
+        )
+        return out
+
+    def _settings(self, query: Tensor, cache: KVCache, scale: float) -> dict[str, Any]:
+        return {
+            "query": query.contiguous(),
+            "key_cache": cache.data[0],
+            "value_cache": cache.data[1],
+            "num_kv_heads": cache.spec.heads,
+            "num_heads": query.shape[1],
+            "scale_value": scale,
+        }
+
+    def _mask(self, counts: list[int], lengths: list[int], block_size: int) -> Tensor:
+        """[1, positions / 16, rows, 16]: -inf after each row's own position. A step's layers share it."""
+        step = tuple(counts), tuple(lengths), block_size
+        if self._last_mask and self._last_mask[0] == step:
+            return self._last_mask[1]
+        self._last_mask = None  # it can be large
+        own = [
+            p for count, length in zip(counts, lengths, strict=True) for p in range(length - count, length)
+        ]
+        rows = torch.tensor(own + [0] * (-len(own) % 16), dtype=torch.int32, device=self._device)
+        width = -(-max(lengths) // block_size) * block_size
+        later = torch.arange(width, dtype=torch.int32, device=self._device).view(1, -1, 1, 16) > rows.view(
+            -1, 1
+        )
+        mask = torch.zeros(later.shape, dtype=torch.float16, device=self._device).masked_fill_(
+            later, -torch.inf
+        )
+        self._last_mask = step, torch_npu.npu_format_cast(mask, TILED)
+        return self._last_mask[1]

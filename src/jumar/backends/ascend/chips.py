@@ -1,0 +1,131 @@
+"""What is published about each family of chips. Nothing here needs torch_npu."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from jumar.config.graphs import GraphSupport
+from jumar.errors import ConfigError
+from jumar.ops.backend import Backend
+from jumar.ops.types import CacheSpec
+
+_STREAMS_LEFT_ALONE = 184  # for the runtime and for other processes; 1,800 of an A2's remain
+_STREAMS_OF_A_COMMUNICATOR = 40
+_FUSED_HEAD_WIDTHS = (128, 192)
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    soc_versions: range
+    streams: int
+    is_310p: bool = False
+    """It has no bfloat16 and no fused attention, and wants its weights and its cache in the tiled layout."""
+
+    def stored_width(self, spec: CacheSpec) -> int | None:
+        """The width of a head in the cache that the attention operator reads, if it can read one.
+
+        Zeros add nothing to a product, so a head that is too narrow for the operator is padded.
+        """
+        if spec.key_width != spec.value_width:
+            return None
+        if self.is_310p:
+            return None if spec.key_width % 16 else spec.key_width
+        return next((width for width in _FUSED_HEAD_WIDTHS if spec.key_width <= width), None)
+
+    def attention_obstacle(
+        self, spec: CacheSpec, block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
+    ) -> str | None:
+        """Why the attention operator cannot serve a layer, if it cannot."""
+        if dtype.itemsize != 2 or cache_dtype != dtype:
+            return "it needs one 16-bit type for dtype and kv_cache_dtype"
+        if not (width := self.stored_width(spec)):
+            return f"it does not take keys of {spec.key_width} values with values of {spec.value_width}"
+        if not self.is_310p:
+            return (
+                None
+                if block_size in (128, 256, 384, 512)
+                else "it needs a block_size of 128, 256, 384 or 512"
+            )
+        if spec.window:
+            return "it has no sliding window"
+        if block_size not in (64, 128) or block_size * width > 16384:
+            return "it needs a block_size of 64 or 128, and at most 16,384 values in a block of one head"
+        return None
+
+    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
+        width = self.stored_width(spec) if dtype.itemsize == 2 else None
+        return spec.heads * (2 * width if width else spec.key_width + spec.value_width) * dtype.itemsize
+
+    def most_runs(self, ranks: int) -> int:
+        """On older drivers a captured run holds a stream, and up to two more if it has collectives."""
+        streams = self.streams - _STREAMS_LEFT_ALONE
+        return streams if ranks == 1 else (streams - _STREAMS_OF_A_COMMUNICATOR) // 3
+
+
+A2 = Chip("A2", range(220, 226), streams=1984)
+A3 = Chip("A3", range(250, 257), streams=1984)
+P310 = Chip("310P", range(200, 206), streams=1024, is_310p=True)
+
+
+def identify(soc_version: int, device_name: str) -> Chip:
+    """Names mislead: a plain Ascend910B is no A2."""
+    for chip in (A2, A3, P310):
+        if soc_version in chip.soc_versions:
+            return chip
+    raise ConfigError(
+        f"This NPU is an {device_name} (SoC version {soc_version}), and Jumar has operators for the A2, the A3 "
+        "and the 310P. Pass device='cpu' to run on the host."
+    )
+
+
+class ChipProperties(Backend):
+    """What follows from the chip alone, so that a plan made without the device is the one made with it."""
+
+    device_type = "npu"
+    default_block_size = 128
+
+    chip: Chip
+    ranks: int
+    captures_attention = True
+
+    def storage_dtype(self, wanted: torch.dtype) -> torch.dtype:
+        if self.chip.is_310p:
+            return torch.float16
+        return torch.bfloat16 if wanted == torch.float32 else wanted
+
+    def require_dtype(self, dtype: torch.dtype, option: str) -> None:
+        if self.chip.is_310p and dtype == torch.bfloat16:
+            raise ConfigError(f"The Ascend 310P has no bfloat16. Set {option} to float16, or leave it out.")
+
+    def review_caches(
+        self, specs: Collection[CacheSpec], block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
+    ) -> list[str]:
+        self.require_dtype(cache_dtype, "kv_cache_dtype")
+        notes = []
+        for spec in specs:
+            if obstacle := self.chip.attention_obstacle(spec, block_size, dtype, cache_dtype):
+                self.captures_attention = False
+                notes.append(
+                    f"Attention runs in plain torch, slowly and outside the graphs, in place of the "
+                    f"{self.chip.name}'s own operator: {obstacle}."
+                )
+            elif (width := self.chip.stored_width(spec)) != spec.key_width:
+                notes.append(
+                    f"The KV cache pads heads of {spec.key_width} values to {width}, which the "
+                    f"{self.chip.name}'s attention operator needs."
+                )
+        return list(dict.fromkeys(notes))
+
+    def graph_support(self, only_own_operators: bool) -> GraphSupport:
+        """Whether the driver can capture at all is the probe's to say."""
+        return GraphSupport(
+            attention="decode" if self.captures_attention else "none",
+            refresh_host_arguments=self.captures_attention and not self.chip.is_310p,
+            max_runs=self.chip.most_runs(self.ranks),
+            # Collectives in a 310P's graphs use up its event ids.
+            max_default_sizes=2 if self.chip.is_310p and self.ranks > 1 else None,
+            # Four steps of bfloat16. Attention and HCCL may split their sums otherwise under capture.
+            tolerance=2.0**-5,
+        )

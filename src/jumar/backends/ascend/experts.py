@@ -1,0 +1,118 @@
+"""A mixture of experts at fixed shapes: sort the rows by expert, multiply in groups, and sum them back.
+
+How many rows each expert has stays on the device throughout, so all of it can be captured.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from jumar.backends.ascend.chips import Chip
+from jumar.backends.ascend.matrices import LONGEST_AXIS, Packed, int8_obstacle, tiled, whole_tiles
+from jumar.backends.ascend.plain import Notices
+from jumar.ops.types import DynamicInt8, ExpertWeights, Matrix, Routing
+
+_MOST_GROUPS = 1024
+_ROWS_A_310P_ROUTES = 1024
+_RUNNING_TOTALS, _COUNTS = 0, 1
+
+
+def route(chip: Chip, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+    # Padding rows may hold NaN, for which the operator promises no real expert.
+    logits = logits.to(torch.float16 if chip.is_310p else torch.float32).nan_to_num().contiguous()
+    parts = logits.split(_ROWS_A_310P_ROUTES) if chip.is_310p else [logits]
+    results = [torch_npu.npu_moe_gating_top_k_softmax(part, None, chosen)[:2] for part in parts]
+    weights, experts = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    weights = weights.float()
+    return Routing(weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts)
+
+
+def obstacle(chip: Chip, stacks: ExpertWeights, dtype: torch.dtype) -> str | None:
+    if stacks.gate_up_bias is not None or stacks.down_bias is not None:
+        return "these experts have biases"
+    if len(stacks.down.data) > _MOST_GROUPS:
+        return f"it takes at most {_MOST_GROUPS:,} experts a rank"
+    if chip.is_310p and (dtype != torch.float16 or stacks.down.out_features % 16):
+        return "it needs float16, and a hidden size that is a multiple of 16"
+    for matrix in (stacks.gate_up, stacks.down):
+        if max(matrix.in_features, matrix.out_features) > LONGEST_AXIS:
+            return f"it takes at most {LONGEST_AXIS:,} rows and columns"
+        if matrix.scaling and not isinstance(matrix.scaling, DynamicInt8):
+            return "it takes float experts and W8A8_DYNAMIC ones"
+        if matrix.scaling and (reason := int8_obstacle(chip, matrix, dtype)):
+            return reason
+    return None
+
+
+def pack(chip: Chip, stacks: ExpertWeights, dtype: torch.dtype) -> ExpertWeights:
+    def one(matrix: Matrix) -> Packed:
+        data, scaling = matrix.data, matrix.scaling
+        if not isinstance(scaling, DynamicInt8):
+            data = data.to(dtype).mT
+            data = tiled(data) if chip.is_310p else data.contiguous()
+        elif chip.is_310p:
+            data = tiled(data)
+        else:
+            data = tiled(data.mT) if whole_tiles(matrix) else data.mT.contiguous()
+            scaling = scaling._replace(scale=scaling.scale.to(dtype)) if dtype == torch.bfloat16 else scaling
+        return Packed(data, matrix.out_features, matrix.in_features, scaling)
+
+    return stacks._replace(gate_up=one(stacks.gate_up), down=one(stacks.down))
+
+
+def mix(
+    chip: Chip,
+    notices: Notices,
+    x: Tensor,
+    routing: Routing,
+    stacks: ExpertWeights,
+    activate: Callable[[Tensor], Tensor],
+) -> Tensor:
+    held = len(stacks.down.data)
+    end, has_all = stacks.first + held, stacks.total == held
+    quantized = bool(stacks.gate_up.scaling) and not chip.is_310p  # whose product quantizes for itself
+    rows, places, groups, steps = torch_npu.npu_moe_init_routing_v2(
+        x.contiguous(),
+        # Without their number, all later experts count as one.
+        routing.experts.contiguous() if stacks.total else routing.experts.clamp(max=end),
+        active_num=routing.experts.numel(),
+        expert_num=stacks.total or end + 1,
+        expert_tokens_num_type=_RUNNING_TOTALS if chip.is_310p else _COUNTS,
+        expert_tokens_num_flag=True,
+        quant_mode=1 if quantized else -1,
+        active_expert_range=[stacks.first, end],
+    )
+    groups = groups.long()
+    inner = activate(_grouped(chip, rows, steps if quantized else None, stacks.gate_up, groups, x.dtype))
+    results = _grouped(chip, inner, None, stacks.down, groups, x.dtype)
+    if not has_all:
+        # Another rank's choice has place -1, and leaves a row at the end unwritten. A weight of 0 would not
+        # hide a NaN there, so the last row becomes zeros, and all such choices read it.
+        absent = places < 0
+        results[-1].masked_fill_(absent.any(), 0)
+        places = places.masked_fill(absent, len(results) - 1)
+    weights, width = routing.weights.to(x.dtype), x.shape[1]
+    unfit = chip.is_310p and (width % 128 or width >= 10240)
+    reason = "it needs a hidden size that is a multiple of 128, below 10,240" if unfit else None
+    if notices.fused("npu_moe_token_unpermute", reason):
+        return torch_npu.npu_moe_token_unpermute(results, places, weights)
+    return (results.index_select(0, places).view(*weights.shape, width) * weights.unsqueeze(-1)).sum(1)
+
+
+def _grouped(
+    chip: Chip, rows: Tensor, steps: Tensor | None, stack: Matrix, groups: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """With `steps`, the rows are int8 already."""
+    scales = {}
+    if stack.scaling and chip.is_310p:
+        return torch_npu.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scaling.scale, groups)
+    if stack.scaling:
+        rows, steps = torch_npu.npu_dynamic_quant(rows) if steps is None else (rows, steps)
+        scales = {"scale": [stack.scaling.scale], "per_token_scale": [steps], "output_dtype": dtype}
+    # A list of counts may not have just one entry, but one count is a running total too.
+    form = _RUNNING_TOTALS if chip.is_310p or len(groups) == 1 else _COUNTS
+    return torch_npu.npu_grouped_matmul(
+        [rows], [stack.data], group_list=groups, group_list_type=form, group_type=0, split_item=2, **scales
+    )[0]

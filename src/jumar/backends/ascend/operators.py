@@ -1,0 +1,160 @@
+"""Each operator as torch_npu's fused call, within that call's documented limits."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from jumar.backends.ascend import experts
+from jumar.backends.ascend.attention import FusedPaging, TiledPaging
+from jumar.backends.ascend.chips import Chip
+from jumar.backends.ascend.graphs import Tasks
+from jumar.backends.ascend.matrices import Packed, int8_obstacle, int8_product, pack_int8, tiled
+from jumar.backends.ascend.plain import Notices, PlainOperators
+from jumar.ops.batch import Batch
+from jumar.ops.types import CacheSpec, ExpertWeights, KVCache, Matrix, Norm, Routing
+
+
+def _is_paged(cache: KVCache) -> bool:
+    """Otherwise it has the reference's layout."""
+    return cache.data[0].dim() == 4
+
+
+class AscendOperators(PlainOperators):
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, chip: Chip, tasks: Tasks, notices: Notices
+    ) -> None:
+        super().__init__(device, dtype)
+        self.attends_in_plain_torch = False
+        """Whether any layer does, so far. That form reads lengths on the host, so no graph can hold it."""
+        self._chip = chip
+        self._notices = notices
+        self._paging = TiledPaging(device) if chip.is_310p else FusedPaging(device, tasks)
+        self._plain = PlainOperators(device, dtype)
+
+    # Weights
+
+    def finish_matrix(self, matrix: Matrix) -> Matrix:
+        chip, dtype = self._chip, self.activation_dtype
+        if matrix.scaling:
+            fused = self._notices.fused("npu_quant_matmul", int8_obstacle(chip, matrix, dtype))
+            return pack_int8(chip, matrix, dtype) if fused else matrix
+        if chip.is_310p and matrix.data.dtype == torch.float16:
+            return matrix._replace(data=tiled(matrix.data))
+        return matrix
+
+    def finish_experts(self, stacks: ExpertWeights) -> ExpertWeights:
+        chip, dtype = self._chip, self.activation_dtype
+        fused = self._notices.fused("npu_grouped_matmul", experts.obstacle(chip, stacks, dtype))
+        return experts.pack(chip, stacks, dtype) if fused else stacks
+
+    # The KV cache
+
+    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
+        return self._chip.cache_bytes_per_token(spec, dtype)
+
+    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
+        width = self._chip.stored_width(spec)
+        if not width or self._chip.attention_obstacle(spec, block_size, self.activation_dtype, dtype):
+            self.attends_in_plain_torch = True
+            return super().new_cache(spec, num_blocks, block_size, dtype)
+        return self._paging.new_cache(spec, width, num_blocks, block_size, dtype)
+
+    def fill_block(self, cache: KVCache, block: int, value: float) -> None:
+        if not _is_paged(cache):
+            super().fill_block(cache, block, value)
+            return
+        for part in cache.data:
+            self._paging.fill_block(part, cache.spec, block, value)
+
+    def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
+        if not _is_paged(cache):
+            return super().read_blocks(cache, blocks)
+        parts = (torch.stack([part[block].cpu() for block in blocks]) for part in cache.data)
+        return torch.cat([self._paging.by_slot(part, cache.spec) for part in parts], -1)
+
+    # The forward pass
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if matrix.scaling and not isinstance(matrix, Packed):
+            matrix = self.finish_matrix(matrix)
+        if not isinstance(matrix, Packed):
+            return super().linear(x, matrix, bias)
+        shape = *x.shape[:-1], matrix.out_features
+        if not x.numel():
+            return x.new_empty(shape)
+        out = int8_product(self._chip, x.reshape(-1, matrix.in_features).contiguous(), matrix).view(shape)
+        return out if bias is None else out + bias
+
+    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+        if not logits.numel():
+            return super().route(logits, chosen, renormalize)
+        return experts.route(self._chip, logits, chosen, renormalize)
+
+    def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
+        if not x.numel():
+            return torch.zeros_like(x)
+        if not isinstance(stacks.down, Packed):
+            stacks = self.finish_experts(stacks)
+        if not isinstance(stacks.down, Packed):
+            return self._plain.experts(x, routing, stacks)
+        return experts.mix(self._chip, self._notices, x, routing, stacks, self.silu_mul)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if not self._fuses_norm(x):
+            return super().rms_norm(x, norm)
+        out, _ = torch_npu.npu_rms_norm(x, norm.weight, norm.eps)
+        return out if norm.bias is None else out + norm.bias
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        if not self._fuses_norm(x):
+            return super().add_rms_norm(x, residual, norm)
+        out, _, total = torch_npu.npu_add_rms_norm(x, residual, norm.weight, norm.eps)
+        return out if norm.bias is None else out + norm.bias, total
+
+    def _fuses_norm(self, x: Tensor) -> bool:
+        short = self._chip.is_310p and x.shape[-1] * x.element_size() < 32
+        reason = "it needs rows of at least 32 bytes" if short else None
+        return x.numel() > 0 and self._notices.fused("npu_rms_norm", reason)
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        uneven = self._chip.is_310p and x.shape[-1] % 32
+        reason = "it needs a width that is a multiple of 32" if uneven else None
+        if x.numel() and self._notices.fused("npu_swiglu", reason):
+            return torch_npu.npu_swiglu(x)
+        return super().silu_mul(x)
+
+    def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        rows, _, width = query.shape
+        reason = None
+        if angles.shape[1] != width:
+            reason = "it turns whole heads"
+        elif width not in (64, 128) and (self._chip.is_310p or width >= 896):
+            reason = f"it does not take heads of {width} values"
+        if not (rows and self._notices.fused("the rotary operator", reason)):
+            return super()._rotate(query, key, angles)
+        # Both operators take each half of a head's angles twice. One copy repeats and converts them.
+        tables = query.new_empty(2, rows, 2, width // 2)
+        tables.copy_(angles.unflatten(1, (2, 1, -1)).transpose(0, 1))
+        cos, sin = tables.view(2, rows, 1, width)
+        if width not in (64, 128):
+            return torch_npu.npu_rotary_mul(query, cos, sin), torch_npu.npu_rotary_mul(key, cos, sin)
+        # It works in place, so what is still a view of the caller's tensor is copied.
+        query, key = ((x.clone() if x._is_view() else x).contiguous() for x in (query, key))
+        query, key = torch_npu.npu_apply_rotary_pos_emb(query[None], key[None], cos[None], sin[None])
+        return query[0], key[0]
+
+    def _write_cache(self, key: Tensor, value: Tensor, cache: KVCache, batch: Batch) -> None:
+        if _is_paged(cache):
+            self._paging.write(key, value, cache, batch.slots)
+        else:
+            super()._write_cache(key, value, cache, batch)
+
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        if not _is_paged(cache):
+            return super().attention(query, cache, batch, scale)
+        heads = query.unflatten(-1, (-1, cache.spec.key_width))
+        if self._notices.fused("the attention operator", self._paging.obstacle(heads, cache, batch)):
+            return self._paging.attend(heads, cache, batch, scale).flatten(1)
+        self.attends_in_plain_torch = True
+        slots = tuple(self._paging.by_slot(part, cache.spec).flatten(0, 1) for part in cache.data)
+        return super().attention(query, cache._replace(data=slots), batch, scale)
