@@ -1,25 +1,32 @@
 """The definition of a product with an int8 matrix."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from jumar.ops.types import DynamicInt8, Int8Scaling, StaticInt8
 
 
-def linear(x: Tensor, weight: Tensor, scaling: Int8Scaling, sum_dtype: torch.dtype = torch.float64) -> Tensor:
+def _exact_product(levels: Tensor, weight: Tensor) -> Tensor:
     """Doubles hold every int32, where floats are exact only to 2**24."""
+    return levels.double() @ weight.double().T
 
-    def product(levels: Tensor) -> Tensor:
-        return levels.to(sum_dtype) @ weight.to(sum_dtype).T
 
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    scaling: Int8Scaling,
+    product: Callable[[Tensor, Tensor], Tensor] = _exact_product,
+) -> Tensor:
     wide = x.float()
     if isinstance(scaling, StaticInt8):
         levels = (wide / scaling.input_scale + scaling.input_offset).round().clamp(-128, 127)
-        out = (product(levels) + scaling.sum_bias).float() * scaling.scale
+        out = (product(levels, weight) + scaling.sum_bias).float() * scaling.scale
     elif isinstance(scaling, DynamicInt8):
         step, most = wide.abs().amax(-1, keepdim=True) / scaling.levels, int(scaling.levels)
         levels = (wide / torch.where(step > 0, step, 1)).round().clamp(-most - 1, most)
-        out = product(levels).float() * step * scaling.scale
+        out = product(levels, weight).float() * step * scaling.scale
     else:
         spans = weight.float().unflatten(-1, (scaling.scale.shape[-1], -1))
         out = wide @ ((spans - scaling.offset.unsqueeze(-1)) * scaling.scale.unsqueeze(-1)).flatten(-2).T
