@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jumar.config.prompts import TextPrompt, TokensPrompt
 from jumar.config.sampling import SamplingParams
+from jumar.config.structured import GuidedDecodingParams, StructuredOutputsParams
 from jumar.errors import ConfigError, EngineError, GraphError, JumarError, ModelError, RequestError
 from jumar.outputs import CompletionOutput, Logprob, RequestOutput
 
@@ -20,6 +21,7 @@ __all__ = [
     "ConfigError",
     "EngineError",
     "GraphError",
+    "GuidedDecodingParams",
     "JumarError",
     "Logprob",
     "ModelError",
@@ -27,6 +29,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "__version__",

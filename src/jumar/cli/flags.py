@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any, Literal, get_args, get_origin
 
 from jumar.cli.json_values import read_json
@@ -90,7 +90,7 @@ def _add_flag(add_argument: Callable[..., object], declared: Declaration, show_d
         settings = {"metavar": "{" + ",".join(arguments) + "}"}
     elif origin is list:
         settings = {"action": "extend", "nargs": "+", "type": arguments[0]}
-    elif origin is dict:
+    elif origin is dict or is_dataclass(kind):
         settings = {"type": json_argument, "metavar": "JSON"}
     else:
         settings = {}

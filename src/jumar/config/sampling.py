@@ -9,6 +9,7 @@ from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
 from jumar.config.declarations import normalize_fields, option
+from jumar.config.structured import FIELD, StructuredOutputsParams, checked_constraint
 from jumar.errors import RequestError
 
 MAX_CHOICES = 16384
@@ -73,11 +74,19 @@ class SamplingParams:
     )
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
     detokenize: bool = option(True, "Turn the answer's tokens into text.")
+    structured_outputs: StructuredOutputsParams | None = option(
+        None, "A schema, pattern, choice or grammar that the answer keeps to.", checked=False
+    )
+    guided_decoding: InitVar[StructuredOutputsParams | None] = None
+    """The older name of `structured_outputs`."""
     spaces_between_special_tokens: InitVar[bool] = True
     """vLLM's callers pass it. It has no effect: no space is ever added between tokens."""
 
-    def __post_init__(self, spaces_between_special_tokens: bool) -> None:
+    def __post_init__(
+        self, guided_decoding: StructuredOutputsParams | None, spaces_between_special_tokens: bool
+    ) -> None:
         normalize_fields(self, RequestError)
+        self._take_constraint(guided_decoding)
         if self.seed == -1:
             self.seed = None
         if 0 < self.temperature < MIN_TEMPERATURE:
@@ -94,6 +103,12 @@ class SamplingParams:
     def clone(self) -> "SamplingParams":
         """A checked copy that shares nothing with this one."""
         return replace(self)
+
+    def _take_constraint(self, older: StructuredOutputsParams | None) -> None:
+        given = [constraint for constraint in (self.structured_outputs, older) if constraint is not None]
+        if len(given) > 1:
+            raise RequestError(f"guided_decoding is the older name of {FIELD}; give only one", FIELD)
+        self.structured_outputs = checked_constraint(given[0]) if given else None
 
     def _check_lengths(self) -> None:
         if self.max_tokens == 0 and self.prompt_logprobs is None:

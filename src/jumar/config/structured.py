@@ -1,0 +1,84 @@
+"""What shape an answer must have."""
+
+# `option` returns a dataclass field, not a shared default.
+# ruff: noqa: RUF009
+
+import json
+from collections.abc import Mapping
+from dataclasses import InitVar, dataclass, fields, replace
+from typing import Any
+
+from jumar.config.declarations import brief, normalize_fields, option, suggestion
+from jumar.errors import RequestError
+
+FIELD = "structured_outputs"
+MAX_CONSTRAINT_LENGTH = 2**20
+"""Characters of a schema, a pattern, a grammar, or all the choices together."""
+MAX_SCHEMA_DEPTH = 100
+BOUNDED_WHITESPACE = r"[ \t]|\n{1,2}[ \t]{0,40}"
+"""Between two parts of JSON. Without a bound, a model that has lost its way pads until max_tokens."""
+
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+def _as_schema(value: Any) -> Any:
+    """A pydantic model stands for its schema."""
+    return value.model_json_schema() if hasattr(value, "model_json_schema") else value
+
+
+@dataclass(slots=True)
+class StructuredOutputsParams:
+    """A constraint on an answer, with vLLM's names. Exactly one of the first five fields is set."""
+
+    json: str | dict[str, Any] | None = option(None, "A JSON schema, or its text.", prepare=_as_schema)
+    regex: str | None = option(None, "A regular expression that the whole answer matches.")
+    choice: list[str] | None = option(None, "The answer is one of these.")
+    grammar: str | None = option(None, "A grammar in Lark or GBNF.")
+    json_object: bool | None = option(None, "The answer is any JSON object.")
+    disable_any_whitespace: bool = option(False, "JSON is on one line, spaced as json.dumps does.")
+    disable_additional_properties: bool = option(False, "Objects have only the properties that they list.")
+    whitespace_pattern: str | None = option(None, "A regular expression for the gaps in JSON.")
+    after_token: int | str | None = option(
+        None, "The answer is free up to and including this token, given as its id or its text."
+    )
+    backend: InitVar[str | None] = None
+    disable_fallback: InitVar[bool] = False
+    """vLLM's callers pass these two. They have no effect, as there is one back end."""
+
+    def __post_init__(self, backend: str | None, disable_fallback: bool) -> None:
+        normalize_fields(self, lambda message, _: RequestError(f"{FIELD}.{message}", FIELD))
+        self.json_object = self.json_object or None
+        given = [kind for kind in _KINDS if getattr(self, kind) is not None]
+        if len(given) != 1:
+            raise RequestError(
+                f"{FIELD} takes exactly one of {', '.join(_KINDS)}; got {' and '.join(given) or 'none'}",
+                FIELD,
+            )
+        if self.choice == []:
+            raise RequestError(f"{FIELD}.choice is empty; give at least one", FIELD)
+
+
+GuidedDecodingParams = StructuredOutputsParams
+"""Its name in older releases of vLLM."""
+
+
+def checked_constraint(given: Any) -> StructuredOutputsParams:
+    """A checked copy of a constraint, which may also be given as a dict of its fields."""
+    if isinstance(given, StructuredOutputsParams):
+        return replace(given)
+    if not isinstance(given, Mapping):
+        raise RequestError(f"{FIELD} must be StructuredOutputsParams or a dict, got {brief(given)}", FIELD)
+    known = [*(member.name for member in fields(StructuredOutputsParams)), "backend", "disable_fallback"]
+    stated = {name: value for name, value in given.items() if value is not None}
+    for name in stated:
+        if name not in known:
+            raise RequestError(f"{FIELD} has no field {brief(name)}{suggestion(str(name), known)}", FIELD)
+    return StructuredOutputsParams(**stated)
+
+
+def embedded_schema(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE) -> str:
+    """The right side of a Lark rule that matches the schema. Without `whitespace`, it is on one line."""
+    spacing: dict[str, Any] = {"whitespace_pattern": whitespace}
+    if whitespace is None:
+        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    return "%json " + json.dumps({**schema, "x-guidance": spacing})
