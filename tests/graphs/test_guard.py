@@ -29,3 +29,12 @@ def test_a_change_is_named_for_as_long_as_it_lasts(change, named):
     assert guard.changed() == guard.changed() == []
     change(model)
     assert guard.changed() == guard.changed() == [named]
+
+
+def test_a_look_in_passing_sees_everything_but_new_memory_under_an_own_tensor():
+    model = nn.Sequential(Own(), nn.Linear(2, 2))
+    guard = Guard(dict(model.named_modules()))
+    model[0].weight.data = torch.ones(2)
+    assert guard.changed(in_passing=True) == []
+    model[1].bias.data = torch.ones(2)
+    assert guard.changed(in_passing=True) == ["0.weight", "1.bias"]

@@ -70,14 +70,17 @@ class Guard:
         self._snapshots: list[tuple[str, Any, Any]] = []
         self._tensor_names: list[str] = []
         self.tensors: list[Tensor] = []
+        self._silent_tensors: list[Tensor] = []
         depth = _THOROUGH_DEPTH if thorough else _DEPTH
         for path, module in modules.items():
-            attributes = vars(module)
+            attributes, first_tensor = vars(module), len(self.tensors)
             for holder in (attributes, *(attributes[members] for members in _MEMBERS)):
                 if thorough:
                     self._lengths.append((f"the attributes of {path or 'the root'}", holder, len(holder)))
                 for key in holder.keys() - (_BOOKKEEPING if holder is attributes else set()):
                     self._watch(f"{path}.{key}".lstrip("."), holder, key, depth)
+            if thorough or not isinstance(module, Announces):
+                self._silent_tensors += self.tensors[first_tensor:]
         announced = {id(vars(m)["_modules"]) for m in modules.values()}
         announced |= {id(vars(m)) for m in modules.values() if isinstance(m, Announces)}
         self._slots = self._holders, self._keys, self._values
@@ -85,6 +88,7 @@ class Guard:
         self._silent_slots = tuple(list(compress(column, silent)) for column in self._slots)
         self._changes_seen = Announces.changes
         self._descriptions = list(map(self._describe, self.tensors))
+        self._silent_descriptions = list(map(self._describe, self._silent_tensors))
         # While these hold the old memory, nothing else can come to have its address.
         self.held = [tensor.detach() for tensor in self.tensors]
 
@@ -111,14 +115,23 @@ class Guard:
             self.tensors += tensors
             self._tensor_names += [name] * len(tensors)
 
-    def changed(self) -> list[str]:
-        """The names of whatever was replaced, moved or resized."""
+    def changed(self, in_passing: bool = False) -> list[str]:
+        """The names of whatever was replaced, moved or resized.
+
+        `in_passing` leaves out the one change that a module cannot announce: a tensor of its own being given
+        other memory. No forward pass does that, so it need not be looked for between two tokens of an answer.
+        """
         changes = Announces.changes
         holders, keys, values = self._silent_slots if changes == self._changes_seen else self._slots
+        looked_at, descriptions = (
+            (self._silent_tensors, self._silent_descriptions)
+            if in_passing and changes == self._changes_seen
+            else (self.tensors, self._descriptions)
+        )
         try:
             if (
                 all(map(operator.is_, map(operator.getitem, holders, keys), values))
-                and list(map(self._describe, self.tensors)) == self._descriptions
+                and list(map(self._describe, looked_at)) == descriptions
                 and all(len(value) == length for _, value, length in self._lengths)
                 and all(_contents(value) == contents for _, value, contents in self._snapshots)
             ):

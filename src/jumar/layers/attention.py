@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from jumar.graphs.guard import Announces
 from jumar.layers.base import LayerContext
 from jumar.layers.linear import Linear
 from jumar.layers.norm import RMSNorm
@@ -9,7 +10,7 @@ from jumar.ops.batch import Batch
 from jumar.ops.types import CacheSpec, KVCache
 
 
-class PagedAttention(nn.Module):
+class PagedAttention(Announces):
     """Declares a layer's cache and reads it. This is the module that piecewise graphs leave eager."""
 
     cache: KVCache

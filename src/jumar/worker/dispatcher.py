@@ -53,16 +53,20 @@ class Dispatcher:
         )
 
     def run(
-        self, segments: Sequence[Segment], draws: Sequence[Draw], carried: Carried | None = None
+        self,
+        segments: Sequence[Segment],
+        draws: Sequence[Draw],
+        carried: Carried | None = None,
+        admits: bool = True,
     ) -> StepOutputs:
-        """The outputs may have padding rows, and are valid until the next step."""
+        """The outputs may have padding rows, and are valid until the next step. `admits`: a sequence is new."""
         self.buffers.fill(segments, draws)
         if carried:
             self.buffers.carry(carried)
         rows = sum([len(segment.tokens) for segment in segments])
         one_row_each = rows == len(segments)
         if captured := self._find(rows, one_row_each):
-            if moved := self._guard.changed():
+            if moved := self._guard.changed(in_passing=not admits):
                 self._abandon_graphs(
                     f"{moved[0]} is no longer where the graphs read it", "Update weights in place."
                 )

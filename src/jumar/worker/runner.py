@@ -134,7 +134,7 @@ class Runner:
         sequences = [self._sequences[chunk.seq_id] for chunk in chunks]
         carried = self._carry(chunks, sequences) if self._unfinished else None
         segments, draws, edits, scoring = _lay_out(chunks, sequences)
-        outputs = self._dispatcher.run(segments, draws, carried)
+        outputs = self._dispatcher.run(segments, draws, carried, bool(plan.admitted))
         if edits:
             self._read_unfinished()  # only now, so that the device has this step to go on with
             self._sampler.redraw(outputs.logits, outputs.tokens, list(map(_with_history, edits)))
