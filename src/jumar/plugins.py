@@ -48,10 +48,15 @@ def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
     return {entry.name: partial(_call, entry) for entry in _allowed(group)}
 
 
-def plannable_devices() -> dict[str, str]:
-    """What platform plugins' modules list in `PLANNABLE`: each a `PlannedDevice`, as "module:Class"."""
+def platform_attributes(name: str) -> list[Any]:
+    """What the platform plugins' modules define under this name, whether or not their devices are present."""
     modules = (import_object(entry.module) for entry in _allowed(PLATFORM_GROUP))
-    return {name: target for module in modules for name, target in getattr(module, "PLANNABLE", {}).items()}
+    return [getattr(module, name) for module in modules if hasattr(module, name)]
+
+
+def plannable_devices() -> dict[str, str]:
+    """What platform plugins list in `PLANNABLE`: each a `PlannedDevice`, as "module:Class"."""
+    return {name: target for listed in platform_attributes("PLANNABLE") for name, target in listed.items()}
 
 
 def _call(entry: EntryPoint) -> Any:

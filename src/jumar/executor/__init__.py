@@ -1,9 +1,12 @@
 """Where workers run."""
 
 import gc
-import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
+
+from jumar.plugins import platform_attributes
 
 if TYPE_CHECKING:
     from jumar.config.model import ModelConfig
@@ -14,22 +17,28 @@ if TYPE_CHECKING:
 
 def start_executor(options: "EngineOptions", model: "ModelConfig", source: "ModelSource") -> "Executor":
     """Check the model against the machine, fetch and load its weights, and capture its graphs."""
-    _import_torch()
-    from jumar.executor.local import LocalExecutor
+    with ExitStack() as starting:
+        if "torch" not in sys.modules:
+            starting.enter_context(_collecting_once())
+            for head_start in platform_attributes("while_torch_loads"):
+                starting.enter_context(head_start(options, model))
+        from jumar.executor.local import LocalExecutor
 
-    return LocalExecutor(options, model, source)
+        return LocalExecutor(options, model, source)
 
 
-def _import_torch() -> None:
-    """With one garbage collection at the end, in place of hundreds on the way.
+@contextmanager
+def _collecting_once() -> Iterator[None]:
+    """One garbage collection at the end, in place of hundreds over torch's objects as they are made.
 
     That one is needed: the import leaves cycles of frames, which would keep the calling `LLM` alive.
     """
-    if "torch" in sys.modules or not gc.isenabled():
+    if not gc.isenabled():
+        yield
         return
     gc.disable()
     try:
-        importlib.import_module("torch")
+        yield
     finally:
+        gc.collect(1)
         gc.enable()
-    gc.collect(0)

@@ -7,6 +7,7 @@ from jumar.backends.cpu.host import host_memory, threads_per_rank
 from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.native import Kernels, choose_build
 from jumar.backends.cpu.operators import CpuOperators
+from jumar.backends.cpu.pages import current_stock
 from jumar.backends.cpu.tape import TapePool
 from jumar.config.graphs import GraphSupport
 from jumar.ops.backend import Backend, Memory
@@ -33,6 +34,7 @@ class CpuBackend(Backend):
 
     def memory(self) -> Memory:
         total, free = host_memory()
+        free += current_stock.get().resident_bytes()
         return Memory(total // self._local_ranks, free // self._local_ranks)
 
     def operators(self, dtype: torch.dtype) -> Operators:

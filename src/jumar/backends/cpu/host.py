@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 
 from jumar.errors import ConfigError
-from jumar.ops.backend import Memory
 
 _MOST_THREADS = 1024
 
@@ -55,7 +54,8 @@ def threads_per_rank(local_ranks: int) -> int:
     return max(1, min(share, int(limit))) if limit.isdecimal() else share
 
 
-def host_memory(root: Path = Path("/")) -> Memory:
+def host_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Total and free bytes."""
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
     for group in _cgroups("memory", root):
@@ -66,4 +66,4 @@ def host_memory(root: Path = Path("/")) -> Memory:
             # The page cache counts as used, but gives way to us.
             files = sum(int(stat.get(f"total_{k}", stat.get(k, 0))) for k in ("active_file", "inactive_file"))
             total, free = min(total, int(limit)), min(free, int(limit) - int(used) + files)
-    return Memory(total, max(free, 0))
+    return total, max(free, 0)

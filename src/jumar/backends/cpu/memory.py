@@ -1,38 +1,20 @@
-"""Memory straight from the operating system: on huge pages, and resident only once it is touched."""
+"""Where tensors lie: weights end to end, and captured tensors in an arena."""
 
-import contextlib
-import ctypes
 import math
-import mmap
 import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+from jumar.backends.cpu.pages import address, current_stock, reserve
+
 _CACHE_LINE = 64
 _SEGMENT = 256 << 20
 
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
-
-
-def _address(view: memoryview | mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))
-
-
-def reserve(size: int) -> memoryview:
-    """Zeroed memory that starts on a huge page, and is unmapped with its last view."""
-    try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise MemoryError(f"Could not reserve {size} bytes: {error}") from error
-    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    start = -_address(mapping) % _HUGE_PAGE
-    return memoryview(mapping)[start : start + size]
 
 
 def as_tensor(memory: memoryview, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -47,9 +29,10 @@ class WeightHeap:
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = _round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE)
-        if size > _SEGMENT // 4:
-            return as_tensor(reserve(size), shape, dtype)
+        self._rest = self._rest or current_stock.get().take()
         if size > len(self._rest):
+            if size > _SEGMENT // 4:
+                return as_tensor(reserve(size), shape, dtype)
             self._rest = reserve(_SEGMENT)
         taken, self._rest = self._rest[:size], self._rest[size:]
         return as_tensor(taken, shape, dtype)
@@ -72,9 +55,9 @@ class Arena:
         if strides is not None:
             count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         block = self._first_fit(_round_up(count * dtype.itemsize, _CACHE_LINE))
-        self._live[_address(block)] = block
+        self._live[address(block)] = block
         owner = block[:]  # the tensor's storage holds this object, and nothing else does
-        weakref.finalize(owner, self._live.pop, _address(block))
+        weakref.finalize(owner, self._live.pop, address(block))
         if strides is None:
             return as_tensor(owner, shape, dtype)
         return torch.frombuffer(owner, dtype=dtype).as_strided(tuple(shape), tuple(strides))
@@ -95,12 +78,12 @@ class Arena:
     def _first_fit(self, size: int) -> memoryview:
         live = sorted(self._live.copy().items())
         for segment in self._segments:
-            base, offset = _address(segment), 0
-            for address, block in live:
-                if base <= address < base + len(segment):
-                    if address - base - offset >= size:
+            base, offset = address(segment), 0
+            for start, block in live:
+                if base <= start < base + len(segment):
+                    if start - base - offset >= size:
                         break
-                    offset = address - base + len(block)
+                    offset = start - base + len(block)
             if offset + size <= len(segment):
                 return segment[offset : offset + size]
         self._segments.append(reserve(max(size, _SEGMENT)))

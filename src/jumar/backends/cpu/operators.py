@@ -12,7 +12,8 @@ from torch import Tensor
 
 from jumar.backends.cpu.arguments import STORAGE_CODES, as_dense, as_norm, as_rows
 from jumar.backends.cpu.launcher import Launcher
-from jumar.backends.cpu.memory import WeightHeap, as_tensor, reserve
+from jumar.backends.cpu.memory import WeightHeap, as_tensor
+from jumar.backends.cpu.pages import reserve
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
 from jumar.ops.types import (

@@ -1,0 +1,71 @@
+"""Memory straight from the operating system: on huge pages, and resident only once it is touched. No torch."""
+
+import contextlib
+import ctypes
+import mmap
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+_HUGE_PAGE = 2 << 20
+_TOUCHED_AT_ONCE = 32 << 20  # each piece waits for the GIL, and whoever takes the stock waits for one piece
+
+
+def address(view: memoryview | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def reserve(size: int) -> memoryview:
+    """Zeroed memory that starts on a huge page, and is unmapped with its last view."""
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"Could not reserve {size} bytes: {error}") from error
+    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -address(mapping) % _HUGE_PAGE
+    return memoryview(mapping)[start : start + size]
+
+
+class Stock:
+    """Memory that a thread touches before it is needed. A first touch can cost ten times a later write."""
+
+    def __init__(self, size: int = 0) -> None:
+        # As much again stays untouched, so that a matrix can run on past the touched part.
+        self._memory = reserve(2 * size) if size else memoryview(b"")
+        self._resident = 0
+        self._stopping = False
+        self._toucher = threading.Thread(target=self._touch, args=(size,), daemon=True)
+        if size:
+            self._toucher.start()
+
+    def _touch(self, size: int) -> None:
+        while self._resident < size and not self._stopping:
+            piece = min(_TOUCHED_AT_ONCE, size - self._resident)
+            ctypes.memset(address(self._memory) + self._resident, 0, piece)
+            self._resident += piece
+
+    def resident_bytes(self) -> int:
+        return self._resident
+
+    def take(self) -> memoryview:
+        """All of it, to the first caller."""
+        self._stopping = True
+        if self._toucher.is_alive():
+            self._toucher.join()
+        memory, self._memory, self._resident = self._memory, memoryview(b""), 0
+        return memory
+
+
+current_stock = ContextVar("current_stock", default=Stock())  # noqa: B039 (an empty stock never changes)
+
+
+@contextlib.contextmanager
+def stocked(size: int) -> Iterator[None]:
+    stock = Stock(size)
+    outer = current_stock.set(stock)
+    try:
+        yield
+    finally:
+        current_stock.reset(outer)
+        stock.take()
