@@ -4,12 +4,13 @@ from types import SimpleNamespace as Namespace
 
 import torch
 
+from jumar.backends.accelerator import AcceleratorBackend, PinnedTransfers
+from jumar.backends.cuda.graphs import CudaPool
 from jumar.config.graphs import CaptureFailure, GraphSupport
-from jumar.ops.backend import Backend, Memory
-from jumar.ops.graph import GraphPool, Run
+from jumar.ops.graph import Run
 from jumar.ops.operators import Operators
-from tests.sim import device
-from tests.sim.driver import DriverError, NotCapturable, OutOfStreams, Pool, Unsupported, driver
+from tests.sim import device, runtime
+from tests.sim.driver import DriverError, NotCapturable, OutOfMemory, OutOfStreams, Unsupported, driver
 from tests.sim.settings import Settings
 
 
@@ -57,11 +58,12 @@ class SimOperators(Operators):
 
 
 class SimRun(Run):
-    def __init__(self, graph):
-        self._graph = graph
+    def __init__(self, run):
+        self._run, self._graph = run, run.graph.captured
         self._refreshed = False
 
     def refresh(self, batch):
+        driver.synchronize()  # an update takes effect at once, also on a replay that is still queued
         for update in self._graph.updates:
             update(batch)
         self._refreshed = True
@@ -73,19 +75,27 @@ class SimRun(Run):
         self._graph.replay()
 
 
-class SimPool(GraphPool):
-    def __init__(self):
-        self._pool = Pool()
-
-    def begin(self):
-        driver.begin_capture(self._pool)
-
+class SimPool(CudaPool):
     def end(self):
-        return SimRun(driver.end_capture())
+        return SimRun(super().end())
+
+    def alias(self, tensor):
+        alias = super().alias(tensor)
+        if hasattr(tensor.untyped_storage(), "host"):
+            alias.untyped_storage().host = tensor.untyped_storage().host
+        return alias
 
 
-class SimBackend(Backend):
+class SimTransfers(PinnedTransfers):
+    def pinned(self, shape, dtype):
+        return device.pin(torch.full(shape, -1, dtype=dtype))  # which shows if it is read too early
+
+
+class SimBackend(AcceleratorBackend):
     device_type = device.NAME
+    visibility_variable = "JUMAR_SIM"
+    measures_memory = False  # two more passes for each engine, so only the tests of memory ask for it
+    graph_overhead = 256 << 10  # its pool reuses a block only for the very same size
     default_max_num_seqs = 8
     default_max_num_batched_tokens = 16
     default_cache_limit = 1 << 18
@@ -94,7 +104,11 @@ class SimBackend(Backend):
         device.install()
         driver.reset(Settings.from_environment())
         driver.note("opened")
-        self.device = torch.device(device.NAME, 0)
+        super().__init__(rank, local_ranks)
+
+    @classmethod
+    def load_runtime(cls):
+        return runtime
 
     @classmethod
     def fingerprint(cls):
@@ -103,8 +117,11 @@ class SimBackend(Backend):
     def describe(self):
         return self.fingerprint()
 
-    def memory(self):
-        return Memory(1 << 30, 1 << 30)
+    def transfers(self):
+        return SimTransfers(self.device, runtime)
+
+    def is_out_of_memory(self, error):
+        return isinstance(error, OutOfMemory)
 
     def operators(self, dtype):
         return SimOperators(self.device, dtype)
@@ -118,7 +135,7 @@ class SimBackend(Backend):
         )
 
     def graph_pool(self):
-        return SimPool()
+        return SimPool(runtime, runtime.CUDAGraph)
 
     def explain(self, error):
         if isinstance(error, Unsupported):

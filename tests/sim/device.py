@@ -50,7 +50,7 @@ def launch(kernel, *arguments):
     """A vendor's kernel: `kernel` gets host views of the tensors, and torch's modes see none of it."""
     with unobserved():
         views = tree_map_only(Tensor, _host_view, arguments)
-        driver.launch(lambda: kernel(*views))
+        driver.launch(lambda: kernel(*views), may_wait=driver.settings.queues_operators)
 
 
 @contextmanager
@@ -107,7 +107,8 @@ def _copy(target, source, non_blocking=False):
     if host and not (non_blocking and (pinned or not driver.capturing)):
         direction = "from" if host[0] is source else "to"
         driver.synchronize(f"a blocking or unpinned copy {direction} the host")
-    driver.launch(functools.partial(_host_view(target).copy_, _host_view(source)), may_wait=non_blocking)
+    may_wait = non_blocking or (driver.settings.queues_operators and not host)
+    driver.launch(functools.partial(_host_view(target).copy_, _host_view(source)), may_wait=may_wait)
     return target
 
 
@@ -118,11 +119,12 @@ def _operator(name, *args, **kwargs):
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return op.redispatch(_CPU, *args, **kwargs)
     _check_arguments(family, args, kwargs)
-    if _waits_for_values(op, family, args, kwargs):
+    if waits := _waits_for_values(op, family, args, kwargs):
         driver.synchronize(family)
     if any(isinstance(argument, int | float) for argument in args):
         op = packet  # a number that was wrapped in a tensor arrives bare, and may need another overload
-    return (_record if driver.capturing else _run)(op, args, kwargs, _written(name, args, kwargs))
+    deferred = driver.capturing or (driver.settings.queues_operators and not waits)
+    return (_record if deferred else _run)(op, args, kwargs, _written(name, args, kwargs))
 
 
 def _check_arguments(family, args, kwargs):
@@ -156,11 +158,11 @@ def _written(name, args, kwargs):
     return tree_leaves([args[i] if i < len(args) else kwargs[key] for i, key in _written_parameters(name)])
 
 
-def _call_on_host(op, args, kwargs, written, stand_in):
+def _call_on_host(op, args, kwargs, written, stand_in, read=_host_view):
     """The operator's result and its counterpart on the device, where only new tensors are still unwritten."""
     # An empty tensor that is written is an `out` argument, which the operator may resize.
     hosted = {id(t): stand_in(_host_view(t)) if t.numel() else _host_view(t).clone() for t in written}
-    args, kwargs = tree_map(lambda v: hosted.get(id(v), _host_view(v)), (args, kwargs))
+    args, kwargs = tree_map(lambda v: hosted.get(id(v), read(v)), (args, kwargs))
     result = op(*args, **kwargs)
     originals = {id(hosted[id(tensor)]): tensor for tensor in written}
 
@@ -185,12 +187,17 @@ def _run(op, args, kwargs, written):
     return placed
 
 
+def _zeros(value):
+    return torch.zeros_like(_host_view(value)) if _on_device(value) else value
+
+
 def _record(op, args, kwargs, written):
     """A rehearsal on copies shows the result's shape, and its values are dropped."""
-    _, placed = _call_on_host(op, args, kwargs, written, stand_in=Tensor.clone)
+    read = _host_view if driver.capturing else _zeros  # indices that have yet to arrive may be out of range
+    _, placed = _call_on_host(op, args, kwargs, written, stand_in=Tensor.clone, read=read)
     args, kwargs = tree_map_only(
         Tensor, lambda t: _host_view(t) if _on_device(t) else t.clone(), (args, kwargs)
     )
     targets = list(map(_host_view, tree_leaves(placed)))
-    driver.launch(lambda: _store(targets, op(*args, **kwargs)))
+    driver.launch(lambda: _store(targets, op(*args, **kwargs)), may_wait=driver.settings.queues_operators)
     return placed

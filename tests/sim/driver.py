@@ -30,6 +30,27 @@ class NotCapturable(DriverError):
     pass
 
 
+class OutOfMemory(DriverError):
+    pass
+
+
+class Ledger:
+    """The bytes in use."""
+
+    def __init__(self, limit):
+        self.limit = limit
+        self.used = self.peak = 0
+
+    def take(self, size):
+        if self.used + size > self.limit:
+            raise OutOfMemory(f"out of memory: tried to allocate {size} bytes")
+        self.used += size
+        self.peak = max(self.peak, self.used)
+
+    def give_back(self, size):
+        self.used -= size
+
+
 class Pool:
     """Memory that graphs share: a block that one capture has freed goes to the next that asks."""
 
@@ -62,6 +83,7 @@ class Driver:
         self._captures = 0
         self._broken = False
         self._queue = []
+        self.ledger = Ledger(settings.memory)
 
     def note(self, event):
         if self.settings.journal:
@@ -71,10 +93,15 @@ class Driver:
     def allocate(self, size):
         """A block, and the function that frees it."""
         self._require_health()
+        ledger = self.ledger
         if not self.capturing:
+            ledger.take(size)
             block = np.zeros(size, np.uint8)
-            return block, lambda: self._scribble(block)
+            return block, lambda: (ledger.give_back(size), self._scribble(block))
         free = self.capturing.pool.free_blocks[size]
+        if not free:
+            ledger.take(size)
+            weakref.finalize(self.capturing.pool, ledger.give_back, size)
         block = free.pop() if free else np.zeros(size, np.uint8)
         return block, lambda: free.append(block)
 
@@ -102,8 +129,15 @@ class Driver:
         self._require_health()
         if self.capturing:
             raise self._break(NotCapturable(f"{cause} is not allowed while the stream is being captured"))
-        while self._queue:
+        self.run_until(lambda: False)
+
+    def run_until(self, done):
+        while self._queue and not done():
             self._queue.pop(0)()
+
+    @property
+    def idle(self):
+        return not self._queue
 
     def begin_capture(self, pool):
         self.synchronize("another capture")

@@ -25,6 +25,11 @@ class Settings:
     """The operator whose vendor kernel reads the device from the host: attention or silu_mul."""
     asynchronous: bool = False
     """Replays and non-blocking copies take effect as late as they may."""
+    queues_operators: bool = False
+    """With `asynchronous`, so do eager operators, and the host waits only where it reads."""
+    memory: int = 1 << 30
+    """Bytes. Only what is allocated is real."""
+    devices: int = 1
     isolated: bool = True
     """False keeps the worker in the engine's process, where a new back end stands for a new process."""
     journal: str | None = None

@@ -1,0 +1,130 @@
+"""A step is launched while the one before it runs, on a device that does everything as late as it may."""
+
+import pytest
+import torch
+
+from jumar import LLM, SamplingParams
+from jumar.worker.buffers import InputBuffers
+from jumar.worker.dispatcher import Dispatcher
+from tests.sim import device, runtime
+from tests.sim.backend import SimTransfers
+
+LATE = {"asynchronous": True, "queues_operators": True}
+SMALL = {
+    "skip_tokenizer_init": True,
+    "compilation_config": {"cudagraph_capture_sizes": [8]},
+    "dtype": "float32",
+}
+PROMPTS = [list(range(40, 57)), [7], [9, 200, 31], [5, 6], [8, 8, 8]]
+SETTINGS = [
+    {"temperature": 0, "max_tokens": 6, "prompt_logprobs": 1},
+    {"seed": 1, "max_tokens": 9, "logprobs": 2},
+    {"temperature": 0, "max_tokens": 9, "logit_bias": {4: 20.0, 5: 20.0}, "frequency_penalty": 2},
+    {"temperature": 0, "max_tokens": 9, "logit_bias": {3: 50.0}, "stop_token_ids": [3], "min_tokens": 3},
+    {"seed": 2, "max_tokens": 4, "top_k": 5, "repetition_penalty": 1.5, "logprobs": 0},
+]
+
+
+def answers(llm):
+    outputs = llm.generate(PROMPTS, [SamplingParams(**settings) for settings in SETTINGS], use_tqdm=False)
+    scores = [step for o in outputs for step in [*(o.prompt_logprobs or []), *(o.outputs[0].logprobs or [])]]
+    tokens = [list(output.outputs[0].token_ids) for output in outputs]
+    return tokens, [entry.logprob for step in scores for entry in (step or {}).values()]
+
+
+@pytest.fixture(scope="module")
+def on_a_cpu(tiny_model):
+    with LLM(tiny_model, device="cpu", **SMALL) as llm:
+        tokens, logprobs = answers(llm)
+    assert len(tokens[3]) == 4 and {4, 5} <= set(tokens[2])  # the stop and the penalty both came into play
+    return tokens, pytest.approx(logprobs, abs=1e-4)
+
+
+def test_the_device_always_has_the_next_step_and_answers_as_a_cpu_does(device_process, tiny_model, on_a_cpu):
+    def body():
+        idle, run, driver = [], Dispatcher.run, device.driver
+        with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Dispatcher, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
+            patch.setattr(driver, "synchronize", lambda *cause: 1 / 0)
+            return answers(llm), idle, llm.graph_report()["steps"]
+
+    outcome, idle, steps = device_process.call(body, device=LATE)
+    assert outcome == on_a_cpu
+    assert len(idle) > 9 and not any(idle[1:])
+    assert steps["eager"] and steps["replayed"]
+
+
+@pytest.mark.heavy
+def test_sequences_that_are_preempted_with_a_step_in_flight(device_process, tiny_model, on_a_cpu):
+    def body():
+        with LLM(tiny_model, block_size=2, num_gpu_blocks_override=12, **SMALL) as llm:
+            return answers(llm), llm._engine._core.stats().preemptions
+
+    outcome, preemptions = device_process.call(body, device={"asynchronous": True})
+    assert outcome == on_a_cpu and preemptions
+
+
+def test_drafts_line_up_behind_tokens_that_are_still_on_the_device(device_process, tiny_model):
+    def body():
+        with LLM(tiny_model, **SMALL) as llm:
+            engine, params = llm._engine, SamplingParams(temperature=0, max_tokens=12, presence_penalty=1)
+            right = list(llm.generate([[7]], params, use_tqdm=False)[0].outputs[0].token_ids)
+            (request,) = engine.inputs.admit(engine.inputs.check(engine.inputs.encode([7]), params)).sequences
+            engine._core.add(request)
+            steps = []
+            while engine._core.has_work():
+                steps += [update.tokens for update in engine._core.step()]
+                if (done := sum(map(len, steps))) == 2:
+                    engine._core.propose(request.seq_id, [*right[done : done + 3], right[done + 3] ^ 1, 0])
+            return right, steps
+
+    right, steps = device_process.call(body, device={"asynchronous": True})
+    assert [token for step in steps for token in step] == right
+    assert max(map(len, steps)) == 3
+
+
+@pytest.mark.parametrize("error", [ValueError, pytest.param(KeyboardInterrupt, marks=pytest.mark.heavy)])
+def test_a_failed_launch_leaves_no_stale_result_behind(device_process, tiny_model, on_a_cpu, error):
+    def body():
+        calls, run = [], Dispatcher.run
+
+        def fail_once(*arguments):
+            calls.append(None)
+            if len(calls) == 4:
+                raise error("planted")
+            return run(*arguments)
+
+        with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Dispatcher, "run", fail_once)
+            with pytest.raises(error, match="planted"):
+                answers(llm)
+            assert len(calls) == 4  # nothing was built on the lost step
+            return answers(llm)
+
+    assert device_process.call(body, device={"asynchronous": True}) == on_a_cpu
+
+
+def stage_in_place(transfers, array):
+    return device.pin(torch.from_numpy(array))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (SimTransfers, "_stage", stage_in_place),
+        (runtime.Event, "synchronize", lambda event: None),
+        (InputBuffers, "carry", lambda buffers, carried: None),
+    ],
+    ids=["one staging buffer", "an early read", "no token carried over"],
+)
+def test_this_device_would_show_a_race(device_process, tiny_model, on_a_cpu, owner, name, fault):
+    def body():
+        with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, fault)
+            try:
+                return answers(llm)
+            except (IndexError, KeyError):
+                return None
+
+    assert device_process.call(body, device=LATE) != on_a_cpu
