@@ -16,6 +16,7 @@ from jumar.engine.offline import OfflineEngine
 from jumar.errors import ConfigError, RequestError
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
+from jumar.parsers.answer import AnswerParser
 
 _Item = TypeVar("_Item")
 
@@ -61,8 +62,13 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
-        """Like `generate`, for one conversation or a list of them, written out by the chat template."""
+        """Like `generate`, for one conversation or a list of them, written out by the chat template.
+
+        Each answer's `text` is what the model wrote, and its `message` is what the server would give.
+        """
         _refuse_adapters(lora_request)
 
         def encode(conversation: Conversation) -> EncodedPrompt:
@@ -73,6 +79,8 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
             )
 
         batch = _as_batch(messages, is_part=lambda first: not isinstance(first, list | tuple))
@@ -118,9 +126,15 @@ class LLM:
             except RequestError as error:
                 where = f"request {index}: " if len(batch) > 1 else ""
                 raise RequestError(f"{where}{error}", error.field) from None
-        if not use_tqdm:
-            return self._engine.run(requests)
-        return self._run_with_progress(requests, use_tqdm if callable(use_tqdm) else tqdm)
+        if use_tqdm:
+            outputs = self._run_with_progress(requests, use_tqdm if callable(use_tqdm) else tqdm)
+        else:
+            outputs = self._engine.run(requests)
+        for request, output in zip(requests, outputs, strict=True):
+            if plan := request.prompt.plan:
+                for answer in output.outputs:
+                    answer.message = AnswerParser(plan).message(answer.text)
+        return outputs
 
     def _params_for_each(self, count: int, given: Any) -> Sequence[SamplingParams]:
         if not isinstance(given, list | tuple):

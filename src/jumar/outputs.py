@@ -1,6 +1,7 @@
 """What `generate` and `chat` return, with vLLM's fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -29,6 +30,8 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The stop string or stop token id that ended the answer; None for end of sequence and for length."""
     lora_request: None = None
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """From `chat`: the answer as the conversation's next message, with its reasoning and tool calls apart."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

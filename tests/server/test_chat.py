@@ -61,7 +61,7 @@ def test_an_unfinished_message_is_continued_and_echoed(server, stream):
 def test_the_servers_template_and_its_variables(guarded):
     assert prompt_of(guarded) == "Hi.[user]Hello"
     assert prompt_of(guarded, chat_template_kwargs={"greeting": "Yo."}) == "Yo.[user]Hello"
-    assert prompt_of(guarded, tools=TOOLS, tool_choice="auto") == f"Hi.[user]Hello{TOOLS}"
+    assert prompt_of(guarded, tools=TOOLS, tool_choice="none") == f"Hi.[user]Hello{TOOLS}"
 
 
 def test_a_message_is_never_run_as_a_template(guarded):

@@ -10,6 +10,7 @@ from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.process import EngineProcess
 from jumar.engine.startup import load_chosen_tokenizer, model_source
+from jumar.errors import ConfigError
 from jumar.loading.chat_template import ChatTemplate
 from jumar.loading.model_config import load_model_config
 from jumar.server.listener import listen
@@ -28,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     server = ServerOptions(**keywords(args, ServerOptions))
     options = EngineOptions(**engine_keywords(args))
+    check_tool_flags(server, options)
     template = chat_template(server)
     with listen(server) as listener:
         source = model_source(options)
@@ -47,6 +49,13 @@ def run(args: argparse.Namespace) -> None:
             grace = _CLOSING_SECONDS
         finally:
             process.stop(grace)
+
+
+def check_tool_flags(server: ServerOptions, options: EngineOptions) -> None:
+    if server.enable_auto_tool_choice and not options.tool_call_parser:
+        raise ConfigError(
+            "--enable-auto-tool-choice needs --tool-call-parser, which names the model's format"
+        )
 
 
 def chat_template(server: ServerOptions) -> str | None:

@@ -42,6 +42,11 @@ def _context_length(value: Any) -> Any:
     return None if isinstance(value, str | int) and value in ("auto", -1) else _count(value)
 
 
+def _unless_none(value: Any) -> Any:
+    """vLLM's ways to ask for no parser."""
+    return None if isinstance(value, str) and value in ("", "none") else value
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     model: str = option(MISSING, "A folder, or a model id on Hugging Face or ModelScope.")
@@ -77,6 +82,12 @@ class EngineOptions:
     max_num_batched_tokens: int | None = option(None, "Most tokens in one step.", at_least=1, prepare=_count)
     max_logprobs: int = option(
         20, "Most logprobs a request may ask for at a position; -1 for any.", at_least=-1
+    )
+    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = option(
+        None, "How the model marks its thinking, which no constraint binds.", prepare=_unless_none
+    )
+    tool_call_parser: Literal["hermes", "llama3_json", "granite"] | None = option(
+        None, "How the model writes its tool calls.", prepare=_unless_none
     )
     block_size: int | None = option(None, "Tokens in one KV block.", at_least=1)
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of prompts that start alike.")

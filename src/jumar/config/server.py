@@ -37,6 +37,9 @@ class ServerOptions:
         None, "Template variables for the requests that do not set them."
     )
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
+    enable_auto_tool_choice: bool = option(
+        False, "Let the model decide whether to call a tool; needs --tool-call-parser."
+    )
     max_body_bytes: int = option(2**24, "The largest request body.", at_least=1)
     max_n: int = option(128, "The largest n.", at_least=1, at_most=MAX_CHOICES)
     max_num_queued_reqs: int = option(

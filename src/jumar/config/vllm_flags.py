@@ -61,10 +61,11 @@ class Group:
 IGNORED = (
     Group(
         "only `jumar serve` uses it",
-        switches="trust_request_chat_template",
+        switches="trust_request_chat_template enable_auto_tool_choice",
         values="host port shutdown_timeout send_timeout max_body_bytes max_n max_num_queued_reqs",
         lists="served_model_name api_key",
     ),
+    Group("`reasoning_parser` needs no switch", switches="enable_reasoning"),
     Group("it tunes vLLM's platform plugins", json="additional_config"),
     Group(
         "Jumar always chunks long prompts and schedules steps in its own way",
@@ -178,16 +179,14 @@ REFUSED = (
         json="kv_transfer_config kv_events_config ec_transfer_config",
     ),
     Group(
-        "Jumar does not parse tool calls out of answers",
-        switches="enable_auto_tool_choice exclude_tools_when_tool_choice_none",
-        values="tool_call_parser tool_parser_plugin tool_server",
+        "Jumar always shows the model a request's tools, and runs none itself",
+        switches="exclude_tools_when_tool_choice_none",
+        values="tool_server",
     ),
     Group(
-        "Jumar does not separate reasoning from answers",
-        switches="enable_reasoning",
-        values="reasoning_parser_plugin",
+        "Jumar has only its built-in parsers",
+        values="tool_parser_plugin reasoning_parser_plugin",
         json="reasoning_config",
-        neutral={"reasoning_parser": ("none",)},
     ),
     Group(
         "Jumar does not constrain or post-process logits",

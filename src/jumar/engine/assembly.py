@@ -87,8 +87,10 @@ class _Choice:
         self._params = params = request.params
         self._eos_token_ids = request.eos_token_ids
         self._tokenizer = tokenizer
+        prompt = request.prompt
+        markers = prompt.plan.marker_ids.values() if prompt.plan else ()
         self._detokenizer = tokenizer and Detokenizer(
-            tokenizer, request.prompt.token_ids, params.skip_special_tokens
+            tokenizer, prompt.token_ids, params.skip_special_tokens, kept=tuple(markers)
         )
         self._stops = StopFilter(params.stop or (), params.include_stop_str_in_output)
         self._pieces: list[str] = []

@@ -1,7 +1,7 @@
 """Tokens to text, one at a time, with work that does not grow with the answer."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jumar.loading.tokenizer import Tokenizer
 
@@ -9,7 +9,14 @@ from jumar.loading.tokenizer import Tokenizer
 class Detokenizer:
     """Spells out a prompt's continuation. The joined pieces are the same however they are collected."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        skip_special_tokens: bool,
+        kept: Collection[int] = (),
+    ) -> None:
+        self._kept = kept
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         # Keeps the first bytes of a character until a later token completes it.
@@ -33,7 +40,7 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
     def _is_skipped(self, token: int) -> bool:
-        if not self._skip_special_tokens or self._tokenizer.decode([token]):
+        if not self._skip_special_tokens or token in self._kept or self._tokenizer.decode([token]):
             return False
         # A lone SentencePiece space decodes to nothing too, but it does so either way.
         return bool(self._tokenizer.decode([token], skip_special_tokens=False))

@@ -17,6 +17,7 @@ from jumar.engine.messages import CacheKey, SequenceRequest
 from jumar.errors import ModelError, RequestError
 from jumar.loading.chat_template import ChatTemplate
 from jumar.loading.tokenizer import Tokenizer
+from jumar.parsers.plan import AnswerPlan, Planner
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -35,6 +36,8 @@ class EncodedPrompt:
     text: str | None
     token_ids: list[int]
     cache_keys: tuple[CacheKey, ...] = ()
+    plan: AnswerPlan | None = None
+    """For a conversation: how its answers are read."""
 
     def salted(self, salt: str) -> "EncodedPrompt":
         """The same prompt, which shares cached blocks only with prompts of the same salt."""
@@ -71,6 +74,7 @@ class InputProcessor:
         self.max_model_len = max_model_len
         self._model = model
         self._tokenizer = tokenizer
+        self._planner = Planner(options, tokenizer)
         self._max_logprobs = options.max_logprobs
         eos = {*model.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
         self._eos_token_ids = frozenset(t for t in eos if t is not None and 0 <= t < model.vocab_size)
@@ -114,9 +118,19 @@ class InputProcessor:
         token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return EncodedPrompt(text, self._token_ids(token_ids))
 
-    def encode_chat(self, messages: Conversation, **settings: Any) -> EncodedPrompt:
-        # The template writes BOS itself where the model wants one.
-        return self.encode_text(self.render_chat(messages, **settings), add_special_tokens=False)
+    def encode_chat(
+        self,
+        messages: Conversation,
+        *,
+        add_special_tokens: bool = False,  # the template writes BOS itself where the model wants one
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
+        **settings: Any,
+    ) -> EncodedPrompt:
+        text = self.render_chat(messages, **settings)
+        variables = {**settings, **(settings.get("chat_template_kwargs") or {})}
+        plan = self._planner.for_chat(text, messages, variables, tool_choice, parallel_tool_calls)
+        return replace(self.encode_text(text, add_special_tokens), plan=plan)
 
     def render_chat(
         self,
@@ -146,6 +160,9 @@ class InputProcessor:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, got {brief(params)}", "sampling_params")
         params = params.clone()
+        if prompt.plan or params.structured_outputs:
+            plan = prompt.plan or self._planner.for_tokens(prompt.token_ids)
+            params.structured_outputs = plan.bind(params.structured_outputs)
         room = self.max_model_len - len(prompt.token_ids)
         if room == 0 and params.max_tokens != 0:
             raise self._too_long(str(len(prompt.token_ids)))

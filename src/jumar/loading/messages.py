@@ -27,6 +27,11 @@ def check_messages(messages: Any) -> list[Message]:
     return [_check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
+def message_text(message: Any) -> str:
+    content = _check_message(message, "a message")["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
 def _refuse(reason: str) -> RequestError:
     return RequestError(reason, "messages")
 

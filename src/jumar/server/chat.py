@@ -9,9 +9,11 @@ from fastapi import APIRouter, Response
 from jumar.engine.assembly import OutputAssembler
 from jumar.engine.inputs import CheckedRequest
 from jumar.errors import RequestError
-from jumar.loading.messages import check_messages
+from jumar.loading.messages import message_text
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
+from jumar.parsers.answer import AnswerParser
+from jumar.parsers.plan import AnswerPlan
 from jumar.server.answers import AnswerResponse, Writer
 from jumar.server.bodies import StrictRoute
 from jumar.server.encoding import Json
@@ -30,15 +32,32 @@ async def create_chat_completion(body: ChatBody, served: Served) -> Response:
     arrived = time.monotonic()
     served.check_generation(body, prompts=1)
     requests = await asyncio.to_thread(_make_requests, served, body)
-    return AnswerResponse(served, body, requests, _ChatWriter(body, served.engine.tokenizer), arrived)
+    plan = requests[0].prompt.plan
+    assert plan
+    return AnswerResponse(served, body, requests, _ChatWriter(body, plan, served.engine.tokenizer), arrived)
 
 
 def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    if body.tools and body.tool_choice in (None, "auto") and not served.options.enable_auto_tool_choice:
+        raise RequestError(
+            'tool_choice "auto", the default with tools, needs a server started with --enable-auto-tool-choice '
+            'and --tool-call-parser; here it can be "none", "required" or a function',
+            "tool_choice",
+        )
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    with fields_named({"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": limit}):
-        prompt = served.inputs.encode_text(served.render_chat(body.messages, body), body.add_special_tokens)
+    names = {"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": limit}
+    with fields_named(names):
+        prompt = served.inputs.encode_chat(
+            body.messages,
+            add_special_tokens=body.add_special_tokens,
+            tool_choice=body.tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            **served.template_settings(body),
+        )
+        if prompt.plan and prompt.plan.tools and prompt.plan.tools.forced:
+            names["structured_outputs"] = "tools"
         return served.make_requests(
             body,
             [prompt],
@@ -51,9 +70,8 @@ def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
 
 def _unfinished_text(body: ChatBody) -> str:
     """What `echo` repeats: the last message, if it is the assistant's own."""
-    (last,) = check_messages(body.messages[-1:])
-    content = last["content"] if last["role"] == _ROLE else ""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    last = body.messages[-1]
+    return message_text(last) if last["role"] == _ROLE else ""
 
 
 class _ChatWriter(Writer):
@@ -61,19 +79,17 @@ class _ChatWriter(Writer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, body: ChatBody, plan: AnswerPlan, tokenizer: Tokenizer | None) -> None:
+        self._plan = plan
         self._body = body
         self._logprobs = LogprobWriter(tokenizer, body.top_logprobs, body.return_tokens_as_token_ids)
         self._echo = _unfinished_text(body) if body.echo else ""
-        self._started: set[int] = set()
+        self._parsers: list[AnswerParser] = []
+        """One for each choice whose stream has begun."""
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         (output,) = outputs
-        choices = [
-            self._choice(answer, message={"role": _ROLE, "content": self._echo + answer.text})
-            for answer in output.outputs
-        ]
-        whole: Json = {"choices": choices}
+        whole: Json = {"choices": [self._whole_choice(answer) for answer in output.outputs]}
         tokens, count = output.prompt_token_ids, self._body.prompt_logprobs
         if count is not None:
             whole["prompt_logprobs"] = prompt_logprobs(tokens, output.prompt_logprobs or (), count)
@@ -82,24 +98,37 @@ class _ChatWriter(Writer):
         return whole
 
     def chunks(self, index: int, delta: CompletionOutput, assembler: OutputAssembler) -> list[Json]:
-        chunk = {"choices": [self._choice(delta, delta={"content": delta.text})]}
-        if index in self._started:
-            return [chunk]
-        self._started.add(index)
-        role = {"role": _ROLE, "content": self._echo}
-        opening: Json = {
-            "choices": [{"index": index, "delta": role, "logprobs": None, "finish_reason": None}]
-        }
-        if self._body.return_token_ids:
-            opening["prompt_token_ids"] = assembler.request.prompt.token_ids
-        return [opening, chunk]
+        chunks = []
+        # The openai client files choices in the order in which they first appear.
+        while len(self._parsers) <= index:
+            chunks.append(_bare_chunk(len(self._parsers), {"role": _ROLE, "content": self._echo}))
+            if self._body.return_token_ids:
+                chunks[-1]["prompt_token_ids"] = assembler.request.prompt.token_ids
+            self._parsers.append(self._parser())
+        parser = self._parsers[index]
+        fields = parser.delta(delta.text, delta.finished()) if self._plan.parses else {"content": delta.text}
+        if delta.finished() and "tool_calls" in fields:
+            # It would not report the end of a call that begins in the last chunk.
+            chunks.append(_bare_chunk(index, fields))
+            fields = {}
+        return [*chunks, {"choices": [self._choice(delta, parser, delta=fields)]}]
 
-    def _choice(self, answer: CompletionOutput, /, **content: Json) -> Json:
+    def _parser(self) -> AnswerParser:
+        return AnswerParser(self._plan, self._body.include_reasoning)
+
+    def _whole_choice(self, answer: CompletionOutput) -> Json:
+        parser = self._parser()
+        message = parser.message(answer.text)
+        if self._echo:
+            message["content"] = self._echo + (message["content"] or "")
+        return self._choice(answer, parser, message=message)
+
+    def _choice(self, answer: CompletionOutput, parser: AnswerParser, /, **content: Json) -> Json:
         choice: Json = {
             "index": answer.index,
             **content,
             "logprobs": None,
-            "finish_reason": answer.finish_reason,
+            "finish_reason": parser.finish_reason(answer.finish_reason),
             "stop_reason": answer.stop_reason,
         }
         if answer.logprobs is not None:
@@ -107,3 +136,7 @@ class _ChatWriter(Writer):
         if self._body.return_token_ids:
             choice["token_ids"] = answer.token_ids
         return choice
+
+
+def _bare_chunk(index: int, delta: Json) -> Json:
+    return {"choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]}

@@ -112,6 +112,9 @@ class ChatBody(GenerationBody, TemplateFields):
     logprobs: bool = False
     top_logprobs: Count = 0
     add_special_tokens: bool = False
+    tool_choice: SkipValidation[Literal["none", "auto", "required"] | dict[str, Any] | None] = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
 
 class TokenizeBody(TemplateFields):

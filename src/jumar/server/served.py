@@ -70,6 +70,9 @@ class ServedModel:
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
     def render_chat(self, messages: Any, fields: TemplateFields) -> str:
+        return self.inputs.render_chat(messages, **self.template_settings(fields))
+
+    def template_settings(self, fields: TemplateFields) -> dict[str, Any]:
         if fields.chat_template is not None and not self.options.trust_request_chat_template:
             # The sandbox keeps a template from the system, but not from looping for ever.
             raise RequestError(
@@ -77,18 +80,17 @@ class ServedModel:
                 "chat_template",
             )
         named = {"documents": fields.documents, "reasoning_effort": fields.reasoning_effort}
-        return self.inputs.render_chat(
-            messages,
-            chat_template=fields.chat_template,
-            chat_template_kwargs={
+        return {
+            "chat_template": fields.chat_template,
+            "chat_template_kwargs": {
                 **(self.options.default_chat_template_kwargs or {}),
                 **{name: value for name, value in named.items() if value is not None},
                 **(fields.chat_template_kwargs or {}),
             },
-            add_generation_prompt=fields.add_generation_prompt,
-            continue_final_message=fields.continue_final_message,
-            tools=fields.tools or None,
-        )
+            "add_generation_prompt": fields.add_generation_prompt,
+            "continue_final_message": fields.continue_final_message,
+            "tools": fields.tools or None,
+        }
 
     def make_requests(
         self,

@@ -6,7 +6,6 @@ from typing import Any
 from jumar.server.errors import ApiError
 
 _NO_CONSTRAINTS = "Jumar does not constrain its output"
-_NO_CALLS = "Jumar cannot force a call"
 _ONLY_TEXT = "Jumar reads and writes only text"
 
 # For each field: the reason, and the values that ask for nothing, beside null, false and empty ones.
@@ -23,8 +22,7 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "allowed_token_ids": ("use logit_bias", ()),
     "bad_words": ("use logit_bias", ()),
     "logits_processors": ("use logit_bias", ()),
-    "tool_choice": (_NO_CALLS, ("none", "auto")),
-    "function_call": (_NO_CALLS, ("none", "auto")),
+    "function_call": ("use tool_choice", ("none", "auto")),
     "functions": ("use tools", ()),
     "web_search_options": ("Jumar runs no tools", ()),
     "best_of": ("ask for n answers with logprobs, and choose", (1,)),
