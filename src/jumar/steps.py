@@ -7,8 +7,16 @@ A worker runs plans in order, and within a plan applies `released`, then `admitt
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
 
 from jumar.config.sampling import SamplingSpec
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Pooled: TypeAlias = "NDArray[np.float32]"
+"""One vector, or one for each of some tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,3 +89,5 @@ class StepResult:
     """By seq_id, one for each of its `tokens`, where the sequence asked for logprobs."""
     prompt_scores: dict[int, list[TokenScores]] = field(default_factory=dict)
     """By seq_id, for chunks with `score_prompt`; positions past the prompt are left out."""
+    pooled: dict[int, Pooled] = field(default_factory=dict)
+    """By seq_id, for pooling sequences whose last chunk this was. Only the first rank reports them."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jumar.config.pooling import Pooling
 from jumar.config.quantization import Quantization
 
 
@@ -22,3 +23,5 @@ class ModelConfig:
     sampling_defaults: dict[str, Any] = field(default_factory=dict)
     """generation_config.json's choices, under SamplingParams' names."""
     quantization: Quantization = field(default_factory=Quantization)
+    pooling: Pooling | None = None
+    """None for a model that generates."""

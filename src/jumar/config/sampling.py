@@ -9,6 +9,7 @@ from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
 from jumar.config.declarations import normalize_fields, option
+from jumar.config.pooling import PoolingSpec
 from jumar.config.structured import FIELD, StructuredOutputsParams, checked_constraint
 from jumar.errors import RequestError
 
@@ -155,3 +156,5 @@ class SamplingSpec:
     logprobs: int | None = None
     """How many of the best tokens to report beside the drawn one; at most the vocabulary size."""
     prompt_logprobs: int | None = None
+    pooling: PoolingSpec | None = None
+    """For a sequence that draws nothing, and whose hidden states are its result."""

@@ -20,8 +20,7 @@ class BlockTables:
         """Hashes that a running sequence is about to publish."""
 
     def reads_cache(self, seq: Sequence) -> bool:
-        # A cached position has no logits to score the prompt with.
-        return self._caching and not seq.needs_prompt_scores
+        return self._caching and not seq.needs_every_position
 
     def cached_prefix(self, seq: Sequence) -> list[int] | None:
         """The blocks that a waiting sequence can start from, or None if another is computing more of them."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jumar.config.sampling import SamplingSpec
-from jumar.steps import TokenScores
+from jumar.steps import Pooled, TokenScores
 
 FinishReason = Literal["stop", "length"]
 
@@ -41,6 +41,7 @@ class SequenceUpdate:
     stop_token: int | None = None
     cached_tokens: int = 0
     """How many prompt tokens came from the prefix cache."""
+    pooled: "Pooled | None" = None
 
 
 @dataclass(frozen=True, slots=True)

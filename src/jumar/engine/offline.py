@@ -34,6 +34,11 @@ class OfflineEngine:
     def run(
         self, requests: Sequence[CheckedRequest], on_delta: DeltaCallback | None = None
     ) -> list[RequestOutput]:
+        return [assembler.output() for assembler in self.complete(requests, on_delta)]
+
+    def complete(
+        self, requests: Sequence[CheckedRequest], on_delta: DeltaCallback | None = None
+    ) -> list[OutputAssembler]:
         """Answer the requests together. `on_delta` must not call back into the engine, except to close it."""
         with self._turn():
             assemblers = [OutputAssembler(self.inputs.admit(request), self.tokenizer) for request in requests]
@@ -52,7 +57,7 @@ class OfflineEngine:
             except BaseException:
                 self._core.abort(list(running))
                 raise
-        return [assembler.output() for assembler in assemblers]
+        return assemblers
 
     def reset_prefix_cache(self) -> bool:
         with self._turn():

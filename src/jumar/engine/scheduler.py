@@ -105,6 +105,7 @@ class Scheduler:
                 self._tables.publish(seq, confirmed)
                 continue
             update = seq.advance(drawn, result.scores.get(seq.seq_id))
+            update.pooled = result.pooled.get(seq.seq_id)
             updates.append(update)
             # Draft tokens accepted after a stop token have KV, but are no part of the sequence.
             self._tables.publish(seq, min(confirmed, len(seq.tokens)))

@@ -34,6 +34,12 @@ class Sequence:
     def needs_prompt_scores(self) -> bool:
         return self.sampling.prompt_logprobs is not None and len(self.prompt_scores) < self.prompt_len - 1
 
+    @property
+    def needs_every_position(self) -> bool:
+        """Whether the prompt must be run whole, as a cached position has no hidden state and no logits."""
+        pooling = self.sampling.pooling
+        return self.needs_prompt_scores or (pooling is not None and pooling.method != "LAST")
+
     def runnable_positions(self) -> int:
         """How many positions could be run now, given the budget and the blocks."""
         if self.scheduled >= self.max_positions:
@@ -70,7 +76,7 @@ class Sequence:
 
         self.tokens += update.tokens
         if update.finish_reason is None and len(self.tokens) >= self.max_len:
-            update.finish_reason = "length"
+            update.finish_reason = "stop" if self.sampling.pooling else "length"
         if self.draft:
             self.draft = self.draft[len(drawn) :] if self.draft[: len(drawn)] == drawn else []
         return update

@@ -31,11 +31,19 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return _read_json_as(path, dict, "object")
+
+
+def read_json_list(path: Path) -> list[Any]:
+    return _read_json_as(path, list, "list")
+
+
+def _read_json_as(path: Path, kind: type, name: str) -> Any:
     text = read_text(path)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}. Correct it, or download it again.") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    if not isinstance(content, kind):
+        raise ModelError(f"{path} must hold a JSON {name}, not a {type(content).__name__}.")
     return content

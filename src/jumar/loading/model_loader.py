@@ -50,6 +50,13 @@ def load_weights(
             setattr(module, name, buffer.to(context.ops.device))
 
 
+def names_in(checkpoint: Checkpoint, rename: Callable[[str], str]) -> Callable[[str], str]:
+    """A model that was saved without its head, as embedding models are, has no `model.` before its names."""
+    if any(name.startswith("model.") for name in checkpoint.unread()):
+        return rename
+    return lambda path: rename(path).removeprefix("model.")
+
+
 def refuse_unread_tensors(checkpoint: Checkpoint, harmless: Sequence[str]) -> None:
     """A tensor that no layer asked for usually means that the model would run, and be wrong."""
     unread = [name for name in checkpoint.unread() if not any(re.search(p, name) for p in harmless)]

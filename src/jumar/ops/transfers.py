@@ -29,3 +29,8 @@ class Transfers:
         """Their values after the work that has been launched so far, whatever later work does to them."""
         lists = [tensor.tolist() for tensor in tensors]
         return lambda: lists
+
+    def download_floats(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """The same for one large tensor, as an array of float32."""
+        array = tensor.float().cpu().numpy().copy()
+        return lambda: array

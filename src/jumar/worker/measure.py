@@ -3,12 +3,15 @@
 from dataclasses import replace
 from itertools import cycle, islice
 
+from jumar.config.pooling import PoolingSpec
 from jumar.config.sampling import SamplingSpec
 from jumar.steps import Admission, Capacity, Chunk, StepPlan
 
 PLAIN = SamplingSpec(temperature=1, top_p=0.9)
 COSTLIEST = replace(PLAIN, repetition_penalty=1.1, logprobs=1)
 """Penalties and logprobs each work on a copy of the logits."""
+POOLED = SamplingSpec(pooling=PoolingSpec("ALL"))
+"""Every row goes through the head."""
 
 
 def with_scratch_cache(capacity: Capacity) -> Capacity:
@@ -25,5 +28,5 @@ def fullest_plan(capacity: Capacity, rows: int, sampling: SamplingSpec, vocab_si
         count = min((rows + seq_id) // sequences, capacity.max_model_len)
         own_blocks = list(islice(blocks, -(-count // capacity.block_size)))
         plan.admitted.append(Admission(seq_id, list(islice(tokens, count)), count, sampling))
-        plan.chunks.append(Chunk(seq_id, 0, count, own_blocks, samples=1))
+        plan.chunks.append(Chunk(seq_id, 0, count, own_blocks, samples=int(not sampling.pooling)))
     return plan

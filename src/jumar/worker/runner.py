@@ -18,6 +18,7 @@ from jumar.ops.transfers import Download, Transfers
 from jumar.steps import Chunk, StepPlan, StepResult
 from jumar.worker.buffers import Carried, Draw, Segment
 from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.pooler import PendingPools, Pooler
 from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
 from jumar.worker.step import StepOutputs
 
@@ -52,6 +53,7 @@ class _Launched:
     scores: PendingScores | None = None
     """For every sample of the sequences that asked."""
     prompt_scores: Sequence[tuple[int, list[PendingScores]]] = ()
+    pooled: PendingPools | None = None
     result: StepResult | None = None
 
     def certain_draws(self) -> dict[int, int]:
@@ -84,6 +86,8 @@ class _Launched:
                     scored += chunk.samples
         for seq_id, parts in self.prompt_scores:
             result.prompt_scores[seq_id] = [entry for part in parts for entry in part()]
+        if self.pooled:
+            result.pooled = self.pooled()
         self.result = result
         return result
 
@@ -95,6 +99,7 @@ class Runner:
         self._dispatcher = dispatcher
         self._model = dispatcher.step.model
         self._transfers = transfers
+        self.pooler: Pooler | None = None
         self._sampler = Sampler(dispatcher.step.ops, transfers)
         self._sequences: dict[int, _Sequence] = {}
         self._unfinished: deque[_Launched | Exception | None] = deque()  # None for a plan without chunks
@@ -128,6 +133,8 @@ class Runner:
             self._sequences.pop(seq_id, None)
         for new in plan.admitted:
             self._sequences[new.seq_id] = _Sequence(new.tokens, new.prompt_len, new.sampling)
+        if self.pooler:
+            self.pooler.follow(plan)
         if not (chunks := plan.chunks):
             return None
 
@@ -141,6 +148,8 @@ class Runner:
         step = _Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
         if scoring:
             self._score(step, outputs)
+        if self.pooler:
+            step.pooled = self.pooler.pool(chunks, outputs.hidden)
         return step
 
     def _in_flight(self) -> list[_Launched]:

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from jumar.layers import PagedAttention
@@ -59,3 +60,16 @@ class Step:
         with ops.live_rows(inputs.live_samples if self.skips_padding else None, len(inputs.sample_rows)):
             logits = self._head(model, hidden, inputs.sample_rows)
             return StepOutputs(hidden, logits, self._sampler(ops, logits, inputs.draws))
+
+
+class PoolingStep(Step):
+    """Ends at the hidden states, with no logits and no tokens."""
+
+    def __init__(self, model: CausalLM) -> None:
+        super().__init__(model)
+        self._nothing = torch.empty(0, device="cpu")
+
+    def __call__(self, inputs: StepInputs) -> StepOutputs:
+        with self.live_rows(inputs):
+            hidden = self.model(self._feed(self.model, inputs), inputs.batch)
+        return StepOutputs(hidden, self._nothing, self._nothing)

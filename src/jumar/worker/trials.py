@@ -92,8 +92,9 @@ class Trials:
             del eager["drawn tokens"]  # a rounding can tip a draw
         for what, expected in eager.items():
             require_same(f"a replay's {what}", expected, replayed[what], tolerance)
-        if not bool(eager["logits"].isfinite().all()):
-            raise Mismatch("the logits are not finite, so padding or a free block may reach real rows")
+        result = "logits" if eager["logits"].numel() else "hidden states"
+        if not bool(eager[result].isfinite().all()):
+            raise Mismatch(f"the {result} are not finite, so padding or a free block may reach real rows")
 
     def _observe(self, trial: Trial, outputs: StepOutputs) -> dict[str, Tensor]:
         seen = {

@@ -17,9 +17,16 @@ from jumar.errors import EngineError, ModelError
 from jumar.graphs.findings import Findings
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.layers import LayerContext, Linear, OutputHead, SparseMLP
-from jumar.loading.model_loader import empty_parameters, load_weights, refuse_unread_tensors, weight_bytes
+from jumar.loading.model_loader import (
+    empty_parameters,
+    load_weights,
+    names_in,
+    refuse_unread_tensors,
+    weight_bytes,
+)
 from jumar.loading.weights import Checkpoint, DummyWeights
 from jumar.models.decoder import CausalLM
+from jumar.models.pooling import convert_for_pooling
 from jumar.models.settings import Settings
 from jumar.models.shrink import layer_kinds
 from jumar.ops.backend import Backend, Memory
@@ -29,10 +36,11 @@ from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.capturer import Capturer
 from jumar.worker.dispatcher import Dispatcher
-from jumar.worker.measure import COSTLIEST, PLAIN, fullest_plan
+from jumar.worker.measure import COSTLIEST, PLAIN, POOLED, fullest_plan
+from jumar.worker.pooler import Pooler
 from jumar.worker.runner import Runner
 from jumar.worker.sizing import Footprint
-from jumar.worker.step import Step
+from jumar.worker.step import PoolingStep, Step
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SMALLER_STEPS = "Lower max_num_batched_tokens and max_num_seqs"
@@ -52,7 +60,10 @@ class WorkerSpec:
             ops, dtype, group, self.options.enable_expert_parallel, self.model.quantization
         )
         with empty_parameters():
-            return self.model_class(Settings(self.model.hf), context).eval()
+            model = self.model_class(Settings(self.model.hf), context)
+        if self.model.pooling:
+            convert_for_pooling(model, self.model.pooling)
+        return model.eval()
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,8 @@ class Worker:
         self._stored_as = _DTYPES.get(spec.model.hf["dtype"], torch.float32)
         dtype = _DTYPES.get(options.dtype) or self._backend.storage_dtype(self._stored_as)
         self._cache_dtype = _DTYPES.get(options.kv_cache_dtype, dtype)
-        self._step = Step(spec.build(self._backend.operators(dtype), dtype, group))
+        step = PoolingStep if spec.model.pooling else Step
+        self._step = step(spec.build(self._backend.operators(dtype), dtype, group))
         self._context = self._step.model.context
 
     def survey(self) -> Survey:
@@ -104,9 +116,8 @@ class Worker:
             + [layer.values_per_row() for layer in layers if isinstance(layer, SparseMLP)]
         )
         row = (widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize
-        footprint = Footprint(
-            weight_bytes(model, self._context, model.checkpoint_name), cache, row, 4 * vocabulary
-        )
+        sample = 4 * (model.hidden_size if self._spec.model.pooling else vocabulary)
+        footprint = Footprint(weight_bytes(model, self._context, model.checkpoint_name), cache, row, sample)
         dtype, notes = self._context.dtype, []
         if self._spec.options.dtype == "auto" and dtype != self._stored_as:
             notes.append(
@@ -136,7 +147,7 @@ class Worker:
                 load_weights(model, self._context, DummyWeights(self._context.dtype), model.checkpoint_name)
             else:
                 checkpoint = Checkpoint(files)
-                load_weights(model, self._context, checkpoint, model.checkpoint_name)
+                load_weights(model, self._context, checkpoint, names_in(checkpoint, model.checkpoint_name))
                 refuse_unread_tensors(checkpoint, model.unused_tensors)
         self.allocate(capacity)
 
@@ -155,6 +166,10 @@ class Worker:
         self._dispatcher = Dispatcher(self._step, buffers, self._spec.options.graph_fallback != "error")
         self._capturer = Capturer(self._backend, self._dispatcher, capacity, self._spec.model.vocab_size)
         self._runner = Runner(self._dispatcher, transfers)
+        if (
+            self._spec.model.pooling and self._context.group.rank == 0
+        ):  # every rank has the same hidden states
+            self._runner.pooler = Pooler(model, transfers)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -163,6 +178,7 @@ class Worker:
         backend, capacity = self._backend, self._capacity
 
         def peak(rows: int, sampling: SamplingSpec) -> int:
+            sampling = POOLED if self._spec.model.pooling else sampling
             plan = fullest_plan(capacity, rows, sampling, self._spec.model.vocab_size)
             return backend.peak_memory(partial(self._runner.execute, plan))
 

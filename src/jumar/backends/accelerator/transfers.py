@@ -1,6 +1,6 @@
 """Copies that queue behind the device's work, so that the host never waits for a step that it has just launched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,21 @@ class PinnedTransfers(Transfers):
         target.copy_(self._stage(array), non_blocking=True)
 
     def download(self, *tensors: Tensor) -> Download:
+        fetch = self._fetch(tensors)
+        return lambda: [copy.tolist() for copy in fetch()]
+
+    def download_floats(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        fetch = self._fetch([tensor])
+        return lambda: fetch()[0].float().numpy().copy()  # so that the pinned block is free again
+
+    def _fetch(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         copies = [self.pinned(t.shape, t.dtype).copy_(t, non_blocking=True) for t in tensors]
         arrived = self._runtime.Event()
         arrived.record()
 
-        def read() -> list[list[Any]]:
+        def read() -> list[Tensor]:
             arrived.synchronize()
-            return [copy.tolist() for copy in copies]
+            return copies
 
         return read
 
