@@ -54,7 +54,7 @@ class Groups {
   // Calls body(group, first tile, end tile, first panel, end panel, thread) until all outputs are covered.
   template <class Body>
   void for_tasks(Team& team, Index columns, Body body) const {
-    constexpr Index BLOCK_TILES = 16;      // tiles that reuse a panel before it leaves the cache
+    constexpr Index BLOCK_TILES = 8;       // tiles that reuse a panel before it leaves the cache
     constexpr Index BLOCK_PANELS = 16;     // panels that reuse those tiles' inputs
     constexpr Index STREAM_PANELS = 64;    // long enough for the prefetchers to get going
     constexpr Index TASKS_PER_THREAD = 4;  // evens out threads that run at different speeds

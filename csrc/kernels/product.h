@@ -59,6 +59,8 @@ struct Product {
     resting.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
       sum = load_columns(begin ? out + (row + r) * out_stride : start, column_of(p));
     });
+    // The next panel's outputs: a store that misses would hold up the start of the tile after it.
+    UNROLL for (int r = 0; r < ROWS; ++r) prefetch_to_l2(out + (row + r) * out_stride + column_of(0) + PANEL);
     multiply(resting, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
     resting.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
       const Index column = column_of(p);

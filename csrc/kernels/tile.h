@@ -36,6 +36,9 @@ struct Tile {
   INLINE void accumulate(const float* x, Index x_row, Index x_step, const Storage* const (&panels)[PANELS],
                          Index panel_step, Index depth, Prefetch prefetch) {
     constexpr Index LINE_STEPS = std::max<Index>(1, CACHE_LINE / (PANEL * sizeof(Storage)));
+    // Long prompts run on full tiles, where the loop's own instructions count. Elsewhere they are not worth
+    // the build's time.
+    constexpr Index TURN_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
     const auto step = [&](Index k) INLINE_LAMBDA {
       UNROLL for (int panel = 0; panel < PANELS; ++panel) {
         const PanelRow weights = Storage::read(panels[panel] + k * panel_step);
@@ -48,9 +51,11 @@ struct Tile {
       }
     };
     Index k = 0;
-    for (; k + LINE_STEPS <= depth; k += LINE_STEPS) {
-      prefetch(k);
-      UNROLL for (int i = 0; i < LINE_STEPS; ++i) step(k + i);
+    for (; k + TURN_STEPS <= depth; k += TURN_STEPS) {
+      UNROLL for (int i = 0; i < TURN_STEPS; ++i) {
+        if (i % LINE_STEPS == 0) prefetch(k + i);
+        step(k + i);
+      }
     }
     for (; k < depth; ++k) step(k);
   }

@@ -15,7 +15,12 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
-inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+// The form that adds in place. Left to choose, GCC moves a tile's sums about until it runs out of registers.
+inline Vec mul_add(Vec a, Vec b, Vec c) {
+  asm("vfmadd231ps %1, %2, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 
 using Factor = int16_t;  // what integer products multiply
 
