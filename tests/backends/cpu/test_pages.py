@@ -27,11 +27,11 @@ def test_the_first_heap_takes_the_stock_and_nothing_zeroes_it_afterwards():
     assert not other.any()
 
 
-@pytest.mark.parametrize(("shape", "weights"), [("qwen3-0.6b", 596e6), ("smollm2-135m", 134.5e6)])
-def test_the_stock_is_most_of_a_dense_model(shape, weights):
+@pytest.mark.parametrize(("shape", "weights"), [("qwen3-0.6b", 596_049_920), ("smollm2-135m", 134_515_008)])
+def test_the_stock_is_nearly_all_of_a_dense_model(shape, weights):
     hf = json.loads((SHAPES / shape / "config.json").read_text())
     model = ModelConfig(shape, (), hf, hf["vocab_size"], 1)
-    assert weights / 2 < _fewest_weights(model) < weights
+    assert 0.99 * weights < _fewest_weights(model) < weights
 
 
 def test_sizes_that_are_not_numbers_are_left_for_the_model_to_refuse():

@@ -25,6 +25,12 @@ def while_torch_loads(options: EngineOptions, model: ModelConfig) -> AbstractCon
 
 def _fewest_weights(model: ModelConfig) -> int:
     """A bound from below, since what is touched and not used would stay resident."""
-    keys = "num_hidden_layers", "hidden_size", "intermediate_size"
-    layers, width, inner = (max(size, 0) if isinstance(size := model.hf.get(key), int) else 0 for key in keys)
-    return width * (model.vocab_size + layers * (2 * width + 2 * inner))
+
+    def size(key: str) -> int:
+        return max(value, 0) if isinstance(value := model.hf.get(key), int) else 0
+
+    width, heads = size("hidden_size"), size("num_attention_heads")
+    head_width = size("head_dim") or width // max(heads, 1)
+    attention = 2 * (heads + size("num_key_value_heads")) * head_width
+    mlp = (3 if model.hf.get("hidden_act") == "silu" else 2) * size("intermediate_size")
+    return width * (model.vocab_size + size("num_hidden_layers") * (attention + mlp))
