@@ -73,19 +73,19 @@ def synchronize(device=None):
 def mem_get_info(device=None):
     _index(device)
     runtime.initialize()
-    return runtime.settings.memory - runtime.used, runtime.settings.memory
+    return runtime.settings.memory - runtime.ledger.used, runtime.settings.memory
 
 
 def memory_allocated(device=None):
-    return runtime.used
+    return runtime.ledger.used
 
 
 def max_memory_allocated(device=None):
-    return runtime.peak
+    return runtime.ledger.peak
 
 
 def reset_peak_memory_stats(device=None):
-    runtime.peak = runtime.used
+    runtime.ledger.peak = runtime.ledger.used
 
 
 def empty_cache():

@@ -17,6 +17,7 @@ from jumar import JumarError, processes
 from tests.ascend.standin.settings import VARIABLE, Settings
 
 _PRELOADED = (
+    "pytest",
     "torch_npu",
     "jumar.llm",
     "jumar.executor.local",

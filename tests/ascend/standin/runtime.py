@@ -1,14 +1,13 @@
 """CANN's runtime, on the simulated driver: devices, memory, streams, capture and its error codes."""
 
 import os
-import weakref
 from typing import NamedTuple
 
 import torch
 
 from tests.ascend.standin.settings import CHIPS, Settings
 from tests.sim import device
-from tests.sim.driver import Driver, DriverError
+from tests.sim.driver import Driver, DriverError, OutOfMemory
 
 _TEXTS = {
     107025: "a stream that joined the capture was not joined back",
@@ -62,9 +61,9 @@ class Runtime(Driver):
         """The streams that have joined the capture, and whether each has work that is not joined back."""
         self.tasks = None
         """Inside a task group or its update, what has been launched so far."""
-        self.updating = False
+        self.updating = None
+        self._kind = "aten"
         self.queue_stream = None
-        self.used = self.peak = 0
         self.allow_internal_format = False
         self.jit_compile = getattr(settings, "chip", None) == "310p"
         self._warned = set()
@@ -102,22 +101,12 @@ class Runtime(Driver):
         self.initialize()
         if self.tasks is not None:
             raise failure(107033, "malloc", "Give a task group an out-variant and its workspace.")
-        pool = self.capturing and self.capturing.pool
-        reused = pool and pool.free_blocks[size]
-        if not reused:
-            self._count(size)
-        block, free = super().allocate(size)
-        if not pool:
-            return block, lambda: (free(), self._count(-size))
-        if not reused:
-            weakref.finalize(pool, self._count, -size)
-        return block, free
-
-    def _count(self, size):
-        if size > 0 and self.used + size > self.settings.memory:
-            raise torch.OutOfMemoryError(f"NPU out of memory. Tried to allocate {size / 2**20:.2f} MiB")
-        self.used += size
-        self.peak = max(self.peak, self.used)
+        try:
+            return super().allocate(size)
+        except OutOfMemory:
+            raise torch.OutOfMemoryError(
+                f"NPU out of memory. Tried to allocate {size / 2**20:.2f} MiB"
+            ) from None
 
     def admit(self, operator, tensors):
         self.refuse_missing_dtypes(operator, tensors)
@@ -149,8 +138,6 @@ class Runtime(Driver):
         if self.capturing:
             self.capturing.kinds.add(kind)
 
-    _kind = "aten"
-
     def launch(self, kernel, may_wait=False):
         if self.capturing:
             self.require_captured_stream(self.stream)
@@ -177,8 +164,7 @@ class Runtime(Driver):
 
     def run_until(self, done):
         with device.unobserved():
-            while self._queue and not done():
-                self._queue.pop(0)()
+            super().run_until(done)
 
     def synchronize(self, cause="a synchronization"):
         """A refusal leaves the capture valid."""

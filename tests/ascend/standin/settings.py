@@ -28,8 +28,8 @@ CHIPS = {
 
 @dataclass(frozen=True)
 class Settings(sim.Settings):
-    """Of the inherited fields, `can_capture`, `streams`, `fault`, `fault_at`, `asynchronous` and `journal`
-    apply, and `hidden_read` names an operator of torch_npu."""
+    """Of the inherited fields, `can_capture`, `streams`, `fault`, `fault_at`, `asynchronous`, `queues_operators`
+    and `journal` apply, and `hidden_read` names an operator of torch_npu."""
 
     chip: str = "a2"
     devices: int = 2

@@ -43,7 +43,8 @@ def code(number):
 
 
 def close(found, wanted):
-    torch.testing.assert_close(found.cpu().float(), wanted.float(), atol=4e-3, rtol=4e-3)
+    assert found.shape == wanted.shape
+    assert torch.allclose(found.cpu().float(), wanted.float(), atol=4e-3, rtol=4e-3)
 
 
 def causal_attention(query, key, value):
