@@ -36,8 +36,8 @@ def test_only_the_sampling_flags_given_are_passed_on():
 def test_help_lists_the_commands_flags(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
-    starts_an_engine = command != "bench serve"
-    assert ("--no-enable-prefix-caching" if starts_an_engine else "--base-url") in capsys.readouterr().out
+    without_an_engine = {"bench serve": "--base-url", "check --self-test": "--dtype"}
+    assert without_an_engine.get(command, "--no-enable-prefix-caching") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

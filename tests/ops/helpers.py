@@ -4,12 +4,10 @@ One fp32 operation is off by at most ROUNDING times its result. The roundings of
 terms are off by less than sqrt(n) * ROUNDING * (the sum of their magnitudes).
 """
 
-import itertools
-
 import torch
 
-from jumar.ops.batch import Batch, HostLengths
-from jumar.ops.types import DynamicInt8, Norm, StaticInt8, WeightInt8
+from jumar.ops.examples import batch_of, ints, random_levels, random_scaling, shuffled_tables  # noqa: F401
+from jumar.ops.types import Norm
 
 ROUNDING = 2.0**-24
 NAN = float("nan")
@@ -28,10 +26,6 @@ def assert_same(actual, expected):
         assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
 
 
-def ints(values):
-    return torch.as_tensor(values, dtype=torch.int32)
-
-
 def strided(x):
     """The same rows, unaligned and apart, with NaN between them."""
     wide = x.new_full((len(x), x.shape[1] + 5), NAN)
@@ -45,53 +39,8 @@ def matrix_of(ops, weight):
     return matrix
 
 
-def random_levels(*shape):
-    return torch.randint(-128, 128, shape, dtype=torch.int8)
-
-
-def random_scaling(scheme, columns, depth):
-    """For `random_levels` as weights and normal inputs, some of which a static scheme clamps."""
-    scale = (torch.rand(columns) + 0.5) / (74 * depth**0.5)
-    if scheme == "static":
-        step, offset = (torch.rand([]) + 1) / 80, torch.randint(-20, 20, []).float()
-        return StaticInt8(scale * step, torch.randint(-999, 999, (columns,)).int(), step, offset)
-    if scheme == "weights":
-        return WeightInt8(scale[:, None] * (torch.rand(columns, 3) + 0.5), 5 * torch.randn(columns, 3))
-    return DynamicInt8(scale, {"dynamic": 127.0, "dynamic to 127.5": 127.5}[scheme])
-
-
 def random_norm(width, bias=False, eps=1e-5):
     return Norm(torch.randn(width), torch.randn(width) if bias else None, eps)
-
-
-def shuffled_tables(lengths, block_size):
-    """A block table for each sequence, and the size of a pool that has a few more blocks than they take."""
-    counts = [-(-length // block_size) for length in lengths]
-    num_blocks = sum(counts) + 3
-    order = iter(torch.randperm(num_blocks).tolist())
-    return [list(itertools.islice(order, count)) for count in counts], num_blocks
-
-
-def batch_of(spans, tables, block_size, padding=0):
-    """`spans` holds each sequence's positions, as a range. `padding` adds as many rows and sequences."""
-    counts, lengths = [len(span) for span in spans], [span.stop for span in spans]
-    slots = [
-        table[position // block_size] * block_size + position % block_size
-        for span, table in zip(spans, tables, strict=True)
-        for position in span
-    ]
-    width = max(map(len, tables))
-    host = HostLengths()
-    host.update(counts, lengths)
-    return Batch(
-        positions=ints([*itertools.chain(*spans), *[0] * padding]),
-        slots=ints(slots + [-1] * padding),
-        query_starts=ints([0, *itertools.accumulate(counts + [0] * padding)]),
-        lengths=ints(lengths + [0] * padding),
-        block_tables=ints([table + [0] * (width - len(table)) for table in tables + [[]] * padding]),
-        host=host,
-        one_row_each=max(counts) == 1,
-    )
 
 
 def poisoned_cache(ops, spec, num_blocks, block_size, dtype):

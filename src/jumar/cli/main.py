@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from jumar import __version__
-from jumar.cli import bench, bench_serve, chat, check, generate, launch, serve
+from jumar.cli import bench, bench_serve, chat, check, generate, launch, self_test, serve
 from jumar.cli.flags import with_dashes
 from jumar.config.declarations import suggestion
 from jumar.config.vllm_environment import note_variables_without_effect
@@ -31,6 +31,11 @@ COMMANDS = {
     "chat": Command("Talk to a model in the terminal.", chat.add_arguments, chat.run),
     "serve": Command("Run the OpenAI-compatible server.", serve.add_arguments, serve.run),
     "check": Command("Say whether a model would start, without its weights.", check.add_arguments, check.run),
+    "check --self-test": Command(
+        "Compare this device's operators and graphs with the reference.",
+        self_test.add_arguments,
+        self_test.run,
+    ),
     "bench": Command("Measure speed, start-up time and memory.", bench.add_arguments, bench.run),
     "bench serve": Command("Measure a running server.", bench_serve.add_arguments, bench_serve.run),
 }
@@ -58,12 +63,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
+    argv = _self_test_first(argv)
     name = _command_name(argv)
     command, words = COMMANDS[name], argv[len(name.split()) :]
     parser = _Parser(prog=f"jumar {name}", description=command.summary, allow_abbrev=False)
     command.add_arguments(parser)
     read = _read_launch if launch.starts_an_engine(parser) else _read_plain
     return command, read(parser, words)
+
+
+def _self_test_first(argv: Sequence[str]) -> Sequence[str]:
+    """It looks like a flag, so it may stand anywhere, but it takes no model and has options of its own."""
+    others = [word for word in argv if word not in ("--self-test", "--self_test")]
+    return ["check", "--self-test", *others[1:]] if others[:1] == ["check"] and others != list(argv) else argv
 
 
 def _command_name(argv: Sequence[str]) -> str:

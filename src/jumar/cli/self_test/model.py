@@ -1,0 +1,120 @@
+"""A tiny model with random weights, started and captured as a real one would be, against the reference."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jumar.cli.self_test.report import Result
+from jumar.config.graphs import Fallback
+from jumar.config.options import EngineOptions
+from jumar.config.sampling import SamplingParams
+from jumar.engine.startup import model_source
+from jumar.executor.spec import make_spec
+from jumar.layers import PagedAttention
+from jumar.llm import LLM
+from jumar.loading.model_config import load_model_config
+from jumar.loading.model_loader import load_weights
+from jumar.loading.weights import DummyWeights
+from jumar.ops.comparison import INT8_BOUND, Comparison
+from jumar.ops.examples import batch_of, ints
+from jumar.ops.group import Group
+from jumar.ops.operators import Operators
+from jumar.outputs import RequestOutput
+
+NAME = "tiny model"
+
+_INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
+# A dense layer, a layer of experts, and one of W8A8 experts. Each row takes every expert, as a rounding could
+# otherwise change its choice.
+_CONFIG = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "vocab_size": 512,
+    "max_position_embeddings": 256,
+    "num_hidden_layers": 3,
+    "hidden_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "mlp_only_layers": [0],
+    "intermediate_size": 256,
+    "moe_intermediate_size": 128,
+    "num_experts": 4,
+    "num_experts_per_tok": 4,
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": {
+            "experts": {
+                "targets": [r"re:model\.layers\.2\.mlp\.experts\..*"],
+                "weights": _INT8 | {"strategy": "channel"},
+                "input_activations": _INT8 | {"strategy": "token", "dynamic": True},
+            }
+        },
+    },
+}
+_OPTIONS: dict[str, Any] = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+    "kv_cache_memory_bytes": 8 << 20,
+    "compilation_config": {"cudagraph_capture_sizes": [1, 4, 64]},
+}
+# One prompt runs in chunks, and its answer crosses a block's edge. Decode batches shrink from three rows to one.
+_PROMPTS = [list(range(100, 226)), [7], [300, 9, 41]]
+_ANSWER_LENGTHS = [6, 9, 4]
+
+
+def check_model(device: str, dtype: torch.dtype) -> list[Result]:
+    params = [
+        SamplingParams(temperature=0, max_tokens=n, logprobs=5, ignore_eos=True) for n in _ANSWER_LENGTHS
+    ]
+    options = _OPTIONS | {"device": device, "dtype": str(dtype).removeprefix("torch.")}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_CONFIG))
+        with LLM(folder, **options) as llm:
+            outputs = llm.generate(_PROMPTS, params, use_tqdm=False)
+            graphs = llm.graph_report()
+        engine_options = EngineOptions(model=folder, **options)
+        spec = make_spec(engine_options, load_model_config(model_source(engine_options), None))
+    reference = spec.build(Operators(torch.device("cpu")), dtype, Group())
+    with torch.no_grad():
+        load_weights(reference, reference.context, DummyWeights(dtype), reference.checkpoint_name)
+        errors = [_error(output, _logits(reference, output)) for output in outputs]
+    error = float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
+    return [Result.of(NAME, Comparison(error, INT8_BOUND)), _judge_graphs(graphs)]
+
+
+def _logits(model: Any, output: RequestOutput) -> Tensor:
+    """For each token of the answer, given those before it."""
+    tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids[:-1]]
+    for layer in model.modules():
+        if isinstance(layer, PagedAttention):
+            layer.cache = layer.ops.new_cache(layer.spec, 1, len(tokens), model.context.dtype)
+    hidden = model(model.embed(ints(tokens)), batch_of([range(len(tokens))], [[0]], len(tokens)))
+    logits: Tensor = model.logits(hidden[len(output.prompt_token_ids) - 1 :])
+    return logits
+
+
+def _error(output: RequestOutput, logits: Tensor) -> Tensor:
+    """How far the logprobs are off, and how far each drawn token is from the best, relative to the largest logit."""
+    answer, errors = output.outputs[0], []
+    for token, reported, row in zip(
+        answer.token_ids, answer.logprobs or [], logits.log_softmax(-1), strict=True
+    ):
+        errors += [(row[other] - entry.logprob).abs() for other, entry in reported.items()]
+        errors.append((row.max() - row[token]) / 2)  # both logits may be off
+    return torch.stack(errors).max() / logits.abs().max()
+
+
+def _judge_graphs(report: dict[str, Any]) -> Result:
+    """So small a model gives start-up no reason to give anything up."""
+    replayed, eager = report["steps"]["replayed"], report["steps"]["eager"]
+    summary = f"{report['mode']}, {replayed} of {replayed + eager} steps replayed"
+    fallbacks = [str(Fallback(**fallback)) for fallback in report["fallbacks"]]
+    return Result("its graphs", replayed > 0 and not fallbacks, "; ".join([summary, *fallbacks]))
