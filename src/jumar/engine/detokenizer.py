@@ -40,10 +40,7 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
     def _is_skipped(self, token: int) -> bool:
-        if not self._skip_special_tokens or token in self._kept or self._tokenizer.decode([token]):
-            return False
-        # A lone SentencePiece space decodes to nothing too, but it does so either way.
-        return bool(self._tokenizer.decode([token], skip_special_tokens=False))
+        return self._skip_special_tokens and token in self._tokenizer.special_ids
 
 
 class StopFilter:

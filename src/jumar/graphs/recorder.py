@@ -74,6 +74,7 @@ class Graph:
     def __init__(self, steps: list[Run | _Piece], result: Any) -> None:
         self._steps = steps
         self.runs = [step for step in steps if isinstance(step, Run)]
+        self.has_pieces = len(self.runs) < len(steps)
         self.result = result
 
     def refresh(self, batch: Batch) -> None:

@@ -94,6 +94,11 @@ class Tokenizer:
         return token.replace("▁", " ").encode()
 
     @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The tokens that `skip_special_tokens` skips."""
+        return frozenset(i for i, token in self.backend.get_added_tokens_decoder().items() if token.special)
+
+    @cached_property
     def _added_ids(self) -> frozenset[int]:
         return frozenset(self.backend.get_added_tokens_decoder())
 

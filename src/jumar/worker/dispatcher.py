@@ -104,5 +104,7 @@ def replay(step: Step, captured: Captured, plan: GraphPlan) -> StepOutputs:
         captured.graph.refresh(captured.inputs.batch)
     if len(captured.graph.runs) == 1:
         return captured.graph.replay()
-    with step.live_rows(captured.inputs):  # for the eager pieces
+    if not captured.graph.has_pieces:
+        return captured.graph.replay()
+    with step.live_rows(captured.inputs):
         return captured.graph.replay()
