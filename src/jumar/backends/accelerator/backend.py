@@ -79,7 +79,11 @@ class AcceleratorBackend(Backend):
         )
         # The library's own object, whose calls do not pass through torch's dispatcher.
         world: Any = dist.group.WORLD
-        return AcceleratorGroup(world._get_backend(self.device))
+        group = AcceleratorGroup(world._get_backend(self.device))
+        # The first collective makes the communicator. That needs the store, whose file is soon removed, and
+        # takes memory that the KV cache must not count on.
+        group.all_reduce(torch.zeros(1, device=self.device))
+        return group
 
     def _release_cached_memory(self) -> None:
         self.runtime.synchronize()
