@@ -60,7 +60,8 @@ class NPUGraph:
                 runtime.enqueue(kernel)
         else:
             with unobserved():
-                self._graph.replay()
+                for kernel in self._graph.kernels:
+                    runtime.launch(kernel, may_wait=True)
 
     def reset(self):
         self._graph = None
@@ -141,7 +142,7 @@ def graph_task_update_begin(stream, handle):
 def graph_task_update_end(stream):
     """The change is immediate, so a replay that is still in flight gets the next step's arguments."""
     group, tasks = runtime.updating, runtime.tasks
-    runtime.tasks, runtime.updating = None, False
+    runtime.tasks, runtime.updating = None, None
     if _supported("update_end"):
         _require(group, "AclmdlRICaptureTaskUpdateEnd", "None was begun.")
         same = [task.kind for task in tasks] == [task.kind for task in group.tasks]

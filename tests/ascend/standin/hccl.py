@@ -26,6 +26,10 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def getBackendName(self):
         return "hccl"
 
+    def _get_backend(self, device):
+        """torch wraps the real class in a group that hands it out, but takes one from Python as the group."""
+        return self
+
     def _connect(self):
         """The communicator is made by the first collective, on the current device."""
         runtime.synchronize("making an HCCL communicator")
