@@ -3,11 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jumar.config.pooling import PoolerConfig, PoolingParams
 from jumar.config.prompts import TextPrompt, TokensPrompt
 from jumar.config.sampling import SamplingParams
 from jumar.config.structured import GuidedDecodingParams, StructuredOutputsParams
 from jumar.errors import ConfigError, EngineError, GraphError, JumarError, ModelError, RequestError
-from jumar.outputs import CompletionOutput, Logprob, RequestOutput
+from jumar.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+)
 
 if TYPE_CHECKING:
     from jumar.llm import LLM
@@ -17,8 +28,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "GraphError",
     "GuidedDecodingParams",
@@ -26,6 +41,10 @@ __all__ = [
     "Logprob",
     "ModelError",
     "ModelRegistry",
+    "PoolerConfig",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

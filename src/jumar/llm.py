@@ -3,19 +3,31 @@
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from jumar.config.options import EngineOptions
+from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
 from jumar.engine.inputs import CheckedRequest, Conversation, EncodedPrompt
 from jumar.engine.offline import OfflineEngine
+from jumar.engine.pooling import PoolingInputs
 from jumar.errors import ConfigError, RequestError
 from jumar.loading.tokenizer import Tokenizer
-from jumar.outputs import CompletionOutput, RequestOutput
+from jumar.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+)
 from jumar.parsers.answer import AnswerParser
 
 _Item = TypeVar("_Item")
@@ -47,8 +59,7 @@ class LLM:
         If any prompt is wrong, `RequestError` is raised and none is run.
         """
         _refuse_adapters(lora_request)
-        batch = _as_batch(prompts, is_part=lambda first: isinstance(first, numbers.Number))
-        return self._answer(batch, self._engine.inputs.encode, sampling_params, use_tqdm)
+        return self._answer(_as_prompts(prompts), self._engine.inputs.encode, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -86,6 +97,75 @@ class LLM:
         batch = _as_batch(messages, is_part=lambda first: not isinstance(first, list | tuple))
         return self._answer(batch, encode, sampling_params, use_tqdm)
 
+    def encode(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        pooling_task: str | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Pool each prompt's hidden states as the model's task says, and return a tensor for each.
+
+        With `pooling_task` "token_embed" or "token_classify", an embedder or a classifier gives a row a token.
+        """
+        import torch
+
+        _refuse_adapters(lora_request)
+        inputs = PoolingInputs(self._engine.inputs, self._engine.model, pooling_task)
+
+        def check(prompt: Prompt, params: PoolingParams) -> CheckedRequest:
+            if truncate_prompt_tokens is not None and isinstance(params, PoolingParams):
+                params = replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
+            return inputs.check(prompt, params)
+
+        given = PoolingParams() if pooling_params is None else pooling_params
+        requests = _check_each(_as_prompts(prompts), given, "pooling_params", check)
+        if use_tqdm:
+            make_bar = use_tqdm if callable(use_tqdm) else tqdm
+            with make_bar(total=len(requests), desc="Pooling", unit="prompt", dynamic_ncols=True) as bar:
+                results = self._engine.complete(requests, lambda _: bar.update(1))
+        else:
+            results = self._engine.complete(requests)
+        return [
+            PoolingRequestOutput(
+                result.request.request_id,
+                PoolingOutput(torch.as_tensor(result.pooled)),
+                result.request.prompt.token_ids,
+                result.num_cached_tokens or 0,
+                finished=True,
+            )
+            for result in results
+        ]
+
+    def embed(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt. The settings are `encode`'s."""
+        return [
+            EmbeddingRequestOutput(
+                **vars(output) | {"outputs": EmbeddingOutput(output.outputs.data.tolist())}
+            )
+            for output in self.encode(prompts, pooling_task="embed", **settings)
+        ]
+
+    def classify(
+        self, prompts: Prompt | Iterable[Prompt], **settings: Any
+    ) -> list[ClassificationRequestOutput]:
+        """The probability of each class, for each prompt. The settings are `encode`'s."""
+        return [
+            ClassificationRequestOutput(
+                **vars(output) | {"outputs": ClassificationOutput(output.outputs.data.tolist())}
+            )
+            for output in self.encode(prompts, pooling_task="classify", **settings)
+        ]
+
+    def reward(
+        self, prompts: Prompt | Iterable[Prompt], **settings: Any
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """For each token, the values of the model's head, or else its hidden state. The settings are `encode`'s."""
+        return self.encode(prompts, pooling_task="reward", **settings)
+
     def get_tokenizer(self) -> Tokenizer:
         if self._engine.tokenizer is None:
             raise ConfigError("there is no tokenizer, because skip_tokenizer_init is set")
@@ -119,13 +199,12 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
-        requests = []
-        for index, params in enumerate(self._params_for_each(len(batch), sampling_params)):
-            try:
-                requests.append(self._engine.inputs.check(encode(batch[index]), params))
-            except RequestError as error:
-                where = f"request {index}: " if len(batch) > 1 else ""
-                raise RequestError(f"{where}{error}", error.field) from None
+        inputs = self._engine.inputs
+        inputs.require_task("generate")
+        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        requests = _check_each(
+            batch, given, "sampling_params", lambda item, params: inputs.check(encode(item), params)
+        )
         if use_tqdm:
             outputs = self._run_with_progress(requests, use_tqdm if callable(use_tqdm) else tqdm)
         else:
@@ -135,16 +214,6 @@ class LLM:
                 for answer in output.outputs:
                     answer.message = AnswerParser(plan).message(answer.text)
         return outputs
-
-    def _params_for_each(self, count: int, given: Any) -> Sequence[SamplingParams]:
-        if not isinstance(given, list | tuple):
-            return [self.get_default_sampling_params() if given is None else given] * count
-        if len(given) != count:
-            raise RequestError(
-                f"got {len(given)} sampling_params for {count} prompts; give one for all, or one each",
-                "sampling_params",
-            )
-        return given
 
     def _run_with_progress(
         self, requests: Sequence[CheckedRequest], make_bar: Callable[..., Any]
@@ -162,9 +231,32 @@ class LLM:
             return self._engine.run(requests, advance)
 
 
+def _check_each(
+    batch: Sequence[_Item], given: Any, field: str, check: Callable[[_Item, Any], CheckedRequest]
+) -> list[CheckedRequest]:
+    """`given` is the argument `field`: parameters for the whole batch, or a list with one each."""
+    each = given if isinstance(given, list | tuple) else [given] * len(batch)
+    if len(each) != len(batch):
+        raise RequestError(
+            f"got {len(each)} {field} for {len(batch)} prompts; give one for all, or one each", field
+        )
+    requests = []
+    for index, params in enumerate(each):
+        try:
+            requests.append(check(batch[index], params))
+        except RequestError as error:
+            where = f"request {index}: " if len(batch) > 1 else ""
+            raise RequestError(f"{where}{error}", error.field) from None
+    return requests
+
+
 def _refuse_adapters(lora_request: object) -> None:
     if lora_request is not None:
         raise RequestError("lora_request is not supported; merge the adapter into the model", "lora_request")
+
+
+def _as_prompts(given: Any) -> list[Any]:
+    return _as_batch(given, is_part=lambda first: isinstance(first, numbers.Number))
 
 
 def _as_batch(given: Any, is_part: Callable[[Any], bool]) -> list[Any]:

@@ -1,7 +1,12 @@
-"""What `generate` and `chat` return, with vLLM's fields."""
+"""What the methods of `LLM` return, with vLLM's fields."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Output = TypeVar("_Output")
 
 
 @dataclass
@@ -53,3 +58,50 @@ class RequestOutput:
     """How many prompt tokens came from the prefix cache."""
     metrics: None = None
     lora_request: None = None
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    data: "Tensor"
+    """Float32, on the host: one vector, or [tokens, values]."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and self.data.equal(other.data)
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Output]):
+    """A prompt and what was pooled from it."""
+
+    request_id: str
+    outputs: _Output
+    prompt_token_ids: list[int]
+    """Those that the model read, after any truncation."""
+    num_cached_tokens: int
+    finished: bool
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """What `embed` returns for each prompt."""
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """What `classify` returns for each prompt."""

@@ -9,7 +9,7 @@ from jumar.engine.inputs import Request
 from jumar.engine.messages import SequenceUpdate
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, Logprob, RequestOutput
-from jumar.steps import TokenScores
+from jumar.steps import Pooled, TokenScores
 
 
 class OutputAssembler:
@@ -20,6 +20,7 @@ class OutputAssembler:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.num_cached_tokens: int | None = None
         """With `prompt_logprobs`, known from the first choice's first update on."""
+        self.pooled: Pooled | None = None
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._choices = {
             sequence.seq_id: _Choice(index, request, self._tokenizer)
@@ -45,7 +46,7 @@ class OutputAssembler:
             return None
         choice = self._choices[update.seq_id]
         if choice.index == 0 and self.num_cached_tokens is None:
-            self.num_cached_tokens = update.cached_tokens
+            self.num_cached_tokens, self.pooled = update.cached_tokens, update.pooled
             if self.request.params.prompt_logprobs is not None:
                 scored = [_logprobs(scores, self._tokenizer) for scores in update.prompt_scores or ()]
                 self.prompt_logprobs = [None, *scored]

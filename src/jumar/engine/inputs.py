@@ -11,6 +11,7 @@ from typing import Any
 from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.config.pooling import PoolingSpec
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams, SamplingSpec
 from jumar.engine.messages import CacheKey, SequenceRequest
@@ -22,9 +23,16 @@ from jumar.parsers.plan import AnswerPlan, Planner
 Conversation = Sequence[Mapping[str, Any]]
 
 # Ordinary text has about four characters a token, so a prompt that fits is almost always encoded once.
-_PROBE_CHARS_PER_TOKEN = 8
+PROBE_CHARS_PER_TOKEN = 8
 # More tokens than cutting a text in the middle of a word can add to it.
-_PROBE_SLACK = 1024
+PROBE_SLACK = 1024
+
+_ENTRANCES = {
+    "generate": "generate, chat or the completion routes",
+    "embed": "embed or /v1/embeddings",
+    "classify": "classify or /classify",
+    "reward": "reward or /pooling",
+}
 
 
 class PromptTooLongError(RequestError):
@@ -52,6 +60,7 @@ class CheckedRequest:
     prompt: EncodedPrompt
     params: SamplingParams
     """A private copy, with `max_tokens` cut to what the context leaves."""
+    pooling: PoolingSpec | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,9 +119,9 @@ class InputProcessor:
         if not text:
             raise RequestError("the prompt is empty", "prompt")
         # Encoding takes about a second a megabyte, so a huge text is judged by its beginning.
-        probe = _PROBE_CHARS_PER_TOKEN * (self.max_model_len + _PROBE_SLACK)
+        probe = PROBE_CHARS_PER_TOKEN * (self.max_model_len + PROBE_SLACK)
         while probe < len(text):
-            if len(tokenizer.encode(text[:probe])) > self.max_model_len + _PROBE_SLACK:
+            if len(tokenizer.encode(text[:probe])) > self.max_model_len + PROBE_SLACK:
                 raise self._too_long(f"more than {self.max_model_len}")
             probe *= 2
         token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -157,6 +166,7 @@ class InputProcessor:
         return self._chat_template(chat_template).render(messages, **variables)
 
     def check(self, prompt: EncodedPrompt, params: SamplingParams) -> CheckedRequest:
+        self.require_task("generate")
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, got {brief(params)}", "sampling_params")
         params = params.clone()
@@ -196,6 +206,7 @@ class InputProcessor:
             stop_token_ids=eos_token_ids.union(params.stop_token_ids or ()),
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            pooling=checked.pooling,
         )
         specs = [first, *(replace(first, choice=index, prompt_logprobs=None) for index in range(1, params.n))]
         prompt = checked.prompt
@@ -204,6 +215,14 @@ class InputProcessor:
             for spec in specs
         ]
         return Request(str(next(self._request_ids)), prompt, params, eos_token_ids, sequences)
+
+    def require_task(self, *tasks: str) -> None:
+        own = self._model.pooling.task if self._model.pooling else "generate"
+        if own not in tasks:
+            raise RequestError(
+                f"this needs the task {' or '.join(tasks)}, but the model was started for the task {own}; "
+                f"use {_ENTRANCES[own]}, or start it with task={tasks[0]} (--task {tasks[0]})"
+            )
 
     def require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

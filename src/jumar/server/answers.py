@@ -19,6 +19,7 @@ from jumar.server.encoding import Json, JsonResponse, event
 from jumar.server.errors import as_api_error
 from jumar.server.schemas import GenerationBody, StreamOptions
 from jumar.server.served import ServedModel
+from jumar.server.submission import submitted
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -45,7 +46,7 @@ class Writer(ABC):
 
 
 class AnswerResponse(Response):
-    """Submits only when it is sent, so that one `finally` covers every way in which a request can end."""
+    """Submits only when it is sent, so that no way in which a request can end leaves it in the engine."""
 
     def __init__(
         self,
@@ -69,24 +70,12 @@ class AnswerResponse(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        engine = self._served.engine
-        self._served.check_room(len(self._requests) * self._request.n)
-        generation = engine.submit(self._requests, self._arrived)
-        watcher = asyncio.create_task(self._abort_on_disconnect(generation, receive))
-        try:
+        with submitted(self._served, self._requests, self._arrived, receive) as generation:
             if self._request.stream:
                 await self._stream(generation, send)
             else:
                 response = await self._whole(generation)
                 await response(scope, receive, send)
-        finally:
-            watcher.cancel()
-            engine.abort(generation)
-
-    async def _abort_on_disconnect(self, generation: Generation, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._served.engine.abort(generation)
 
     async def _whole(self, generation: Generation) -> Response:
         await generation.finished()

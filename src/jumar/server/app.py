@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from jumar import __version__
-from jumar.server import chat, completions, status, tokens
+from jumar.server import chat, completions, pooling, status, tokens
 from jumar.server.auth import RequireApiKey
 from jumar.server.errors import ErrorBody, handle_errors
 from jumar.server.served import ServedModel
@@ -23,7 +23,7 @@ def create_app(served: ServedModel) -> FastAPI:
         },
     )
     app.state.served = served
-    for module in (chat, completions, tokens, status):
+    for module in (chat, completions, pooling, tokens, status):
         app.include_router(module.router)
     handle_errors(app)
     if served.options.api_key:

@@ -41,6 +41,7 @@ class ServedModel:
     def check_generation(self, body: GenerationBody, prompts: int) -> None:
         """Whatever can be refused before any text is tokenized."""
         self.check_name(body)
+        self.inputs.require_task("generate")
         options = self.options
         if body.n > options.max_n:
             raise RequestError(f"n must be at most {options.max_n} (--max-n), got {brief(body.n)}", "n")

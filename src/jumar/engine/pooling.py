@@ -1,0 +1,126 @@
+"""Pooling requests. To the core each is a prompt that draws no token."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from jumar.config.declarations import brief
+from jumar.config.model import ModelConfig
+from jumar.config.pooling import PoolingParams, PoolingSpec
+from jumar.config.prompts import Prompt
+from jumar.config.sampling import SamplingParams
+from jumar.engine.inputs import (
+    PROBE_CHARS_PER_TOKEN,
+    PROBE_SLACK,
+    CheckedRequest,
+    EncodedPrompt,
+    InputProcessor,
+    PromptTooLongError,
+)
+from jumar.errors import RequestError
+from jumar.loading.tokenizer import Tokenizer
+
+# vLLM's names for a value per token, and the tasks that can give it.
+_PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
+_TASKS = ("embed", "classify", "reward", *_PER_TOKEN, "encode")
+
+_NO_ANSWER = SamplingParams(detokenize=False)
+_NO_ANSWER.max_tokens = 0
+
+
+class PoolingInputs:
+    """Checks the requests of one call. `task` is what the caller asks for; None takes the model's own."""
+
+    def __init__(self, inputs: InputProcessor, model: ModelConfig, task: str | None) -> None:
+        if task is not None and task not in _TASKS:
+            raise RequestError(
+                f"the pooling task must be one of {', '.join(_TASKS)}, got {brief(task)}", "task"
+            )
+        any_task = ("embed", "classify", "reward")
+        inputs.require_task(*(any_task if task in (None, "encode") else _PER_TOKEN.get(task, (task,))))
+        assert model.pooling
+        self._inputs = inputs
+        self._vocab_size = model.vocab_size
+        self.pooling = model.pooling
+        self._defaults = defaults = model.pooling.defaults
+        if task in _PER_TOKEN and not defaults.per_token:
+            self._defaults = replace(defaults, method="ALL")
+        elif task == "embed" and defaults.per_token:
+            raise RequestError(
+                f"pooler_config asks for a value per token ({defaults.method}), so use encode or /pooling"
+            )
+
+    def check(self, prompt: Prompt, params: PoolingParams, add_special_tokens: bool = True) -> CheckedRequest:
+        if not isinstance(params, PoolingParams):
+            raise RequestError(f"expected PoolingParams, got {brief(params)}", "pooling_params")
+        params = params.clone()
+        spec = self.pooling.spec(params, self._defaults, self._vocab_size)
+        context = self._inputs.max_model_len
+        limit = context if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        if limit and limit > context:
+            raise RequestError(
+                f"truncate_prompt_tokens must be at most max_model_len, {context}, or -1 for just that",
+                "truncate_prompt_tokens",
+            )
+        try:
+            encoded = self._encode(prompt, add_special_tokens, limit)
+        except PromptTooLongError:
+            raise PromptTooLongError(
+                f"the prompt is too long: the model's maximum context length is {context} tokens; shorten it, "
+                "set truncate_prompt_tokens to -1, or raise max_model_len",
+                "prompt",
+            ) from None
+        return CheckedRequest(self._without_padding(encoded, spec), _NO_ANSWER, pooling=spec)
+
+    def values(self, request: CheckedRequest) -> int:
+        """How many numbers the result will hold."""
+        spec, tokens = request.pooling, request.prompt.token_ids
+        assert spec
+        width = len(spec.columns) if spec.columns else spec.dimensions or self.pooling.width
+        if not spec.per_token:
+            return width
+        return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))
+
+    def _encode(self, prompt: Any, add_special_tokens: bool, limit: int | None) -> EncodedPrompt:
+        if isinstance(prompt, str) and prompt and limit:
+            token_ids = _first_tokens(self._inputs.require_tokenizer(), prompt, add_special_tokens, limit)
+            return self._inputs.encode({"prompt": prompt, "prompt_token_ids": token_ids})
+        if isinstance(prompt, str):
+            return self._inputs.encode_text(prompt, add_special_tokens)
+        if limit is None:
+            return self._inputs.encode(prompt)
+        if not isinstance(prompt, Mapping):
+            return self._inputs.encode(_start_of(prompt, limit))
+        given, text = prompt.get("prompt_token_ids"), prompt.get("prompt")
+        if given is None and isinstance(text, str):
+            given = self._encode(text, add_special_tokens, limit).token_ids
+        cut: Any = {**prompt, "prompt_token_ids": _start_of(given, limit)}
+        return self._inputs.encode(cut)
+
+    def _without_padding(self, prompt: EncodedPrompt, spec: PoolingSpec) -> EncodedPrompt:
+        tokens, end = prompt.token_ids, len(prompt.token_ids)
+        while spec.method == "LAST" and end > 1 and tokens[end - 1] == self.pooling.pad_token_id:
+            end -= 1
+        return replace(prompt, token_ids=tokens[:end])
+
+
+def _first_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+    """As in transformers, the special tokens that close a text stay: the last is often the one that is pooled."""
+    size = PROBE_CHARS_PER_TOKEN * (limit + PROBE_SLACK)
+    while (
+        len(tokens := tokenizer.encode(text[:size], add_special_tokens)) <= limit + PROBE_SLACK
+        and text[size:]
+    ):
+        size *= 2
+    if len(tokens) <= limit:
+        return tokens
+    added = tokenizer.backend.encode("a", add_special_tokens=add_special_tokens).special_tokens_mask
+    closing = min(limit, len(list(takewhile(bool, reversed(added)))))
+    return tokens[: limit - closing] + tokens[len(tokens) - closing :]
+
+
+def _start_of(token_ids: Any, limit: int) -> Any:
+    """Whatever is no list of tokens is left for the usual checks to name."""
+    token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    return token_ids[:limit] if isinstance(token_ids, list | tuple | range) else token_ids

@@ -1,0 +1,181 @@
+"""POST /v1/embeddings, /classify and /pooling"""
+
+import asyncio
+import base64
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, SkipValidation
+from pydantic_core import to_json
+
+from jumar.config.pooling import PoolingParams
+from jumar.engine.assembly import OutputAssembler
+from jumar.engine.inputs import CheckedRequest
+from jumar.engine.pooling import PoolingInputs
+from jumar.errors import RequestError
+from jumar.server.bodies import StrictRoute
+from jumar.server.encoding import Json, encode
+from jumar.server.errors import ApiError
+from jumar.server.schemas import Message, TemplateFields
+from jumar.server.served import Served, ServedModel, fields_named
+from jumar.server.submission import submitted
+from jumar.steps import Pooled
+
+MAX_VALUES = 2**24
+"""Numbers in one response: 2,048 embeddings of 8,192 values."""
+
+_BYTE_ORDERS: dict[str, Literal["=", "<", ">"]] = {"native": "=", "little": "<", "big": ">"}
+
+router = APIRouter(route_class=StrictRoute)
+
+
+class ClassifyBody(TemplateFields):
+    input: SkipValidation[str | list[str] | list[int] | list[list[int]] | None] = None
+    messages: SkipValidation[list[Message] | None] = None
+    add_generation_prompt: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["right"] = "right"
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    use_activation: bool | None = None
+    activation: bool | None = None
+    softmax: bool | None = None
+
+
+class EmbeddingBody(ClassifyBody):
+    dimensions: int | None = None
+    normalize: bool | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32", "float16"] = "float32"
+    endianness: Literal["native", "little", "big"] = "native"
+
+
+class PoolingBody(EmbeddingBody):
+    task: str | None = None
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(body: EmbeddingBody, served: Served, request: Request) -> Response:
+    """One vector for each input."""
+
+    def item(values: Pooled) -> bytes:
+        return b'"object":"embedding","embedding":%b' % _encoded(values, body)
+
+    return await _respond(served, request, body, "embed", "embd", item)
+
+
+@router.post("/classify")
+async def classify(body: ClassifyBody, served: Served, request: Request) -> Response:
+    """Each input's likeliest label, and the probability of every class."""
+
+    def item(values: Pooled) -> bytes:
+        assert served.engine.model.pooling
+        label = encode(served.engine.model.pooling.labels[int(values.argmax())])
+        return b'"label":%b,"probs":%b,"num_classes":%d' % (label, _as_json(values), len(values))
+
+    return await _respond(served, request, body, "classify", "classify", item)
+
+
+@router.post("/pooling")
+async def pool(body: PoolingBody, served: Served, request: Request) -> Response:
+    """Whatever the model's task gives: a vector for each input, or for each of its tokens."""
+
+    def item(values: Pooled) -> bytes:
+        return b'"object":"pooling","data":%b' % _encoded(values, body)
+
+    return await _respond(served, request, body, body.task, "pool", item)
+
+
+async def _respond(
+    served: ServedModel,
+    request: Request,
+    body: ClassifyBody,
+    task: str | None,
+    id_prefix: str,
+    item: Callable[[Pooled], bytes],
+) -> Response:
+    arrived = time.monotonic()
+    served.check_name(body)
+    inputs = PoolingInputs(served.inputs, served.engine.model, task)
+    if (body.input is None) == (body.messages is None):
+        raise RequestError("give either input or messages", "input")
+    is_batch = isinstance(body.input, list) and body.input and isinstance(body.input[0], str | list)
+    prompts: Any = body.input if is_batch else [body.input]
+    if len(prompts) > (limit := served.options.max_num_queued_reqs):
+        raise RequestError(
+            f"input has {len(prompts)} items, but the queue holds only {limit} (--max-num-queued-reqs); split it",
+            "input",
+        )
+    served.check_room(len(prompts))
+    requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts)
+    with submitted(served, requests, arrived, request.receive) as generation:
+        await generation.finished()
+    head = {
+        "id": f"{id_prefix}-{uuid.uuid4().hex}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": served.names[0],
+    }
+    content = await asyncio.to_thread(_render, head, generation.assemblers, item)
+    return Response(content, media_type="application/json")
+
+
+def _make_requests(
+    served: ServedModel, inputs: PoolingInputs, body: ClassifyBody, prompts: list[Any]
+) -> list[CheckedRequest]:
+    params = PoolingParams(**{field.name: getattr(body, field.name, None) for field in fields(PoolingParams)})
+    is_chat = body.messages is not None
+    special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+    requests, values = [], 0
+    with fields_named({"prompt": "messages" if is_chat else "input"}):
+        for prompt in [served.render_chat(body.messages, body)] if is_chat else prompts:
+            if not isinstance(prompt, str | list):
+                raise RequestError(
+                    "input must be a string, a list of token ids, or a list of either", "input"
+                )
+            checked = inputs.check(prompt, params, special)
+            values += inputs.values(checked)
+            if values > MAX_VALUES:
+                raise RequestError(
+                    f"the response would hold more than {MAX_VALUES} numbers; send less at a time", "prompt"
+                )
+            salt = body.cache_salt
+            requests.append(replace(checked, prompt=checked.prompt.salted(salt)) if salt else checked)
+    return requests
+
+
+def _render(head: Json, assemblers: Sequence[OutputAssembler], item: Callable[[Pooled], bytes]) -> bytes:
+    """Vector by vector, since one call for the whole would hold the GIL, and every other client with it."""
+    items = []
+    for index, assembler in enumerate(assemblers):
+        assert assembler.pooled is not None
+        if not np.isfinite(assembler.pooled).all():
+            raise ApiError(
+                500,
+                f"The model's values for input {index} are not finite. If it runs in float16, use bfloat16.",
+            )
+        items.append(b'{"index":%d,%b}' % (index, item(assembler.pooled)))
+    tokens = sum(len(assembler.request.prompt.token_ids) for assembler in assemblers)
+    usage = {
+        "prompt_tokens": tokens,
+        "completion_tokens": 0,
+        "total_tokens": tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(a.num_cached_tokens or 0 for a in assemblers)},
+    }
+    return b'%b,"data":[%b]}' % (encode(head | {"usage": usage})[:-1], b",".join(items))
+
+
+def _encoded(values: Pooled, body: EmbeddingBody) -> bytes:
+    if body.encoding_format == "float":
+        return _as_json(values)
+    dtype = np.dtype(body.embed_dtype).newbyteorder(_BYTE_ORDERS[body.endianness])
+    return b'"%b"' % base64.b64encode(values.astype(dtype).tobytes())
+
+
+def _as_json(values: Pooled) -> bytes:
+    return to_json(values.tolist()) if values.ndim == 1 else b"[%b]" % b",".join(map(_as_json, values))
