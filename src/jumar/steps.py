@@ -59,6 +59,8 @@ class Chunk:
     """Guessed tokens, which fill the last positions. Each is kept while it equals the draw before it."""
     score_prompt: bool = False
     """Report the logprobs of the prompt tokens at positions start + 1 to start + count."""
+    guesses: int = 0
+    """Ask for a draft of up to this many tokens, to follow those that this chunk draws."""
 
 
 @dataclass(slots=True)
@@ -91,3 +93,6 @@ class StepResult:
     """By seq_id, for chunks with `score_prompt`; positions past the prompt are left out."""
     pooled: dict[int, Pooled] = field(default_factory=dict)
     """By seq_id, for pooling sequences whose last chunk this was. Only the first rank reports them."""
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+    """By seq_id, for chunks with `guesses`, where the proposer had any."""
+    drafting_seconds: float = 0.0

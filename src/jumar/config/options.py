@@ -7,9 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Literal
 
 from jumar.config.declarations import normalize_fields, option, suggestion
+from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
 from jumar.config.vllm_environment import note_variables_without_effect
 from jumar.config.vllm_flags import SHAPES, screen
 from jumar.errors import ConfigError
@@ -106,11 +108,19 @@ class EngineOptions:
         "auto", "When graphs fail: step down to what works, or refuse to start."
     )
     verify_graphs: bool = option(True, "Check graphs against eager execution before serving.")
+    speculative_config: dict[str, Any] | None = option(
+        None, "Speculative decoding: method ngram or a draft model, and num_speculative_tokens."
+    )
 
     def __post_init__(self) -> None:
         normalize_fields(self, lambda message, _: ConfigError(message))
         if not self.model.strip():
             raise ConfigError("model is empty; give a folder or a model id")
+        parse_speculative_config(self.speculative_config)
+
+    @cached_property
+    def speculation(self) -> SpeculativeConfig | None:
+        return parse_speculative_config(self.speculative_config)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":

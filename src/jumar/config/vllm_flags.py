@@ -76,10 +76,9 @@ IGNORED = (
         "performance_mode",
     ),
     Group(
-        "Jumar does not speculate, which costs only speed",
+        "speculation is set through speculative_config alone",
         values="speculative_model num_speculative_tokens speculative_draft_tensor_parallel_size "
         "ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots",
-        json="speculative_config",
     ),
     Group(
         "Jumar manages its own KV cache, and keeps it and the weights on the device",

@@ -2,10 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+from jumar.config.speculation import SpeculativeConfig
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from jumar.engine.scheduler import Scheduler
+from jumar.engine.speculation import Speculation
 from jumar.errors import EngineError
 from jumar.executor.base import Executor
 from jumar.steps import StepPlan
@@ -14,10 +17,16 @@ from jumar.steps import StepPlan
 class EngineCore:
     """Driven by one thread, which calls `step` while `has_work`."""
 
-    def __init__(self, executor: Executor, enable_prefix_caching: bool = True) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        enable_prefix_caching: bool = True,
+        speculation: SpeculativeConfig | None = None,
+    ) -> None:
         self.capacity = executor.capacity
         self._executor = executor
         self._scheduler = Scheduler(self.capacity, enable_prefix_caching)
+        self._speculation = speculation and Speculation(speculation, self._scheduler)
         self._in_flight: deque[StepPlan] = deque()
         self._closed = False
 
@@ -49,7 +58,11 @@ class EngineCore:
             if not self._in_flight:
                 return []
             plan = self._in_flight.popleft()
-            return self._scheduler.update(plan, self._executor.collect())
+            result = self._executor.collect()
+            updates = self._scheduler.update(plan, result)
+            if self._speculation:
+                self._speculation.update(plan, result, updates)
+            return updates
         except BaseException:
             self._executor.abandon()
             self._in_flight.clear()
@@ -57,7 +70,8 @@ class EngineCore:
             raise
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        stats = self._scheduler.stats()
+        return replace(stats, drafts=self._speculation.stats()) if self._speculation else stats
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached block. Running sequences keep theirs."""
@@ -77,9 +91,13 @@ class EngineCore:
 
     def _submit_plans(self, on_plan: Callable[[StepPlan], object] | None) -> None:
         while len(self._in_flight) < self._executor.max_in_flight:
+            if self._in_flight and self._speculation and self._speculation.drafting:
+                return
             plan = self._scheduler.schedule()
             if not (plan.chunks or plan.released):
                 return
+            if self._speculation:
+                self._speculation.prepare(plan)
             self._executor.submit(plan)
             self._in_flight.append(plan)
             if on_plan:

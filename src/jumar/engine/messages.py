@@ -45,6 +45,16 @@ class SequenceUpdate:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftStats:
+    """Of the drafts that were verified since the engine started."""
+
+    drafts: int
+    tokens: int
+    accepted: tuple[int, ...]
+    """By position in the draft."""
+
+
+@dataclass(frozen=True, slots=True)
 class EngineStats:
     running: int
     waiting: int
@@ -56,3 +66,4 @@ class EngineStats:
     prefix_queries: int
     """Prompt tokens looked up in the prefix cache. Resuming after a preemption does not count."""
     prefix_hits: int
+    drafts: DraftStats | None = None

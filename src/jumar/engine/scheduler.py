@@ -15,7 +15,7 @@ from jumar.engine.block_tables import BlockTables
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from jumar.engine.sequence import Sequence
 from jumar.errors import RequestError
-from jumar.steps import Admission, Capacity, StepPlan, StepResult
+from jumar.steps import Admission, Capacity, Chunk, StepPlan, StepResult
 
 
 class Scheduler:
@@ -66,6 +66,13 @@ class Scheduler:
         seq = self._sequences.get(seq_id)
         if seq is not None:
             seq.draft = list(draft) or seq.draft
+
+    def look_ahead(self, chunk: Chunk, positions: int) -> int:
+        """Give a chunk of the latest plan free blocks for up to that many more positions; returns how many."""
+        seq = self._running[chunk.seq_id]
+        positions = min(positions, min(seq.max_positions, self._tables.reach(seq)) - seq.scheduled)
+        chunk.new_blocks = [*chunk.new_blocks, *self._tables.grow(seq, seq.scheduled + positions)]
+        return positions
 
     def has_work(self) -> bool:
         return bool(self._sequences or self._releases)
@@ -211,14 +218,12 @@ class Scheduler:
             seq = self._running[chunk.seq_id]
             if not (seq.draft and chunk.samples):
                 continue
-            room = min(seq.max_positions, self._tables.reach(seq)) - seq.scheduled
-            chunk.draft = seq.draft[: min(room, budget)]
-            count = len(chunk.draft)
+            count = self.look_ahead(chunk, min(len(seq.draft), budget))
+            chunk.draft = seq.draft[:count]
             chunk.count += count
             chunk.samples += count
             seq.scheduled += count
             budget -= count
-            chunk.new_blocks = [*chunk.new_blocks, *self._tables.grow(seq, seq.scheduled)]
 
     def _release(self, seq: Sequence) -> None:
         self._releases.append(seq.seq_id)

@@ -30,4 +30,6 @@ def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokeni
 
 
 def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
-    return EngineCore(start_executor(options, model, source), options.enable_prefix_caching)
+    return EngineCore(
+        start_executor(options, model, source), options.enable_prefix_caching, options.speculation
+    )

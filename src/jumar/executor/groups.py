@@ -17,6 +17,7 @@ from jumar.errors import EngineError, JumarError
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import Deserted, Rendezvous
 from jumar.processes import Child, limit_reads, send_before
+from jumar.worker.speculation.worker import make_worker
 from jumar.worker.worker import Worker, WorkerSpec
 
 
@@ -55,7 +56,7 @@ class WorkerGroup(ABC):
 
 class InlineWorker(WorkerGroup):
     def __init__(self, spec: WorkerSpec) -> None:
-        self.worker: Worker | None = Worker(spec)
+        self.worker: Worker | None = make_worker(spec)
 
     def send(self, method: str, *args: Any) -> None:
         self._call = method, args
@@ -78,7 +79,7 @@ def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> 
         try:
             if worker is None:
                 ModelRegistry.run_plugins()
-                worker = Worker(spec, rendezvous if rendezvous.size > 1 else None)
+                worker = make_worker(spec, rendezvous if rendezvous.size > 1 else None)
             reply = getattr(worker, method)(*args)
         except JumarError as error:
             reply = error

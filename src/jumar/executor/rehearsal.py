@@ -107,12 +107,16 @@ def _at_full_depth(kinds: dict[str, int], findings: Findings) -> Findings:
     return replace(findings, calls=calls)
 
 
+def _shrink(spec: WorkerSpec) -> WorkerSpec:
+    model, model_class = shrink(spec.model, spec.model_class)
+    return replace(spec, model=model, model_class=model_class, draft=spec.draft and _shrink(spec.draft))
+
+
 @contextmanager
 def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[Startup]:
-    model, model_class = shrink(spec.model, spec.model_class)
     blocks = min(capacity.num_blocks, _SCRATCH_BLOCKS)
     length = min(capacity.max_model_len, blocks * capacity.block_size)
-    startup = Startup(replace(spec, model=model, model_class=model_class))
+    startup = Startup(_shrink(spec))
     try:
         startup.survey()
         startup.probe()

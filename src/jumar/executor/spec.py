@@ -7,6 +7,7 @@ import torch
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError
+from jumar.executor.draft import describe_draft
 from jumar.loading.quantization import choose_quantization
 from jumar.models.registry import ModelRegistry
 from jumar.ops.backend import Backend, find_backend
@@ -26,7 +27,24 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
     spec = WorkerSpec(options, model, ModelRegistry.resolve(model), backend or find_backend(options.device))
     if options.tensor_parallel_size > 1:
         _check_ranks(spec, options.tensor_parallel_size)
-    return spec
+    return _with_draft(spec)
+
+
+def _with_draft(spec: WorkerSpec) -> WorkerSpec:
+    if spec.options.speculation and spec.model.pooling:
+        raise ConfigError("speculative_config: a pooling model draws no tokens, so leave it out.")
+    if not (described := describe_draft(spec.options, spec.model)):
+        return spec
+    options, model = described
+    draft = make_spec(replace(options, tensor_parallel_size=1), model, spec.backend)
+    if (ranks := options.tensor_parallel_size) > 1:
+        if obstacle := _obstacle(draft, ranks):
+            raise ConfigError(
+                f"speculative_config: the draft model does not fit {ranks} ranks: {obstacle}. "
+                "Set draft_tensor_parallel_size to 1, and each rank holds all of it."
+            )
+        draft = replace(draft, options=replace(draft.options, tensor_parallel_size=ranks))
+    return replace(spec, draft=draft)
 
 
 def _obstacle(spec: WorkerSpec, ranks: int) -> Indivisible | None:

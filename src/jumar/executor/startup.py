@@ -9,6 +9,7 @@ from jumar.config.compilation import parse_compilation_config
 from jumar.config.deadlines import seconds_from_environment
 from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
 from jumar.errors import GraphError
+from jumar.executor.draft import draft_source
 from jumar.executor.groups import (
     ChildWorkers,
     InlineWorker,
@@ -67,6 +68,9 @@ class Startup:
 
     def load(self, files: list[Path] | None, capacity: Capacity) -> None:
         self._files, self._capacity = files, capacity
+        if draft := self.spec.draft:
+            own = None if files is None else draft_source(draft.options).weight_files()
+            self.workers.call("load_draft", own, capacity, timeout=self._load_deadline)
         self.workers.call("load", files, capacity, timeout=self._load_deadline)
 
     @property
@@ -92,9 +96,7 @@ class Startup:
             self.workers.call("capture", plan, None, timeout=self._deadline)
             return plan
         findings = amend(self._audit())
-        planner = Planner(
-            self.compilation, self._support(findings), self._capacity, findings, self._attention
-        )
+        planner = self._planner(self._support(findings), findings)
         plan = planner.plan()
         self._refuse(list(plan.fallbacks))
         while failure := self._attempt(plan, findings):
@@ -118,9 +120,13 @@ class Startup:
             return GraphPlan()
         findings = amend(self._audit())
         support = other.call("graph_support", findings, timeout=self._deadline)[0]
-        plan = Planner(self.compilation, support, self._capacity, findings, self._attention).plan()
+        plan = self._planner(support, findings).plan()
         self._refuse(list(plan.fallbacks))
         return plan
+
+    def _planner(self, support: GraphSupport, findings: Findings) -> Planner:
+        models = 2 if self.spec.draft and not self.spec.draft.options.enforce_eager else 1
+        return Planner(self.compilation, support, self._capacity, findings, self._attention, models)
 
     def _audit(self, graph: GraphKey | None = None) -> Findings:
         return merge_findings(self.workers.call("audit", graph, timeout=self._deadline))

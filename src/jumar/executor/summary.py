@@ -33,6 +33,8 @@ def log_memory(survey: Survey, sizing: Sizing, spec: WorkerSpec) -> None:
     )
     stored = {None: survey.dtype, "int8": "int8"}.get(format, f"int8 ({format}) and {survey.dtype}")
     log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), stored)
+    if spec.draft:
+        log.info("draft model: %s, counted in the weights and the KV cache", spec.draft.model.name)
     log.info(
         "KV cache: %s tokens (%s in %s), enough for %.1f requests of %s tokens",
         *(f"{sizing.cache_tokens:,}", format_bytes(sizing.cache_bytes), survey.cache_dtype),

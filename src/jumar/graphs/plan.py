@@ -70,7 +70,10 @@ class Planner:
         capacity: Capacity,
         findings: Findings,
         attention: frozenset[str],
+        models: int = 1,
     ) -> None:
+        """Each of the `models` that the findings cover has a graph of its own at every size."""
+        self._models = models
         self._config = config
         self._support = support
         self._capacity = capacity
@@ -173,7 +176,9 @@ class Planner:
         return sizes
 
     def _fit(self, mode: GraphMode) -> tuple[GraphKey, ...]:
-        runs = {kind: len(self._findings.outermost(self._pieces_of(kind))) + 1 for kind in _KINDS[mode]}
+        runs = {
+            kind: len(self._findings.outermost(self._pieces_of(kind))) + self._models for kind in _KINDS[mode]
+        }
         most_sequences = self._capacity.max_num_seqs
 
         def graphs(sizes: list[int]) -> list[GraphKey]:

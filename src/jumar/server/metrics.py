@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from jumar.engine.channel import Step
 from jumar.engine.client import EngineClient
-from jumar.engine.messages import EngineStats
+from jumar.engine.messages import DraftStats, EngineStats
 from jumar.engine.observer import Progress
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
@@ -143,6 +143,24 @@ class Metrics(Collector):
         for path, count in engine.last_graph_report.get("steps", {}).items():
             self._sample(steps, count, path=path)
         yield steps
+        if speculation := engine.options.speculation:
+            yield from self._drafts(
+                stats.drafts or DraftStats(0, 0, (0,) * speculation.num_speculative_tokens)
+            )
+
+    def _drafts(self, stats: DraftStats) -> Iterator[Metric]:
+        for name, help, value in (
+            ("drafts", "Drafts verified.", stats.drafts),
+            ("draft_tokens", "Tokens in those drafts.", stats.tokens),
+            ("accepted_tokens", "Draft tokens that equalled the draw.", sum(stats.accepted)),
+        ):
+            yield self._sample(CounterMetricFamily(f"vllm:spec_decode_num_{name}", help), value)
+        by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by position in the draft."
+        )
+        for position, count in enumerate(stats.accepted):
+            self._sample(by_position, count, position=str(position))
+        yield by_position
 
     def _sample(self, family: Metric, value: float, **labels: str) -> Metric:
         suffix = "_total" if family.type == "counter" else ""

@@ -45,6 +45,8 @@ class Capturer:
         self._step, self._buffers = dispatcher.step, dispatcher.buffers
         self._capacity = capacity
         self._trials = Trials(self._step, self._buffers, capacity, vocab_size)
+        self.captured_runs = 0
+        """In the graphs that were last installed."""
 
     def audit(self, graph: GraphKey | None = None) -> Findings:
         """Two small passes, as a back end may take other operators for decoding; or one at a graph's size."""
@@ -114,6 +116,7 @@ class Capturer:
             guard = Guard(self._step.modules, skip=unsteady)
         self._trials.clear_cache()
         self._dispatcher.install(plan, graphs, guard, verify)
+        self.captured_runs = recorder.captured_runs
         return None
 
     def _diagnose(self, error: Exception, key: GraphKey, findings: Findings, stack: Stack) -> CaptureFailure:
@@ -131,7 +134,7 @@ class Capturer:
             return failure
         # Each further refusal would cost a new worker, so all modules of the culprit's class go together.
         modules = self._step.modules
-        alike = (call for call in findings.calls if type(modules[call[-1]]) is type(modules[stack[-1]]))
+        alike = (call for call in findings.calls if type(modules.get(call[-1])) is type(modules[stack[-1]]))
         hazard = _refused_operator(error, stack[-1], failure.reason)
         return replace(
             failure, hazards=(hazard,), more_pieces=frozenset(map(findings.enclose, (stack, *alike)))

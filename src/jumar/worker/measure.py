@@ -28,5 +28,6 @@ def fullest_plan(capacity: Capacity, rows: int, sampling: SamplingSpec, vocab_si
         count = min((rows + seq_id) // sequences, capacity.max_model_len)
         own_blocks = list(islice(blocks, -(-count // capacity.block_size)))
         plan.admitted.append(Admission(seq_id, list(islice(tokens, count)), count, sampling))
-        plan.chunks.append(Chunk(seq_id, 0, count, own_blocks, samples=int(not sampling.pooling)))
+        samples = 0 if sampling.pooling else min(count, (capacity.max_samples + seq_id) // sequences)
+        plan.chunks.append(Chunk(seq_id, 0, count, own_blocks, samples, draft=[0] * (samples - 1)))
     return plan

@@ -8,6 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from jumar.worker.buffers import Carried, Draw, Segment
 from jumar.worker.dispatcher import Dispatcher
 from jumar.worker.pooler import PendingPools, Pooler
 from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
+from jumar.worker.speculation.proposer import Advance, Proposer
 from jumar.worker.step import StepOutputs
 
 _PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
@@ -54,6 +56,8 @@ class _Launched:
     """For every sample of the sequences that asked."""
     prompt_scores: Sequence[tuple[int, list[PendingScores]]] = ()
     pooled: PendingPools | None = None
+    hidden: Tensor | None = None
+    """A copy, for a proposer that takes them."""
     result: StepResult | None = None
 
     def certain_draws(self) -> dict[int, int]:
@@ -95,8 +99,11 @@ class _Launched:
 class Runner:
     """Call `execute` for each plan; or `launch` for each, and later `finish` for each, in the same order."""
 
-    def __init__(self, dispatcher: Dispatcher, transfers: Transfers) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, transfers: Transfers, proposer: Proposer | None = None
+    ) -> None:
         self._dispatcher = dispatcher
+        self._proposer = proposer
         self._model = dispatcher.step.model
         self._transfers = transfers
         self.pooler: Pooler | None = None
@@ -105,8 +112,7 @@ class Runner:
         self._unfinished: deque[_Launched | Exception | None] = deque()  # None for a plan without chunks
 
     def execute(self, plan: StepPlan) -> StepResult:
-        step = self._start(plan)
-        return step.read() if step else StepResult([])
+        return self._conclude(self._start(plan))
 
     def launch(self, plan: StepPlan) -> None:
         """An error waits for its turn in `finish`. Later plans may build on its step, so they fail with it."""
@@ -122,7 +128,7 @@ class Runner:
         step = self._unfinished.popleft()
         if isinstance(step, Exception):
             raise step
-        return step.read() if step else StepResult([])
+        return self._conclude(step)
 
     def abandon(self) -> None:
         """Forget the unfinished steps. Their sequences must be released before they run again."""
@@ -131,6 +137,8 @@ class Runner:
     def _start(self, plan: StepPlan) -> _Launched | None:
         for seq_id in plan.released:
             self._sequences.pop(seq_id, None)
+            if self._proposer:
+                self._proposer.forget(seq_id)
         for new in plan.admitted:
             self._sequences[new.seq_id] = _Sequence(new.tokens, new.prompt_len, new.sampling)
         if self.pooler:
@@ -148,9 +156,33 @@ class Runner:
         step = _Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
         if scoring:
             self._score(step, outputs)
+        if self._proposer and self._proposer.takes_hidden_states:
+            step.hidden = outputs.hidden[: sum(chunk.count for chunk in chunks)].clone()
         if self.pooler:
             step.pooled = self.pooler.pool(chunks, outputs.hidden)
         return step
+
+    def _conclude(self, step: _Launched | None) -> StepResult:
+        if not step:
+            return StepResult([])
+        result = step.read()
+        if self._proposer:
+            started = perf_counter()
+            result.drafts = self._proposer.propose(self._advances(step, result), step.hidden)
+            result.drafting_seconds = perf_counter() - started
+        return result
+
+    def _advances(self, step: _Launched, result: StepResult) -> list[Advance]:
+        advances, row = [], 0
+        for chunk, own, drawn in zip(step.chunks, step.sequences, result.tokens, strict=True):
+            # If a later plan has released the sequence, its blocks may be another's by now.
+            if self._sequences.get(chunk.seq_id) is own:
+                span = chunk.start, chunk.start + chunk.count - chunk.samples + len(drawn)
+                advances.append(
+                    Advance(chunk.seq_id, own.tokens, *span, row, own.blocks, own.sampling, chunk.guesses)
+                )
+            row += chunk.count
+        return advances
 
     def _in_flight(self) -> list[_Launched]:
         return [step for step in self._unfinished if isinstance(step, _Launched)]

@@ -11,6 +11,9 @@ from jumar.ops.backend import Backend, Memory
 from jumar.steps import Capacity
 
 _MOST_SLOTS = 2**31 - 1  # slots are int32
+_MOST_DRAFT_ROWS = (
+    256  # a step with more is bound by arithmetic on any device, and each takes a row of logits
+)
 _STEADY_SHARE = 0.98  # of free memory, which differs a little from one start to the next
 
 
@@ -76,8 +79,10 @@ def fit(
     sequences = options.max_num_seqs or backend.default_max_num_seqs
     rows = options.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, sequences)
     sequences = min(sequences, rows)
+    drafts = sequences * options.speculation.num_speculative_tokens if options.speculation else 0
+    samples = min(sequences + min(drafts, _MOST_DRAFT_ROWS), rows)
 
-    work = footprint.measured_work or rows * footprint.work_per_row + sequences * footprint.work_per_sample
+    work = footprint.measured_work or rows * footprint.work_per_row + samples * footprint.work_per_sample
     fixed, usable = footprint.weights + work, _usable_memory(options, memory)
     remedy = "raise gpu_memory_utilization" if usable < memory.free else "free some memory"
     if fixed >= usable:
@@ -109,5 +114,5 @@ def fit(
     if options.max_model_len:
         steady_blocks = max(1, (int(memory.free * _STEADY_SHARE) - fixed) // block_bytes)
         _check_context(model, length, tokens, min(blocks, steady_blocks) * block_size, remedy)
-    capacity = Capacity(min(length, tokens), sequences, rows, block_size, blocks, max_samples=sequences)
+    capacity = Capacity(min(length, tokens), sequences, rows, block_size, blocks, samples)
     return Sizing(capacity, footprint, length if tokens < length else None)

@@ -40,14 +40,16 @@ class _Sampler(nn.Module):
 
 
 class Step:
-    def __init__(self, model: CausalLM) -> None:
+    def __init__(self, model: CausalLM, name: str = "") -> None:
+        """`name` goes before the names of its modules, to tell them from another model's."""
         self.model = model
         self.ops = model.context.ops
         self.skips_padding = False
         """Set only when no torch operator would meet the unwritten rows."""
         self._feed, self._head, self._sampler = _Feed(), _Head(), _Sampler()
         stages = {"<embed>": self._feed, "<logits>": self._head, "<sampler>": self._sampler}
-        self.modules: dict[str, nn.Module] = dict(model.named_modules()) | stages
+        self.modules: dict[str, nn.Module] = dict(model.named_modules(prefix=name))
+        self.modules |= {f"{name}.{label}".lstrip("."): stage for label, stage in stages.items()}
         self.attention = {name: m for name, m in self.modules.items() if isinstance(m, PagedAttention)}
 
     def live_rows(self, inputs: StepInputs) -> AbstractContextManager[None]:
@@ -65,8 +67,8 @@ class Step:
 class PoolingStep(Step):
     """Ends at the hidden states, with no logits and no tokens."""
 
-    def __init__(self, model: CausalLM) -> None:
-        super().__init__(model)
+    def __init__(self, model: CausalLM, name: str = "") -> None:
+        super().__init__(model, name)
         self._nothing = torch.empty(0, device="cpu")
 
     def __call__(self, inputs: StepInputs) -> StepOutputs:

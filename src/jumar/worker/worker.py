@@ -40,7 +40,11 @@ from jumar.worker.measure import COSTLIEST, PLAIN, POOLED, fullest_plan
 from jumar.worker.pooler import Pooler
 from jumar.worker.runner import Runner
 from jumar.worker.sizing import Footprint
+from jumar.worker.speculation.proposer import Proposer
 from jumar.worker.step import PoolingStep, Step
+
+DRAFT = "draft"
+"""What reports call the draft model."""
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SMALLER_STEPS = "Lower max_num_batched_tokens and max_num_seqs"
@@ -53,6 +57,7 @@ class WorkerSpec:
     model: ModelConfig
     model_class: type[CausalLM]
     backend: type[Backend]
+    draft: "WorkerSpec | None" = None
 
     def build(self, ops: Operators, dtype: torch.dtype, group: Group) -> CausalLM:
         """One rank's model, without weights."""
@@ -89,16 +94,23 @@ class Worker:
     From then on it runs plans as a `Runner` does.
     """
 
-    def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
+    def __init__(
+        self, spec: WorkerSpec, rendezvous: Rendezvous | None = None, target: "Worker | None" = None
+    ) -> None:
+        """With `target`, this is that rank's draft model, on the same device."""
         options = spec.options
         self._spec = spec
-        self._backend = spec.backend(rendezvous.rank, rendezvous.size) if rendezvous else spec.backend()
-        group = self._backend.join(rendezvous) if rendezvous else Group()
+        if target:
+            self._backend: Backend = target._backend
+            group = target._context.group if options.tensor_parallel_size > 1 else Group()
+        else:
+            self._backend = spec.backend(rendezvous.rank, rendezvous.size) if rendezvous else spec.backend()
+            group = self._backend.join(rendezvous) if rendezvous else Group()
         self._stored_as = _DTYPES.get(spec.model.hf["dtype"], torch.float32)
         dtype = _DTYPES.get(options.dtype) or self._backend.storage_dtype(self._stored_as)
         self._cache_dtype = _DTYPES.get(options.kv_cache_dtype, dtype)
         step = PoolingStep if spec.model.pooling else Step
-        self._step = step(spec.build(self._backend.operators(dtype), dtype, group))
+        self._step = step(spec.build(self._backend.operators(dtype), dtype, group), DRAFT if target else "")
         self._context = self._step.model.context
 
     def survey(self) -> Survey:
@@ -165,16 +177,26 @@ class Worker:
         self._capacity = capacity
         self._dispatcher = Dispatcher(self._step, buffers, self._spec.options.graph_fallback != "error")
         self._capturer = Capturer(self._backend, self._dispatcher, capacity, self._spec.model.vocab_size)
-        self._runner = Runner(self._dispatcher, transfers)
+        self._runner = Runner(self._dispatcher, transfers, self._make_proposer())
         if (
             self._spec.model.pooling and self._context.group.rank == 0
         ):  # every rank has the same hidden states
             self._runner.pooler = Pooler(model, transfers)
 
+    def _make_proposer(self) -> Proposer | None:
+        return None
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def measure(self, graph_rows: int) -> int:
         """`Footprint.measured_work`, if the largest graph has that many rows. `allocate` must follow."""
+        work = self._peak_work(graph_rows)
+        before, footprint = self._surveyed
+        cache = self._capacity.num_blocks * self._capacity.block_size * footprint.cache_per_token
+        workspaces = before.free - self._backend.memory().free - footprint.weights - cache
+        return work + max(0, workspaces)
+
+    def _peak_work(self, graph_rows: int) -> int:
         backend, capacity = self._backend, self._capacity
 
         def peak(rows: int, sampling: SamplingSpec) -> int:
@@ -186,10 +208,7 @@ class Worker:
             step = peak(capacity.max_num_batched_tokens, COSTLIEST)
             # The graphs' pool stays beside what eager steps take, and is as large as its largest graph needs.
             graphs = peak(graph_rows, PLAIN) + backend.graph_overhead if graph_rows else 0
-        before, footprint = self._surveyed
-        cache = capacity.num_blocks * capacity.block_size * footprint.cache_per_token
-        workspaces = before.free - backend.memory().free - footprint.weights - cache
-        return step + graphs + max(0, workspaces)
+        return step + graphs
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -1,0 +1,45 @@
+"""What the runner asks of any source of drafts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from jumar.config.sampling import SamplingSpec
+
+
+class Advance(NamedTuple):
+    """What a step did for one sequence: it ran positions `start` to `confirmed` - 1, rejected drafts apart."""
+
+    seq_id: int
+    tokens: list[int]
+    """The runner's own list. It has the token at `confirmed` wherever one follows, and may have later ones."""
+    start: int
+    confirmed: int
+    first_row: int
+    """The row of position `start` among the step's hidden states."""
+    blocks: Sequence[int]
+    sampling: SamplingSpec
+    guesses: int
+    """How many tokens to guess, from position `confirmed` + 1 on. For a proposer that runs a model, `blocks`
+    holds `confirmed` + `guesses` positions."""
+
+
+class Proposer(ABC):
+    """Sees every step of every sequence, on each rank that draws tokens. A wrong draft only wastes time.
+
+    A proposer with KV layers keeps them on the sequence's own blocks. The prefix cache may share a full block
+    below `confirmed` as soon as `propose` returns, so its KV must be written by then, and never again.
+    A sequence's first `start` is where such blocks of others end.
+    """
+
+    takes_hidden_states = False
+
+    @abstractmethod
+    def propose(self, advances: Sequence[Advance], hidden: Tensor | None) -> dict[int, list[int]]:
+        """Drafts by seq_id. `hidden` is the step's [rows, hidden_size] after the last norm, if it takes them."""
+
+    @abstractmethod
+    def forget(self, seq_id: int) -> None:
+        """The sequence has left, perhaps before any step. After a preemption its id comes back."""
