@@ -220,7 +220,7 @@ def test_keywords_that_only_tune_warn(caplog):
     ("keywords", "message"),
     [
         ({"enable_lora": True}, "enable_lora is not supported"),
-        ({"task": "embed"}, r"task \(other than auto or generate\) is not supported"),
+        ({"generation_config": "vllm"}, r"generation_config \(other than auto\) is not supported"),
         ({"data_parallel_size": np.ones(2)}, "data_parallel_size"),
         ({"quantization": "awq"}, "one of ascend, compressed-tensors, int8, got 'awq'"),
         ({"swap_spce": 4}, "did you mean swap_space"),

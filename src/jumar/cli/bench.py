@@ -14,9 +14,8 @@ from typing import Any
 
 from jumar.cli.flags import add_engine_flags, engine_keywords
 from jumar.config.options import EngineOptions
-from jumar.engine.startup import model_source
+from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError, EngineError, JumarError
-from jumar.loading.model_config import load_model_config
 from jumar.logs import format_bytes, log
 
 
@@ -106,7 +105,7 @@ def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]
     from jumar.executor.startup import Startup
 
     options = EngineOptions(**keywords)
-    startup = Startup(make_spec(options, load_model_config(model_source(options), options.hf_overrides)))
+    startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
     with closing(startup.workers):
         footprint = startup.survey().footprint
     return {"weight_bytes": footprint.weights, "kv_bytes": kv_tokens * footprint.cache_per_token}

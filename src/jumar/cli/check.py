@@ -11,9 +11,8 @@ from jumar.cli.flags import engine_keywords, keywords
 from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.startup import load_config_and_tokenizer, model_source
+from jumar.engine.startup import load_chosen_config, load_chosen_tokenizer, model_source
 from jumar.errors import JumarError
-from jumar.loading.model_config import load_model_config
 from jumar.logs import format_bytes
 
 if TYPE_CHECKING:
@@ -73,12 +72,13 @@ def _check(args: argparse.Namespace) -> "Verdict":
     try:
         options = EngineOptions(**engine_keywords(args))
         source = model_source(options)
-        model = load_model_config(source, options.hf_overrides)
+        model = load_chosen_config(options, source)
     except JumarError as error:
         verdict.problems.append(str(error))
         return verdict
+    verdict.task = model.pooling.task if model.pooling else "generate"
     try:
-        load_config_and_tokenizer(options, source)
+        load_chosen_tokenizer(options, source)
     except JumarError as error:
         # A lone config.json asks about a shape, whose tokenizer will come with its weights.
         if source.filenames() == ["config.json"] and not options.tokenizer:
@@ -94,6 +94,8 @@ def _describe(verdict: "Verdict") -> str:
 
     graphs = verdict.graphs
     rows = [("model", f"{verdict.model} ({verdict.architecture})" if verdict.architecture else verdict.model)]
+    if verdict.task not in (None, "generate"):
+        rows.append(("task", str(verdict.task)))
     if verdict.device:
         rows.append(("device", f"{verdict.device}, {format_bytes(verdict.free_memory_bytes or 0)} free"))
         rows.append(("weights", f"{format_bytes(verdict.weight_bytes or 0)} in {verdict.dtype}"))

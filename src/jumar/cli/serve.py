@@ -9,10 +9,9 @@ from jumar.cli.flags import add_engine_flags, add_flags, engine_keywords, keywor
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.process import EngineProcess
-from jumar.engine.startup import load_chosen_tokenizer, model_source
+from jumar.engine.startup import load_chosen_config, load_chosen_tokenizer, model_source
 from jumar.errors import ConfigError
 from jumar.loading.chat_template import ChatTemplate
-from jumar.loading.model_config import load_model_config
 from jumar.server.listener import listen
 
 _CLOSING_SECONDS = 2.0
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     template = chat_template(server)
     with listen(server) as listener:
         source = model_source(options)
-        model = load_model_config(source, options.hf_overrides)
+        model = load_chosen_config(options, source)
         process, grace = EngineProcess(options, model), 0.0
         try:
             tokenizer = load_chosen_tokenizer(options, source)

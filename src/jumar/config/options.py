@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from jumar.config.declarations import normalize_fields, option, suggestion
 from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
+from jumar.config.pooling import pooler_keywords
 from jumar.config.vllm_environment import note_variables_without_effect
 from jumar.config.vllm_flags import SHAPES, screen
 from jumar.errors import ConfigError
@@ -30,6 +31,10 @@ _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30
 def _dtype_name(value: Any) -> str:
     name = str(value).lower().removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
+
+
+def _task_name(value: Any) -> Any:
+    return "embed" if isinstance(value, str) and value == "embedding" else value
 
 
 def _count(value: Any) -> Any:
@@ -61,6 +66,19 @@ class EngineOptions:
     download_dir: str | None = option(None, "Where downloads are kept, if not in the hub's own cache.")
     load_format: Literal["auto", "safetensors", "dummy"] = option("auto", "dummy makes random weights.")
     hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = option(None, "Changes to config.json.")
+    task: Literal["auto", "generate", "embed", "classify", "reward"] = option(
+        "auto", "What the model is used for; auto follows the checkpoint.", prepare=_task_name
+    )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "With convert, vLLM's newer form of task."
+    )
+    convert: Literal["auto", "none", "embed", "classify", "reward"] = option("auto", "The task to pool for.")
+    pooler_config: dict[str, Any] | None = option(
+        None, "How hidden states are pooled.", prepare=pooler_keywords
+    )
+    override_pooler_config: dict[str, Any] | None = option(
+        None, "The older name of pooler_config.", prepare=pooler_keywords
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "How weights are stored.", prepare=_dtype_name
     )

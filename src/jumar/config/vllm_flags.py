@@ -201,11 +201,9 @@ REFUSED = (
         lists="lora_modules prompt_adapters",
     ),
     Group(
-        "Jumar only generates text, from text or token ids",
+        "Jumar reads only text and token ids",
         switches="enable_prompt_embeds enable_mm_embeds",
         values="io_processor_plugin",
-        json="pooler_config override_pooler_config",
-        neutral={"task": ("auto", "generate"), "runner": ("auto", "generate"), "convert": ("auto", "none")},
     ),
     Group(
         "sampling defaults come from the model's generation_config.json; set others in each request",

@@ -6,6 +6,7 @@ from jumar.engine.core import EngineCore
 from jumar.executor import start_executor
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
+from jumar.loading.task import with_task
 from jumar.loading.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -13,10 +14,14 @@ def model_source(options: EngineOptions) -> ModelSource:
     return ModelSource(options.model, options.revision, options.download_dir)
 
 
+def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConfig:
+    return with_task(load_model_config(source, options.hf_overrides), source, options)
+
+
 def load_config_and_tokenizer(
     options: EngineOptions, source: ModelSource
 ) -> tuple[ModelConfig, Tokenizer | None]:
-    return load_model_config(source, options.hf_overrides), load_chosen_tokenizer(options, source)
+    return load_chosen_config(options, source), load_chosen_tokenizer(options, source)
 
 
 def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokenizer | None:
@@ -30,6 +35,10 @@ def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokeni
 
 
 def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
+    # Blocks that nothing will read again would only fill memory.
+    reads_cache = model.pooling is None or model.pooling.defaults.method == "LAST"
     return EngineCore(
-        start_executor(options, model, source), options.enable_prefix_caching, options.speculation
+        start_executor(options, model, source),
+        options.enable_prefix_caching and reads_cache,
+        options.speculation,
     )

@@ -30,6 +30,7 @@ class Verdict:
 
     model: str
     architecture: str | None = None
+    task: str | None = None
     device: str | None = None
     dtype: str | None = None
     kv_cache_dtype: str | None = None

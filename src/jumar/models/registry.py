@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from jumar.config.model import ModelConfig
 from jumar.errors import ConfigError, ModelError
+from jumar.loading.task import find_headless
 from jumar.plugins import GENERAL_GROUP, import_object, load_plugins
 
 if TYPE_CHECKING:
@@ -51,13 +52,21 @@ class _ModelRegistry:
         from jumar.models.decoder import CausalLM
 
         supported = self.get_supported_archs()
-        for architecture in model.architectures:
+        headless = find_headless(model)
+        # A pooling model runs on the class of the language model that has the same body.
+        relatives = [f"{headless.family}ForCausalLM"] if headless else []
+        for architecture in (*model.architectures, *(relatives if model.pooling else ())):
             if target := self._models.get(architecture):
                 found = import_object(target) if isinstance(target, str) else target
                 if not (isinstance(found, type) and issubclass(found, CausalLM)):
                     raise ModelError(f"{found!r} must subclass jumar.models.decoder.CausalLM.")
                 return found
         named = ", ".join(model.architectures) or "not named in config.json"
+        if headless and relatives[0] in supported:
+            raise ModelError(
+                f"{model.name} ({named}) has no head to generate with. Leave the task out, or set it to "
+                f"{headless.task}."
+            )
         raise ModelError(
             f"The architecture of {model.name} ({named}) is not supported. Jumar runs {', '.join(supported)}; "
             "add another with ModelRegistry.register_model."

@@ -1,0 +1,125 @@
+"""What sentence-transformers' modules.json puts after the model: Pooling, any Dense layers, Normalize."""
+
+import posixpath
+from dataclasses import dataclass
+from typing import Any
+
+from jumar.config.declarations import brief
+from jumar.config.pooling import Method, Projection
+from jumar.errors import ModelError
+from jumar.loading.files import read_json, read_json_list, refuse_lfs_pointer
+from jumar.loading.hub import ModelSource
+
+_METHODS: dict[str, Method] = {
+    "lasttoken": "LAST",
+    "cls": "CLS",
+    "mean": "MEAN",
+    "weightedmean": "WEIGHTED_MEAN",
+    "max": "MAX",
+}
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+_POOLED = "sentence_embedding"
+
+
+@dataclass(frozen=True)
+class _Module:
+    kind: str
+    folder: str
+
+
+class SentenceModules:
+    """The modules' own files are fetched only when they are asked about."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        path = source.file("modules.json")
+        self._modules = [self._module(entry) for entry in read_json_list(path)] if path else []
+
+    @property
+    def pools(self) -> bool:
+        return any(module.kind == "Pooling" for module in self._modules)
+
+    @property
+    def normalizes(self) -> bool:
+        return self._modules[-1].kind == "Normalize"
+
+    def method(self) -> Method:
+        pooling, *_ = self._after_the_model()
+        config = self._config(pooling)
+        # Older files have a switch for each mode, such as pooling_mode_mean_tokens.
+        switched = [
+            key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
+            for key, value in config.items()
+            if key.startswith("pooling_mode_") and value
+        ]
+        modes = config.get("pooling_mode") or switched or "mean"
+        mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
+        if not isinstance(mode, str) or mode not in _METHODS:
+            raise self._unsupported(
+                f"pools by {brief(mode)}", f"one of {', '.join(_METHODS)}, which pooler_config can choose"
+            )
+        return _METHODS[mode]
+
+    def head(self, width: int, with_weights: bool) -> tuple[Projection, ...]:
+        head = []
+        for module in self._after_the_model()[1:]:
+            head.append(self._dense(module, width, with_weights))
+            width = head[-1].width
+        return tuple(head)
+
+    def _after_the_model(self) -> list[_Module]:
+        """Pooling, then the Dense layers."""
+        modules = self._modules[: -1 if self.normalizes else None]
+        kinds = [module.kind for module in modules]
+        if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense"} or modules[0].folder:
+            raise self._unsupported(
+                f"has the modules {brief([module.kind for module in self._modules])}",
+                "a Transformer in the top folder, Pooling, any Dense layers, and Normalize last",
+            )
+        return modules[1:]
+
+    def _dense(self, module: _Module, width: int, with_weights: bool) -> Projection:
+        config, where = self._config(module), f"a Dense layer ({module.folder})"
+        activation = str(config.get("activation_function", "torch.nn.Tanh"))
+        name = activation.rpartition(".")[2]
+        if not activation.startswith("torch.nn.") or name not in _ACTIVATIONS:
+            raise self._unsupported(f"has {where} with {brief(activation)}", ", ".join(_ACTIVATIONS))
+        ends = [config.get(key) or _POOLED for key in ("module_input_name", "module_output_name")]
+        if config.get("use_residual") or ends != [_POOLED, _POOLED]:
+            raise self._unsupported(f"has {where} with a residual or other inputs", "plain ones")
+        outputs = config.get("out_features")
+        if config.get("in_features") != width or type(outputs) is not int or not 0 < outputs < 2**31:
+            raise ModelError(
+                f"{self._source.name} has {where} whose config.json must give in_features as {width}, and a "
+                "whole number of out_features. Download the model again."
+            )
+        file, filename = None, posixpath.join(module.folder, "model.safetensors")
+        if with_weights:
+            if (file := self._source.file(filename)) is None:
+                raise self._source.lacks(
+                    filename, "Save the model again with a current sentence-transformers."
+                )
+            refuse_lfs_pointer(file)
+        return Projection("linear", outputs, bool(config.get("bias", True)), name, file)
+
+    def _module(self, entry: Any) -> _Module:
+        kind, folder = (entry.get("type"), entry.get("path")) if isinstance(entry, dict) else (None, None)
+        if not (isinstance(kind, str) and isinstance(folder, str)) or (
+            folder.startswith("/") or ".." in folder.split("/")
+        ):
+            raise ModelError(
+                f"modules.json of {self._source.name} must give each module a type, and a path inside the "
+                f"model, but has {brief(entry)}."
+            )
+        is_standard = kind.startswith("sentence_transformers.")
+        folder = posixpath.normpath(folder)
+        return _Module(kind.rpartition(".")[2] if is_standard else kind, "" if folder == "." else folder)
+
+    def _config(self, module: _Module) -> dict[str, Any]:
+        filename = posixpath.join(module.folder, "config.json")
+        if (path := self._source.file(filename)) is None:
+            raise self._source.lacks(filename, "Its modules.json names that folder; copy it too.")
+        return read_json(path)
+
+    def _unsupported(self, what: str, supported: str) -> ModelError:
+        return ModelError(f"By its modules.json, {self._source.name} {what}. Jumar runs {supported}.")
