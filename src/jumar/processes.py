@@ -20,15 +20,29 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from jumar.processes import _child_main; _child_main()"
 _LONGEST_POLL_SECONDS = 2**31 // 1000
 
 
+class _ByName(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, type | FunctionType) and item.__module__ == "__main__":
+            raise pickle.PicklingError("a child does not run the user's script, so it could not look this up")
+        return NotImplemented
+
+
 def dumps(value: Any) -> bytes:
-    """A pickle for a child, in which classes and functions from the user's script travel by value."""
+    """A pickle for a child, in which classes and functions from the user's script travel by value.
+
+    Only those need cloudpickle. A program that has imported it may also have told it to send more by value.
+    """
+    if "cloudpickle" not in sys.modules:
+        with io.BytesIO() as file, suppress(pickle.PicklingError, AttributeError, TypeError):
+            _ByName(file).dump(value)
+            return file.getvalue()
     import cloudpickle
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
