@@ -1,0 +1,28 @@
+"""A pytest plugin that stands in for tests/ops/conftest.py, with the Ascend operators as the only subject."""
+
+import pytest
+import torch
+
+from tests.ascend.harness import FromHost
+from tests.ascend.standin.settings import Settings
+from tests.ops.conftest import reference, seeded_and_serial  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def ops():
+    return FromHost(torch.float32)
+
+
+@pytest.fixture
+def twin():
+    pytest.skip("this back end does not promise repeatable bits")
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
+def dtype(request):
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if Settings.from_environment().chip == "310p" and ("bf16" in item.name or "bfloat16" in item.name):
+        pytest.skip("a 310P has no bfloat16")

@@ -1,0 +1,136 @@
+"""Whole models on the stand-in, through `LLM`, with a real probe and real worker processes."""
+
+import random
+
+import pytest
+import torch
+
+from jumar import SamplingParams
+from tests.ascend.counting import W8A8, count, first_token_error
+from tests.ascend.harness import graphs, run_engine
+from tests.checkpoints import DATA, save_tiny
+from tests.test_parity import load_oracle, logits_of, mean_error
+
+WHOLE_ANSWERS = {"cases": 3, "tokens": 24}
+DTYPES = {"a2": torch.bfloat16, "a3": torch.bfloat16, "310p": torch.float16}
+MODES = ["FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "PIECEWISE", "NONE"]
+
+# One token, a prompt in chunks whose answer crosses a block's edge, and decode batches that shrink from three.
+PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 9, 125)]
+SCORED = [
+    SamplingParams(seed=0, max_tokens=n, ignore_eos=True, logprobs=3, prompt_logprobs=3) for n in (9, 4, 6)
+]
+
+
+def matrix(*quick):
+    return [
+        pytest.param(chip, mode, marks=[] if (chip, mode) in quick else [pytest.mark.heavy])
+        for chip in DTYPES
+        for mode in MODES
+    ]
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    """With heads as wide as the real model's."""
+    return save_tiny(tmp_path_factory.mktemp("qwen3"), dtype=torch.bfloat16, head_dim=128)
+
+
+def assert_as_close_as_transformers(folder, outputs, dtype):
+    """Twice its own mean error in that type, over the same positions."""
+    oracle, narrow, own_errors = load_oracle(folder), load_oracle(folder).to(dtype), []
+    for output in outputs:
+        tokens = output.prompt_token_ids + output.outputs[0].token_ids
+        exact, rounded = (logits_of(model, tokens).log_softmax(-1) for model in (oracle, narrow))
+        own_errors.append((exact - rounded).abs().flatten())
+    bound = 2 * torch.cat(own_errors).mean()
+    assert mean_error(oracle, outputs) < bound
+    for output in outputs:  # the answers alone, which are what the decode graphs compute
+        answer, known = output.outputs[0], len(output.prompt_token_ids)
+        exact = logits_of(oracle, output.prompt_token_ids + answer.token_ids).log_softmax(-1)[known - 1 : -1]
+        pairs = zip(exact, answer.logprobs, strict=True)
+        errors = [abs(entry.logprob - row[token]) for row, table in pairs for token, entry in table.items()]
+        assert sum(errors) / len(errors) < bound
+
+
+def assert_served_by(report, mode):
+    assert (report["mode"], report["fallbacks"], report["hazards"]) == (mode, [], [])
+    assert report["verified"] == (report["steps"]["replayed"] > 0) == (mode != "NONE")
+    assert (report["steps"]["eager"] > 0) == (mode in ("NONE", "FULL_DECODE_ONLY"))
+
+
+@pytest.mark.parametrize(("chip", "mode"), matrix(("a2", "FULL_AND_PIECEWISE")))
+def test_qwen3(npu_host, qwen3, chip, mode):
+    npu = {"chip": chip, "asynchronous": True}
+    outcome = npu_host.call(run_engine, qwen3, PROMPTS, SCORED, npu=npu, **graphs(mode))
+    assert_served_by(outcome.report, mode)
+    assert_as_close_as_transformers(qwen3, outcome.outputs, DTYPES[chip])
+    assert ("runs it in float16" in outcome.log) == (chip == "310p")
+
+
+@pytest.mark.parametrize(("chip", "mode"), matrix(("310p", "FULL_AND_PIECEWISE")))
+def test_the_w8a8_mixture(npu_host, chip, mode):
+    outcome = count(npu_host, {"chip": chip}, **WHOLE_ANSWERS | graphs(mode))
+    assert_served_by(outcome.report, mode)
+    # The expected values are from fp32. One step of bfloat16 at their size, about 9, is 1/16.
+    assert first_token_error(outcome.outputs) < 1 / 16
+
+
+@pytest.mark.parametrize(("chip", "mode"), matrix(("a2", "FULL_DECODE_ONLY")))
+def test_two_ranks_with_expert_parallelism(npu_host, chip, mode):
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": True, **graphs(mode, (4, 64))}
+    outcome = count(npu_host, {"chip": chip}, **WHOLE_ANSWERS | options)
+    assert_served_by(outcome.report, mode)
+    assert first_token_error(outcome.outputs) < 1 / 16
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("chip", ["a2", "310p"])
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (W8A8, {"tensor_parallel_size": 2}),
+        (DATA / "tiny-qwen3-moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        (DATA / "tiny-qwen3-moe", {"quantization": "int8"}),
+        (W8A8, {"num_gpu_blocks_override": None, "max_model_len": 256, "gpu_memory_utilization": 0.1}),
+    ],
+    ids=["sliced experts", "float experts", "converted to int8", "a measured cache"],
+)
+def test_other_layouts(npu_host, chip, model, options):
+    assert count(npu_host, {"chip": chip}, model, **graphs(sizes=(4, 64)) | options).report["fallbacks"] == []
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("chip", ["a2", "310p"])
+def test_qwen3_on_two_ranks(npu_host, qwen3, chip):
+    options = {"tensor_parallel_size": 2, **graphs(sizes=(4, 64))}
+    outcome = npu_host.call(run_engine, qwen3, PROMPTS, SCORED, npu={"chip": chip}, **options)
+    assert_served_by(outcome.report, "FULL_AND_PIECEWISE")
+    assert_as_close_as_transformers(qwen3, outcome.outputs, DTYPES[chip])
+
+
+@pytest.mark.heavy
+def test_full_is_given_up_for_the_next_mode(npu_host):
+    report = count(npu_host, {}, **graphs("FULL")).report
+    assert (report["mode"], [each["lost"] for each in report["fallbacks"]]) == (
+        "FULL_AND_PIECEWISE",
+        ["FULL"],
+    )
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("options", [{"block_size": 16}, {"dtype": "float32"}], ids=str)
+def test_attention_outside_its_limits_runs_between_graphs(npu_host, qwen3, options):
+    outcome = npu_host.call(run_engine, qwen3, PROMPTS, SCORED, **options)
+    assert_served_by(outcome.report, "PIECEWISE")
+    assert_as_close_as_transformers(qwen3, outcome.outputs, torch.bfloat16)
+    assert outcome.log.count("Attention runs in plain torch") == 1
+
+
+def test_an_update_does_not_reach_the_replay_before_it(npu_host, qwen3):
+    """The stand-in runs a replay as late as it may, so here each step is launched before the last has run."""
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+    npu, options = {"asynchronous": True, "queues_operators": True}, graphs("FULL_DECODE_ONLY", [2])
+    outcome = npu_host.call(run_engine, qwen3, PROMPTS[:2], params, npu=npu, **options)
+    assert_served_by(outcome.report, "FULL_DECODE_ONLY")
+    assert_as_close_as_transformers(qwen3, outcome.outputs, torch.bfloat16)
