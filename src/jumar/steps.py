@@ -69,6 +69,8 @@ class StepPlan:
     admitted: list[Admission] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
     """Sequences that finished, were aborted or were preempted. A plan may hold nothing else."""
+    grammars: Sequence[str] = ()
+    """To be compiled beside the steps. Plans name each one until a result says that it is ready."""
 
 
 @dataclass(slots=True)
@@ -96,3 +98,7 @@ class StepResult:
     drafts: dict[int, list[int]] = field(default_factory=dict)
     """By seq_id, for chunks with `guesses`, where the proposer had any."""
     drafting_seconds: float = 0.0
+    grammars: Sequence[str] = ()
+    """Those that are ready."""
+    failures: dict[int, str] = field(default_factory=dict)
+    """By seq_id, why a constraint cannot go on. The sequence's tokens from this step are void."""

@@ -11,8 +11,9 @@ from jumar.cli.flags import engine_keywords, keywords
 from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.startup import load_chosen_config, load_chosen_tokenizer, model_source
+from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import JumarError
+from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.logs import format_bytes
 
 if TYPE_CHECKING:

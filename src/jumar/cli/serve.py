@@ -9,9 +9,10 @@ from jumar.cli.flags import add_engine_flags, add_flags, engine_keywords, keywor
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.process import EngineProcess
-from jumar.engine.startup import load_chosen_config, load_chosen_tokenizer, model_source
+from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError
 from jumar.loading.chat_template import ChatTemplate
+from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.server.listener import listen
 
 _CLOSING_SECONDS = 2.0

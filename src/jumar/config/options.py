@@ -13,6 +13,7 @@ from typing import Any, Literal
 from jumar.config.declarations import normalize_fields, option, suggestion
 from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
 from jumar.config.pooling import pooler_keywords
+from jumar.config.structured import engine_defaults
 from jumar.config.vllm_environment import note_variables_without_effect
 from jumar.config.vllm_flags import SHAPES, screen
 from jumar.errors import ConfigError
@@ -109,6 +110,9 @@ class EngineOptions:
     tool_call_parser: Literal["hermes", "llama3_json", "granite"] | None = option(
         None, "How the model writes its tool calls.", prepare=_unless_none
     )
+    structured_outputs_config: dict[str, Any] | None = option(
+        None, "For all schemas: disable_any_whitespace and disable_additional_properties."
+    )
     block_size: int | None = option(None, "Tokens in one KV block.", at_least=1)
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of prompts that start alike.")
     gpu_memory_utilization: float = option(
@@ -132,6 +136,12 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         normalize_fields(self, lambda message, _: ConfigError(message))
+        engine_defaults(self.structured_outputs_config)
+        if not self.reasoning_parser and (
+            parser := (self.structured_outputs_config or {}).get("reasoning_parser")
+        ):
+            object.__setattr__(self, "reasoning_parser", parser)
+            normalize_fields(self, lambda message, _: ConfigError(f"structured_outputs_config.{message}"))
         if not self.model.strip():
             raise ConfigError("model is empty; give a folder or a model id")
         parse_speculative_config(self.speculative_config)

@@ -10,12 +10,14 @@ from typing import Any
 
 from jumar.config.declarations import normalize_fields, option
 from jumar.config.pooling import PoolingSpec
-from jumar.config.structured import FIELD, StructuredOutputsParams, checked_constraint
+from jumar.config.structured import FIELD, Constraint, StructuredOutputsParams, checked_constraint
 from jumar.errors import RequestError
 
 MAX_CHOICES = 16384
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 256
 MAX_BIAS = 100.0
 MIN_TEMPERATURE = 0.01
 
@@ -78,6 +80,10 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = option(
         None, "A schema, pattern, choice or grammar that the answer keeps to.", checked=False
     )
+    allowed_token_ids: list[int] | None = option(None, "The only tokens that may be drawn.")
+    bad_words: list[str] | None = option(
+        None, "Words whose tokens the answer never completes.", prepare=_as_list
+    )
     guided_decoding: InitVar[StructuredOutputsParams | None] = None
     """The older name of `structured_outputs`."""
     spaces_between_special_tokens: InitVar[bool] = True
@@ -100,6 +106,7 @@ class SamplingParams:
             raise RequestError(f"n must be 1 when temperature is 0: all {self.n} answers would be equal", "n")
         self._check_lengths()
         self._check_stop_strings()
+        self._check_bans()
 
     def clone(self) -> "SamplingParams":
         """A checked copy that shares nothing with this one."""
@@ -120,6 +127,18 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) must be at most max_tokens ({self.max_tokens})", "min_tokens"
+            )
+
+    def _check_bans(self) -> None:
+        if self.allowed_token_ids == []:
+            raise RequestError("allowed_token_ids is empty; None allows every token", "allowed_token_ids")
+        words = self.bad_words or []
+        if len(words) > MAX_BAD_WORDS:
+            raise RequestError(f"bad_words may hold {MAX_BAD_WORDS} words, got {len(words)}", "bad_words")
+        if not all(word.strip() and len(word) <= MAX_BAD_WORD_LENGTH for word in words):
+            raise RequestError(
+                f"each of bad_words must have 1 to {MAX_BAD_WORD_LENGTH} characters, and not only spaces",
+                "bad_words",
             )
 
     def _check_stop_strings(self) -> None:
@@ -156,5 +175,6 @@ class SamplingSpec:
     logprobs: int | None = None
     """How many of the best tokens to report beside the drawn one; at most the vocabulary size."""
     prompt_logprobs: int | None = None
+    constraint: Constraint | None = None
     pooling: PoolingSpec | None = None
     """For a sequence that draws nothing, and whose hidden states are its result."""

@@ -9,16 +9,17 @@ from dataclasses import InitVar, dataclass, fields, replace
 from typing import Any
 
 from jumar.config.declarations import brief, normalize_fields, option, suggestion
-from jumar.errors import RequestError
+from jumar.errors import ConfigError, RequestError
 
 FIELD = "structured_outputs"
 MAX_CONSTRAINT_LENGTH = 2**20
 """Characters of a schema, a pattern, a grammar, or all the choices together."""
-MAX_SCHEMA_DEPTH = 100
 BOUNDED_WHITESPACE = r"[ \t]|\n{1,2}[ \t]{0,40}"
 """Between two parts of JSON. Without a bound, a model that has lost its way pads until max_tokens."""
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
+_CONFIG_KEYS = (*_SWITCHES, "reasoning_parser", "backend", "disable_fallback")
 
 
 def _as_schema(value: Any) -> Any:
@@ -76,9 +77,38 @@ def checked_constraint(given: Any) -> StructuredOutputsParams:
     return StructuredOutputsParams(**stated)
 
 
+def engine_defaults(config: Mapping[str, Any] | None) -> dict[str, bool]:
+    """The fields that `structured_outputs_config` turns on for every request."""
+    config = config or {}
+    for name, value in config.items():
+        if name not in _CONFIG_KEYS:
+            raise ConfigError(f"structured_outputs_config takes {', '.join(_CONFIG_KEYS)}, not {brief(name)}")
+        if name in _SWITCHES and not isinstance(value, bool):
+            raise ConfigError(f"structured_outputs_config.{name} must be true or false, got {brief(value)}")
+    return {name: True for name in _SWITCHES if config.get(name)}
+
+
 def embedded_schema(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE) -> str:
     """The right side of a Lark rule that matches the schema. Without `whitespace`, it is on one line."""
     spacing: dict[str, Any] = {"whitespace_pattern": whitespace}
     if whitespace is None:
         spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return "%json " + json.dumps({**schema, "x-guidance": spacing})
+    elif not whitespace:
+        spacing = {"whitespace_flexible": False}
+    own = schema.get("x-guidance")  # llguidance's options, such as `lenient`
+    return "%json " + json.dumps({**schema, "x-guidance": spacing | (own if isinstance(own, dict) else {})})
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What a worker needs to tell, from an answer's tokens alone, which may come next."""
+
+    grammar: str | None = None
+    """Known to compile."""
+    after_token: int | None = None
+    """The grammar binds what follows the answer's first such token."""
+    shunned: frozenset[int] = frozenset()
+    """Drawn only when nothing else is left: the end-of-sequence tokens, under `ignore_eos`."""
+    allowed_tokens: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """The answer holds none of these runs of tokens."""

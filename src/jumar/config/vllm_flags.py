@@ -141,7 +141,7 @@ IGNORED = (
         values="max_loras max_lora_rank max_cpu_loras lora_dtype lora_extra_vocab_size",
     ),
     Group(
-        "it tunes vLLM's grammar back ends",
+        "every grammar goes to llguidance",
         switches="guided_decoding_disable_fallback",
         values="guided_decoding_backend",
     ),
@@ -188,11 +188,13 @@ REFUSED = (
         json="reasoning_config",
     ),
     Group(
-        "Jumar does not constrain or post-process logits",
-        switches="guided_decoding_disable_any_whitespace",
+        "set it in `structured_outputs_config`",
+        switches="guided_decoding_disable_any_whitespace guided_decoding_disable_additional_properties",
+    ),
+    Group(
+        "Jumar runs no logits processors, and reports the model's own logprobs",
         values="logits_processor_pattern",
         lists="logits_processors",
-        json="structured_outputs_config",
         neutral={"logprobs_mode": ("raw_logprobs",)},
     ),
     Group(

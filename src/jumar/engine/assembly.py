@@ -148,7 +148,7 @@ class _Choice:
     def _finish(self, update: SequenceUpdate) -> None:
         self._finish_reason = update.finish_reason
         if update.stop_token not in self._eos_token_ids:
-            self._stop_reason = update.stop_token
+            self._stop_reason = update.error or update.stop_token
         if self._detokenizer:
             self._write(self._detokenizer.flush())
             self._pieces.append(self._stops.flush())

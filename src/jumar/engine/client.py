@@ -28,7 +28,7 @@ from jumar.engine.inputs import CheckedRequest, InputProcessor
 from jumar.engine.messages import SequenceUpdate
 from jumar.engine.observer import Observer, Progress
 from jumar.engine.process import EngineProcess
-from jumar.errors import EngineError, JumarError
+from jumar.errors import EngineError, JumarError, RequestError
 from jumar.loading.tokenizer import Tokenizer
 from jumar.logs import log
 
@@ -216,7 +216,10 @@ class EngineClient:
         if self.observer:
             self.observer.advanced(live.progress, len(delta.token_ids), now)
         live.progress.advance(len(delta.token_ids), now)
-        live.generation.grew(live.prompt_index)
+        if update.error:
+            live.generation.fail(update.error, RequestError)
+        else:
+            live.generation.grew(live.prompt_index)
         if delta.finish_reason:
             if update.finish_reason is None:  # a stop string, which the core does not see
                 self._send(Abort([update.seq_id]))

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from jumar.config.speculation import SpeculativeConfig
+from jumar.engine.grammar_gate import GrammarGate
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from jumar.engine.scheduler import Scheduler
 from jumar.engine.speculation import Speculation
 from jumar.errors import EngineError
 from jumar.executor.base import Executor
-from jumar.steps import StepPlan
+from jumar.steps import StepPlan, StepResult
 
 
 class EngineCore:
@@ -27,24 +28,27 @@ class EngineCore:
         self._executor = executor
         self._scheduler = Scheduler(self.capacity, enable_prefix_caching)
         self._speculation = speculation and Speculation(speculation, self._scheduler)
+        self._gate = GrammarGate(self.capacity.max_num_seqs)
         self._in_flight: deque[StepPlan] = deque()
         self._closed = False
 
     def add(self, request: SequenceRequest) -> None:
         self._check_open()
-        self._scheduler.add(request)
+        if not self._gate.holds(request):
+            self._scheduler.add(request)
 
     def abort(self, seq_ids: Iterable[int]) -> None:
         """No update follows for these sequences. Unknown and finished ids are ignored."""
         for seq_id in seq_ids:
             self._scheduler.abort(seq_id)
+            self._gate.forget(seq_id)
 
     def propose(self, seq_id: int, draft: Iterable[int]) -> None:
         """Guess a sequence's next tokens. Right guesses save steps; no guess changes the output."""
         self._scheduler.propose(seq_id, draft)
 
     def has_work(self) -> bool:
-        return bool(self._in_flight) or self._scheduler.has_work()
+        return bool(self._in_flight) or self._scheduler.has_work() or self._gate.busy
 
     def step(self, on_plan: Callable[[StepPlan], object] | None = None) -> list[SequenceUpdate]:
         """Fill the executor's queue, then wait for one result. `on_plan` sees each plan that is submitted.
@@ -60,6 +64,8 @@ class EngineCore:
             plan = self._in_flight.popleft()
             result = self._executor.collect()
             updates = self._scheduler.update(plan, result)
+            if self._gate.busy or result.failures:
+                self._follow_constraints(result, updates)
             if self._speculation:
                 self._speculation.update(plan, result, updates)
             return updates
@@ -71,6 +77,8 @@ class EngineCore:
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
+        if self._gate.busy:
+            stats = replace(stats, waiting=stats.waiting + self._gate.holding)
         return replace(stats, drafts=self._speculation.stats()) if self._speculation else stats
 
     def reset_prefix_cache(self) -> None:
@@ -94,7 +102,9 @@ class EngineCore:
             if self._in_flight and self._speculation and self._speculation.drafting:
                 return
             plan = self._scheduler.schedule()
-            if not (plan.chunks or plan.released):
+            if self._gate.busy:
+                plan.grammars = self._gate.awaited()
+            if not (plan.chunks or plan.released or plan.grammars):
                 return
             if self._speculation:
                 self._speculation.prepare(plan)
@@ -102,6 +112,17 @@ class EngineCore:
             self._in_flight.append(plan)
             if on_plan:
                 on_plan(plan)
+
+    def _follow_constraints(self, result: StepResult, updates: list[SequenceUpdate]) -> None:
+        for update in updates:
+            if error := result.failures.get(update.seq_id):
+                self._scheduler.abort(update.seq_id)
+                update.tokens, update.scores, update.stop_token = [], None, None
+                update.finish_reason, update.error = "error", error
+            if update.finish_reason:
+                self._gate.forget(update.seq_id)
+        for request in self._gate.open(result.grammars):
+            self._scheduler.add(request)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from jumar.engine.assembly import OutputAssembler
-from jumar.errors import EngineError
+from jumar.errors import EngineError, JumarError
 from jumar.outputs import CompletionOutput
 
 
@@ -22,13 +22,13 @@ class Generation:
         self.assemblers = assemblers
         self._unfinished = len(assemblers)
         self._grown: dict[int, None] = {}  # prompt indexes, as an ordered set
-        self._failure: str | None = None
+        self._failure: tuple[type[JumarError], str] | None = None
         """Not the exception: its traceback would tie the answers into a cycle, and keep them in memory."""
         self._news = asyncio.Event()
         self._over = asyncio.Event()
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """What each choice has gained since the last batch. Raises `EngineError` if it was cut short."""
+        """What each choice has gained since the last batch. Raises `JumarError` if it was cut short."""
         while True:
             await self._news.wait()
             self._news.clear()
@@ -45,7 +45,8 @@ class Generation:
     async def finished(self) -> None:
         await self._over.wait()
         if self._failure:
-            raise EngineError(self._failure)
+            kind, reason = self._failure
+            raise kind(reason)
 
     def grew(self, prompt_index: int) -> None:
         self._grown[prompt_index] = None
@@ -55,8 +56,8 @@ class Generation:
             if not self._unfinished:
                 self._over.set()
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, kind: type[JumarError] = EngineError) -> None:
         if not self._over.is_set():
-            self._failure = reason
+            self._failure = kind, reason
             self._news.set()
             self._over.set()

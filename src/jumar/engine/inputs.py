@@ -14,10 +14,11 @@ from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingSpec
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams, SamplingSpec
+from jumar.engine.constraints import ConstraintMaker, PendingConstraint
 from jumar.engine.messages import CacheKey, SequenceRequest
 from jumar.errors import ModelError, RequestError
 from jumar.loading.chat_template import ChatTemplate
-from jumar.loading.tokenizer import Tokenizer
+from jumar.loading.tokenizer import Tokenizer, end_tokens
 from jumar.parsers.plan import AnswerPlan, Planner
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -55,12 +56,13 @@ class EncodedPrompt:
 
 @dataclass(frozen=True, slots=True)
 class CheckedRequest:
-    """A request that is certain to be admitted."""
+    """A request that is certain to be admitted, once its constraint has settled."""
 
     prompt: EncodedPrompt
     params: SamplingParams
     """A private copy, with `max_tokens` cut to what the context leaves."""
     pooling: PoolingSpec | None = None
+    constraint: PendingConstraint | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +71,7 @@ class Request:
     prompt: EncodedPrompt
     params: SamplingParams
     eos_token_ids: frozenset[int]
-    """Empty under `ignore_eos`."""
+    """Empty under `ignore_eos`, unless a grammar needs them to end."""
     sequences: list[SequenceRequest]
     """One for each choice, in order. Only the first scores the prompt."""
 
@@ -85,8 +87,9 @@ class InputProcessor:
         self._tokenizer = tokenizer
         self._planner = Planner(options, tokenizer)
         self._max_logprobs = options.max_logprobs
-        eos = {*model.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
-        self._eos_token_ids = frozenset(t for t in eos if t is not None and 0 <= t < model.vocab_size)
+        self._eos_token_ids = end_tokens(model, tokenizer)
+        self._constraints = ConstraintMaker(options, model, tokenizer)
+        self.close = self._constraints.close
         self._seeds = random.Random(None if options.seed is None else options.seed % 2**64)
         self._request_ids = itertools.count()
         self._seq_ids = itertools.count()
@@ -165,7 +168,8 @@ class InputProcessor:
         }
         return self._chat_template(chat_template).render(messages, **variables)
 
-    def check(self, prompt: EncodedPrompt, params: SamplingParams) -> CheckedRequest:
+    def check(self, prompt: EncodedPrompt, params: SamplingParams, wait: bool = True) -> CheckedRequest:
+        """Without `wait`, the caller must see the request's constraint settle before it is admitted."""
         self.require_task("generate")
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, got {brief(params)}", "sampling_params")
@@ -180,17 +184,22 @@ class InputProcessor:
             raise RequestError("stop strings need a tokenizer, but skip_tokenizer_init is set", "stop")
         self._check_vocabulary(params.stop_token_ids or [], "stop_token_ids")
         self._check_vocabulary(list(params.logit_bias or ()), "logit_bias")
+        self._check_vocabulary(params.allowed_token_ids or [], "allowed_token_ids")
         params.logprobs = self._logprob_count(params.logprobs, "logprobs")
         params.prompt_logprobs = self._logprob_count(params.prompt_logprobs, "prompt_logprobs")
         params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)
-        return CheckedRequest(prompt, params)
+        constraint = self._constraints.begin(params)
+        if constraint and wait:
+            constraint.settled()
+        return CheckedRequest(prompt, params, constraint=constraint)
 
     def admit(self, checked: CheckedRequest) -> Request:
         """Give the request its ids and its seed, and make a sequence of each choice."""
         params = checked.params
         assert params.max_tokens is not None
-        eos_token_ids = frozenset() if params.ignore_eos else self._eos_token_ids
+        endless = params.ignore_eos and not params.structured_outputs
+        eos_token_ids = frozenset() if endless else self._eos_token_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         first = SamplingSpec(
             seed=seed,
@@ -206,6 +215,7 @@ class InputProcessor:
             stop_token_ids=eos_token_ids.union(params.stop_token_ids or ()),
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            constraint=checked.constraint.settled() if checked.constraint else None,
             pooling=checked.pooling,
         )
         specs = [first, *(replace(first, choice=index, prompt_logprobs=None) for index in range(1, params.n))]

@@ -6,7 +6,7 @@ from typing import Literal
 from jumar.config.sampling import SamplingSpec
 from jumar.steps import Pooled, TokenScores
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 CacheKey = tuple[int, int, bytes]
 """(start, end, key): the KV of positions start to end - 1 depends on `key` as well as on the tokens."""
@@ -42,6 +42,8 @@ class SequenceUpdate:
     cached_tokens: int = 0
     """How many prompt tokens came from the prefix cache."""
     pooled: "Pooled | None" = None
+    error: str | None = None
+    """With the finish reason "error", its cause."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,6 +78,7 @@ class OfflineEngine:
         if self._lock.acquire(blocking=False):
             try:
                 self._core.close()
+                self.inputs.close()
             finally:
                 self._lock.release()
 
@@ -87,6 +88,8 @@ class OfflineEngine:
             delta = assembler.absorb(update) if assembler else None
             if delta is None:
                 continue
+            if update.error:
+                log.warning("an answer ended early: %s", update.error)
             if delta.finished():
                 if update.finish_reason is None:
                     self._core.abort([update.seq_id])

@@ -7,7 +7,7 @@ from jumar.executor import start_executor
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
 from jumar.loading.task import with_task
-from jumar.loading.tokenizer import Tokenizer, load_tokenizer
+from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
 
 
 def model_source(options: EngineOptions) -> ModelSource:
@@ -22,16 +22,6 @@ def load_config_and_tokenizer(
     options: EngineOptions, source: ModelSource
 ) -> tuple[ModelConfig, Tokenizer | None]:
     return load_chosen_config(options, source), load_chosen_tokenizer(options, source)
-
-
-def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokenizer | None:
-    if options.skip_tokenizer_init:
-        return None
-    if options.tokenizer or options.tokenizer_revision:
-        name = options.tokenizer or options.model
-        revision = options.tokenizer_revision or (options.revision if name == options.model else None)
-        source = ModelSource(name, revision, options.download_dir)
-    return load_tokenizer(source)
 
 
 def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:

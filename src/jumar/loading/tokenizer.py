@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
 from jumar.loading.chat_template import ChatTemplate, load_chat_template
 from jumar.loading.files import read_json
@@ -126,3 +128,19 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
     settings = read_json(path) if path else {}
     backend, special_tokens = build_backend(source, settings)
     return Tokenizer(backend, special_tokens, load_chat_template(source, settings, special_tokens))
+
+
+def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokenizer | None:
+    if options.skip_tokenizer_init:
+        return None
+    if options.tokenizer or options.tokenizer_revision:
+        name = options.tokenizer or options.model
+        revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+        source = ModelSource(name, revision, options.download_dir)
+    return load_tokenizer(source)
+
+
+def end_tokens(model: ModelConfig, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Every end-of-sequence token that the model can draw."""
+    named = {*model.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
+    return frozenset(token for token in named if token is not None and 0 <= token < model.vocab_size)

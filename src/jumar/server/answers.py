@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from jumar.engine.assembly import OutputAssembler
 from jumar.engine.generation import Generation
 from jumar.engine.inputs import CheckedRequest
-from jumar.errors import EngineError
+from jumar.errors import JumarError
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.encoding import Json, JsonResponse, event
 from jumar.server.errors import as_api_error
@@ -70,6 +70,7 @@ class AnswerResponse(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._served.settle_constraints(self._request, self._requests)
         with submitted(self._served, self._requests, self._arrived, receive) as generation:
             if self._request.stream:
                 await self._stream(generation, send)
@@ -109,7 +110,7 @@ class AnswerResponse(Response):
                 await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
             if options.include_usage:
                 ending = event(self._head | {"choices": [], "usage": _usage(generation)})
-        except EngineError as error:
+        except JumarError as error:
             ending = event(as_api_error(error).body())
         await send({"type": "http.response.body", "body": ending + _DONE})
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 from typing_extensions import NotRequired, TypedDict
 
+from jumar.server.constraints import ConstraintFields
 from jumar.server.unsupported import refuse_unsupported
 
 Count = Annotated[int, Field(ge=0)]
@@ -42,6 +43,8 @@ class SamplingFields(Body):
     seed: int | None = None
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
+    allowed_token_ids: SkipValidation[list[int] | None] = None
+    bad_words: SkipValidation[list[str] | None] = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = 0
@@ -57,7 +60,7 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(SamplingFields):
+class GenerationBody(SamplingFields, ConstraintFields):
     max_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None

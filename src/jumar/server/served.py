@@ -1,5 +1,6 @@
 """The model as the routes see it: its names, its engine, and the checks between a body and a request."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from fastapi import Depends, Request
 from jumar.config.declarations import brief
 from jumar.config.sampling import SamplingParams
 from jumar.config.server import ServerOptions
+from jumar.config.structured import FIELD
 from jumar.engine.client import EngineClient
 from jumar.engine.inputs import CheckedRequest, EncodedPrompt, PromptTooLongError
 from jumar.errors import RequestError
@@ -18,7 +20,9 @@ from jumar.server.metrics import Metrics
 from jumar.server.schemas import Body, GenerationBody, TemplateFields
 
 MAX_TOKEN_SETTINGS = 2**18
-"""Entries of logit_bias and stop_token_ids in one request. Each prompt counts, since each gets a copy."""
+"""Entries of each list of tokens or words in one request. Each prompt counts, since each gets a copy."""
+MAX_CONSTRAINT_COPIES = 2**24
+"""The same for the characters of a constraint."""
 
 
 class ServedModel:
@@ -27,6 +31,7 @@ class ServedModel:
         self.inputs = engine.inputs
         self.options = options
         self.names = list(dict.fromkeys(options.served_model_name or [engine.options.model]))
+        self._on_trial = 0  # choices whose grammar is being checked
         self.created = int(time.time())
         self.metrics = engine.observer = Metrics(engine, self.names[0])
         self.inputs.default_params()  # a broken generation_config.json stops the start, not each request
@@ -51,7 +56,7 @@ class ServedModel:
                 f"{options.max_num_queued_reqs} answers (--max-num-queued-reqs); split it",
                 "prompt" if prompts > 1 else "n",
             )
-        for field in ("logit_bias", "stop_token_ids"):
+        for field in ("logit_bias", "stop_token_ids", "allowed_token_ids", "bad_words"):
             entries = getattr(body, field)
             if isinstance(entries, dict | list) and prompts * len(entries) > MAX_TOKEN_SETTINGS:
                 raise RequestError(
@@ -66,7 +71,7 @@ class ServedModel:
     def check_room(self, choices: int) -> None:
         self.engine.check_alive()
         limit = self.options.max_num_queued_reqs
-        if self.engine.unfinished + choices > limit:
+        if self.engine.unfinished + self._on_trial + choices > limit:
             message = f"The queue is full: it holds {limit} answers (--max-num-queued-reqs). Try again soon."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
@@ -112,10 +117,30 @@ class ServedModel:
         else:
             keywords["max_tokens"] = max(default_max_tokens, body.min_tokens)
         self._check_fit(longest, "min_tokens", body.min_tokens)
-        params = SamplingParams(**keywords)
+        params = SamplingParams(**keywords, structured_outputs=body.constraint())
+        field = body.constraint_field() or FIELD
+        if len(prompts) > 1 and len(prompts) * len(repr(params.structured_outputs)) > MAX_CONSTRAINT_COPIES:
+            raise RequestError(
+                f"{field} may have {MAX_CONSTRAINT_COPIES} characters, counted once for each prompt", field
+            )
         if body.cache_salt:
             prompts = [prompt.salted(body.cache_salt) for prompt in prompts]
-        return [self.inputs.check(prompt, params) for prompt in prompts]
+        with fields_named({FIELD: field}):
+            return [self.inputs.check(prompt, params, wait=False) for prompt in prompts]
+
+    async def settle_constraints(self, body: GenerationBody, requests: Sequence[CheckedRequest]) -> None:
+        """Wait for the verdict on a grammar without holding a thread, which other requests may need."""
+        choices = len(requests) * body.n
+        for constraint in filter(None, (request.constraint for request in requests)):
+            if constraint.verdict and not constraint.verdict.done():
+                self.check_room(choices)
+                self._on_trial += choices
+                try:
+                    await asyncio.shield(asyncio.wrap_future(constraint.verdict))
+                finally:
+                    self._on_trial -= choices
+            with fields_named({FIELD: body.constraint_field() or "tools"}):
+                constraint.settled()
 
     def _check_fit(self, prompt_tokens: int, field: str, count: int) -> None:
         context = self.inputs.max_model_len

@@ -5,23 +5,12 @@ from typing import Any
 
 from jumar.server.errors import ApiError
 
-_NO_CONSTRAINTS = "Jumar does not constrain its output"
 _ONLY_TEXT = "Jumar reads and writes only text"
 
 # For each field: the reason, and the values that ask for nothing, beside null, false and empty ones.
 _UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "response_format": (_NO_CONSTRAINTS, ({"type": "text"},)),
-    "structured_outputs": (_NO_CONSTRAINTS, ()),
-    "structural_tag": (_NO_CONSTRAINTS, ()),
-    "guided_json": (_NO_CONSTRAINTS, ()),
-    "guided_regex": (_NO_CONSTRAINTS, ()),
-    "guided_choice": (_NO_CONSTRAINTS, ()),
-    "guided_grammar": (_NO_CONSTRAINTS, ()),
-    "guided_whitespace_pattern": (_NO_CONSTRAINTS, ()),
-    "guided_decoding_backend": (_NO_CONSTRAINTS, ()),
-    "allowed_token_ids": ("use logit_bias", ()),
-    "bad_words": ("use logit_bias", ()),
-    "logits_processors": ("use logit_bias", ()),
+    "structural_tag": ("use guided_grammar, which can embed schemas", ()),
+    "logits_processors": ("use logit_bias or structured_outputs", ()),
     "function_call": ("use tool_choice", ("none", "auto")),
     "functions": ("use tools", ()),
     "web_search_options": ("Jumar runs no tools", ()),
@@ -34,7 +23,6 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "prompt_embeds": (_ONLY_TEXT, ()),
     "kv_transfer_params": ("Jumar shares no caches with other servers", ()),
 }
-# An empty object is not among these: as a schema, it asks for any JSON.
 _NOTHING: tuple[Any, ...] = (None, False, "", [])
 
 

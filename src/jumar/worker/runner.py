@@ -19,6 +19,7 @@ from jumar.ops.transfers import Download, Transfers
 from jumar.steps import Chunk, StepPlan, StepResult
 from jumar.worker.buffers import Carried, Draw, Segment
 from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.masks.batch import Masks, StepMasks
 from jumar.worker.pooler import PendingPools, Pooler
 from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
 from jumar.worker.speculation.proposer import Advance, Proposer
@@ -58,6 +59,7 @@ class _Launched:
     pooled: PendingPools | None = None
     hidden: Tensor | None = None
     """A copy, for a proposer that takes them."""
+    masks: StepMasks | None = None
     result: StepResult | None = None
 
     def certain_draws(self) -> dict[int, int]:
@@ -92,6 +94,8 @@ class _Launched:
             result.prompt_scores[seq_id] = [entry for part in parts for entry in part()]
         if self.pooled:
             result.pooled = self.pooled()
+        if self.masks:
+            result.failures = self.masks.failures(self.chunks, result.tokens)
         self.result = result
         return result
 
@@ -107,6 +111,7 @@ class Runner:
         self._model = dispatcher.step.model
         self._transfers = transfers
         self.pooler: Pooler | None = None
+        self.masks: Masks | None = None
         self._sampler = Sampler(dispatcher.step.ops, transfers)
         self._sequences: dict[int, _Sequence] = {}
         self._unfinished: deque[_Launched | Exception | None] = deque()  # None for a plan without chunks
@@ -143,6 +148,8 @@ class Runner:
             self._sequences[new.seq_id] = _Sequence(new.tokens, new.prompt_len, new.sampling)
         if self.pooler:
             self.pooler.follow(plan)
+        if self.masks:
+            self.masks.follow(plan)
         if not (chunks := plan.chunks):
             return None
 
@@ -150,10 +157,17 @@ class Runner:
         carried = self._carry(chunks, sequences) if self._unfinished else None
         segments, draws, edits, scoring = _lay_out(chunks, sequences)
         outputs = self._dispatcher.run(segments, draws, carried, bool(plan.admitted))
+        masks = None
         if edits:
             self._read_unfinished()  # only now, so that the device has this step to go on with
-            self._sampler.redraw(outputs.logits, outputs.tokens, list(map(_with_history, edits)))
+            masks = (
+                self.masks.for_step(chunks, [own.tokens for own in sequences]) if self.masks else StepMasks()
+            )
+            self._sampler.redraw(
+                outputs.logits, outputs.tokens, list(map(_with_history, edits)), masks.by_sample
+            )
         step = _Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
+        step.masks = masks
         if scoring:
             self._score(step, outputs)
         if self._proposer and self._proposer.takes_hidden_states:
@@ -163,10 +177,10 @@ class Runner:
         return step
 
     def _conclude(self, step: _Launched | None) -> StepResult:
-        if not step:
-            return StepResult([])
-        result = step.read()
-        if self._proposer:
+        result = step.read() if step else StepResult([])
+        if self.masks:
+            result.grammars = self.masks.compiled()
+        if step and self._proposer:
             started = perf_counter()
             result.drafts = self._proposer.propose(self._advances(step, result), step.hidden)
             result.drafting_seconds = perf_counter() - started

@@ -1,6 +1,7 @@
-"""The parts of sampling that differ from request to request: keys, penalties and logprobs."""
+"""The parts of sampling that differ from request to request: keys, penalties, masks and logprobs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from jumar.ops.transfers import Transfers
 from jumar.ops.types import Draws
 from jumar.steps import TokenScores
 from jumar.worker.buffers import Draw
+from jumar.worker.masks.masker import Mask
 
 _MASK = 2**64 - 1
 _HUGE = 1e30  # extreme settings and logits stop here, short of fp32's infinity, as two of those make a NaN
@@ -36,8 +38,17 @@ def make_draw(row: int, spec: SamplingSpec, position: int) -> Draw:
 
 
 def edits_logits(spec: SamplingSpec, generated: int) -> bool:
+    return spec.constraint is not None or _shifts_logits(spec, generated)
+
+
+def _shifts_logits(spec: SamplingSpec, generated: int) -> bool:
     penalized = spec.repetition_penalty != 1 or spec.presence_penalty or spec.frequency_penalty
-    return bool(penalized or spec.logit_bias or (generated < spec.min_tokens and spec.stop_token_ids))
+    return bool(penalized or spec.logit_bias or (_bans_stops(spec, generated) and spec.stop_token_ids))
+
+
+def _bans_stops(spec: SamplingSpec, generated: int) -> bool:
+    """A constraint's mask does that itself, since it knows whether any other token is left."""
+    return generated < spec.min_tokens and spec.constraint is None
 
 
 class EditedDraw(NamedTuple):
@@ -54,7 +65,7 @@ def _edits(edited: EditedDraw, vocabulary: int) -> tuple[NDArray[np.int64], NDAr
     generated, counts = np.unique(np.array(history[prompt_len:], np.int64), return_counts=True)
     seen = np.array(history if spec.repetition_penalty != 1 else [], np.int64)
     biased = np.array([token for token, _ in spec.logit_bias], np.int64)
-    too_early = len(history) - prompt_len < spec.min_tokens
+    too_early = _bans_stops(spec, len(history) - prompt_len)
     banned = np.array(list(spec.stop_token_ids) if too_early else [], np.int64)
     tokens = np.unique(np.concatenate([generated, seen, biased, banned]))
     bias, repetition, shift = edits = np.zeros((3, len(tokens)), np.float32)
@@ -77,18 +88,21 @@ class Sampler:
         self._ops = ops
         self._transfers = transfers
 
-    def redraw(self, logits: Tensor, drawn: Tensor, requests: Sequence[EditedDraw]) -> None:
-        """Replace some of `drawn` by draws after biases, penalties and bans. `logits` stays the model's own."""
-        placed, vocabulary = self._transfers.upload, logits.shape[1]
+    def redraw(
+        self,
+        logits: Tensor,
+        drawn: Tensor,
+        requests: Sequence[EditedDraw],
+        masks: Mapping[int, Mask] | None = None,
+    ) -> None:
+        """Replace some of `drawn` by draws after biases, penalties and masks. `logits` stays the model's own."""
+        placed = self._transfers.upload
         samples, temperature, top_k, top_p, min_p, keys = zip(*(r.draw for r in requests), strict=True)
         rows = placed(np.array(samples, np.int32))
         copies = self._ops.take_rows(logits, rows).float()
-        tokens, edits = zip(*(_edits(request, vocabulary) for request in requests), strict=True)
-        index = placed(np.concatenate([own + row * vocabulary for row, own in enumerate(tokens)]))
-        bias, repetition, shift = placed(np.concatenate(edits, axis=1))
-        values = copies.view(-1).index_select(0, index) + bias
-        values = torch.where(values > 0, values / repetition, values * repetition)
-        copies.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_HUGE, _HUGE) + shift)
+        self._shift(copies, requests)
+        if masks:
+            self._mask(copies, [masks.get(sample) for sample in samples])
         draws = Draws(
             placed(np.array(temperature, np.float32)),
             placed(np.array(top_k, np.int32)),
@@ -97,6 +111,36 @@ class Sampler:
             placed(np.array(keys, np.uint64).view(np.int32).reshape(-1, 2)),
         )
         drawn.index_copy_(0, rows.long(), self._ops.sample(copies, draws))
+
+    def _shift(self, logits: Tensor, requests: Sequence[EditedDraw]) -> None:
+        placed, vocabulary = self._transfers.upload, logits.shape[1]
+        rows = [
+            row for row, r in enumerate(requests) if _shifts_logits(r.spec, len(r.history) - r.prompt_len)
+        ]
+        if not rows:
+            return
+        tokens, edits = zip(*(_edits(requests[row], vocabulary) for row in rows), strict=True)
+        index = placed(
+            np.concatenate([own + row * vocabulary for row, own in zip(rows, tokens, strict=True)])
+        )
+        bias, repetition, shift = placed(np.concatenate(edits, axis=1))
+        values = logits.view(-1).index_select(0, index) + bias
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        logits.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_HUGE, _HUGE) + shift)
+
+    def _mask(self, logits: Tensor, masks: Sequence[Mask | None]) -> None:
+        """Only the bits travel. A table turns each byte into eight shifts."""
+        rows, vocabulary = logits.shape
+        packed = np.empty((rows, -(-vocabulary // 8)), np.uint8)
+        for row, mask in enumerate(masks):
+            packed[row] = 0xFF if mask is None else mask
+        shifts = self._shifts_by_byte.index_select(0, self._transfers.upload(packed).view(-1).int())
+        logits.add_(shifts.view(rows, -1)[:, :vocabulary])
+
+    @cached_property
+    def _shifts_by_byte(self) -> Tensor:
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        return self._transfers.upload(np.where(bits, 0, -np.inf).astype(np.float32))
 
     def score_samples(
         self, logits: Tensor, drawn: Tensor, samples: Sequence[int], counts: Sequence[int]

@@ -36,6 +36,8 @@ from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.capturer import Capturer
 from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.masks.batch import Masks
+from jumar.worker.masks.grammars import Grammars
 from jumar.worker.measure import COSTLIEST, PLAIN, POOLED, fullest_plan
 from jumar.worker.pooler import Pooler
 from jumar.worker.runner import Runner
@@ -178,6 +180,7 @@ class Worker:
         self._dispatcher = Dispatcher(self._step, buffers, self._spec.options.graph_fallback != "error")
         self._capturer = Capturer(self._backend, self._dispatcher, capacity, self._spec.model.vocab_size)
         self._runner = Runner(self._dispatcher, transfers, self._make_proposer())
+        self._runner.masks = Masks(Grammars(self._spec.options, self._spec.model, capacity.max_num_seqs))
         if (
             self._spec.model.pooling and self._context.group.rank == 0
         ):  # every rank has the same hidden states

@@ -1,0 +1,121 @@
+"""Tries each new grammar in a child process, before any worker sees it.
+
+A grammar can take minutes to compile, or overflow the compiler's stack. A thread survives neither.
+"""
+
+import queue
+import signal
+import threading
+import weakref
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from multiprocessing.connection import Connection
+from typing import Literal, NamedTuple
+
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.processes import Child
+
+COMPILE_SECONDS = 5.0
+"""Of processor time, so that a busy machine refuses no more than an idle one."""
+_PATIENCE_SECONDS = 120
+_MOST_CHILDREN = 4
+_WAIT_FOR_A_CHILD_SECONDS = 1.0
+_STACK_BYTES = 2**20  # less than any thread of a worker has
+_REMEMBERED = 64
+
+
+class Source(NamedTuple):
+    language: Literal["lark", "regex", "grammar"]
+    """ "grammar" is Lark or GBNF."""
+    text: str
+
+
+class Verdict(NamedTuple):
+    grammar: str = ""
+    """In the form that workers compile."""
+    problem: str = ""
+
+
+class GrammarChecker:
+    """Safe to share among threads. It starts no thread or process until it is first asked."""
+
+    def __init__(self, options: EngineOptions, model: ModelConfig) -> None:
+        self._main = partial(_judge_all, options, model)
+        self._threads = ThreadPoolExecutor(_MOST_CHILDREN, "jumar-grammar-check")
+        self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
+        self._children: set[Child] = set()
+        self._verdicts: OrderedDict[Source, Future[Verdict]] = OrderedDict()
+        self._lock = threading.Lock()
+        self.close = weakref.finalize(self, _close, self._threads, self._children)
+
+    def check(self, source: Source) -> Future[Verdict]:
+        """Callers with the same grammar share the future, so none may cancel it."""
+        with self._lock:
+            known = self._verdicts.pop(source, None)
+            # A refusal is not remembered, as its cause may have been a lack of memory.
+            if known is None or (known.done() and (known.exception() or known.result().problem)):
+                known = self._threads.submit(self._ask_a_child, source)
+            self._verdicts[source] = known
+            if len(self._verdicts) > _REMEMBERED:
+                self._verdicts.popitem(last=False)
+            return known
+
+    def _ask_a_child(self, source: Source) -> Verdict:
+        child = self._free_child()
+        verdict: Verdict | None = None
+        with suppress(EOFError, OSError):
+            child.connection.send((source, COMPILE_SECONDS))
+            if child.connection.poll(_PATIENCE_SECONDS):
+                verdict = child.connection.recv()
+        if verdict is not None:
+            self._idle.put(child)
+            return verdict
+        fate = child.fate()
+        self._children.discard(child)
+        child.stop(grace=0)
+        if signal.SIGPROF.name in fate:
+            return Verdict(problem=f"it takes more than {COMPILE_SECONDS:g} s to compile; make it smaller")
+        return Verdict(problem=f"its compiler {fate}; make it smaller, with shorter chains of references")
+
+    def _free_child(self) -> Child:
+        """Most grammars take milliseconds, so a short wait is cheaper than another child."""
+        with suppress(queue.Empty):
+            return self._idle.get(block=bool(self._children), timeout=_WAIT_FOR_A_CHILD_SECONDS)
+        child = Child(self._main)
+        self._children.add(child)
+        return child
+
+
+def _close(threads: ThreadPoolExecutor, children: set[Child]) -> None:
+    threads.shutdown(wait=False, cancel_futures=True)
+    for child in list(children):
+        child.stop(grace=0)
+
+
+def _judge_all(options: EngineOptions, model: ModelConfig, connection: Connection) -> None:
+    from llguidance import grammar_from
+
+    from jumar.loading.grammars import compile_grammar, index_tokens
+
+    tokens = cache(partial(index_tokens, options, model))
+
+    def judge(source: Source, seconds: float) -> Verdict:
+        try:
+            index = tokens()
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
+            grammar = grammar_from(*source)
+            compile_grammar(index, grammar)
+        except Exception as error:
+            return Verdict(problem=str(error)[:500] or type(error).__name__)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        return Verdict(grammar)
+
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as small_stack:
+        while True:
+            connection.send(small_stack.submit(judge, *connection.recv()).result())

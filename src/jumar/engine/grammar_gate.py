@@ -1,0 +1,64 @@
+"""Keeps a sequence from the scheduler until the workers have compiled its grammar, so that no step waits."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+from jumar.engine.messages import SequenceRequest
+
+_COMPILED_AT_ONCE = 8
+
+
+class GrammarGate:
+    def __init__(self, most_in_use: int) -> None:
+        self._most_in_use = most_in_use
+        """Workers keep only so many, so a long queue of different grammars is compiled as it advances."""
+        self._held: dict[str, dict[int, SequenceRequest]] = {}
+        self._grammar_of: dict[int, str] = {}  # for those that are held, and those let through
+        self._in_use: Counter[str] = Counter()
+
+    @property
+    def busy(self) -> bool:
+        """Whether any unfinished sequence has a grammar."""
+        return bool(self._grammar_of)
+
+    @property
+    def holding(self) -> int:
+        return sum(map(len, self._held.values()))
+
+    def holds(self, request: SequenceRequest) -> bool:
+        """Takes note of a new sequence. If this is true, `open` will give it back."""
+        constraint = request.sampling.constraint
+        if constraint is None or (grammar := constraint.grammar) is None:
+            return False
+        self._grammar_of[request.seq_id] = grammar
+        if grammar in self._in_use:
+            self._in_use[grammar] += 1
+            return False
+        self._held.setdefault(grammar, {})[request.seq_id] = request
+        return True
+
+    def awaited(self) -> list[str]:
+        room = min(_COMPILED_AT_ONCE, max(0, self._most_in_use - len(self._in_use)))
+        return list(islice(self._held, room))
+
+    def open(self, grammars: Iterable[str]) -> list[SequenceRequest]:
+        passed: list[SequenceRequest] = []
+        for grammar in grammars:
+            if held := self._held.pop(grammar, None):
+                self._in_use[grammar] += len(held)
+                passed += held.values()
+        return passed
+
+    def forget(self, seq_id: int) -> None:
+        """The sequence has finished, or was aborted."""
+        if (grammar := self._grammar_of.pop(seq_id, None)) is None:
+            return
+        if held := self._held.get(grammar):
+            del held[seq_id]
+            if not held:
+                del self._held[grammar]
+        elif self._in_use[grammar] > 1:
+            self._in_use[grammar] -= 1
+        else:
+            del self._in_use[grammar]

@@ -1,0 +1,1 @@
+"""Which tokens a constrained sequence may draw next."""

@@ -1,0 +1,120 @@
+"""One sequence's masks. They are a function of its answer's tokens; the matcher is only a cache of that."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jumar.config.sampling import SamplingSpec
+from jumar.errors import RequestError
+from jumar.worker.masks.grammars import Grammars
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+Mask = NDArray[np.uint8]
+"""Token t is allowed if bit t % 8 of byte t // 8 is set."""
+
+
+class Masker:
+    def __init__(self, grammars: Grammars, spec: SamplingSpec, prompt_len: int) -> None:
+        assert spec.constraint is not None
+        self._grammars = grammars
+        self._spec = spec
+        self._constraint = constraint = spec.constraint
+        self._prompt_len = prompt_len
+        self._allowed = self._mask_of(constraint.allowed_tokens)
+        self._stops = self._mask_of(spec.stop_token_ids)
+        self._shunned = self._mask_of(constraint.shunned) if constraint.shunned else None
+        self._last_tokens: dict[tuple[int, ...], list[int]] = {}  # of bad words, by the tokens before them
+        for *before, last in constraint.bad_words:
+            self._last_tokens.setdefault(tuple(before), []).append(last)
+        self._lookbacks = {len(before) for before in self._last_tokens}
+
+        self._matcher: LLMatcher | None = None
+        self._bound_from = 0 if constraint.after_token is None else None
+        """Where in the answer the grammar begins, once that is known."""
+        self._followed = 0
+        """How many of the answer's tokens the two above account for."""
+
+    def masks(self, tokens: Sequence[int], draft: Sequence[int]) -> tuple[list[Mask], str | None]:
+        """A mask for the draw after `tokens`, and one after each draft token for as long as they are allowed.
+
+        If the constraint fails at some draw, the masks end before it, and the second value says why.
+        `tokens` starts with the prompt, and extends those of the call before.
+        """
+        answer = list(tokens[self._prompt_len :])
+        if answer and answer[-1] in self._spec.stop_token_ids:
+            return [], None  # a step that was planned before the end was known
+        known, masks = len(answer), []
+        try:
+            masks.append(self._mask_after(answer))
+            for guess in draft:
+                if not _has(masks[-1], guess) or guess in self._spec.stop_token_ids:
+                    break
+                answer.append(guess)
+                masks.append(self._mask_after(answer))
+        except Exception as error:  # whatever it is, it concerns this sequence alone
+            self._restart()
+            return masks, f"the constraint failed after {len(answer)} tokens: {error}"
+        self._go_back_to(known)
+        return masks, None
+
+    def _mask_after(self, answer: list[int]) -> Mask:
+        mask = self._allowed.copy()
+        if self._constraint.grammar is not None:
+            mask &= self._grammar_mask(self._constraint.grammar, answer)
+        for count in self._lookbacks:
+            if count <= len(answer):
+                for token in self._last_tokens.get(tuple(answer[len(answer) - count :]), ()):
+                    if token < self._grammars.vocab_size:
+                        mask[token >> 3] &= 0xFF ^ 1 << (token & 7)
+        # These give way where the constraint leaves nothing else.
+        unwanted = self._stops if len(answer) < self._spec.min_tokens else self._shunned
+        if unwanted is not None and (others := mask & ~unwanted).any():
+            return others
+        if not mask.any():
+            raise RequestError("it leaves no token to draw")
+        return mask
+
+    def _grammar_mask(self, grammar: str, answer: list[int]) -> Mask:
+        """Stop tokens are allowed where the text is complete, and elsewhere only as a part of it."""
+        followed, self._followed = self._followed, len(answer)
+        if self._bound_from is None:
+            if self._constraint.after_token not in answer[followed:]:
+                return ~self._stops
+            self._bound_from = answer.index(self._constraint.after_token, followed) + 1
+        if self._matcher is None:
+            self._matcher = self._grammars.matcher(grammar)
+        matcher = self._matcher
+        if new := answer[max(followed, self._bound_from) :]:
+            matcher.consume_tokens(new)
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._stops))
+        if matcher.is_error():
+            from jumar.loading.grammars import check_matcher
+
+            check_matcher(matcher)
+        return mask | self._stops if matcher.is_accepting() else mask
+
+    def _go_back_to(self, length: int) -> None:
+        extra, self._followed = self._followed - length, min(length, self._followed)
+        if extra <= 0 or self._bound_from is None:
+            return
+        # Some grammars cannot be rolled back.
+        if self._bound_from > length or not (self._matcher and self._matcher.rollback(extra)):
+            self._restart()
+
+    def _restart(self) -> None:
+        self._matcher, self._followed = None, 0
+        self._bound_from = 0 if self._constraint.after_token is None else None
+
+    def _mask_of(self, tokens: Collection[int] | None) -> Mask:
+        """None stands for every token."""
+        flags = np.full(self._grammars.vocab_size, tokens is None)
+        flags[list(tokens or ())] = True
+        return np.packbits(flags, bitorder="little")
+
+
+def _has(mask: Mask, token: int) -> bool:
+    return 0 <= token < 8 * len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
