@@ -147,7 +147,7 @@ class FakeExecutor(Executor):
     def abandon(self):
         while self.queue:
             # These may build on the plan that was lost.
-            with suppress(Exception):
+            with suppress(Exception, KeyboardInterrupt):
                 self.collect()
 
     def graph_report(self):

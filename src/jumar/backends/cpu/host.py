@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from jumar.errors import ConfigError
 
 _MOST_THREADS = 1024
@@ -56,6 +54,8 @@ def threads_per_rank(local_ranks: int) -> int:
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """Total and free bytes."""
+    import psutil  # here, as every start loads this plugin, also where only another device's packages are
+
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
     for group in _cgroups("memory", root):

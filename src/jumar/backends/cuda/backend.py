@@ -83,8 +83,9 @@ class CudaBackend(AcceleratorBackend):
         said_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
         return super().is_out_of_memory(error) or bool(said_so)
 
-    def explain(self, error: Exception) -> CaptureFailure:
+    @classmethod
+    def recognize(cls, error: Exception) -> CaptureFailure | None:
         reason = str(error).partition("\n")[0]  # the rest is torch's general advice on debugging
         if isinstance(error, LateCompilation) or _REFUSALS.search(reason):
             return CaptureFailure(reason, uncapturable=True)
-        return super().explain(error)
+        return None

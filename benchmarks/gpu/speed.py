@@ -1,0 +1,85 @@
+"""Output tokens a second, with greedy answers of fixed length. The clock includes the prompts."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+
+from gpu.report import BATCH, ONE_STREAM, START, Row
+from gpu.workload import Workload
+
+from jumar import LLM, ConfigError, SamplingParams
+
+Requests = list[tuple[list[int], int]]
+_TRANSFORMERS_BATCH = 32  # it pads all to the longest, and the cache for 256 would fill an H100
+
+
+def _rate(name: str, answer: Callable[[Requests], int], requests: Requests, runs: int = 1) -> Row:
+    """`answer` returns how many of the wanted tokens it made."""
+    answer([(prompt, 2) for prompt, _ in requests])
+    rates = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        tokens = answer(requests)
+        rates.append(tokens / (time.perf_counter() - started))
+    rate = median(rates)
+    return Row(name, "", f"{rate:,.0f} tokens/s; {len(requests)} request(s), {tokens:,} tokens out", rate)
+
+
+def _generate(llm: LLM, requests: Requests) -> int:
+    llm.reset_prefix_cache()
+    params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for _, length in requests]
+    outputs = llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
+    return sum(len(output.outputs[0].token_ids) for output in outputs)
+
+
+def _measure(name: str, workload: Workload, shape: str, **options: object) -> Iterator[Row]:
+    with LLM(workload.folder(shape), load_format="dummy", **workload.options, **options) as llm:
+        answer = partial(_generate, llm)
+        answer([([1], 1)])
+        seconds = time.time() - workload.spawned
+        yield Row(f"{name}: {START}", "", f"{seconds:.1f} s from the start of the process", seconds)
+        yield _rate(f"{name}: {ONE_STREAM}", answer, workload.one_stream(), runs=3)
+        yield _rate(f"{name}: {BATCH}", answer, workload.batch())
+        report = llm.graph_report()
+    yield Row(
+        f"{name}: steps", "", "{mode}; {replayed} replayed, {eager} eager".format(**report, **report["steps"])
+    )
+
+
+def with_graphs(workload: Workload) -> Iterator[Row]:
+    return _measure("graphs", workload, "qwen3-0.6b", graph_fallback="error")
+
+
+def eager(workload: Workload) -> Iterator[Row]:
+    return _measure("eager", workload, "qwen3-0.6b", enforce_eager=True)
+
+
+def large_w8a8(workload: Workload) -> Iterator[Row]:
+    """Static int8 attention and dynamic int8 experts, as ModelSlim makes them."""
+    try:
+        yield from _measure(
+            "30B W8A8", workload, "qwen3-30b-a3b", quantization="ascend", graph_fallback="error"
+        )
+    except ConfigError as error:
+        if "does not fit" not in str(error):
+            raise
+        yield Row("30B W8A8", "skipped", str(error))
+
+
+def with_transformers(workload: Workload) -> Iterator[Row]:
+    import torch
+    from gpu.answers import random_model
+
+    model = random_model(workload, workload.folder("qwen3-0.6b"))
+
+    def answer(requests: Requests) -> int:
+        width, longest = max(len(prompt) for prompt, _ in requests), max(length for _, length in requests)
+        padded = torch.tensor([[-1] * (width - len(p)) + p for p, _ in requests], device=model.device)
+        lengths = {"min_new_tokens": longest, "max_new_tokens": longest}
+        mask = (padded >= 0).long()
+        model.generate(padded * mask, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths).cpu()
+        return sum(length for _, length in requests)
+
+    yield _rate(f"transformers: {ONE_STREAM}", answer, workload.one_stream())
+    yield _rate(f"transformers: {BATCH}", answer, workload.batch()[:_TRANSFORMERS_BATCH])
