@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from jumar.config.declarations import normalize_fields, option, suggestion
-from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
 from jumar.config.pooling import pooler_keywords
+from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
 from jumar.config.structured import engine_defaults
 from jumar.config.vllm_environment import note_variables_without_effect
 from jumar.config.vllm_flags import SHAPES, screen
