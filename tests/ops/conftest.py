@@ -1,6 +1,8 @@
 """Every test in this folder runs on every entry of SUBJECTS. A new back end joins by adding its own."""
 
+import re
 from functools import cache, partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,12 +18,37 @@ def cpu(build, threads):
     return CpuOperators(Launcher(Kernels(build, threads)))
 
 
+@cache
+def triton(device):
+    from jumar.backends.cuda.operators import CudaOperators
+
+    return CudaOperators(torch.device(device))
+
+
 # By name: the operators under test, and a twin that must give the same bits, or None if none is promised.
 SUBJECTS = {
     f"{build}x{threads}": (partial(cpu, build, threads), partial(cpu, build, 1))
     for build in runnable_builds()
     for threads in (1, 3)
 }
+if find_spec("triton"):
+    SUBJECTS["triton-interpreted"] = partial(triton, "cpu"), None
+    if torch.cuda.is_available():
+        SUBJECTS["triton-gpu"] = partial(triton, "cuda"), None
+
+# The interpreter needs minutes for the whole suite. These tests, which reach every kernel, are not heavy.
+QUICK_WHEN_INTERPRETED = re.compile(
+    r"batches.*-(one decode|few rows across a cut)-3|widths.*bf16-\(17, 3\)|rotate_and_cache.*-40-4-1-True"
+    r"|test_route.*-8-2-|did_not_choose.*-(static|dynamic)|worked_example|test_embed.*bf16-37-25|add_rms_norm"
+    r"|test_silu_mul|rotary_angles.*-5-3-|references_token.*-272|scores_of_ties"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "triton-interpreted" in item.name and not QUICK_WHEN_INTERPRETED.search(item.name):
+            item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture(params=SUBJECTS)

@@ -80,7 +80,9 @@ def test_route_chooses_different_and_real_experts_whatever_the_logits(ops):
 
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_experts(ops, reference, scheme, biased):
+def test_experts(subject, ops, reference, scheme, biased):
+    # Without repeatable bits, the two products may sum floats in another order than `linear` does.
+    reordered = subject[1] is None and scheme not in ("static", "dynamic")
     experts = random_experts(scheme, biased)
     for each in (ops, reference):
         for held in (range(EXPERTS), range(2, 4), range(5, 6)):
@@ -89,7 +91,10 @@ def test_experts(ops, reference, scheme, biased):
             for routing in (*map(random_routing, (0, 1, 7, 230)), random_routing(40, 2, [1, 3, 4])):
                 x = strided(torch.randn(len(routing.experts), WIDTH))
                 expected, magnitude = expert_by_expert(each, x, routing, stacks)
-                assert_within(each.experts(x, routing, stacks), expected, 4 * ROUNDING * magnitude)
+                bound = 4 * ROUNDING * magnitude
+                if reordered and len(x):
+                    bound += 2 * (WIDTH**0.5 + INNER**0.5) * ROUNDING * magnitude.amax(-1, keepdim=True)
+                assert_within(each.experts(x, routing, stacks), expected, bound)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)

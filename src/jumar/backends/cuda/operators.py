@@ -1,12 +1,85 @@
-"""The operators as Triton kernels."""
+"""The operators as Triton kernels.
+
+Those not here are torch's own, on the device: cuBLAS for products in floats, and the row gathers.
+Weights and the KV cache keep the reference's layout.
+"""
 
 import torch
+from torch import Tensor
 
+from jumar.backends.cuda.kernels import attention, experts, matmul, rotary, rowwise, sampling, scores
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows
+from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
+from jumar.ops.types import Draws, ExpertWeights, KVCache, Matrix, Norm, Routing, Scores
+
+
+def _launcher_for(device: torch.device) -> Launcher:
+    if device.type == "cuda":
+        return Launcher(device, torch.cuda.get_device_properties(device).multi_processor_count)
+    from jumar.backends.cuda.kernels.interpreter import InterpretingLauncher
+
+    return InterpretingLauncher()
 
 
 class CudaOperators(Operators):
     """On a CPU device the kernels run in Triton's interpreter."""
 
-    def __init__(self, device: torch.device, activation_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        activation_dtype: torch.dtype = torch.float32,
+        launcher: Launcher | None = None,
+    ) -> None:
         super().__init__(device, activation_dtype)
+        self._launcher = launcher or _launcher_for(device)
+
+    def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
+        return rowwise.embed(self._launcher, ids, matrix, first_id, self.activation_dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if matrix.scaling is None:
+            return super().linear(x, matrix, bias)
+        out = matmul.multiply(self._launcher, as_rows(x), matrix, bias)
+        return out.view(*x.shape[:-1], matrix.out_features)
+
+    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+        return experts.route(self._launcher, logits, chosen, renormalize)
+
+    def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
+        return experts.experts(self._launcher, x, routing, stacks)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.rms_norm(self._launcher, x, None, norm)[0]
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        return rowwise.rms_norm(self._launcher, x, residual, norm)
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        return rowwise.silu_mul(self._launcher, x)
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
+        return rotary.angles(self._launcher, positions, frequencies, axes, scale)
+
+    def rotate_and_cache(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        angles: Tensor,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        inputs, norms = (query, key, value), (query_norm, key_norm)
+        return rotary.rotate_and_cache(self._launcher, inputs, angles, norms, cache, batch.slots)
+
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        return attention.attention(self._launcher, query, cache, batch, scale)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sampling.sample(self._launcher, logits, draws)
+
+    def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
+        return scores.score(self._launcher, logits, tokens, k)

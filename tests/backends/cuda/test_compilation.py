@@ -1,0 +1,65 @@
+"""Every launch of real models compiles for real GPUs, and fits them."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tests.backends.cuda.launches import RecordingLauncher, hollow_step, registers_and_spills, run_steps
+
+BATCHES = [(1, True), (256, True), (1024, False), (8192, False)]
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run sm_80's code with less than its 163 KiB
+MODELS = {
+    "0.6B": ("Qwen3-0.6B",),
+    "30B W8A8": ("Qwen3-30B-A3B", torch.bfloat16, "static", "dynamic"),
+    "30B": ("Qwen3-30B-A3B",),
+    "30B weights and static": ("Qwen3-30B-A3B", torch.bfloat16, "grouped weights", "static"),
+    "0.6B converted": ("Qwen3-0.6B", torch.bfloat16, "weights", "converted"),
+    "7B fp16": ("Qwen2.5-7B", torch.float16, "dynamic", "dynamic"),
+    "70B": ("Llama-3-70B",),
+    "135M fp32": ("SmolLM2-135M", torch.float32),
+    "heads of 96": ("heads of 96",),
+    "heads of 256": ("heads of 256",),
+}
+
+
+def record(capability, model, batches, **limits):
+    launcher = RecordingLauncher(capability)
+    run_steps(hollow_step(launcher, *MODELS[model]), batches, **limits)
+    return launcher
+
+
+def check(launcher, variants):
+    problems = []
+    for variant in variants:
+        compiled, name = launcher.compile(variant), variant.kernel.__name__
+        registers, spills = registers_and_spills(compiled)
+        if spills or registers * 32 * compiled.metadata.num_warps > 2**16:
+            problems.append(f"{name} takes {registers} registers and spills {spills} bytes")
+        if compiled.metadata.shared > SHARED_MEMORY[launcher.target.arch]:
+            problems.append(f"{name} takes {compiled.metadata.shared} bytes of shared memory")
+        product = name in ("_attend", "_multiply") and variant.specialization[0][0] != "*fp32"
+        if product and "mma" not in compiled.asm["ptx"]:
+            problems.append(f"{name} does not use the tensor cores")
+    assert variants and not problems
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_launch_compiles_and_fits(capability, model):
+    launcher = record(capability, model, BATCHES)
+    check(launcher, list(launcher.variants))
+
+
+@pytest.mark.parametrize(("capability", "kernel"), [(80, "_multiply"), (90, "_attend")])
+def test_the_products_of_a_decode_compile_and_fit(capability, kernel):
+    launcher = record(capability, "30B W8A8", BATCHES[:1])
+    check(launcher, [variant for variant in launcher.variants if variant.kernel.__name__ == kernel])
+
+
+@pytest.mark.parametrize("model", ["0.6B", "30B W8A8"])
+def test_no_batch_size_or_alignment_brings_a_new_kernel(model):
+    sizes = [(rows, True) for rows in (1, 2, 16, 17, 201)] + [(rows, False) for rows in (2, 33, 257, 4999)]
+    odd = record(90, model, sizes, max_num_seqs=201)
+    assert odd.variants.keys() <= record(90, model, BATCHES).variants.keys()
