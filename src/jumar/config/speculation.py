@@ -1,8 +1,5 @@
 """`speculative_config`, with vLLM's keys and defaults."""
 
-# `option` returns a dataclass field, not a shared default.
-# ruff: noqa: RUF009
-
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal
