@@ -18,9 +18,9 @@ def test_importing_and_asking_for_help_load_no_torch():
     assert not modules_after(code) & {"torch", "transformers", "pydantic"}
 
 
-def test_generating_loads_no_transformers_or_pydantic(tiny_model):
+def test_generating_loads_no_package_that_it_does_not_need(tiny_model):
     code = f"import jumar\njumar.LLM({str(tiny_model)!r}).chat([dict(role='user', content='a')])"
-    assert not modules_after(code) & {"transformers", "pydantic"}
+    assert not modules_after(code) & {"transformers", "pydantic", "llguidance"}
 
 
 def test_every_exported_name_resolves():

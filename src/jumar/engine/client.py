@@ -135,6 +135,7 @@ class EngineClient:
             return
         self.failure = reason
         self._writer.transport.abort()
+        self.inputs.close()
         for task in self._tasks:
             task.cancel()
         for seq_id, live in list(self._live.items()):

@@ -13,6 +13,8 @@ from jumar.engine.grammar_sources import grammar_source
 from jumar.errors import RequestError
 from jumar.loading.tokenizer import Tokenizer, end_tokens
 
+Spellings = tuple[tuple[int, ...], ...]
+
 
 @dataclass(frozen=True, slots=True)
 class PendingConstraint:
@@ -38,6 +40,7 @@ class ConstraintMaker:
         self._defaults = engine_defaults(options.structured_outputs_config)
         self._checker = GrammarChecker(replace(options, hf_overrides=None), model)
         self.close = self._checker.close
+        self._last_spelt: tuple[list[str], Spellings] = [], ()  # the prompts of a batch share their words
 
     def begin(self, params: SamplingParams) -> PendingConstraint | None:
         """Returns at once. None if the request is free."""
@@ -68,10 +71,16 @@ class ConstraintMaker:
             raise RequestError(f"after_token must be one token of this model, got {brief(given)}", FIELD)
         return token
 
-    def _spellings(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+    def _spellings(self, words: list[str]) -> Spellings:
         """A word has other tokens at the start of a text than after a space."""
-        texts = (space + word.lstrip() for word in words for space in ("", " "))
-        return tuple({tuple(tokens) for text in texts if (tokens := self._encode(text, "bad_words"))})
+        known, spellings = self._last_spelt
+        if words != known:
+            texts = (space + word.lstrip() for word in words for space in ("", " "))
+            spellings = tuple(
+                {tuple(tokens) for text in texts if (tokens := self._encode(text, "bad_words"))}
+            )
+            self._last_spelt = words, spellings
+        return spellings
 
     def _encode(self, text: str, field: str) -> list[int]:
         tokenizer = self._tokenizer_for(field)

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.errors import EngineError
 from jumar.processes import Child
 
 COMPILE_SECONDS = 5.0
@@ -29,7 +30,7 @@ _REMEMBERED = 64
 
 class Source(NamedTuple):
     language: Literal["lark", "regex", "grammar"]
-    """ "grammar" is Lark or GBNF."""
+    """The last is Lark or GBNF."""
     text: str
 
 
@@ -49,7 +50,7 @@ class GrammarChecker:
         self._children: set[Child] = set()
         self._verdicts: OrderedDict[Source, Future[Verdict]] = OrderedDict()
         self._lock = threading.Lock()
-        self.close = weakref.finalize(self, _close, self._threads, self._children)
+        self.close = weakref.finalize(self, _stop_all, self._children)
 
     def check(self, source: Source) -> Future[Verdict]:
         """Callers with the same grammar share the future, so none may cancel it."""
@@ -64,6 +65,7 @@ class GrammarChecker:
             return known
 
     def _ask_a_child(self, source: Source) -> Verdict:
+        self._check_open()
         child = self._free_child()
         verdict: Verdict | None = None
         with suppress(EOFError, OSError):
@@ -73,12 +75,17 @@ class GrammarChecker:
         if verdict is not None:
             self._idle.put(child)
             return verdict
+        self._check_open()
         fate = child.fate()
         self._children.discard(child)
         child.stop(grace=0)
         if signal.SIGPROF.name in fate:
             return Verdict(problem=f"it takes more than {COMPILE_SECONDS:g} s to compile; make it smaller")
         return Verdict(problem=f"its compiler {fate}; make it smaller, with shorter chains of references")
+
+    def _check_open(self) -> None:
+        if not self.close.alive:
+            raise EngineError("The engine is closed; create a new one.")
 
     def _free_child(self) -> Child:
         """Most grammars take milliseconds, so a short wait is cheaper than another child."""
@@ -89,8 +96,7 @@ class GrammarChecker:
         return child
 
 
-def _close(threads: ThreadPoolExecutor, children: set[Child]) -> None:
-    threads.shutdown(wait=False, cancel_futures=True)
+def _stop_all(children: set[Child]) -> None:
     for child in list(children):
         child.stop(grace=0)
 

@@ -38,13 +38,13 @@ class Masker:
         self._followed = 0
         """How many of the answer's tokens the two above account for."""
 
-    def masks(self, tokens: Sequence[int], draft: Sequence[int]) -> tuple[list[Mask], str | None]:
+    def masks(self, tokens: list[int], draft: Sequence[int]) -> tuple[list[Mask], str | None]:
         """A mask for the draw after `tokens`, and one after each draft token for as long as they are allowed.
 
         If the constraint fails at some draw, the masks end before it, and the second value says why.
         `tokens` starts with the prompt, and extends those of the call before.
         """
-        answer = list(tokens[self._prompt_len :])
+        answer = tokens[self._prompt_len :]
         if answer and answer[-1] in self._spec.stop_token_ids:
             return [], None  # a step that was planned before the end was known
         known, masks = len(answer), []
