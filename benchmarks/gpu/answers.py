@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from gpu import planted
-from gpu.report import Row
-from gpu.workload import Workload
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from gpu import planted
+from gpu.report import Row
+from gpu.workload import Workload
 from jumar import LLM, JumarError, ModelRegistry, RequestOutput, SamplingParams
 
 _ALLOWANCE = 2

@@ -7,7 +7,6 @@ from statistics import median
 
 from gpu.report import BATCH, ONE_STREAM, START, Row
 from gpu.workload import Workload
-
 from jumar import LLM, ConfigError, SamplingParams
 
 Requests = list[tuple[list[int], int]]
@@ -69,6 +68,7 @@ def large_w8a8(workload: Workload) -> Iterator[Row]:
 
 def with_transformers(workload: Workload) -> Iterator[Row]:
     import torch
+
     from gpu.answers import random_model
 
     model = random_model(workload, workload.folder("qwen3-0.6b"))

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from gpu.report import Row
 from gpu.workload import Workload
-
 from jumar import JumarError
 
 
