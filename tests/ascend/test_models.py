@@ -92,12 +92,13 @@ def test_two_ranks_with_expert_parallelism(npu_host, chip, mode):
         (W8A8, {"tensor_parallel_size": 2}),
         (DATA / "tiny-qwen3-moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         (DATA / "tiny-qwen3-moe", {"quantization": "int8"}),
-        (W8A8, {"num_gpu_blocks_override": None, "max_model_len": 256, "gpu_memory_utilization": 0.1}),
+        (W8A8, {"num_gpu_blocks_override": None, "max_model_len": 256}),
     ],
     ids=["sliced experts", "float experts", "converted to int8", "a measured cache"],
 )
 def test_other_layouts(npu_host, chip, model, options):
-    assert count(npu_host, {"chip": chip}, model, **graphs(sizes=(4, 64)) | options).report["fallbacks"] == []
+    npu = {"chip": chip, "memory": 600 << 20}  # most of it is left for the driver's record of the graphs
+    assert count(npu_host, npu, model, **graphs(sizes=(4, 64)) | options).report["fallbacks"] == []
 
 
 @pytest.mark.heavy
@@ -134,3 +135,28 @@ def test_an_update_does_not_reach_the_replay_before_it(npu_host, qwen3):
     outcome = npu_host.call(run_engine, qwen3, PROMPTS[:2], params, npu=npu, **options)
     assert_served_by(outcome.report, "FULL_DECODE_ONLY")
     assert_as_close_as_transformers(qwen3, outcome.outputs, torch.bfloat16)
+
+
+def _run_with_weak_tensors(*args, **options):
+    """With an imitation of torch_npu's private function, so that the pool reuses what graphs point to."""
+    import torch_npu
+
+    def weak(tensor):
+        owner = tensor.untyped_storage()
+        storage = torch._C._construct_storage_from_data_pointer(
+            owner.data_ptr(), tensor.device, owner.nbytes()
+        )
+        storage.host = owner.host
+        set_ = torch.ops.aten.set_.source_Storage_storage_offset
+        keys, layout = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), (tensor.shape, tensor.stride())
+        return set_.redispatch(keys, tensor.new_empty(0), storage, tensor.storage_offset(), *layout)
+
+    torch_npu._C._weak_ref_tensor = weak
+    return run_engine(*args, **options)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("chip", ["a2", "310p"])
+def test_graphs_that_share_their_memory(npu_host, chip):
+    outcome = count(npu_host, {"chip": chip, "asynchronous": True}, run=_run_with_weak_tensors, cases=3)
+    assert_served_by(outcome.report, "FULL_AND_PIECEWISE")

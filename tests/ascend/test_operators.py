@@ -14,6 +14,7 @@ from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec, Norm
 from tests.ascend.harness import FromHost
 from tests.ascend.standin.registry import read_calls
+from tests.ascend.standin.settings import Settings
 from tests.ops import test_experts as experts
 from tests.ops.helpers import (
     NAN,
@@ -40,7 +41,7 @@ def _start(check, dtype, *args):
     logging.getLogger("jumar").addHandler(handler)
     torch.manual_seed(0)
     check(FromHost(dtype), dtype, *args)
-    return said
+    return said, {call.name for call in read_calls(Settings.from_environment().calls)}
 
 
 @pytest.fixture(params=["a2 bf16", pytest.param("a3 fp16", marks=pytest.mark.heavy), "310p fp16"])
@@ -51,8 +52,8 @@ def on_chip(request, npu_host, tmp_path):
     def run(check, *args):
         calls.write_bytes(b"")
         npu = {"chip": request.param.split()[0], "calls": str(calls)}
-        run.said = npu_host.call(_start, check, TYPES[request.param], *args, npu=npu)
-        return {call.name for call in read_calls(calls)}
+        run.said, called = npu_host.call(_start, check, TYPES[request.param], *args, npu=npu)
+        return called
 
     run.is_310p = request.param.startswith("310p")
     return run
@@ -148,7 +149,7 @@ SHAPES = {
     "window of one": (CacheSpec(1, 128, 128, 1), 2, (), True, False),
     "blocks of 16": (CacheSpec(1, 128, 128), 2, (16,), False, False),
     "blocks of 384": (CacheSpec(1, 128, 128), 2, (384,), True, False),
-    "65 heads a group": (CacheSpec(1, 16, 16), 65, (), False, True),
+    "65 heads a group": (CacheSpec(1, 16, 16), 65, (), False, False),
 }
 
 

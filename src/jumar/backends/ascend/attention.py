@@ -65,8 +65,10 @@ class Paging(ABC):
         return _fit(out, -3, len(query))
 
     def obstacle(self, query: Tensor, cache: KVCache, batch: Batch) -> str | None:
-        """A limit that the cache alone does not show."""
-        return None
+        """A limit that the cache alone does not show. A 310P's are not published, and will be no wider."""
+        if query.shape[1] > 64 * cache.spec.heads:
+            return "it takes at most 64 query heads for each KV head"
+        return "it takes at most 4,096 sequences" if len(batch.lengths) > 4096 else None
 
     @abstractmethod
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
@@ -97,11 +99,6 @@ class FusedPaging(Paging):
         super().__init__(device)
         self._tasks = tasks
         self._mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8, device="cpu").triu_(1).to(device)
-
-    def obstacle(self, query: Tensor, cache: KVCache, batch: Batch) -> str | None:
-        if query.shape[1] > 64 * cache.spec.heads:
-            return "it takes at most 64 query heads for each KV head"
-        return "it takes at most 4,096 sequences" if len(batch.lengths) > 4096 else None
 
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
         return blocks[..., : spec.key_width]
