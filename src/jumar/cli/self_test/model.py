@@ -74,13 +74,13 @@ def check_model(device: str, dtype: torch.dtype) -> list[Result]:
     params = [
         SamplingParams(temperature=0, max_tokens=n, logprobs=5, ignore_eos=True) for n in _ANSWER_LENGTHS
     ]
-    options = _OPTIONS | {"device": device, "dtype": str(dtype).removeprefix("torch.")}
+    options: dict[str, Any] = _OPTIONS | {"device": device, "dtype": str(dtype).removeprefix("torch.")}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_CONFIG))
         with LLM(folder, **options) as llm:
             outputs = llm.generate(_PROMPTS, params, use_tqdm=False)
             graphs = llm.graph_report()
-        engine_options = EngineOptions(model=folder, **options)
+        engine_options = EngineOptions.from_keywords({"model": folder, **options})
         spec = make_spec(engine_options, load_model_config(model_source(engine_options), None))
     reference = spec.build(Operators(torch.device("cpu")), dtype, Group())
     with torch.no_grad():

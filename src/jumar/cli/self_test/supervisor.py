@@ -119,7 +119,8 @@ def _serve_operators(backend_class: type[Backend], dtype_name: str, connection: 
         backend.operators(dtype)  # which refuses a dtype that the device lacks
         facts = {"device": backend.describe(), "driver": backend.fingerprint()}
     except Exception as error:
-        return connection.send(_Lost(_describe(backend_class, error)))
+        connection.send(_Lost(_describe(backend_class, error)))
+        return
     if facts["driver"] == backend.device_type:  # it has none
         del facts["driver"]
     facts["dtype"] = str(dtype).removeprefix("torch.")
