@@ -40,7 +40,7 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
     def _is_skipped(self, token: int) -> bool:
-        return self._skip_special_tokens and token in self._tokenizer.special_ids
+        return self._skip_special_tokens and token in self._tokenizer.special_ids and token not in self._kept
 
 
 class StopFilter:
