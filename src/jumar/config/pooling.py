@@ -122,6 +122,8 @@ class Pooling:
     """None allows any."""
     pad_token_id: int | None = None
     """A classifier is trained on the last token that is not this one."""
+    template_variables: dict[str, Any] | None = None
+    """Set for a model that was trained to read each text as a user's message."""
 
     def spec(self, choices: _Choices, base: PoolingSpec, vocab_size: int) -> PoolingSpec:
         """`base` with the choices applied. Raises `RequestError` if they do not fit the task or the model."""

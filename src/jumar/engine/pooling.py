@@ -1,6 +1,7 @@
 """Pooling requests. To the core each is a prompt that draws no token."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -19,7 +20,6 @@ from jumar.engine.inputs import (
     PromptTooLongError,
 )
 from jumar.errors import RequestError
-from jumar.loading.tokenizer import Tokenizer
 
 # vLLM's names for a value per token, and the tasks that can give it.
 _PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
@@ -51,7 +51,14 @@ class PoolingInputs:
                 f"pooler_config asks for a value per token ({defaults.method}), so use encode or /pooling"
             )
 
-    def check(self, prompt: Prompt, params: PoolingParams, add_special_tokens: bool = True) -> CheckedRequest:
+    def check(
+        self,
+        prompt: Prompt,
+        params: PoolingParams,
+        add_special_tokens: bool = True,
+        is_rendered: bool = False,
+    ) -> CheckedRequest:
+        """`is_rendered` says that the prompt is a conversation, which the template has written out."""
         if not isinstance(params, PoolingParams):
             raise RequestError(f"expected PoolingParams, got {brief(params)}", "pooling_params")
         params = params.clone()
@@ -64,7 +71,7 @@ class PoolingInputs:
                 "truncate_prompt_tokens",
             )
         try:
-            encoded = self._encode(prompt, add_special_tokens, limit)
+            encoded = self._encode(prompt, add_special_tokens, limit, is_rendered)
         except PromptTooLongError:
             raise PromptTooLongError(
                 f"the prompt is too long: the model's maximum context length is {context} tokens; shorten it, "
@@ -82,21 +89,37 @@ class PoolingInputs:
             return width
         return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))
 
-    def _encode(self, prompt: Any, add_special_tokens: bool, limit: int | None) -> EncodedPrompt:
-        if isinstance(prompt, str) and prompt and limit:
-            token_ids = _first_tokens(self._inputs.require_tokenizer(), prompt, add_special_tokens, limit)
-            return self._inputs.encode({"prompt": prompt, "prompt_token_ids": token_ids})
-        if isinstance(prompt, str):
-            return self._inputs.encode_text(prompt, add_special_tokens)
-        if limit is None:
-            return self._inputs.encode(prompt)
-        if not isinstance(prompt, Mapping):
-            return self._inputs.encode(_start_of(prompt, limit))
-        given, text = prompt.get("prompt_token_ids"), prompt.get("prompt")
-        if given is None and isinstance(text, str):
-            given = self._encode(text, add_special_tokens, limit).token_ids
-        cut: Any = {**prompt, "prompt_token_ids": _start_of(given, limit)}
-        return self._inputs.encode(cut)
+    def _encode(
+        self, prompt: Any, add_special_tokens: bool, limit: int | None, is_rendered: bool
+    ) -> EncodedPrompt:
+        given = dict(prompt) if isinstance(prompt, Mapping) else {}
+        if not given:
+            given["prompt" if isinstance(prompt, str) else "prompt_token_ids"] = prompt
+        text, token_ids = given.get("prompt"), given.get("prompt_token_ids")
+        if token_ids is None and isinstance(text, str):
+            variables = None if is_rendered else self.pooling.template_variables
+            token_ids = self._encode_text(text, add_special_tokens, limit, variables)
+        checkable: Any = given | {"prompt_token_ids": _start_of(token_ids, limit)}
+        return self._inputs.encode(checkable)
+
+    def _encode_text(
+        self, text: str, add_special_tokens: bool, limit: int | None, variables: dict[str, Any] | None
+    ) -> list[int]:
+        """With `variables`, as a user's message, whose template writes the special tokens."""
+        special = add_special_tokens and variables is None
+
+        def written(content: str) -> str:
+            if variables is None or not content:
+                return content
+            message = {"role": "user", "content": content}
+            return self._inputs.render_chat(
+                [message], chat_template_kwargs=variables, add_generation_prompt=False
+            )
+
+        if limit is None or not text:
+            return self._inputs.encode_text(written(text), special).token_ids
+        tokenizer = self._inputs.require_tokenizer()
+        return _first_tokens(lambda content: tokenizer.encode(written(content), special), text, limit)
 
     def _without_padding(self, prompt: EncodedPrompt, spec: PoolingSpec) -> EncodedPrompt:
         tokens, end = prompt.token_ids, len(prompt.token_ids)
@@ -105,22 +128,19 @@ class PoolingInputs:
         return replace(prompt, token_ids=tokens[:end])
 
 
-def _first_tokens(tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-    """As in transformers, the special tokens that close a text stay: the last is often the one that is pooled."""
+def _first_tokens(encode: Callable[[str], list[int]], text: str, limit: int) -> list[int]:
+    """As in transformers, the tokens that close every text stay: the last is often the one that is pooled."""
     size = PROBE_CHARS_PER_TOKEN * (limit + PROBE_SLACK)
-    while (
-        len(tokens := tokenizer.encode(text[:size], add_special_tokens)) <= limit + PROBE_SLACK
-        and text[size:]
-    ):
+    while len(tokens := encode(text[:size])) <= limit + PROBE_SLACK and size < len(text):
         size *= 2
     if len(tokens) <= limit:
         return tokens
-    added = tokenizer.backend.encode("a", add_special_tokens=add_special_tokens).special_tokens_mask
-    closing = min(limit, len(list(takewhile(bool, reversed(added)))))
+    alike = map(operator.eq, reversed(encode("a")), reversed(encode("b")))
+    closing = min(limit, sum(takewhile(bool, alike)))
     return tokens[: limit - closing] + tokens[len(tokens) - closing :]
 
 
-def _start_of(token_ids: Any, limit: int) -> Any:
+def _start_of(token_ids: Any, limit: int | None) -> Any:
     """Whatever is no list of tokens is left for the usual checks to name."""
     token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     return token_ids[:limit] if isinstance(token_ids, list | tuple | range) else token_ids

@@ -67,6 +67,16 @@ class SentenceModules:
             width = head[-1].width
         return tuple(head)
 
+    def template_variables(self) -> dict[str, Any] | None:
+        """None unless sentence-transformers sends this model's texts through the chat template."""
+        path = self._source.file("sentence_bert_config.json")
+        config = read_json(path) if path else {}
+        modalities, processing = config.get("modality_config"), config.get("processing_kwargs")
+        if not (isinstance(modalities, dict) and "message" in modalities):
+            return None
+        variables = processing.get("chat_template") if isinstance(processing, dict) else None
+        return variables if isinstance(variables, dict) else {}
+
     def _after_the_model(self) -> list[_Module]:
         """Pooling, then the Dense layers."""
         modules = self._modules[: -1 if self.normalizes else None]

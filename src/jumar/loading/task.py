@@ -122,7 +122,10 @@ def _pooling(
             normalize=not modules.pools or modules.normalizes,
         )
         width = head[-1].width if head else width
-        return Pooling(task, head, width, defaults, allowed_dimensions=_matryoshka(model))
+        variables = modules.template_variables() if modules.pools else None
+        return Pooling(
+            task, head, width, defaults, allowed_dimensions=_matryoshka(model), template_variables=variables
+        )
 
     head = _scoring_head(model, task, ending, width)
     width = head[-1].width if head else width

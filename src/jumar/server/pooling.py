@@ -138,7 +138,7 @@ def _make_requests(
                 raise RequestError(
                     "input must be a string, a list of token ids, or a list of either", "input"
                 )
-            checked = inputs.check(prompt, params, special)
+            checked = inputs.check(prompt, params, special, is_rendered=is_chat)
             values += inputs.values(checked)
             if values > MAX_VALUES:
                 raise RequestError(
