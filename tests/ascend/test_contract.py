@@ -22,7 +22,8 @@ EXPECTED = {
     "310p": {*SHARED, "_npu_paged_attention", "_npu_reshape_and_cache", "npu_quant_grouped_matmul_dequant"},
 }
 NPU_FILES = [
-    f"npu/{name}.py" for name in "__init__ _backends graphs memory npu_config random streams utils".split()
+    f"npu/{name}.py"
+    for name in ["__init__", "_backends", "graphs", "memory", "npu_config", "random", "streams", "utils"]
 ]
 
 
@@ -106,7 +107,7 @@ def outline(result):
 def test_every_call_fits_its_schema_and_its_meta_function(wheel, calls):
     found, compared = objections(wheel, calls)
     assert not found, "\n".join(sorted(found))
-    assert SHARED <= compared
+    assert compared >= SHARED
 
 
 def test_a_wrong_keyword_shape_or_result_would_be_noticed(wheel, calls):

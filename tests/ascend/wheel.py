@@ -26,7 +26,7 @@ _OWN_DTYPES = {
 class Wheel:
     def __init__(self, version, folder):
         """Any one build will do, as none of its machine code runs."""
-        build = "--only-binary=:all: --python-version=3.11 --platform=manylinux_2_28_x86_64".split()
+        build = ["--only-binary=:all:", "--python-version=3.11", "--platform=manylinux_2_28_x86_64"]
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
         subprocess.run([*pip, *build, f"torch-npu=={version}"], check=True)
         (self._path,) = folder.glob("*.whl")
