@@ -143,9 +143,7 @@ class LLM:
     def embed(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt. The settings are `encode`'s."""
         return [
-            EmbeddingRequestOutput(
-                **vars(output) | {"outputs": EmbeddingOutput(output.outputs.data.tolist())}
-            )
+            EmbeddingRequestOutput(**_as_lists(output, EmbeddingOutput))
             for output in self.encode(prompts, pooling_task="embed", **settings)
         ]
 
@@ -154,9 +152,7 @@ class LLM:
     ) -> list[ClassificationRequestOutput]:
         """The probability of each class, for each prompt. The settings are `encode`'s."""
         return [
-            ClassificationRequestOutput(
-                **vars(output) | {"outputs": ClassificationOutput(output.outputs.data.tolist())}
-            )
+            ClassificationRequestOutput(**_as_lists(output, ClassificationOutput))
             for output in self.encode(prompts, pooling_task="classify", **settings)
         ]
 
@@ -248,6 +244,13 @@ def _check_each(
             where = f"request {index}: " if len(batch) > 1 else ""
             raise RequestError(f"{where}{error}", error.field) from None
     return requests
+
+
+def _as_lists(
+    output: PoolingRequestOutput[PoolingOutput], kind: Callable[[list[float]], Any]
+) -> dict[str, Any]:
+    """The output's fields, with its tensor as a list inside `kind`."""
+    return vars(output) | {"outputs": kind(output.outputs.data.tolist())}
 
 
 def _refuse_adapters(lora_request: object) -> None:
