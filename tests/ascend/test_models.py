@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from jumar import SamplingParams
+from jumar import EngineError, SamplingParams
 from tests.ascend.counting import W8A8, count, first_token_error
 from tests.ascend.harness import graphs, run_engine
 from tests.checkpoints import DATA, save_tiny
@@ -128,13 +128,26 @@ def test_attention_outside_its_limits_runs_between_graphs(npu_host, qwen3, optio
     assert outcome.log.count("Attention runs in plain torch") == 1
 
 
+def _run_without_waiting(*args, **options):
+    from jumar.backends.ascend.graphs import UpdatedRun
+
+    def refresh(run, batch, real=UpdatedRun.refresh):
+        real(run, batch)
+        run._finished.synchronize = lambda: None
+
+    UpdatedRun.refresh = refresh
+    return run_engine(*args, **options)
+
+
 def test_an_update_does_not_reach_the_replay_before_it(npu_host, qwen3):
     """The stand-in runs a replay as late as it may, so here each step is launched before the last has run."""
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3, prompt_logprobs=3)
-    npu, options = {"asynchronous": True, "queues_operators": True}, graphs("FULL_DECODE_ONLY", [2])
-    outcome = npu_host.call(run_engine, qwen3, PROMPTS[:2], params, npu=npu, **options)
+    options = {"npu": {"asynchronous": True, "queues_operators": True}, **graphs("FULL_DECODE_ONLY", [2])}
+    outcome = npu_host.call(run_engine, qwen3, PROMPTS[:2], params, **options)
     assert_served_by(outcome.report, "FULL_DECODE_ONLY")
     assert_as_close_as_transformers(qwen3, outcome.outputs, torch.bfloat16)
+    with pytest.raises(EngineError, match="would now hang"):
+        npu_host.call(_run_without_waiting, qwen3, PROMPTS[:2], params, **options)
 
 
 def _run_with_weak_tensors(*args, **options):

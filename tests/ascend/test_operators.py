@@ -275,7 +275,9 @@ def test_route(on_chip):
 
 
 def _run_shared_suite(path):
-    return pytest.main([path, "-q", "--noconftest", "-p", "tests.ascend.suite", "-p", "no:cacheprovider"])
+    return pytest.main(
+        [path, "-q", "--tb=line", "--noconftest", "-p", "tests.ascend.suite", "-p", "no:cacheprovider"]
+    )
 
 
 @pytest.mark.heavy
@@ -284,4 +286,5 @@ def _run_shared_suite(path):
     "path", sorted(Path(experts.__file__).parent.glob("test_*.py")), ids=lambda p: p.stem
 )
 def test_the_shared_suite(npu_host, chip, path):
-    assert npu_host.call(_run_shared_suite, str(path), npu={"chip": chip}) == pytest.ExitCode.OK
+    npu = {"chip": chip, "memory": 2 << 30}
+    assert npu_host.call(_run_shared_suite, str(path), npu=npu) == pytest.ExitCode.OK
