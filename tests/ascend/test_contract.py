@@ -157,7 +157,7 @@ def stand_in_signatures():
 
 
 def test_the_stand_in_offers_no_function_or_parameter_that_the_wheel_lacks(wheel, npu_host):
-    real, wrong = wheel.definitions(*NPU_FILES), {}
+    real, wrong = wheel.definitions(*(f"npu/{name}.py" for name in NPU_MODULES)), {}
     for name, ours in npu_host.call(stand_in_signatures).items():
         theirs = real.get(name)
         theirs = [p.arg for p in theirs.args.args] if isinstance(theirs, ast.FunctionDef) else None
