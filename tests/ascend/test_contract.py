@@ -21,10 +21,7 @@ EXPECTED = {
     "a2": {*SHARED, "npu_fused_infer_attention_score.out", "npu_scatter_pa_kv_cache", "npu_grouped_matmul"},
     "310p": {*SHARED, "_npu_paged_attention", "_npu_reshape_and_cache", "npu_quant_grouped_matmul_dequant"},
 }
-NPU_FILES = [
-    f"npu/{name}.py"
-    for name in ["__init__", "_backends", "graphs", "memory", "npu_config", "random", "streams", "utils"]
-]
+NPU_MODULES = ["__init__", "_backends", "graphs", "memory", "npu_config", "random", "streams", "utils"]
 
 
 @pytest.fixture(scope="module", params=["2.10.0.post4", "2.14.0"])
