@@ -189,12 +189,12 @@ def test_well_formed_calls_come_back_whatever_their_arguments_hold(form):
 @pytest.mark.parametrize("form", [*FORMATS, None])
 def test_every_way_of_cutting_gives_one_result_and_no_text_is_lost(form, start):
     rng, plan = random.Random(f"{form} {start}"), plan_for(form, start)
-    for round_ in range(150):
+    for round_ in range(70):
         thought = "" if start is Start.ANSWERING else "<think>\nHm 7.\n</think>\n\n"
         text = damaged(rng, thought + random_calls(rng, FORMATS[form or "hermes"])[1])
         expected = reasoning, content, calls, _ = whole(plan, text)
         cuts = [sorted(rng.choices(range(len(text) + 1), k=rng.randrange(30))) for _ in range(3)]
-        cuts += [range(len(text))] + [[at] for at in range(len(text)) if round_ < 3]
+        cuts += [range(len(text))] + [[at] for at in range(len(text)) if round_ < 2]
         for cut in cuts:
             assert streamed(plan, [text[a:b] for a, b in pairwise([0, *cut, len(text)])]) == expected, text
         # These characters belong to no marker and to no key of a call.

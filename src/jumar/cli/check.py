@@ -72,6 +72,7 @@ def _check(args: argparse.Namespace) -> "Verdict":
         verdict.not_checked.append("Whether the server's address is free.")
     try:
         options = EngineOptions(**engine_keywords(args))
+        serve.check_tool_flags(server_flags.get("enable_auto_tool_choice", False), options)
         source = model_source(options)
         model = load_chosen_config(options, source)
     except JumarError as error:

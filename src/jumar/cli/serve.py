@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     server = ServerOptions(**keywords(args, ServerOptions))
     options = EngineOptions(**engine_keywords(args))
-    check_tool_flags(server, options)
+    check_tool_flags(server.enable_auto_tool_choice, options)
     template = chat_template(server)
     with listen(server) as listener:
         source = model_source(options)
@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
             process.stop(grace)
 
 
-def check_tool_flags(server: ServerOptions, options: EngineOptions) -> None:
-    if server.enable_auto_tool_choice and not options.tool_call_parser:
+def check_tool_flags(auto_tool_choice: bool, options: EngineOptions) -> None:
+    if auto_tool_choice and not options.tool_call_parser:
         raise ConfigError(
             "--enable-auto-tool-choice needs --tool-call-parser, which names the model's format"
         )

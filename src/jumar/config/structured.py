@@ -42,6 +42,9 @@ class StructuredOutputsParams:
     after_token: int | str | None = option(
         None, "The answer is free up to and including this token, given as its id or its text."
     )
+    opening_token: int | str | None = option(
+        None, "With after_token: only an answer that begins with this token has the free part."
+    )
     backend: InitVar[str | None] = None
     disable_fallback: InitVar[bool] = False
     """vLLM's callers pass these two. They have no effect, as there is one back end."""
@@ -55,6 +58,8 @@ class StructuredOutputsParams:
                 f"{FIELD} takes exactly one of {', '.join(_KINDS)}; got {' and '.join(given) or 'none'}",
                 FIELD,
             )
+        if self.opening_token is not None and self.after_token is None:
+            raise RequestError(f"{FIELD}.opening_token needs after_token, which ends the free part", FIELD)
         if self.choice == []:
             raise RequestError(f"{FIELD}.choice is empty; give at least one", FIELD)
 
@@ -107,6 +112,8 @@ class Constraint:
     """Known to compile."""
     after_token: int | None = None
     """The grammar binds what follows the answer's first such token."""
+    opening_token: int | None = None
+    """If set, the grammar binds all of an answer that begins with any other."""
     shunned: frozenset[int] = frozenset()
     """Drawn only when nothing else is left: the end-of-sequence tokens, under `ignore_eos`."""
     allowed_tokens: tuple[int, ...] | None = None

@@ -7,7 +7,7 @@ from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.config.structured import FIELD, Constraint, StructuredOutputsParams, engine_defaults
+from jumar.config.structured import FIELD, Constraint, engine_defaults
 from jumar.engine.grammar_checker import GrammarChecker, Verdict
 from jumar.engine.grammar_sources import grammar_source
 from jumar.errors import RequestError
@@ -55,12 +55,13 @@ class ConstraintMaker:
             return PendingConstraint(constraint)
         ends = end_tokens(self._model, self._tokenizer_for(FIELD))
         shunned = ends.difference(params.stop_token_ids or ()) if params.ignore_eos else frozenset()
-        constraint = replace(constraint, after_token=self._after_token(shape), shunned=shunned)
+        after = self._one_token(shape.after_token, "after_token")
+        opening = self._one_token(shape.opening_token, "opening_token")
+        constraint = replace(constraint, after_token=after, opening_token=opening, shunned=shunned)
         source = grammar_source(replace(shape, **self._defaults) if self._defaults else shape)
         return PendingConstraint(constraint, self._checker.check(source))
 
-    def _after_token(self, shape: StructuredOutputsParams) -> int | None:
-        given = shape.after_token
+    def _one_token(self, given: int | str | None, name: str) -> int | None:
         if given is None:
             return None
         token = given
@@ -68,7 +69,7 @@ class ConstraintMaker:
             tokens = self._encode(token, FIELD)
             token = tokens[0] if len(tokens) == 1 else -1
         if not 0 <= token < self._model.vocab_size:
-            raise RequestError(f"after_token must be one token of this model, got {brief(given)}", FIELD)
+            raise RequestError(f"{name} must be one token of this model, got {brief(given)}", FIELD)
         return token
 
     def _spellings(self, words: list[str]) -> Spellings:

@@ -37,7 +37,8 @@ class AnswerPlan:
         if constraint is None or constraint.after_token is not None or self.start is Start.ANSWERING:
             return constraint
         if END_THINK in self.marker_ids:
-            return replace(constraint, after_token=self.marker_ids[END_THINK])
+            opening = self.marker_ids.get(THINK) if self.start is Start.UNDECIDED else None
+            return replace(constraint, after_token=self.marker_ids[END_THINK], opening_token=opening)
         if self.start is Start.THINKING:
             raise RequestError(
                 f"the answer can be constrained only once the thinking ends, but {END_THINK} is no token of "

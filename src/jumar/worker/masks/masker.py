@@ -82,13 +82,22 @@ class Masker:
         """Stop tokens are allowed where the text is complete, and elsewhere only as a part of it."""
         followed, self._followed = self._followed, len(answer)
         if self._bound_from is None:
-            if self._constraint.after_token not in answer[followed:]:
+            opening = self._constraint.opening_token
+            if opening is not None and not answer:
+                return self._matcher_mask(grammar, []) | self._mask_of([opening])
+            if opening is not None and answer[0] != opening:
+                self._bound_from = 0
+            elif self._constraint.after_token in answer[followed:]:
+                self._bound_from = answer.index(self._constraint.after_token, followed) + 1
+            else:
                 return ~self._stops
-            self._bound_from = answer.index(self._constraint.after_token, followed) + 1
+        return self._matcher_mask(grammar, answer[max(followed, self._bound_from) :])
+
+    def _matcher_mask(self, grammar: str, new: list[int]) -> Mask:
         if self._matcher is None:
             self._matcher = self._grammars.matcher(grammar)
         matcher = self._matcher
-        if new := answer[max(followed, self._bound_from) :]:
+        if new:
             matcher.consume_tokens(new)
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._stops))
         if matcher.is_error():
@@ -101,8 +110,8 @@ class Masker:
         extra, self._followed = self._followed - length, min(length, self._followed)
         if extra <= 0 or self._bound_from is None:
             return
-        # Some grammars cannot be rolled back.
-        if self._bound_from > length or not (self._matcher and self._matcher.rollback(extra)):
+        # The first token may have decided where the grammar begins, and some grammars cannot be rolled back.
+        if max(self._bound_from, 1) > length or not (self._matcher and self._matcher.rollback(extra)):
             self._restart()
 
     def _restart(self) -> None:
