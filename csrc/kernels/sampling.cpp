@@ -132,6 +132,20 @@ void sample(Team& team, Index rows, const float* logits, Index stride, Index voc
 }
 KERNEL(sample);
 
+// In place. Token t of a row stays if bit t % 32 of its word t / 32 is set.
+void mask_logits(Team& team, Index rows, float* logits, Index stride, Index vocabulary,
+                 const int32_t* allowed) {
+  team.for_rows(rows, vocabulary, [&](Index row) {
+    float* scores = logits + row * stride;
+    const int32_t* words = allowed + row * ((vocabulary + 31) / 32);
+    for_vectors(vocabulary, [&](Index i, Index n) INLINE_LAMBDA {
+      const Bits bits = (Bits{} + (uint32_t(words[i / 32]) >> i % 32)) >> lane_numbers();
+      store(scores + i, (bits & 1) != 0 ? load(scores + i, n) : splat(-INF), n);
+    });
+  });
+}
+KERNEL(mask_logits);
+
 // The logprob and rank of one given token a row, and the k best tokens with theirs.
 void score(Team& team, Index rows, const float* logits, Index stride, Index vocabulary, const int32_t* tokens,
            Index k, float* logprobs, int32_t* ranks, int32_t* top_tokens, float* top_logprobs) {

@@ -105,6 +105,17 @@ def test_tokens_that_tie_at_a_cut_are_all_kept(ops, settings):
     assert set(ops.sample(logits.expand(500, -1), draws_of(500, **settings)).tolist()) == {0, 2, 3, 5, 8}
 
 
+@pytest.mark.parametrize("vocabulary", [1, 32, 531])
+def test_mask_logits(ops, vocabulary):
+    logits = torch.randn(3, vocabulary)
+    words = torch.randint(-(2**31), 2**31, (3, -(-vocabulary // 32))).int()
+    expected = [
+        [value if own[token // 32] >> token % 32 & 1 else -torch.inf for token, value in enumerate(row)]
+        for row, own in zip(logits.tolist(), words.tolist(), strict=True)
+    ]
+    assert ops.mask_logits(strided(logits), words).tolist() == expected
+
+
 def test_a_banned_token_is_never_drawn(ops):
     draws = mixed_draws(70)
     logits = torch.randn(len(draws.key), 70)

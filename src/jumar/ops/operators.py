@@ -213,6 +213,11 @@ class Operators:
 
     # Choosing tokens
 
+    def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
+        """-inf for token t unless bit t % 32 of the row's int32 t // 32 is set. `logits` may be overwritten."""
+        bits = allowed.unsqueeze(-1) >> torch.arange(32, dtype=torch.int32, device=allowed.device) & 1
+        return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """One int32 token a row."""
         return sampling.sample(logits.float(), draws)

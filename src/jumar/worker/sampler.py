@@ -1,7 +1,6 @@
 """The parts of sampling that differ from request to request: keys, penalties, masks and logprobs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +77,14 @@ def _edits(edited: EditedDraw, vocabulary: int) -> tuple[NDArray[np.int64], NDAr
     return tokens[known], edits[:, known]
 
 
+def _as_words(masks: Sequence[Mask | None], vocabulary: int) -> NDArray[np.int32]:
+    packed = np.full((len(masks), 4 * -(-vocabulary // 32)), 0xFF, np.uint8)
+    for row, mask in enumerate(masks):
+        if mask is not None:
+            packed[row, : len(mask)] = mask
+    return packed.view("<i4")
+
+
 PendingScores = Callable[[], list[TokenScores]]
 
 
@@ -102,7 +109,8 @@ class Sampler:
         copies = self._ops.take_rows(logits, rows).float()
         self._shift(copies, requests)
         if masks:
-            self._mask(copies, [masks.get(sample) for sample in samples])
+            allowed = _as_words([masks.get(sample) for sample in samples], logits.shape[1])
+            copies = self._ops.mask_logits(copies, placed(allowed))
         draws = Draws(
             placed(np.array(temperature, np.float32)),
             placed(np.array(top_k, np.int32)),
@@ -127,20 +135,6 @@ class Sampler:
         values = logits.view(-1).index_select(0, index) + bias
         values = torch.where(values > 0, values / repetition, values * repetition)
         logits.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-_HUGE, _HUGE) + shift)
-
-    def _mask(self, logits: Tensor, masks: Sequence[Mask | None]) -> None:
-        """Only the bits travel. A table turns each byte into eight shifts."""
-        rows, vocabulary = logits.shape
-        packed = np.empty((rows, -(-vocabulary // 8)), np.uint8)
-        for row, mask in enumerate(masks):
-            packed[row] = 0xFF if mask is None else mask
-        shifts = self._shifts_by_byte.index_select(0, self._transfers.upload(packed).view(-1).int())
-        logits.add_(shifts.view(rows, -1)[:, :vocabulary])
-
-    @cached_property
-    def _shifts_by_byte(self) -> Tensor:
-        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-        return self._transfers.upload(np.where(bits, 0, -np.inf).astype(np.float32))
 
     def score_samples(
         self, logits: Tensor, drawn: Tensor, samples: Sequence[int], counts: Sequence[int]

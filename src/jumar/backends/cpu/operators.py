@@ -338,6 +338,13 @@ class CpuOperators(Operators):
 
     # Choosing tokens
 
+    def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
+        count, vocabulary = logits.shape
+        logits, stride = as_rows(logits, vocabulary)
+        words = as_dense(allowed, count * -(-vocabulary // 32), torch.int32)
+        self._launch("mask_logits", (count,), logits, stride, vocabulary, words)
+        return logits
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         count, vocabulary = logits.shape
         out = self._empty((count,), torch.int32)
