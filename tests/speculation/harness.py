@@ -30,7 +30,7 @@ EDITED = [
         {"temperature": 0, **PENALTIES},
         {"seed": 1, **FEW_TOKENS, **PENALTIES},
         {"seed": 2, "min_tokens": 11, "stop_token_ids": [66], **FEW_TOKENS, "n": 3},
-        {"seed": 3, "stop": ["AB", "BA", "BC", "CB", "AC", "CA"], "min_tokens": 9, **FEW_TOKENS},
+        {"seed": 3, "stop": ["bc", "cd", "db"], "min_tokens": 9, **FEW_TOKENS},
         {"temperature": 0, **FEW_TOKENS},
         {"seed": 5, "temperature": 0.3, **FEW_TOKENS},
         {"temperature": 0, "min_tokens": 9, "stop_token_ids": list(range(200))},

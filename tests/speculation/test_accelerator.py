@@ -8,6 +8,7 @@ import torch
 import jumar
 from jumar import LLM
 from jumar.models.llama import LlamaForCausalLM
+from tests.ascend import harness as ascend
 from tests.checkpoints import save_tiny
 from tests.speculation.harness import EDITED, PLAIN, answers, draft_model, ngram, stats, whimsical_drafts
 
@@ -20,7 +21,7 @@ def tokens(llm, settings):
     return [[choice.token_ids for choice in choices] for _, choices in answers(llm, params)]
 
 
-@pytest.mark.parametrize("proposer", ["ngram", "twin"])
+@pytest.mark.parametrize("proposer", [pytest.param("ngram", marks=pytest.mark.heavy), "twin"])
 def test_overlapped_steps(device_process, tiny_model, proposer):
     config, settings = (ngram(), EDITED) if proposer == "ngram" else (draft_model(tiny_model), PLAIN)
 
@@ -66,3 +67,20 @@ def test_a_hazard_in_the_draft_model_becomes_an_eager_piece(device_process, tiny
     report = device_process.call(body)
     assert report["pieces"] == ["draft.peek"] and not report["fallbacks"]
     assert report["verified"] and report["draft"]["verified"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", "FULL_DECODE_ONLY"])
+def test_a_draft_model_on_the_stand_in_for_an_npu(npu_host, tmp_path, mode):
+    model = save_tiny(tmp_path, dtype=torch.bfloat16, head_dim=128)
+
+    def body():
+        options = ascend.SMALL | ascend.graphs(mode, (4, 16)) | {"speculative_config": draft_model(model)}
+        with whimsical_drafts(), LLM(model, **options) as llm:
+            llm.generate([[7], [8] * 120], replace(PLAIN[0], max_tokens=20), use_tqdm=False)
+            return stats(llm).drafts, llm.graph_report()
+
+    drafts, report = npu_host.call(body)
+    assert sum(drafts.accepted) > 0.7 * drafts.tokens > 10  # the two round differently in 16 bits
+    assert (report["mode"], report["draft"]["mode"], report["draft"]["verified"]) == (mode, mode, True)
+    assert report["draft"]["steps"]["replayed"]

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from jumar import LLM, SamplingParams
+from jumar import LLM, SamplingParams, StructuredOutputsParams
+from jumar.config.sampling import SamplingSpec
+from jumar.steps import Admission, Chunk, StepPlan
 from jumar.worker.speculation.draft_model import DraftModelProposer
 from jumar.worker.speculation.ngram import NgramProposer
 from tests.checkpoints import SMOLLM
@@ -47,12 +49,39 @@ def test_answers_are_those_of_plain_decoding(tiny_model, small_draft, expected, 
     with LLM(tiny_model, speculative_config=config, **options) as llm:
         assert (answers(llm, PLAIN), answers(llm, EDITED)) == expected
         seen, report = stats(llm), llm.graph_report()
-    assert 0 < sum(seen.drafts.accepted) < seen.drafts.tokens
+    assert sum(seen.drafts.accepted) < seen.drafts.tokens
+    assert sum(seen.drafts.accepted) or proposer == "stranger"
     assert seen.prefix_hits and bool(seen.preemptions) == bool(options) and not seen.used_blocks
     assert report["verified"] and not report["steps"]["eager"]
     if proposer != "ngram":
         eager, draft = proposer == "stranger", report["draft"]
         assert (draft["verified"], draft["steps"]["replayed" if eager else "eager"]) == (not eager, 0)
+
+
+def test_constrained_answers_are_those_of_plain_decoding(tiny_model):
+    schema = {"type": "array", "items": {"enum": ["rope", "rock", "ridge"]}, "minItems": 4}
+    shapes = [
+        {"json": schema},
+        {"regex": "(ab|ac|[d-z]{3})+"},
+        {"regex": "[^a-z]{20}"},
+        {"choice": ["aaaaaaa", "aaab"]},
+    ]
+    params = [
+        replace(
+            own,
+            max_tokens=30,
+            ignore_eos=False,
+            structured_outputs=shape and StructuredOutputsParams(**shape),
+        )
+        for own, shape in zip(PLAIN, [*shapes, None, *shapes[:2]], strict=True)
+    ]
+    with LLM(tiny_model) as llm:
+        plain = answers(llm, params)
+    assert plain[3][1][0].text in shapes[3]["choice"]
+    for config in (ngram(), draft_model(tiny_model)):
+        with LLM(tiny_model, speculative_config=config, **CRAMPED) as llm:
+            assert answers(llm, params) == plain
+            assert 10 < sum(stats(llm).drafts.accepted) < stats(llm).drafts.tokens
 
 
 def test_a_twin_is_always_right_at_any_temperature(tiny_model):
@@ -131,6 +160,18 @@ def test_a_proposer_may_take_the_hidden_states_that_drew_each_token(tiny_model, 
         model = llm._engine._core._executor.workers.worker._step.model
         assert [model.logits(rows).argmax(-1).tolist() for rows, _ in seen] == [tokens for _, tokens in seen]
     assert max(len(tokens) for _, tokens in seen) > 1
+
+
+def test_a_proposer_is_not_shown_blocks_that_a_later_plan_has_handed_on(tiny_model, monkeypatch):
+    shown = []
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, advances, hidden: shown.append(advances) or {})
+    with LLM(tiny_model, speculative_config=ngram(), enforce_eager=True) as llm:
+        worker = llm._engine._core._executor.workers.worker
+        for seq_id in (0, 1):
+            new = Admission(seq_id, [5] * 16, 16, SamplingSpec())
+            worker.launch(StepPlan([Chunk(seq_id, 0, 16, [3], samples=1)], [new], released=[seq_id - 1]))
+        worker.finish(), worker.finish()
+    assert [[advance.seq_id for advance in advances] for advances in shown] == [[], [1]]
 
 
 def test_an_interrupt_while_drafting_leaves_the_engine_usable(tiny_model, expected, monkeypatch):

@@ -57,6 +57,11 @@ def test_a_draft_model_that_cannot_serve_is_refused(tiny_model, small_draft, tmp
             LLM(tiny_model, speculative_config=config, tensor_parallel_size=ranks)
 
 
+def test_a_pooling_model_is_refused(tiny_model):
+    with pytest.raises(ConfigError, match="draws no tokens"):
+        LLM(tiny_model, task="embed", speculative_config=ngram())
+
+
 def test_check_counts_the_draft_model(capsys, tiny_model, small_draft):
     cache, config = ("--kv-cache-memory-bytes", 1_000_000), draft_model(small_draft)
     target, draft = (verdict(capsys, model, *cache, "--enforce-eager") for model in (tiny_model, small_draft))
