@@ -1,0 +1,209 @@
+"""Tools and reasoning through the openai client, against a model that follows a script."""
+
+import json
+from typing import Literal
+
+import openai
+import pytest
+from pydantic import BaseModel
+
+from jumar import LLM, RequestError, SamplingParams
+from tests.parsers.caller import CITIES, REMARK, REPORT, THOUGHT, TOOLS, save_caller
+from tests.server.harness import HELLO, Server
+
+WEATHER = [("weather", {"city": city}) for city in CITIES]
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+class Verdict(BaseModel):
+    name: Literal["mild", "harsh"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_caller(tmp_path_factory.mktemp("caller"))
+
+
+@pytest.fixture(scope="module")
+def caller(folder):
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
+    with Server(folder, *flags) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def ask(request, caller):
+    def ask(messages=HELLO, extra=None, **fields):
+        fields = {
+            "model": caller.model,
+            "messages": messages,
+            "extra_body": extra,
+            "max_tokens": 400,
+        } | fields
+        if request.param == "whole":
+            return caller.client.chat.completions.create(**fields)
+        with caller.client.chat.completions.stream(**fields) as stream:
+            done = [event for event in stream if event.type == "tool_calls.function.arguments.done"]
+            completion = stream.current_completion_snapshot
+        assert len(done) == sum(len(choice.message.tool_calls or ()) for choice in completion.choices)
+        return completion
+
+    return ask
+
+
+def calls_of(choice):
+    return [
+        (call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()
+    ]
+
+
+def test_a_round_trip(caller, ask):
+    (choice,) = ask(tools=TOOLS).choices
+    message = choice.message
+    assert (message.reasoning, message.reasoning_content, message.content) == (THOUGHT, THOUGHT, REMARK)
+    assert (calls_of(choice), choice.finish_reason) == (WEATHER, "tool_calls")
+    assert len({call.id for call in message.tool_calls}) == 2
+
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "18 °C"} for call in message.tool_calls]
+    conversation = [*HELLO, message, *results]
+    (choice,) = ask(conversation, tools=TOOLS).choices
+    assert (choice.message.content, calls_of(choice), choice.finish_reason) == (REPORT, [], "stop")
+
+    shown = caller.chat([*HELLO, message.to_dict(), *results], tools=TOOLS, return_token_ids=True)
+    assert caller.request("/detokenize", {"tokens": shown.prompt_token_ids}).json()["prompt"] == (
+        f"weather clock[user]|Hello[assistant]{THOUGHT}|{REMARK}|weather(Paris)|weather(Zürich)"
+        "[tool]|18 °C[tool]|18 °C<|informed|>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra", "reasoning"),
+    [
+        (NO_THINKING, None),
+        ({"chat_template_kwargs": {"opens_thinking": True}}, THOUGHT),
+        ({"include_reasoning": False}, None),
+    ],
+)
+def test_ways_of_thinking(ask, extra, reasoning):
+    (choice,) = ask(tools=TOOLS, extra=extra).choices
+    assert getattr(choice.message, "reasoning", None) == reasoning
+    assert (choice.message.content.strip(), calls_of(choice)) == (REMARK, WEATHER)
+
+
+def test_each_choice_has_its_calls_and_the_logprobs_of_all_its_tokens(ask):
+    completion = ask(tools=TOOLS, n=3, logprobs=True)
+    assert [calls_of(choice) for choice in completion.choices] == [WEATHER] * 3
+    for choice in completion.choices:
+        tokens = [entry.token for entry in choice.logprobs.content]
+        assert (len(tokens), tokens[0], tokens[-1]) == (14, "<think>", "<|im_end|>")
+
+
+def test_one_call_or_none(ask):
+    assert calls_of(ask(tools=TOOLS, parallel_tool_calls=False).choices[0]) == WEATHER[:1]
+    (choice,) = ask(tools=TOOLS, tool_choice="none").choices
+    assert (calls_of(choice), choice.finish_reason) == ([], "stop")
+    assert '"Paris"' in choice.message.content
+
+
+def test_a_call_that_is_cut_short(caller):
+    (choice,) = caller.chat(tools=TOOLS, max_tokens=9).choices
+    assert (choice.message.tool_calls[0].function.arguments, choice.finish_reason) == (
+        '{"city": "Pa',
+        "length",
+    )
+    (choice,) = caller.chat(tools=TOOLS, max_tokens=2).choices
+    assert (choice.message.reasoning, choice.message.content) == ("Two cities, ", None)
+
+
+@pytest.mark.parametrize("extra", [{}, NO_THINKING], ids=["thinking", "not thinking"])
+def test_a_forced_call_follows_the_thinking(ask, extra):
+    for choice in ask(tools=TOOLS, tool_choice=CLOCK, n=4, seed=1, extra=extra).choices:
+        assert calls_of(choice) in ([("clock", {"zone": "UTC"})], [("clock", {"zone": "CET"})])
+        assert getattr(choice.message, "reasoning", None) == (None if extra else THOUGHT)
+        assert (choice.message.content or None, choice.finish_reason) == (None, "stop")
+    choices = ask(tools=TOOLS, tool_choice="required", n=16, seed=1, extra=extra).choices
+    assert {choice.finish_reason for choice in choices} == {"tool_calls"}
+    assert {name for choice in choices for name, _ in calls_of(choice)} == {"weather", "clock"}
+
+
+def test_a_schema_binds_the_answer_and_not_the_thinking(caller):
+    parse = caller.client.chat.completions.parse
+    message = parse(model=caller.model, messages=HELLO, response_format=Verdict, seed=1).choices[0].message
+    assert message.reasoning == THOUGHT
+    assert isinstance(message.parsed, Verdict)
+
+
+def test_a_schema_binds_a_model_that_does_not_think(caller):
+    informed = [{"role": "tool", "content": "18 °C"}]
+    parse = caller.client.chat.completions.parse
+    for choice in parse(model=caller.model, messages=informed, response_format=Verdict, n=4, seed=1).choices:
+        assert isinstance(choice.message.parsed, Verdict)
+
+
+def test_a_schema_leaves_room_for_calls(caller):
+    fields = {"response_format": Verdict, "tools": TOOLS, "n": 16, "seed": 1}
+    choices = caller.client.chat.completions.parse(model=caller.model, messages=HELLO, **fields).choices
+    kinds = {(bool(choice.message.tool_calls), choice.message.parsed is not None) for choice in choices}
+    assert kinds == {(True, False), (False, True)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice", '"required"'),
+        (
+            {"tools": TOOLS, "tool_choice": {"function": {"name": "clocks"}}},
+            "tool_choice",
+            "did you mean clock",
+        ),
+        ({"tool_choice": "required"}, "tool_choice", "needs tools"),
+        ({"tools": TOOLS, "structured_outputs": {"regex": "a"}}, "tool_choice", "only a JSON constraint"),
+        ({"tools": TOOLS * 2}, "tools", "repeats the name"),
+        ({"tools": [CLOCK] * 1025}, "tools", "at most 1024"),
+        ({"tools": [{"function": {"name": ""}}]}, "tools", "tools[0] must be"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}]}, "tools", '"object"'),
+        (
+            {
+                "tools": [{"function": {"name": "f", "parameters": {"$ref": "#/lost"}}}],
+                "tool_choice": "required",
+            },
+            "tools",
+            "lost",
+        ),
+    ],
+)
+def test_refusals(caller, fields, param, words):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        caller.chat(**fields)
+    assert refusal.value.param == param
+    assert words in refusal.value.body["message"]
+
+
+def test_a_server_without_a_parser_enforces_calls_but_leaves_none_to_the_model(server):
+    with pytest.raises(openai.BadRequestError, match="--enable-auto-tool-choice"):
+        server.chat(tools=TOOLS)
+    (choice,) = server.chat(tools=TOOLS, tool_choice=CLOCK, seed=1).choices
+    assert [name for name, _ in calls_of(choice)] == ["clock"]
+
+
+def test_offline_the_text_stays_whole_beside_the_servers_message(folder, caller):
+    params = SamplingParams(max_tokens=200, seed=1)
+    with LLM(folder, tool_call_parser="hermes", reasoning_parser="qwen3") as llm:
+        for choice in ("auto", "required"):
+            (answer,) = llm.chat(HELLO, params, False, tools=TOOLS, tool_choice=choice)[0].outputs
+            served = caller.chat(tools=TOOLS, tool_choice=choice, seed=1).choices[0].message.to_dict()
+            for ours, theirs in zip(answer.message["tool_calls"], served["tool_calls"], strict=True):
+                theirs["id"] = ours["id"]
+            assert answer.message == served
+            assert answer.text.startswith(f"<think>\n{THOUGHT}\n</think>")
+
+        (output,) = llm.chat([*HELLO, answer.message, {"role": "tool", "content": "18 °C"}], params, False)
+        assert output.outputs[0].message == {"role": "assistant", "content": REPORT}
+
+        bound = SamplingParams(max_tokens=200, structured_outputs={"choice": ["yes"]})
+        outputs = llm.generate(["<|asked|>", "<think>", "<think></think>"], bound, use_tqdm=False)
+        assert [output.outputs[0].text for output in outputs] == [f"\n{THOUGHT}\nyes"] * 2 + ["yes"]
+        with pytest.raises(RequestError, match="needs after_token"):
+            SamplingParams(structured_outputs={"regex": "a", "opening_token": 1})
