@@ -77,7 +77,8 @@ def parse_speculative_config(given: Mapping[str, Any] | None) -> SpeculativeConf
     for key, other in (lookups, lookups[::-1]):
         if other in keys:
             keys.setdefault(key, keys[other])
-    return SpeculativeConfig(**{"method": "draft_model"} | keys)
+    keys.setdefault("method", "draft_model")
+    return SpeculativeConfig(**keys)
 
 
 def _error(message: str) -> ConfigError:

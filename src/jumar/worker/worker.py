@@ -113,7 +113,7 @@ class Worker:
         self._cache_dtype = _DTYPES.get(options.kv_cache_dtype, dtype)
         step = PoolingStep if spec.model.pooling else Step
         self._step = step(spec.build(self._backend.operators(dtype), dtype, group), DRAFT if target else "")
-        self._context = self._step.model.context
+        self._context: LayerContext = self._step.model.context
 
     def survey(self) -> Survey:
         ops, model, vocabulary = self._context.ops, self._step.model, self._spec.model.vocab_size

@@ -6,7 +6,7 @@ from itertools import accumulate, takewhile
 
 from torch import Tensor
 
-from jumar.ops.transfers import Transfers
+from jumar.ops.transfers import Download, Transfers
 from jumar.steps import Capacity
 from jumar.worker.buffers import Carried, Segment
 from jumar.worker.dispatcher import Dispatcher
@@ -91,7 +91,8 @@ class DraftModelProposer(Proposer):
 
         A draw has the key that the target's will have, so the two agree wherever their distributions are close.
         """
-        passes, carried = [], None
+        passes: list[tuple[list[Advance], Download]] = []
+        carried = None
         while segments:
             ends = accumulate(len(segment.tokens) for segment in segments)
             draws = [
