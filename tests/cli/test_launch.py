@@ -211,7 +211,12 @@ def test_the_table_has_each_flag_once_and_none_of_the_engines():
 
 def test_keywords_that_only_tune_warn(caplog):
     tuning = {"disable_log_stats": True, "swap_space": 4, "enable_chunked_prefill": True}
-    neutral = {"task": "generate", "enable_lora": False, "nnodes": np.int64(1), "speculative_config": None}
+    neutral = {
+        "generation_config": "auto",
+        "enable_lora": False,
+        "nnodes": np.int64(1),
+        "speculative_config": None,
+    }
     assert EngineOptions.from_keywords({"model": "m", **tuning, **neutral}) == EngineOptions("m")
     assert [warning.split()[0] for warning in warnings(caplog)] == list(tuning)
 
