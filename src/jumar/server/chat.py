@@ -40,7 +40,8 @@ async def create_chat_completion(body: ChatBody, served: Served) -> Response:
 def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    if body.tools and body.tool_choice in (None, "auto") and not served.options.enable_auto_tool_choice:
+    may_call = isinstance(body.tools, list) and body.tools and body.tool_choice in (None, "auto")
+    if may_call and not served.options.enable_auto_tool_choice:
         raise RequestError(
             'tool_choice "auto", the default with tools, needs a server started with --enable-auto-tool-choice '
             'and --tool-call-parser; here it can be "none", "required" or a function',
