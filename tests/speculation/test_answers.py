@@ -123,6 +123,16 @@ def test_rejected_and_skipped_drafts_leave_no_trace_in_the_draft_model(tiny_mode
     assert [draft for _, _, draft in made] == [output.outputs[0].token_ids for output in alone]
 
 
+def test_blocks_that_filled_while_nothing_was_drafted_serve_the_draft_model(tiny_model):
+    config = draft_model(tiny_model, disable_by_batch_size=1)
+    with LLM(tiny_model, speculative_config=config, block_size=4) as llm:
+        first, _ = llm.generate([[7, 8, 9], [10, 11, 12]], PLAIN[-1], use_tqdm=False)
+        assert not stats(llm).drafts.drafts
+        llm.generate([first.prompt_token_ids + first.outputs[0].token_ids], PLAIN[1], use_tqdm=False)
+        seen = stats(llm)
+    assert seen.prefix_hits == 40 and sum(seen.drafts.accepted) == seen.drafts.tokens > 10
+
+
 def test_a_draft_model_stops_at_its_own_context(tiny_model):
     with LLM(tiny_model, speculative_config=draft_model(tiny_model, max_model_len=20)) as llm:
         llm.generate([[7] * 21], PLAIN[-1], use_tqdm=False)
