@@ -274,8 +274,9 @@ def test_engine_settings_and_a_queue_of_many_grammars(tiny_model):
     with LLM(tiny_model, structured_outputs_config=config, max_num_seqs=2, hf_overrides=ends) as llm:
         params = [shaped(StructuredOutputsParams(record(n={"const": n}))) for n in range(50)]
         outputs = [output.outputs[0] for output in llm.generate(["a"] * 50, params, use_tqdm=False)]
+        for end in ends["eos_token_id"]:
+            assert answers(llm, shaped({"regex": "ab+"}, logit_bias={end: 100}))[0].token_ids[2] == end
     assert [answer.text for answer in outputs] == [json.dumps({"n": n}) for n in range(50)]
-    assert {answer.token_ids[-1] for answer in outputs} == set(ends["eos_token_id"])
     assert set(psutil.Process().children()) == before
     with pytest.raises(EngineError, match="closed"):
         answers(llm, shaped({"regex": "late"}))
@@ -305,8 +306,10 @@ def test_overlapped_steps_draw_the_same_tokens(llm, tiny_model, device_process):
 
 @pytest.mark.heavy
 def test_a_real_vocabulary(smollm):
-    params = [shaped({"json": schema}, n=2) for schema in SCHEMAS]
-    chats = [[{"role": "user", "content": f"Write JSON for {json.dumps(schema)}"}] for schema in SCHEMAS]
-    for schema, output in zip(SCHEMAS, smollm.chat(chats, params, use_tqdm=False), strict=True):
+    finite = SCHEMAS[:-1]  # a small model follows the recursive one until max_tokens
+    params = [shaped({"json": schema}, n=2) for schema in finite]
+    chats = [[{"role": "user", "content": f"Write JSON for {json.dumps(schema)}"}] for schema in finite]
+    for schema, output in zip(finite, smollm.chat(chats, params, use_tqdm=False), strict=True):
         for answer in output.outputs:
+            assert answer.finish_reason == "stop"
             jsonschema.validate(json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker())
