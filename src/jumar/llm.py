@@ -55,6 +55,7 @@ class LLM:
         """Continue each prompt, and return the outputs in the prompts' order.
 
         A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
+        A dict may also have `multi_modal_data`, as in `{"image": image}`.
         `sampling_params` is one for all prompts or a list with one each; by default, the model's own.
         If any prompt is wrong, `RequestError` is raised and none is run.
         """
@@ -75,6 +76,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, written out by the chat template.
 
@@ -92,6 +94,7 @@ class LLM:
                 tools=tools,
                 tool_choice=tool_choice,
                 parallel_tool_calls=parallel_tool_calls,
+                mm_processor_kwargs=mm_processor_kwargs,
             )
 
         batch = _as_batch(messages, is_part=lambda first: not isinstance(first, list | tuple))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
+from jumar.config.images import PlacedImage
 from jumar.config.sampling import SamplingSpec
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Admission:
     """The prompt, then whatever was generated before a preemption. The worker takes this list over."""
     prompt_len: int
     sampling: SamplingSpec
+    images: Sequence[PlacedImage] = ()
 
 
 @dataclass(slots=True)

@@ -117,7 +117,8 @@ def test_an_ignored_flag_warns_once_and_never_takes_the_model(caplog):
 
 @pytest.mark.parametrize("flag", ["--async-scheduling", "--enable_chunked_prefill", "--swap-space 4"])
 def test_common_flags_have_their_arity(flag):
-    assert options(f"{flag} m --limit-mm-per-prompt image=2 --eplb-config.window_size 9") == {"model": "m"}
+    given = options(f"{flag} m --limit-mm-per-prompt image=2,video=0 --eplb-config.window_size 9")
+    assert given == {"model": "m", "limit_mm_per_prompt": {"image": 2, "video": 0}}
 
 
 def test_a_refused_flag_is_named_unless_it_asks_for_nothing(complaint, caplog):

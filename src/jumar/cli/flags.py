@@ -59,6 +59,10 @@ def flag_for(name: str) -> str:
 
 
 def json_argument(text: str) -> Any:
+    if re.fullmatch(
+        r"((image|video|audio)=\d{1,9}(,|$))+", text
+    ):  # vLLM's older form of --limit-mm-per-prompt
+        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", text)}
     try:
         return read_json(text)
     except ConfigError as error:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jumar.config.images import ImageSettings
 from jumar.config.pooling import Pooling
 from jumar.config.quantization import Quantization
 
@@ -25,3 +26,5 @@ class ModelConfig:
     quantization: Quantization = field(default_factory=Quantization)
     pooling: Pooling | None = None
     """None for a model that generates."""
+    images: ImageSettings | None = None
+    """None for a model that takes only text."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from jumar.config.declarations import normalize_fields, option, suggestion
+from jumar.config.images import image_limit
 from jumar.config.pooling import pooler_keywords
 from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
 from jumar.config.structured import engine_defaults
@@ -113,6 +114,14 @@ class EngineOptions:
     structured_outputs_config: dict[str, Any] | None = option(
         None, "For all schemas: disable_any_whitespace and disable_additional_properties."
     )
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, 'Most images in a prompt, as in {"image": 4}; 0 leaves the vision tower unloaded.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, "min_pixels and max_pixels, between which images are scaled."
+    )
+    allowed_media_domains: list[str] | None = option(None, "The only hosts that images are fetched from.")
+    allowed_local_media_path: str | None = option(None, "The only folder that file:// images are read from.")
     block_size: int | None = option(None, "Tokens in one KV block.", at_least=1)
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of prompts that start alike.")
     gpu_memory_utilization: float = option(
@@ -137,6 +146,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         normalize_fields(self, lambda message, _: ConfigError(message))
         engine_defaults(self.structured_outputs_config)
+        image_limit(self.limit_mm_per_prompt)
         if not self.reasoning_parser and (
             parser := (self.structured_outputs_config or {}).get("reasoning_parser")
         ):

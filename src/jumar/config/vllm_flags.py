@@ -129,11 +129,10 @@ IGNORED = (
         json="profiler_config",
     ),
     Group(
-        "Jumar takes only text",
+        "Jumar has one way to read, cache and encode images",
         switches="disable_mm_preprocessor_cache disable_chunked_mm_input skip_mm_profiling language_model_only",
-        values="mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode allowed_local_media_path",
-        lists="allowed_media_domains",
-        json="limit_mm_per_prompt mm_processor_kwargs media_io_kwargs",
+        values="mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode",
+        json="media_io_kwargs",
     ),
     Group(
         "it tunes LoRA adapters, and none is loaded",
@@ -203,7 +202,7 @@ REFUSED = (
         lists="lora_modules prompt_adapters",
     ),
     Group(
-        "Jumar reads only text and token ids",
+        "Jumar reads only text, token ids and images",
         switches="enable_prompt_embeds enable_mm_embeds",
         values="io_processor_plugin",
     ),

@@ -81,6 +81,13 @@ class EngineClient:
         """How many choices are running or waiting."""
         return len(self._live)
 
+    def image_bytes(self) -> int:
+        """What the unfinished requests' images take."""
+        images = {
+            image for live in self._live.values() for image in live.progress.answers.request.prompt.images
+        }
+        return sum(image.patches.nbytes for image in images if image.patches is not None)
+
     def submit(self, requests: Sequence[CheckedRequest], arrived: float) -> Generation:
         """The caller must `abort` what it gets, unless it has seen it finish."""
         self.check_alive()

@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jumar.config.declarations import brief
+from jumar.config.images import PlacedImage
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingSpec
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams, SamplingSpec
 from jumar.engine.constraints import ConstraintMaker, PendingConstraint
+from jumar.engine.images import ImageInputs
 from jumar.engine.messages import CacheKey, SequenceRequest
 from jumar.errors import ModelError, RequestError
 from jumar.loading.chat_template import ChatTemplate
@@ -28,6 +30,7 @@ PROBE_CHARS_PER_TOKEN = 8
 # More tokens than cutting a text in the middle of a word can add to it.
 PROBE_SLACK = 1024
 
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 _ENTRANCES = {
     "generate": "generate, chat or the completion routes",
     "embed": "embed or /v1/embeddings",
@@ -47,6 +50,7 @@ class EncodedPrompt:
     cache_keys: tuple[CacheKey, ...] = ()
     plan: AnswerPlan | None = None
     """For a conversation: how its answers are read."""
+    images: tuple[PlacedImage, ...] = ()
 
     def salted(self, salt: str) -> "EncodedPrompt":
         """The same prompt, which shares cached blocks only with prompts of the same salt."""
@@ -86,6 +90,7 @@ class InputProcessor:
         self._model = model
         self._tokenizer = tokenizer
         self._planner = Planner(options, tokenizer)
+        self.images = ImageInputs(options, model, max_model_len, self._too_long)
         self._max_logprobs = options.max_logprobs
         self._eos_token_ids = end_tokens(model, tokenizer)
         self._constraints = ConstraintMaker(options, model, tokenizer)
@@ -108,16 +113,23 @@ class InputProcessor:
         if not isinstance(prompt, Mapping):
             return EncodedPrompt(None, self._token_ids(prompt))
         for key, value in prompt.items():
-            if key not in ("prompt", "prompt_token_ids") and value is not None:
-                raise RequestError(f"a prompt takes prompt or prompt_token_ids, not {brief(key)}", "prompt")
+            if key not in _PROMPT_KEYS and value is not None:
+                raise RequestError(f"a prompt takes {', '.join(_PROMPT_KEYS)}, not {brief(key)}", "prompt")
         text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        images, sizes = (
+            self.images.of_prompt(prompt.get("multi_modal_data")),
+            prompt.get("mm_processor_kwargs"),
+        )
         if token_ids is not None and isinstance(text, str | None):
-            return EncodedPrompt(text, self._token_ids(token_ids))
+            encoded = EncodedPrompt(text, self._token_ids(token_ids))
+            return self._with_images(encoded, images, sizes) if images else encoded
         if not isinstance(text, str):
             raise RequestError(f"a prompt's text must be a string, got {brief(text)}", "prompt")
-        return self.encode_text(text, add_special_tokens=True)
+        return self.encode_text(text, True, images, sizes)
 
-    def encode_text(self, text: str, add_special_tokens: bool) -> EncodedPrompt:
+    def encode_text(
+        self, text: str, add_special_tokens: bool, images: Sequence[Any] = (), mm_processor_kwargs: Any = None
+    ) -> EncodedPrompt:
         tokenizer = self.require_tokenizer()
         if not text:
             raise RequestError("the prompt is empty", "prompt")
@@ -128,7 +140,7 @@ class InputProcessor:
                 raise self._too_long(f"more than {self.max_model_len}")
             probe *= 2
         token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return EncodedPrompt(text, self._token_ids(token_ids))
+        return self._with_images(EncodedPrompt(text, self._token_ids(token_ids)), images, mm_processor_kwargs)
 
     def encode_chat(
         self,
@@ -137,12 +149,14 @@ class InputProcessor:
         add_special_tokens: bool = False,  # the template writes BOS itself where the model wants one
         tool_choice: Any = None,
         parallel_tool_calls: bool = True,
+        mm_processor_kwargs: Any = None,
         **settings: Any,
     ) -> EncodedPrompt:
+        messages, images = self.images.of_chat(messages)
         text = self.render_chat(messages, **settings)
         variables = {**settings, **(settings.get("chat_template_kwargs") or {})}
         plan = self._planner.for_chat(text, messages, variables, tool_choice, parallel_tool_calls)
-        return replace(self.encode_text(text, add_special_tokens), plan=plan)
+        return replace(self.encode_text(text, add_special_tokens, images, mm_processor_kwargs), plan=plan)
 
     def render_chat(
         self,
@@ -221,7 +235,14 @@ class InputProcessor:
         specs = [first, *(replace(first, choice=index, prompt_logprobs=None) for index in range(1, params.n))]
         prompt = checked.prompt
         sequences = [
-            SequenceRequest(next(self._seq_ids), prompt.token_ids, spec, params.max_tokens, prompt.cache_keys)
+            SequenceRequest(
+                next(self._seq_ids),
+                prompt.token_ids,
+                spec,
+                params.max_tokens,
+                prompt.cache_keys,
+                prompt.images,
+            )
             for spec in specs
         ]
         return Request(str(next(self._request_ids)), prompt, params, eos_token_ids, sequences)
@@ -240,6 +261,11 @@ class InputProcessor:
                 "text needs a tokenizer, but skip_tokenizer_init is set; pass prompt_token_ids", "prompt"
             )
         return self._tokenizer
+
+    def _with_images(self, prompt: EncodedPrompt, images: Sequence[Any], sizes: Any) -> EncodedPrompt:
+        token_ids, placed = self.images.place(prompt.token_ids, images, sizes)
+        keys = tuple((image.start, image.end, image.digest) for image in placed)
+        return replace(prompt, token_ids=token_ids, cache_keys=keys, images=placed)
 
     def _chat_template(self, source: str | None) -> ChatTemplate:
         tokenizer = self.require_tokenizer()

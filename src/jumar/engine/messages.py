@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jumar.config.images import PlacedImage
 from jumar.config.sampling import SamplingSpec
 from jumar.steps import Pooled, TokenScores
 
@@ -24,6 +25,7 @@ class SequenceRequest:
     """0 only runs the prompt: the sequence finishes with "length" and no token."""
     cache_keys: tuple[CacheKey, ...] = ()
     """Images and cache salts. Each enters the hash of every block that its span touches."""
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(slots=True)

@@ -209,7 +209,7 @@ class Scheduler:
             if self._tables.reads_cache(seq):
                 self._prefix_queries += seq.prompt_len
                 self._prefix_hits += seq.cached_tokens
-        return Admission(seq.seq_id, list(seq.tokens), seq.prompt_len, seq.sampling)
+        return Admission(seq.seq_id, list(seq.tokens), seq.prompt_len, seq.sampling, seq.images_to_send())
 
     def _attach_drafts(self, plan: StepPlan, budget: int) -> None:
         """Spend what is left on drafts, so that a guess never displaces or preempts certain work."""

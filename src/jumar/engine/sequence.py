@@ -1,5 +1,8 @@
 """One sequence's tokens and progress, as the scheduler knows them."""
 
+from dataclasses import replace
+
+from jumar.config.images import PlacedImage
 from jumar.engine.messages import SequenceRequest, SequenceUpdate
 from jumar.steps import Chunk, TokenScores
 
@@ -9,6 +12,7 @@ class Sequence:
         self.seq_id = request.seq_id
         self.sampling = request.sampling
         self.cache_keys = request.cache_keys
+        self.images = request.images
         self.tokens = list(request.prompt)
         """The prompt and the tokens reported so far. With steps in flight, the workers know more."""
         self.prompt_len = len(request.prompt)
@@ -39,6 +43,12 @@ class Sequence:
         """Whether the prompt must be run whole, as a cached position has no hidden state and no logits."""
         pooling = self.sampling.pooling
         return self.needs_prompt_scores or (pooling is not None and pooling.method != "LAST")
+
+    def images_to_send(self) -> list[PlacedImage]:
+        """Of an image that lies within the cached prefix, workers need only the place."""
+        return [
+            image if image.end > self.scheduled else replace(image, patches=None) for image in self.images
+        ]
 
     def runnable_positions(self) -> int:
         """How many positions could be run now, given the budget and the blocks."""

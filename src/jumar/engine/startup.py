@@ -5,6 +5,7 @@ from jumar.config.options import EngineOptions
 from jumar.engine.core import EngineCore
 from jumar.executor import start_executor
 from jumar.loading.hub import ModelSource
+from jumar.loading.image_config import with_images
 from jumar.loading.model_config import load_model_config
 from jumar.loading.task import with_task
 from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
@@ -15,7 +16,8 @@ def model_source(options: EngineOptions) -> ModelSource:
 
 
 def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConfig:
-    return with_task(load_model_config(source, options.hf_overrides), source, options)
+    model = with_task(load_model_config(source, options.hf_overrides), source, options)
+    return with_images(model, source, options)
 
 
 def load_config_and_tokenizer(

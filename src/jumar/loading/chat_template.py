@@ -140,7 +140,8 @@ def load_chat_template(
     }
     paths["default"] = source.file("chat_template.jinja") or paths.get("default")
     templates = {name: read_text(path) for name, path in paths.items() if path}
-    if not templates:
+    # chat_template.json is the image processor's. Beside it, the tokenizer's may be one for text alone.
+    if not (templates or {"chat_template.json", "preprocessor_config.json"} <= set(source.filenames())):
         templates = _templates_in(tokenizer_config, f"tokenizer_config.json of {source.name}")
     if not templates and (path := source.file("chat_template.json")):
         templates = _templates_in(read_json(path), str(path))

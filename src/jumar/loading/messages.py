@@ -64,7 +64,8 @@ def _check_part(part: Any, where: str) -> dict[str, Any]:
         return {"type": "text", "text": part}
     if not isinstance(part, dict) or "type" not in part:
         raise _refuse(f'{where} must be an object such as {{"type": "text", "text": "Hello"}}.')
-    if part["type"] != "text":
+    # An image that has been taken out of a conversation leaves its marker, for templates that know no images.
+    if part["type"] != "text" and not (part["type"] == "image" and "text" in part):
         raise _refuse(f"{where} has type {part['type']!r}, but only text parts are supported.")
     if not isinstance(part.get("text"), str):
         raise _refuse(f"{where}.text must be a string.")

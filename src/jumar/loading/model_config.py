@@ -9,6 +9,7 @@ from jumar.errors import ModelError
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, normalize
 from jumar.loading.hub import ModelSource
+from jumar.loading.image_config import flat_config, takes_images
 from jumar.loading.quantization import detect_quantization
 from jumar.logs import log
 
@@ -66,8 +67,11 @@ def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None
         raise source.lacks("config.json", "Give a model in the format that transformers saves.")
     origin = str(path)
     hf = normalize(read_json(path), origin)
-    if hf_overrides:
+    if takes_images(hf):
+        hf = flat_config(hf, hf_overrides)
+    elif hf_overrides:
         hf = apply_overrides(hf, hf_overrides)
+    if hf_overrides:
         origin += " with hf_overrides"
     config = _Fields(hf, origin)
     # A multimodal model keeps its language model's settings one level down.

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from jumar.config.images import ImageSettings
+from jumar.errors import ModelError
 from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, OutputHead, RMSNorm, Rotary
 from jumar.models.settings import Settings
 from jumar.ops.batch import Batch
@@ -28,6 +30,10 @@ class CausalLM(nn.Module, ABC):
     def checkpoint_name(self, path: str) -> str:
         """What checkpoints call the module at `path`."""
         return path
+
+    def add_tower(self, images: ImageSettings) -> None:
+        """Build the `Tower` that embeds images. It is asked for only where prompts may have some."""
+        raise ModelError(f"{type(self).__name__} takes no images. Set limit_mm_per_prompt to {{'image': 0}}.")
 
     @abstractmethod
     def embed(self, ids: Tensor) -> Tensor:

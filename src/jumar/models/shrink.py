@@ -44,4 +44,5 @@ def shrink(model: ModelConfig, model_class: type[CausalLM]) -> tuple[ModelConfig
 
     smaller = {key: most for key, most in model_class.shrinkable.items() if (model.hf.get(key) or 0) > most}
     config = replace(model, hf=model.hf | smaller, vocab_size=smaller.get("vocab_size", model.vocab_size))
+    config = replace(config, images=None)  # a tower runs outside the graphs
     return config, type(model_class.__name__, (model_class,), {"__init__": build})

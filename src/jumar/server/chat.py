@@ -1,8 +1,8 @@
 """POST /v1/chat/completions"""
 
-import asyncio
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from fastapi import APIRouter, Response
 
@@ -31,7 +31,7 @@ async def create_chat_completion(body: ChatBody, served: Served) -> Response:
     """Answer a conversation, written out by the chat template."""
     arrived = time.monotonic()
     served.check_generation(body, prompts=1)
-    requests = await asyncio.to_thread(_make_requests, served, body)
+    requests = await served.readers.run(body.messages, partial(_make_requests, served, body))
     plan = requests[0].prompt.plan
     assert plan
     return AnswerResponse(served, body, requests, _ChatWriter(body, plan, served.engine.tokenizer), arrived)
@@ -55,6 +55,7 @@ def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
             add_special_tokens=body.add_special_tokens,
             tool_choice=body.tool_choice,
             parallel_tool_calls=body.parallel_tool_calls,
+            mm_processor_kwargs=body.mm_processor_kwargs,
             **served.template_settings(body),
         )
         if prompt.plan and prompt.plan.tools and prompt.plan.tools.forced:

@@ -89,9 +89,18 @@ class TextPart(TypedDict):
     text: str
 
 
+class ImageUrl(TypedDict):
+    url: str
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class Message(TypedDict):
     role: str
-    content: NotRequired[str | list[TextPart] | None]
+    content: NotRequired[str | list[TextPart | ImagePart] | None]
     name: NotRequired[str]
     tool_calls: NotRequired[list[dict[str, Any]]]
     tool_call_id: NotRequired[str]
@@ -107,6 +116,7 @@ class TemplateFields(Body):
     reasoning_effort: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class ChatBody(GenerationBody, TemplateFields):

@@ -16,6 +16,7 @@ from jumar.engine.client import EngineClient
 from jumar.engine.inputs import CheckedRequest, EncodedPrompt, PromptTooLongError
 from jumar.errors import RequestError
 from jumar.server.errors import ApiError
+from jumar.server.images import ImageReaders
 from jumar.server.metrics import Metrics
 from jumar.server.schemas import Body, GenerationBody, TemplateFields
 
@@ -32,6 +33,7 @@ class ServedModel:
         self.options = options
         self.names = list(dict.fromkeys(options.served_model_name or [engine.options.model]))
         self._on_trial = 0  # choices whose grammar is being checked
+        self.readers = ImageReaders(engine.image_bytes)
         self.created = int(time.time())
         self.metrics = engine.observer = Metrics(engine, self.names[0])
         self.inputs.default_params()  # a broken generation_config.json stops the start, not each request

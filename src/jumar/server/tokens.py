@@ -1,4 +1,6 @@
-"""POST /tokenize and /detokenize. They are plain functions, which FastAPI runs in threads."""
+"""POST /tokenize and /detokenize. Their work is done in threads."""
+
+from functools import partial
 
 from fastapi import APIRouter, Response
 
@@ -7,7 +9,7 @@ from jumar.errors import RequestError
 from jumar.server.bodies import StrictRoute
 from jumar.server.encoding import JsonResponse
 from jumar.server.schemas import DetokenizeBody, TokenizeBody
-from jumar.server.served import Served, fields_named
+from jumar.server.served import Served, ServedModel, fields_named
 
 # Counting a text that exceeds the context is what /tokenize is for, but a megabyte takes about a second.
 MAX_CHARACTERS = 2**21
@@ -16,19 +18,26 @@ router = APIRouter(route_class=StrictRoute)
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, served: Served) -> Response:
+async def tokenize(body: TokenizeBody, served: Served) -> Response:
     """The tokens of a prompt or a conversation, as the generating routes would make them."""
+    return await served.readers.run(body.messages, partial(_tokenize, body, served))
+
+
+def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
     served.check_name(body)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
     is_chat = body.prompt is None
     with fields_named({"prompt": "messages"} if is_chat else {}):
         tokenizer = served.inputs.require_tokenizer()
-        text = served.render_chat(body.messages, body) if body.prompt is None else body.prompt
+        messages, images = served.inputs.images.of_chat(body.messages)
+        text = served.render_chat(messages, body) if body.prompt is None else body.prompt
         if len(text) > MAX_CHARACTERS:
             raise RequestError(f"the text has more than {MAX_CHARACTERS} characters; split it", "prompt")
         special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
         tokens = tokenizer.encode(text, add_special_tokens=special)
+        if images:
+            tokens, _ = served.inputs.images.place(tokens, images, body.mm_processor_kwargs)
     names = [tokenizer.backend.id_to_token(token) for token in tokens] if body.return_token_strs else None
     context = served.inputs.max_model_len
     return JsonResponse(

@@ -5,7 +5,7 @@ from typing import Any
 
 from jumar.server.errors import ApiError
 
-_ONLY_TEXT = "Jumar reads and writes only text"
+_ONLY_TEXT = "Jumar reads only text and images, and writes only text"
 
 # For each field: the reason, and the values that ask for nothing, beside null, false and empty ones.
 _UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {

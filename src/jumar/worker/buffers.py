@@ -161,7 +161,7 @@ class InputBuffers:
                 self._transfers.upload_into(self._placed[1][stale], self._tables[stale])
 
     def carry(self, carried: Carried) -> None:
-        """After `fill` and `replace_embeddings`."""
+        """After `fill` and any replacements."""
         rows, samples = self._transfers.upload(np.array([carried.rows, carried.samples], np.int64))
         self._device["tokens"].index_copy_(0, rows, carried.drawn.index_select(0, samples))
 
@@ -171,6 +171,16 @@ class InputBuffers:
         self._layout = None  # so that the next step starts from blank
         self._replacements[rows].copy_(embeddings)
         self._host["replaced"][rows] = array("i", [1]) * len(embeddings)
+        if not self._shares_memory:
+            self._transfers.upload_into(self._placed[0], self._words)
+
+    def replace_positions(self, moved: Sequence[tuple[int, Sequence[Sequence[int]]]]) -> None:
+        """After `fill`: for each (first row, positions by axis), rotate those rows as if they stood there."""
+        positions, rows = self._host["positions"], self._capacity.max_num_batched_tokens
+        for first_row, by_axis in moved:
+            for axis, values in enumerate(by_axis):
+                first = axis * rows + first_row
+                positions[first : first + len(values)] = array("i", values)
         if not self._shares_memory:
             self._transfers.upload_into(self._placed[0], self._words)
 

@@ -1,7 +1,7 @@
 """Sends each batch to the smallest graph that serves it, or runs it eagerly."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -58,9 +58,12 @@ class Dispatcher:
         draws: Sequence[Draw],
         carried: Carried | None = None,
         admits: bool = True,
+        amend: Callable[[InputBuffers], None] | None = None,
     ) -> StepOutputs:
         """The outputs may have padding rows, and are valid until the next step. `admits`: a sequence is new."""
         self.buffers.fill(segments, draws)
+        if amend:
+            amend(self.buffers)
         if carried:
             self.buffers.carry(carried)
         rows = sum([len(segment.tokens) for segment in segments])

@@ -8,6 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from jumar.ops.transfers import Download, Transfers
 from jumar.steps import Chunk, StepPlan, StepResult
 from jumar.worker.buffers import Carried, Draw, Segment
 from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.images import ImageFeed
 from jumar.worker.masks.batch import Masks, StepMasks
 from jumar.worker.pooler import PendingPools, Pooler
 from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
@@ -112,6 +114,7 @@ class Runner:
         self._transfers = transfers
         self.pooler: Pooler | None = None
         self.masks: Masks | None = None
+        self.images: ImageFeed | None = None
         self._sampler = Sampler(dispatcher.step.ops, transfers)
         self._sequences: dict[int, _Sequence] = {}
         self._unfinished: deque[_Launched | Exception | None] = deque()  # None for a plan without chunks
@@ -150,13 +153,16 @@ class Runner:
             self.pooler.follow(plan)
         if self.masks:
             self.masks.follow(plan)
+        if self.images:
+            self.images.follow(plan)
         if not (chunks := plan.chunks):
             return None
 
         sequences = [self._sequences[chunk.seq_id] for chunk in chunks]
         carried = self._carry(chunks, sequences) if self._unfinished else None
         segments, draws, edits, scoring = _lay_out(chunks, sequences)
-        outputs = self._dispatcher.run(segments, draws, carried, bool(plan.admitted))
+        amend = partial(self.images.amend, chunks) if self.images else None
+        outputs = self._dispatcher.run(segments, draws, carried, bool(plan.admitted), amend)
         masks = None
         if edits:
             self._read_unfinished()  # only now, so that the device has this step to go on with

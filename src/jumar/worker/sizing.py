@@ -27,6 +27,8 @@ class Footprint:
     work_per_sample: int
     measured_work: int | None = None
     """All but the weights and the cache: the largest step, the graphs and the libraries' workspaces."""
+    image_work: int = 0
+    """What the vision tower takes for the largest image, beside any step."""
 
 
 @dataclass(frozen=True)
@@ -83,13 +85,15 @@ def fit(
     samples = min(sequences + min(drafts, _MOST_DRAFT_ROWS), rows)
 
     work = footprint.measured_work or rows * footprint.work_per_row + samples * footprint.work_per_sample
+    work += footprint.image_work
     fixed, usable = footprint.weights + work, _usable_memory(options, memory)
     remedy = "raise gpu_memory_utilization" if usable < memory.free else "free some memory"
     if fixed >= usable:
         raise ConfigError(
             f"The model does not fit: its weights take {format_bytes(footprint.weights)} and a step "
             f"{format_bytes(work)}, but {format_bytes(usable)} of memory is usable. {remedy.capitalize()}, "
-            "lower max_num_seqs and max_num_batched_tokens, or choose a smaller model or a 16-bit dtype."
+            f"lower {'max_pixels, ' if footprint.image_work else ''}max_num_seqs and max_num_batched_tokens, "
+            "or choose a smaller model or a 16-bit dtype."
         )
 
     block_bytes = block_size * footprint.cache_per_token

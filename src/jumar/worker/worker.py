@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from jumar.models.decoder import CausalLM
 from jumar.models.pooling import convert_for_pooling
 from jumar.models.settings import Settings
 from jumar.models.shrink import layer_kinds
+from jumar.models.tower import Tower
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.group import Group, Rendezvous
 from jumar.ops.operators import Operators
@@ -36,6 +37,7 @@ from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.capturer import Capturer
 from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.images import ImageFeed
 from jumar.worker.masks.batch import Masks
 from jumar.worker.masks.grammars import Grammars
 from jumar.worker.measure import COSTLIEST, PLAIN, POOLED, fullest_plan
@@ -68,6 +70,8 @@ class WorkerSpec:
         )
         with empty_parameters():
             model = self.model_class(Settings(self.model.hf), context)
+        if self.model.images:
+            model.add_tower(self.model.images)
         if self.model.pooling:
             convert_for_pooling(model, self.model.pooling)
         return model.eval()
@@ -114,6 +118,7 @@ class Worker:
         step = PoolingStep if spec.model.pooling else Step
         self._step = step(spec.build(self._backend.operators(dtype), dtype, group), DRAFT if target else "")
         self._context: LayerContext = self._step.model.context
+        self._tower = next((m for m in self._step.model.children() if isinstance(m, Tower)), None)
 
     def survey(self) -> Survey:
         ops, model, vocabulary = self._context.ops, self._step.model, self._spec.model.vocab_size
@@ -132,6 +137,8 @@ class Worker:
         row = (widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize
         sample = 4 * (model.hidden_size if self._spec.model.pooling else vocabulary)
         footprint = Footprint(weight_bytes(model, self._context, model.checkpoint_name), cache, row, sample)
+        if self._tower:
+            footprint = replace(footprint, image_work=self._tower.work_bytes())
         dtype, notes = self._context.dtype, []
         if self._spec.options.dtype == "auto" and dtype != self._stored_as:
             notes.append(
@@ -180,6 +187,7 @@ class Worker:
         self._dispatcher = Dispatcher(self._step, buffers, self._spec.options.graph_fallback != "error")
         self._capturer = Capturer(self._backend, self._dispatcher, capacity, self._spec.model.vocab_size)
         self._runner = Runner(self._dispatcher, transfers, self._make_proposer())
+        self._runner.images = ImageFeed(self._tower) if self._tower else None
         self._runner.masks = Masks(Grammars(self._spec.options, self._spec.model, capacity.max_num_seqs))
         if (
             self._spec.model.pooling and self._context.group.rank == 0

@@ -1,0 +1,93 @@
+"""What a model asks of images, what the options say about them, and an image that is ready to run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jumar.config.declarations import brief
+from jumar.errors import ConfigError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_IMAGES_A_PROMPT = 999
+_WITHOUT_EFFECT = ("use_fast", "fps")  # the choice of an implementation, and a setting for video
+
+
+class PixelRange(NamedTuple):
+    """An image is scaled up or down until its area lies in this range."""
+
+    least: int
+    most: int
+
+    def changed(self, given: Any, error: Callable[[str], Exception]) -> "PixelRange":
+        """With the choices of `mm_processor_kwargs`, or of the like-named keys of a processor's config."""
+        if not isinstance(given, Mapping) or not isinstance(size := given.get("size") or {}, Mapping):
+            raise error(f'must be a dict such as {{"max_pixels": 1003520}}, got {brief(given)}')
+        for key in given.keys() - {"min_pixels", "max_pixels", "size", *_WITHOUT_EFFECT}:
+            raise error(f"takes min_pixels, max_pixels and size, not {brief(key)}")
+
+        def bound(name: str, edge: str) -> int | None:
+            for value in (given.get(name), size.get(edge), size.get(name)):
+                if value is not None:
+                    if type(value) is not int or not 0 < value < 2**31:
+                        raise error(
+                            f"needs a whole number from 1 to 2**31 - 1 for {name}, got {brief(value)}"
+                        )
+                    return value
+            return None
+
+        most = bound("max_pixels", "longest_edge") or self.most
+        least = bound("min_pixels", "shortest_edge") or min(self.least, most)
+        if least > most:
+            raise error(f"has min_pixels={least}, which is above max_pixels={most}")
+        return PixelRange(least, most)
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    token_id: int
+    """Stands for a whole image in a caller's prompt, and for each of its tokens once that is expanded."""
+    video_token_id: int
+    marker: str
+    """How a prompt's text asks for an image."""
+    patch_size: int
+    merge_size: int
+    """A token is a square of this many patches a side."""
+    pixels: PixelRange
+    resample: int
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+    """The tower reads level * gain + offset, by channel."""
+    most_tokens: int
+    """Of one image. Workers keep memory free for that many."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlacedImage:
+    """An image whose tokens take a prompt's positions from `start` on, row by row."""
+
+    start: int
+    rows: int
+    columns: int
+    digest: bytes
+    patches: "NDArray[np.uint8] | None"
+    """[tokens, patches a token, channels, pixels a patch]. Left out where the cache has all of its KV."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+def image_limit(limit_mm_per_prompt: Mapping[str, Any] | None) -> int:
+    """Limits on other media are accepted, as none of those is ever taken."""
+    counts = {}
+    for kind, limit in (limit_mm_per_prompt or {}).items():
+        count = limit.get("count", _IMAGES_A_PROMPT) if isinstance(limit, Mapping) else limit
+        if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
+            raise ConfigError(
+                f'limit_mm_per_prompt takes counts such as {{"image": 4}}, got {brief(limit_mm_per_prompt)}'
+            )
+        counts[kind] = count
+    return counts.get("image", _IMAGES_A_PROMPT)

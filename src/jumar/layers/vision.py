@@ -1,0 +1,174 @@
+"""The layers of a vision transformer. It runs eagerly on one image at a time, whose rows are patches.
+
+Only attention needs all rows at once. The rest takes a slice at a time, so that the memory beyond a few
+hidden states does not grow with the image.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from jumar.layers.base import Layer, LayerContext, Part, Weights
+from jumar.layers.linear import Linear
+from jumar.ops.group import Group, Share
+from jumar.ops.types import Matrix
+
+ROWS_AT_ONCE = 2048
+SCORES_AT_ONCE = 2**27
+"""Matters where torch has no fused attention, and so holds them all."""
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "quick_gelu": lambda x: (1.702 * x).sigmoid_().mul_(x),
+    "silu": F.silu,
+}
+
+
+class Windows(NamedTuple):
+    """From `first_row` on lie `number` runs of `size` rows. A row attends to its own run."""
+
+    first_row: int
+    number: int
+    size: int
+
+
+def shared_if_even(context: LayerContext, count: int) -> LayerContext:
+    """Each rank holds the whole of a layer that the ranks cannot split, so a tower never limits their number."""
+    return replace(context, group=Group()) if count % context.group.size else context
+
+
+def in_slices(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """function(*inputs), for a function that treats each row alone."""
+    first = function(*(x[:ROWS_AT_ONCE] for x in inputs))
+    if len(first) == len(inputs[0]):
+        return first
+    out = first.new_empty(len(inputs[0]), *first.shape[1:])
+    out[:ROWS_AT_ONCE] = first
+    for row in range(ROWS_AT_ONCE, len(out), ROWS_AT_ONCE):
+        out[row : row + ROWS_AT_ONCE] = function(*(x[row : row + ROWS_AT_ONCE] for x in inputs))
+    return out
+
+
+class PatchProjection(Layer):
+    """A convolution whose stride is its kernel's size, which makes it one matrix."""
+
+    weight: Matrix
+
+    def __init__(self, context: LayerContext, width: int, channels: int, frames: int, patch: int) -> None:
+        super().__init__(context)
+        self.shape = width, channels, frames, patch, patch
+        self.frames = frames
+        self.inputs = channels * frames * patch * patch
+
+    def weight_bytes(self, name: str) -> int:
+        return self.shape[0] * self.inputs * self.context.dtype.itemsize
+
+    def load(self, weights: Weights, name: str) -> None:
+        matrix = self.ops.new_matrix(self.shape[0], self.inputs, self.context.dtype)
+        self.ops.write_matrix(matrix, 0, weights.read(f"{name}.weight", self.shape).flatten(1))
+        self.weight = self.ops.finish_matrix(matrix)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """[rows, channels, pixels]. A still image is the same in every frame."""
+        frames = patches.unsqueeze(2).expand(-1, -1, self.frames, -1)
+        return self.ops.linear(frames.flatten(1), self.weight)
+
+
+class LayerNorm(Layer):
+    def __init__(self, context: LayerContext, width: int, eps: float) -> None:
+        super().__init__(context)
+        self.width = width
+        self.eps = eps
+
+    def weight_bytes(self, name: str) -> int:
+        return 2 * self.width * self.ops.activation_dtype.itemsize
+
+    def load(self, weights: Weights, name: str) -> None:
+        self.weight, self.bias = (
+            self.context.vector(weights.read(f"{name}.{part}", (self.width,))) for part in ("weight", "bias")
+        )
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm and the residual, as from `RMSNorm`."""
+        return F.layer_norm(x, (self.width,), self.weight, self.bias, self.eps), x
+
+
+class PlainMLP(nn.Module):
+    def __init__(
+        self, context: LayerContext, width: int, inner_width: int, out_width: int, activation: str
+    ) -> None:
+        super().__init__()
+        context = shared_if_even(context, inner_width)
+        inner = context.group.share(inner_width, "MLP channels")
+        self.fc1 = Linear(context, width, inner, bias=True)
+        self.fc2 = Linear(context, inner, out_width, bias=True)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(ACTIVATIONS[self.activation](self.fc1(x)))
+
+
+class _StackedQKV(Linear):
+    """The checkpoint has the three in one tensor. A rank takes its heads of each."""
+
+    def __init__(self, context: LayerContext, heads: Share) -> None:
+        super().__init__(context, heads.total, dict.fromkeys("qkv", heads), bias=True)
+
+    def _parts(self, name: str) -> list[Part]:
+        width, own = self.outputs["q"]
+        shares = [Share(3 * width, range(i * width + own.start, i * width + own.stop)) for i in range(3)]
+        return [Part.of(name, share, width) for share in shares]
+
+
+class PatchAttention(nn.Module):
+    def __init__(self, context: LayerContext, width: int, heads: int) -> None:
+        super().__init__()
+        context = shared_if_even(context, heads)
+        self.head_width = width // heads
+        own = context.group.share(heads, "attention heads", self.head_width)
+        self.qkv = _StackedQKV(context, own)
+        self.proj = Linear(context, own, width, bias=True)
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """[rows, 3, heads, head_width], with queries and keys turned by angles of [rows, 1, 1, head_width / 2]."""
+        qkv = self.qkv(x).view(len(x), 3, -1, self.head_width)
+        first, second = qkv[:, :2].chunk(2, -1)
+        qkv[:, :2] = torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
+        return qkv
+
+    def mix(self, qkv: Tensor, windows: Sequence[Windows]) -> Tensor:
+        """What `proj` takes."""
+        rows, _, heads, head_width = qkv.shape
+        out = qkv.new_empty(rows, heads, head_width)
+        for first_row, number, size in windows:
+            span = slice(first_row, first_row + number * size)
+            query, key, value = qkv[span].unflatten(0, (number, size)).permute(2, 0, 3, 1, 4)
+            target = out[span].unflatten(0, (number, size)).transpose(1, 2)
+            step = max(1, SCORES_AT_ONCE // (number * heads * size))
+            for row in range(0, size, step):
+                own = slice(row, row + step)
+                target[:, :, own] = F.scaled_dot_product_attention(query[:, :, own], key, value)
+        return out.flatten(1)
+
+
+class VisionBlock(nn.Module):
+    def __init__(self, attention: PatchAttention, mlp: nn.Module, norms: tuple[nn.Module, nn.Module]) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = norms
+        self.attn = attention
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: Sequence[Windows]) -> Tensor:
+        mixed = self.attn.mix(in_slices(self._before_attention, x, cos, sin), windows)
+        return in_slices(self._after_attention, x, mixed)
+
+    def _before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self.attn.project(self.norm1(x)[0], cos, sin)
+
+    def _after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
+        x = x + self.attn.proj(mixed)
+        return x + self.mlp(self.norm2(x)[0])

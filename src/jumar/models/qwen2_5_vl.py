@@ -1,0 +1,38 @@
+"""Qwen2.5-VL: the tower has RMS norms and gated MLPs, and most of its blocks attend within windows."""
+
+from torch import nn
+
+from jumar.config.images import ImageSettings
+from jumar.layers import GatedMLP, LayerContext, RMSNorm
+from jumar.layers.vision import shared_if_even
+from jumar.models.qwen2_vl import Qwen2VLForConditionalGeneration
+from jumar.models.settings import Settings
+from jumar.models.tower import NORM_EPS, Tower
+
+
+class WindowedTower(Tower):
+    def __init__(
+        self, config: Settings, context: LayerContext, images: ImageSettings, out_width: int
+    ) -> None:
+        token_side = images.patch_size * images.merge_size
+        self.window = config.size("window_size", 112, least=token_side) // token_side
+        self.unwindowed_blocks = config.get("fullatt_block_indexes", [7, 15, 23, 31])
+        self.inner_width = config.size("intermediate_size", 3420)
+        if not isinstance(self.unwindowed_blocks, list | tuple):
+            raise config.refuse("fullatt_block_indexes", "a list of block numbers")
+        if config.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise config.refuse("hidden_act", "silu for the vision tower")
+        super().__init__(config, context, images, config.size("hidden_size", 3584), out_width)
+
+    def build_norm(self) -> nn.Module:
+        return RMSNorm(self.context, self.width, NORM_EPS)
+
+    def build_mlp(self) -> nn.Module:
+        return GatedMLP(
+            shared_if_even(self.context, self.inner_width), self.width, self.inner_width, bias=True
+        )
+
+
+class Qwen2_5_VLForConditionalGeneration(Qwen2VLForConditionalGeneration):
+    def build_tower(self, config: Settings, images: ImageSettings) -> Tower:
+        return WindowedTower(config, self.context, images, self.hidden_size)

@@ -1,0 +1,73 @@
+"""Qwen2-VL: Qwen2 with rotary positions for time, row and column, behind a vision tower."""
+
+import re
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from jumar.config.images import ImageSettings
+from jumar.config.quantization import Quantization, Scheme
+from jumar.layers import LayerContext, Rotary
+from jumar.layers.vision import ACTIVATIONS, LayerNorm, PlainMLP
+from jumar.loading.model_loader import flat_name, nested_name
+from jumar.models.qwen2 import Qwen2ForCausalLM
+from jumar.models.settings import Settings
+from jumar.models.tower import NORM_EPS, Tower
+
+_TOWER_TENSORS = r"^(model\.)?visual\."
+_MERGER = {"visual.merger.mlp.fc1": "visual.merger.mlp.0", "visual.merger.mlp.fc2": "visual.merger.mlp.2"}
+
+
+class Qwen2Tower(Tower):
+    def __init__(
+        self, config: Settings, context: LayerContext, images: ImageSettings, out_width: int
+    ) -> None:
+        width = config.size("embed_dim", 1280)
+        self.inner_width = int(width * config.number("mlp_ratio", 4))
+        self.activation = config.get("hidden_act", "quick_gelu")
+        if self.activation not in list(ACTIVATIONS):
+            raise config.refuse("hidden_act", f"one of {', '.join(ACTIVATIONS)} for the vision tower")
+        super().__init__(config, context, images, width, out_width)
+
+    def build_norm(self) -> nn.Module:
+        return LayerNorm(self.context, self.width, NORM_EPS)
+
+    def build_mlp(self) -> nn.Module:
+        return PlainMLP(self.context, self.width, self.inner_width, self.width, self.activation)
+
+
+@dataclass(frozen=True)
+class _UnderEitherName(Quantization):
+    """Quantizers describe layers as they are named in memory, and transformers may rename them as it saves."""
+
+    def scheme(self, layer: str) -> Scheme:
+        names = flat_name(layer), nested_name(layer)
+        listed = (self.layers[name] for name in names if name in self.layers)
+        matches = (scheme for pattern, scheme in self.patterns if any(re.match(pattern, n) for n in names))
+        return next(listed, None) or next(matches, Scheme.FLOAT)
+
+
+class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
+    position_axes = 3
+    unused_tensors = (*Qwen2ForCausalLM.unused_tensors, _TOWER_TENSORS)
+
+    def __init__(self, config: Settings, context: LayerContext) -> None:
+        super().__init__(
+            config, replace(context, quantization=_UnderEitherName(**vars(context.quantization)))
+        )
+        rope, pairs = config.rope(), self.head_width // 2
+        sections = rope.get("mrope_section")
+        is_whole = isinstance(sections, list | tuple) and all(type(s) is int and s >= 0 for s in sections)
+        if not (sections and is_whole and len(sections) == 3 and sum(sections) == pairs):
+            raise Settings(rope).refuse("mrope_section", f"three whole numbers that add up to {pairs}")
+        self.model.rotary_emb = Rotary(context, self.head_width, rope, sections)
+
+    def build_tower(self, config: Settings, images: ImageSettings) -> Tower:
+        return Qwen2Tower(config, self.context, images, self.hidden_size)
+
+    def add_tower(self, images: ImageSettings) -> None:
+        self.visual = self.build_tower(Settings(self.config.get("vision_config", {})), images)
+        self.unused_tensors = tuple(pattern for pattern in self.unused_tensors if pattern != _TOWER_TENSORS)
+
+    def checkpoint_name(self, path: str) -> str:
+        return _MERGER.get(path, path)

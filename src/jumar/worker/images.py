@@ -1,0 +1,82 @@
+"""What images change in a step's inputs: some rows' embeddings, and the rotary positions of all later rows."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from jumar.config.images import PlacedImage
+from jumar.models.tower import Tower
+from jumar.steps import Chunk, StepPlan
+from jumar.worker.buffers import InputBuffers
+
+_AXES = 3  # time, row and column
+
+
+class _Layout:
+    """An image's tokens share one time and count rows and columns from it. Text goes on after the longer side."""
+
+    def __init__(self, images: Sequence[PlacedImage]) -> None:
+        self.images = images
+        self._table = np.tile(np.arange(images[-1].end, dtype=np.int32), (_AXES, 1))
+        self._shift = 0
+        for image, following in zip(images, [*images[1:], None], strict=True):
+            grid = np.indices((1, image.rows, image.columns)).reshape(_AXES, -1)
+            self._table[:, image.start : image.end] = grid + image.start + self._shift
+            self._shift += max(image.rows, image.columns) - image.rows * image.columns
+            self._table[:, image.end : following.start if following else None] += self._shift
+
+    def positions(self, start: int, end: int) -> Sequence[Sequence[int]]:
+        known = self._table.shape[1]
+        text = range(max(start, known) + self._shift, end + self._shift)
+        if start >= known:
+            return (text,) * _AXES
+        return [[*axis, *text] for axis in self._table[:, start:end].tolist()]
+
+
+class ImageFeed:
+    """The tower runs when a chunk first reaches an image, and never for one whose KV is all cached.
+
+    The latest embeddings are kept, as many as the largest image has. Only one sequence at a time is in
+    mid-prompt, and it is last in one step and first in the next, so its image is always among them.
+    Every rank follows the same plans, so all run the tower together.
+    """
+
+    def __init__(self, tower: Tower) -> None:
+        self._tower = tower
+        self._layouts: dict[int, _Layout] = {}
+        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
+
+    def follow(self, plan: StepPlan) -> None:
+        for seq_id in plan.released:
+            self._layouts.pop(seq_id, None)
+        for new in plan.admitted:
+            if new.images:
+                self._layouts[new.seq_id] = _Layout(new.images)
+
+    def amend(self, chunks: Sequence[Chunk], buffers: InputBuffers) -> None:
+        """After the buffers have been filled as for text."""
+        moved, row = [], 0
+        for chunk in chunks:
+            if layout := self._layouts.get(chunk.seq_id):
+                start, end = chunk.start, chunk.start + chunk.count
+                moved.append((row, layout.positions(start, end)))
+                for image in layout.images if start < layout.images[-1].end else ():
+                    first, last = max(start, image.start), min(end, image.end)
+                    if first < last:
+                        embeddings = self._embeddings(image)[first - image.start : last - image.start]
+                        buffers.replace_embeddings(row + first - start, embeddings)
+            row += chunk.count
+        if moved:
+            buffers.replace_positions(moved)
+
+    def _embeddings(self, image: PlacedImage) -> Tensor:
+        recent = self._recent
+        if image.digest not in recent:
+            room = self._tower.images.most_tokens - (image.end - image.start)
+            while recent and sum(map(len, recent.values())) > room:
+                recent.popitem(last=False)
+            recent[image.digest] = self._tower(image)
+        recent.move_to_end(image.digest)
+        return recent[image.digest]
