@@ -63,6 +63,9 @@ class EngineOptions:
     tokenizer_mode: Literal["auto", "hf", "slow"] = option("auto", "How the tokenizer is loaded.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer; prompts and answers are token ids.")
     trust_remote_code: bool = option(False, "Allow Python code from the model's repository to run.")
+    model_impl: Literal["auto", "jumar", "vllm", "transformers"] = option(
+        "auto", "Whose model code runs; auto takes transformers' where Jumar has none. vllm means jumar."
+    )
     revision: str | None = option(None, "Branch, tag or commit of the model.")
     tokenizer_revision: str | None = option(None, "Branch, tag or commit of the tokenizer.")
     download_dir: str | None = option(None, "Where downloads are kept, if not in the hub's own cache.")

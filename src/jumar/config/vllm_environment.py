@@ -1,4 +1,4 @@
-"""The environment variables that launch scripts set for vLLM and that mean nothing here."""
+"""The environment variables that launch scripts set for vLLM, most of which mean nothing here."""
 
 import os
 from functools import cache
@@ -15,6 +15,11 @@ WITHOUT_EFFECT = (
     "VLLM_ASCEND_*",
     "VLLM_MOONCAKE_*",
 )
+
+
+def allows_any_length() -> bool:
+    """Whether max_model_len may exceed what the model was made for."""
+    return os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") != "0"
 
 
 def note_variables_without_effect() -> None:

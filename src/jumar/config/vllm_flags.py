@@ -222,7 +222,7 @@ REFUSED = (
         "Jumar runs its own models and workers",
         switches="calculate_kv_scales kv_sharing_fast_prefill",
         values="code_revision worker_extension_cls",
-        neutral={"model_impl": ("auto", "vllm"), "worker_cls": ("auto",)},
+        neutral={"worker_cls": ("auto",)},
     ),
     Group("set HF_TOKEN in the environment instead", values="hf_token"),
     Group(

@@ -9,7 +9,7 @@ from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError
 from jumar.executor.draft import describe_draft
 from jumar.loading.quantization import choose_quantization
-from jumar.models.registry import ModelRegistry
+from jumar.models.general.origin import choose_model_class
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators
@@ -24,7 +24,9 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
     )
     # The overrides are already in `model`, and a function among them might not reach a child.
     options, model = replace(options, hf_overrides=None), replace(model, quantization=quantization)
-    spec = WorkerSpec(options, model, ModelRegistry.resolve(model), backend or find_backend(options.device))
+    spec = WorkerSpec(
+        options, model, choose_model_class(options, model), backend or find_backend(options.device)
+    )
     if options.tensor_parallel_size > 1:
         _check_ranks(spec, options.tensor_parallel_size)
     return _with_draft(spec)

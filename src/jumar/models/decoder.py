@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from jumar.config.images import ImageSettings
 from jumar.errors import ModelError
 from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, OutputHead, RMSNorm, Rotary
+from jumar.loading.model_loader import load_weights, names_in
+from jumar.loading.weights import Checkpoint
 from jumar.models.settings import Settings
 from jumar.ops.batch import Batch
 
@@ -17,6 +19,9 @@ class CausalLM(nn.Module, ABC):
 
     hidden_size: int
     position_axes = 1
+    keeps_rows_apart = False
+    """A promise that wherever a module takes or returns as many entries as there are rows, they are the rows, in
+    order, and that only attention mixes them. Our operators then skip padding between torch's too."""
     unused_tensors: tuple[str, ...] = (r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$",)
     """Patterns of the tensors that a checkpoint may hold although no layer reads them."""
     shrinkable: ClassVar[dict[str, int]] = {"vocab_size": 2048}
@@ -30,6 +35,9 @@ class CausalLM(nn.Module, ABC):
     def checkpoint_name(self, path: str) -> str:
         """What checkpoints call the module at `path`."""
         return path
+
+    def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        load_weights(self, self.context, checkpoint, names_in(checkpoint, self.checkpoint_name))
 
     def add_tower(self, images: ImageSettings) -> None:
         """Build the `Tower` that embeds images. It is asked for only where prompts may have some."""

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from jumar.models.decoder import CausalLM
 
 
+class UnknownArchitecture(ModelError):
+    """No class is registered for it."""
+
+
 class _ModelRegistry:
     def __init__(self) -> None:
         self._models: dict[str, str | type] = {}
@@ -67,9 +71,9 @@ class _ModelRegistry:
                 f"{model.name} ({named}) has no head to generate with. Leave the task out, or set it to "
                 f"{headless.task}."
             )
-        raise ModelError(
+        raise UnknownArchitecture(
             f"The architecture of {model.name} ({named}) is not supported. Jumar runs {', '.join(supported)}; "
-            "add another with ModelRegistry.register_model."
+            "add another with ModelRegistry.register_model, or set model_impl to auto to try it through transformers."
         )
 
 

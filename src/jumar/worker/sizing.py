@@ -1,10 +1,10 @@
 """Fitting the weights, the KV cache and the context into memory, before any weight is fetched."""
 
-import os
 from dataclasses import dataclass
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.config.vllm_environment import allows_any_length
 from jumar.errors import ConfigError
 from jumar.logs import format_bytes
 from jumar.ops.backend import Backend, Memory
@@ -56,8 +56,7 @@ def _usable_memory(options: EngineOptions, memory: Memory) -> int:
 
 def _check_context(model: ModelConfig, length: int, room: int, steady_room: int, remedy: str) -> None:
     """`room` is the cache's size in tokens, of which `steady_room` will be there on the next start too."""
-    unlimited = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") != "0"
-    longest = length if unlimited else model.max_model_len
+    longest = length if allows_any_length() else model.max_model_len
     if length > longest:
         problem = f"is longer than the {longest} tokens that {model.name} was made for"
         remedy = "add rotary scaling with hf_overrides"

@@ -52,14 +52,17 @@ class Step:
         self.modules |= {f"{name}.{label}".lstrip("."): stage for label, stage in stages.items()}
         self.attention = {name: m for name, m in self.modules.items() if isinstance(m, PagedAttention)}
 
+    def _live(self, count: Tensor) -> Tensor | None:
+        return count if self.skips_padding or self.model.keeps_rows_apart else None
+
     def live_rows(self, inputs: StepInputs) -> AbstractContextManager[None]:
-        return self.ops.live_rows(inputs.live_rows if self.skips_padding else None, inputs.tokens.shape[0])
+        return self.ops.live_rows(self._live(inputs.live_rows), inputs.tokens.shape[0])
 
     def __call__(self, inputs: StepInputs) -> StepOutputs:
         ops, model = self.ops, self.model
         with self.live_rows(inputs):
             hidden = model(self._feed(model, inputs), inputs.batch)
-        with ops.live_rows(inputs.live_samples if self.skips_padding else None, len(inputs.sample_rows)):
+        with ops.live_rows(self._live(inputs.live_samples), len(inputs.sample_rows)):
             logits = self._head(model, hidden, inputs.sample_rows)
             return StepOutputs(hidden, logits, self._sampler(ops, logits, inputs.draws))
 

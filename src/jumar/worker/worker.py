@@ -20,7 +20,6 @@ from jumar.layers import LayerContext, Linear, OutputHead, SparseMLP
 from jumar.loading.model_loader import (
     empty_parameters,
     load_weights,
-    names_in,
     refuse_unread_tensors,
     weight_bytes,
 )
@@ -168,7 +167,7 @@ class Worker:
                 load_weights(model, self._context, DummyWeights(self._context.dtype), model.checkpoint_name)
             else:
                 checkpoint = Checkpoint(files)
-                load_weights(model, self._context, checkpoint, names_in(checkpoint, model.checkpoint_name))
+                model.load_checkpoint(checkpoint)
                 refuse_unread_tensors(checkpoint, model.unused_tensors)
         self.allocate(capacity)
 

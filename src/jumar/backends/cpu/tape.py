@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,24 @@ def _call_into(op: Callable[..., Any], args: Any, kwargs: Any, targets: list[Ten
                     f"{op} gave shape {tuple(value.shape)}; it was {tuple(target.shape)} at capture."
                 )
             target.copy_(value)
+
+
+@cache
+def _with_out(op: Any) -> Any:
+    """The overload that writes the same result where it is told to, which saves an allocation and a copy."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(given.name, str(given.type)) for given in overload._schema.arguments if not given.is_out]
+
+    if op._schema.is_mutable or not (torch.Tag.pointwise in op.tags or op is torch.ops.aten.cat.default):
+        return None
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        if [given.name for given in other._schema.arguments if given.is_out] == ["out"] and inputs(
+            other
+        ) == inputs(op):
+            return other
+    return None
 
 
 class Tape(Run):
@@ -90,15 +108,11 @@ class Tape(Run):
         if moved or op._schema.is_mutable:
             alias = self._arena.alias
             targets = [alias(moved[id(leaf)]) if id(leaf) in moved else None for leaf in tree_leaves(result)]
-            self._entries.append(
-                partial(
-                    _call_into,
-                    op,
-                    tree_map_only(Tensor, alias, args),
-                    tree_map_only(Tensor, alias, kwargs),
-                    targets,
-                )
-            )
+            args, kwargs = tree_map_only(Tensor, alias, (args, kwargs))
+            if isinstance(result, Tensor) and (direct := _with_out(op)):
+                self._entries.append(partial(direct, *args, **kwargs, out=targets[0]))
+            else:
+                self._entries.append(partial(_call_into, op, args, kwargs, targets))
             self._settled += 1
         return placed
 
