@@ -61,6 +61,12 @@ def test_sampling_16_bit_logits_one_row_a_program(both, dtype):
     assert_same(*(ops.sample(logits, draws) for ops in both))
 
 
+@pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.6}], ids=str)
+def test_a_cut_below_zero_drops_the_next_bf16_logit(both, settings):
+    logits = torch.tensor([0, -1, -1 - 2**-7]).bfloat16().repeat(64, 1)
+    assert set(both[0].sample(logits, draws_of(64, 3.0, **settings)).tolist()) == {0, 1}
+
+
 def test_the_interpreter_refuses_a_stray_address():
     x, out = torch.zeros(2, 8), torch.zeros(2, 4)
     with pytest.raises(IndexError, match="outside the tensors"):

@@ -97,7 +97,9 @@ def _raised(
     """The least weight that survives a finished search too."""
     if _any(mask):
         bits = _settled(sums, row, mask, goal, PASSES, BY_MASS, PASSES, CHUNKS)
-        cut = _weight(_flip(bits ^ _SIGN).to(tl.float32, bitcast=True), peak, temperature)
+        # Flipping sets a negative logit's unsettled bits, which would take the cut down to the next logit.
+        logit = _flip(bits ^ _SIGN) & -(1 << (32 - 4 * PASSES))
+        cut = _weight(logit.to(tl.float32, bitcast=True), peak, temperature)
         floor = tl.where(mask & (cut > floor), cut, floor)
     return floor
 
