@@ -67,7 +67,7 @@ class Variant(NamedTuple):
 
 class RecordingLauncher(Launcher):
     def __init__(self, capability):
-        super().__init__(META, PROCESSORS[capability])
+        super().__init__(META, PROCESSORS[capability], capability)
         self.target = GPUTarget("cuda", capability, 32)
         self._backend = make_backend(self.target)
         self.variants = {}

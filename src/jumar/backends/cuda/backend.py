@@ -67,7 +67,7 @@ class CudaBackend(AcceleratorBackend):
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         return GraphSupport(
             attention="any",
-            # FULL would send decodes through the attention kernel for prompts, which does not split the context.
+            # FULL would give each decode a prompt's attention tile: four times the arithmetic, and fewer splits.
             default_mode=GraphMode.FULL_AND_PIECEWISE,
             # A small batch is bound by reading the weights, so its padding is nearly free; start-up time is not.
             max_default_sizes=12,

@@ -16,7 +16,8 @@ from jumar.ops.types import Draws, ExpertWeights, KVCache, Matrix, Norm, Routing
 
 def _launcher_for(device: torch.device) -> Launcher:
     if device.type == "cuda":
-        return Launcher(device, torch.cuda.get_device_properties(device).multi_processor_count)
+        gpu = torch.cuda.get_device_properties(device)
+        return Launcher(device, gpu.multi_processor_count, 10 * gpu.major + gpu.minor)
     from jumar.backends.cuda.kernels.interpreter import InterpretingLauncher
 
     return InterpretingLauncher()

@@ -47,7 +47,7 @@ def _attend(
     split, splits = tl.program_id(1), tl.num_programs(1)
 
     # The padding rows count as one more sequence, with nothing to see.
-    sequence = 0
+    sequence = tl.full([], 0, tl.int32)
     for base in range(1, sequences + 1, 256):
         later = base + tl.arange(0, 256)
         first_rows = tl.load(starts + later, later <= sequences, other=0)
@@ -149,6 +149,9 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
         splits = cdiv(4 * launcher.processors, max(1, tiles * spec.heads))
     else:
         queries = 64 if query.itemsize == 2 else 32
+        if launcher.capability != 90:
+            # Only sm_90 multiplies straight from shared memory. Others need registers for keys and values too.
+            positions = max(16, positions // 2)
         tiles = rows * group // queries + sequences + 1
         splits = launcher.processors // max(1, cdiv(rows * group, queries) * spec.heads)
     longest = min(tables.shape[1] * cache.block_size, window + queries)

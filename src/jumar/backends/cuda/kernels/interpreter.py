@@ -32,7 +32,7 @@ _spans: list[tuple[int, int]] = []  # the memory of the running launch's tensors
 
 class InterpretingLauncher(Launcher):
     def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), processors=4)
+        super().__init__(torch.device("cpu"), processors=4, capability=90)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Filled with a value that shows if it is ever used."""

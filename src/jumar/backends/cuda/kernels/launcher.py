@@ -9,9 +9,10 @@ from torch import Tensor
 class Launcher:
     """Launches on the current stream. No torch operator is involved, so an audit sees only the allocations."""
 
-    def __init__(self, device: torch.device, processors: int) -> None:
+    def __init__(self, device: torch.device, processors: int, capability: int) -> None:
         self.device = device
         self.processors = processors
+        self.capability = capability  # 90 for sm_90
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
