@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
-.PHONY: install run test test-all test-cuda test-torch lint format clean
+.PHONY: install run test test-all test-cuda test-gpu test-torch lint format clean
 
 install: $(VENV)/.built
 
@@ -15,9 +15,13 @@ run: install
 test: install
 	$(BIN)/pytest -q
 
-# The Triton kernels, with no GPU: interpreted, and compiled for sm_80 and sm_90. Where there is one, on it too.
+# The Triton kernels, with no GPU: interpreted, and compiled for sm_80 and sm_90.
 test-cuda: install
 	$(BIN)/pytest -q -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton or cuda"
+
+# The operator suite on a real GPU, which every other target hides.
+test-gpu: install
+	JUMAR_TEST_GPU=1 $(BIN)/pytest -q -m "heavy or not heavy" tests/ops -k triton-gpu
 
 # On x86-64, the builds that this CPU cannot run need emulators and a cross-compiler. Their tests fail without:
 #   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu

@@ -1,9 +1,15 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.checkpoints import SMOLLM, save_tiny
 
 pytest_plugins = ["tests.ranks", "tests.sim.fixtures", "tests.ascend.standin.fixtures"]
+
+# Most tests name no device and mean the CPU, as do their child processes. `make test-gpu` is the exception.
+if not os.environ.get("JUMAR_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
