@@ -130,6 +130,10 @@ class InputProcessor:
     def encode_text(
         self, text: str, add_special_tokens: bool, images: Sequence[Any] = (), mm_processor_kwargs: Any = None
     ) -> EncodedPrompt:
+        prompt = EncodedPrompt(text, self.tokenize(text, add_special_tokens))
+        return self._with_images(prompt, images, mm_processor_kwargs)
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self.require_tokenizer()
         if not text:
             raise RequestError("the prompt is empty", "prompt")
@@ -139,8 +143,7 @@ class InputProcessor:
             if len(tokenizer.encode(text[:probe])) > self.max_model_len + PROBE_SLACK:
                 raise self._too_long(f"more than {self.max_model_len}")
             probe *= 2
-        token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return self._with_images(EncodedPrompt(text, self._token_ids(token_ids)), images, mm_processor_kwargs)
+        return self._token_ids(tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     def encode_chat(
         self,

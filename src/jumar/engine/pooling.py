@@ -117,7 +117,7 @@ class PoolingInputs:
             )
 
         if limit is None or not text:
-            return self._inputs.encode_text(written(text), special).token_ids
+            return self._inputs.tokenize(written(text), special)
         tokenizer = self._inputs.require_tokenizer()
         return _first_tokens(lambda content: tokenizer.encode(written(content), special), text, limit)
 
