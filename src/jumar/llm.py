@@ -13,9 +13,10 @@ from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
-from jumar.engine.inputs import CheckedRequest, Conversation, EncodedPrompt
+from jumar.engine.inputs import CheckedRequest
 from jumar.engine.offline import OfflineEngine
 from jumar.engine.pooling import PoolingInputs
+from jumar.engine.prompts import Conversation, EncodedPrompt
 from jumar.errors import ConfigError, RequestError
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import (

@@ -6,7 +6,8 @@ from transformers import AutoTokenizer
 from jumar import ModelError, RequestError, SamplingParams
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.engine.inputs import InputProcessor, PromptTooLongError
+from jumar.engine.inputs import InputProcessor
+from jumar.engine.prompts import PromptTooLongError
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from tests.checkpoints import SMOLLM

@@ -11,14 +11,8 @@ from jumar.config.model import ModelConfig
 from jumar.config.pooling import PoolingParams, PoolingSpec
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
-from jumar.engine.inputs import (
-    PROBE_CHARS_PER_TOKEN,
-    PROBE_SLACK,
-    CheckedRequest,
-    EncodedPrompt,
-    InputProcessor,
-    PromptTooLongError,
-)
+from jumar.engine.inputs import CheckedRequest, InputProcessor
+from jumar.engine.prompts import PROBE_CHARS_PER_TOKEN, PROBE_SLACK, EncodedPrompt, PromptTooLongError
 from jumar.errors import RequestError
 
 # vLLM's names for a value per token, and the tasks that can give it.

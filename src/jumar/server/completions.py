@@ -9,7 +9,8 @@ from fastapi import APIRouter, Response
 
 from jumar.engine.assembly import OutputAssembler
 from jumar.engine.detokenizer import Detokenizer
-from jumar.engine.inputs import CheckedRequest, EncodedPrompt
+from jumar.engine.inputs import CheckedRequest
+from jumar.engine.prompts import EncodedPrompt
 from jumar.errors import RequestError
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput

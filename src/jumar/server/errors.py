@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from jumar.config.declarations import brief
-from jumar.engine.inputs import PromptTooLongError
+from jumar.engine.prompts import PromptTooLongError
 from jumar.errors import EngineError, RequestError
 from jumar.server.encoding import Json, JsonResponse
 

@@ -13,7 +13,8 @@ from jumar.config.sampling import SamplingParams
 from jumar.config.server import ServerOptions
 from jumar.config.structured import FIELD
 from jumar.engine.client import EngineClient
-from jumar.engine.inputs import CheckedRequest, EncodedPrompt, PromptTooLongError
+from jumar.engine.inputs import CheckedRequest
+from jumar.engine.prompts import EncodedPrompt, PromptTooLongError
 from jumar.errors import RequestError
 from jumar.server.errors import ApiError
 from jumar.server.images import ImageReaders
