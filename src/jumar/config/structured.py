@@ -82,7 +82,7 @@ def checked_constraint(given: Any) -> StructuredOutputsParams:
     return StructuredOutputsParams(**stated)
 
 
-def engine_defaults(config: Mapping[str, Any] | None) -> dict[str, bool]:
+def engine_defaults(config: Mapping[str, Any] | None) -> dict[str, Any]:
     """The fields that `structured_outputs_config` turns on for every request."""
     config = config or {}
     for name, value in config.items():

@@ -16,11 +16,8 @@ class GrammarGate:
         self._held: dict[str, dict[int, SequenceRequest]] = {}
         self._grammar_of: dict[int, str] = {}  # for those that are held, and those let through
         self._in_use: Counter[str] = Counter()
-
-    @property
-    def busy(self) -> bool:
-        """Whether any unfinished sequence has a grammar."""
-        return bool(self._grammar_of)
+        self.busy = False
+        """Whether any unfinished sequence has a grammar. Every step asks, so it is no property."""
 
     @property
     def holding(self) -> int:
@@ -31,6 +28,7 @@ class GrammarGate:
         constraint = request.sampling.constraint
         if constraint is None or (grammar := constraint.grammar) is None:
             return False
+        self.busy = True
         self._grammar_of[request.seq_id] = grammar
         if grammar in self._in_use:
             self._in_use[grammar] += 1
@@ -52,7 +50,9 @@ class GrammarGate:
 
     def forget(self, seq_id: int) -> None:
         """The sequence has finished, or was aborted."""
-        if (grammar := self._grammar_of.pop(seq_id, None)) is None:
+        grammar = self._grammar_of.pop(seq_id, None)
+        self.busy = bool(self._grammar_of)
+        if grammar is None:
             return
         if held := self._held.get(grammar):
             del held[seq_id]

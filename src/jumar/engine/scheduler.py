@@ -35,6 +35,7 @@ class Scheduler:
         self._releases_sent = 0
         self._steps_planned = 0
         self._steps_done = 0
+        self._has_seen_drafts = False
 
         self._preemptions = 0
         self._prefix_queries = 0
@@ -66,6 +67,7 @@ class Scheduler:
         seq = self._sequences.get(seq_id)
         if seq is not None:
             seq.draft = list(draft) or seq.draft
+            self._has_seen_drafts = True
 
     def look_ahead(self, chunk: Chunk, positions: int) -> int:
         """Give a chunk of the latest plan free blocks for up to that many more positions; returns how many."""
@@ -81,8 +83,10 @@ class Scheduler:
         """Plan the next step. Unless the plan is empty, it must be run, and its result given to `update`."""
         plan = StepPlan()
         budget = self._continue_running(plan, self._capacity.max_num_batched_tokens)
-        budget = self._admit_waiting(plan, budget)
-        self._attach_drafts(plan, budget)
+        if self._waiting:
+            budget = self._admit_waiting(plan, budget)
+        if self._has_seen_drafts:
+            self._attach_drafts(plan, budget)
         plan.released = self._releases[self._releases_sent :]
         self._releases_sent = len(self._releases)
         if plan.chunks:
@@ -177,7 +181,7 @@ class Scheduler:
 
     def _admit_waiting(self, plan: StepPlan, budget: int) -> int:
         seats = self._max_running - len(self._running)
-        if not (self._waiting and seats and budget):
+        if not (seats and budget):
             return budget
         tables = self._tables
         # A spare block for each sequence that may need one, or a newcomer would soon be preempted.

@@ -64,7 +64,7 @@ class Sequence:
         start = self.scheduled
         end = self.scheduled = start + count
         draws = len(self.tokens) <= end < self.max_len
-        scores = self.needs_prompt_scores and start < self.prompt_len - 1 and end > len(self.prompt_scores)
+        scores = start < self.prompt_len - 1 and self.needs_prompt_scores and end > len(self.prompt_scores)
         return Chunk(self.seq_id, start, count, new_blocks, samples=int(draws), score_prompt=scores)
 
     def add_prompt_scores(self, start: int, scores: list[TokenScores]) -> None:

@@ -4,10 +4,8 @@ A step is launched, and its results are read later. In between, the next step ma
 tokens are then not on the host yet, so they are carried over from the earlier step's draws on the device.
 """
 
-from array import array
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -15,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from jumar.config.sampling import SamplingSpec
-from jumar.ops.transfers import Download, Transfers
+from jumar.ops.transfers import Transfers
 from jumar.steps import Chunk, StepPlan, StepResult
 from jumar.worker.buffers import Carried, Draw, Segment
 from jumar.worker.dispatcher import Dispatcher
 from jumar.worker.images import ImageFeed
+from jumar.worker.launched import Launched, Running
 from jumar.worker.masks.batch import Masks, StepMasks
-from jumar.worker.pooler import PendingPools, Pooler
+from jumar.worker.pooler import Pooler
 from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
 from jumar.worker.speculation.proposer import Advance, Proposer
 from jumar.worker.step import StepOutputs
@@ -30,76 +28,13 @@ from jumar.worker.step import StepOutputs
 _PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
 
 
-@dataclass(slots=True)
-class _Sequence:
-    tokens: list[int]
-    """Those that have reached the host."""
-    prompt_len: int
-    sampling: SamplingSpec
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-
-
 class _Edit(NamedTuple):
     """A draw that depends on its sequence's history."""
 
     sample: int
-    sequence: _Sequence
+    sequence: Running
     known: int
     draft: Sequence[int]
-
-
-@dataclass(slots=True)
-class _Launched:
-    chunks: list[Chunk]
-    sequences: list[_Sequence]
-    drawn: Tensor
-    """On the device, and valid until the next step runs."""
-    download: Download
-    scores: PendingScores | None = None
-    """For every sample of the sequences that asked."""
-    prompt_scores: Sequence[tuple[int, list[PendingScores]]] = ()
-    pooled: PendingPools | None = None
-    hidden: Tensor | None = None
-    """A copy, for a proposer that takes them."""
-    masks: StepMasks | None = None
-    result: StepResult | None = None
-
-    def certain_draws(self) -> dict[int, int]:
-        """By seq_id, which sample is the sequence's next token. With a draft, only the host can tell."""
-        samples, sample = {}, 0
-        for chunk in self.chunks:
-            if chunk.samples == 1:
-                samples[chunk.seq_id] = sample
-            sample += chunk.samples
-        return samples
-
-    def read(self) -> StepResult:
-        """Wait for the device, and give each sequence its new tokens."""
-        if self.result is not None:
-            return self.result
-        (drawn,) = self.download()
-        scores = self.scores() if self.scores else []
-        result = StepResult([])
-        sample = scored = 0
-        for chunk, sequence in zip(self.chunks, self.sequences, strict=True):
-            accepted = drawn[sample : sample + chunk.samples]
-            sample += chunk.samples
-            if chunk.draft:
-                accepted = _accept(accepted, chunk.draft)
-            result.tokens.append(accepted)
-            if accepted:
-                sequence.tokens[chunk.start + chunk.count - len(chunk.draft) :] = accepted
-                if sequence.sampling.logprobs is not None:
-                    result.scores[chunk.seq_id] = scores[scored : scored + len(accepted)]
-                    scored += chunk.samples
-        for seq_id, parts in self.prompt_scores:
-            result.prompt_scores[seq_id] = [entry for part in parts for entry in part()]
-        if self.pooled:
-            result.pooled = self.pooled()
-        if self.masks:
-            result.failures = self.masks.failures(self.chunks, result.tokens)
-        self.result = result
-        return result
 
 
 class Runner:
@@ -116,8 +51,9 @@ class Runner:
         self.masks: Masks | None = None
         self.images: ImageFeed | None = None
         self._sampler = Sampler(dispatcher.step.ops, transfers)
-        self._sequences: dict[int, _Sequence] = {}
-        self._unfinished: deque[_Launched | Exception | None] = deque()  # None for a plan without chunks
+        self._sequences: dict[int, Running] = {}
+        self._awaited: Sequence[str] = ()  # the latest plan's grammars
+        self._unfinished: deque[Launched | Exception | None] = deque()  # None for a plan without chunks
 
     def execute(self, plan: StepPlan) -> StepResult:
         return self._conclude(self._start(plan))
@@ -142,19 +78,10 @@ class Runner:
         """Forget the unfinished steps. Their sequences must be released before they run again."""
         self._unfinished.clear()
 
-    def _start(self, plan: StepPlan) -> _Launched | None:
-        for seq_id in plan.released:
-            self._sequences.pop(seq_id, None)
-            if self._proposer:
-                self._proposer.forget(seq_id)
-        for new in plan.admitted:
-            self._sequences[new.seq_id] = _Sequence(new.tokens, new.prompt_len, new.sampling)
-        if self.pooler:
-            self.pooler.follow(plan)
-        if self.masks:
-            self.masks.follow(plan)
-        if self.images:
-            self.images.follow(plan)
+    def _start(self, plan: StepPlan) -> Launched | None:
+        self._awaited = plan.grammars
+        if plan.released or plan.admitted or plan.grammars:
+            self._follow(plan)
         if not (chunks := plan.chunks):
             return None
 
@@ -172,7 +99,7 @@ class Runner:
             self._sampler.redraw(
                 outputs.logits, outputs.tokens, list(map(_with_history, edits)), masks.by_sample
             )
-        step = _Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
+        step = Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
         step.masks = masks
         if scoring:
             self._score(step, outputs)
@@ -182,17 +109,33 @@ class Runner:
             step.pooled = self.pooler.pool(chunks, outputs.hidden)
         return step
 
-    def _conclude(self, step: _Launched | None) -> StepResult:
-        result = step.read() if step else StepResult([])
+    def _follow(self, plan: StepPlan) -> None:
+        """Take in all of a plan but its chunks. Most steps skip this, as every call costs them a cache miss."""
+        for seq_id in plan.released:
+            self._sequences.pop(seq_id, None)
+            if self._proposer:
+                self._proposer.forget(seq_id)
+        for new in plan.admitted:
+            may_edit = edits_logits(new.sampling, generated=0)
+            self._sequences[new.seq_id] = Running(new.tokens, new.prompt_len, new.sampling, may_edit)
+        if self.pooler:
+            self.pooler.follow(plan)
         if self.masks:
-            result.grammars = self.masks.compiled()
+            self.masks.follow(plan)
+        if self.images:
+            self.images.follow(plan)
+
+    def _conclude(self, step: Launched | None) -> StepResult:
+        result = step.read() if step else StepResult([])
+        if self._awaited and self.masks:
+            result.grammars = self.masks.compiled(self._awaited)
         if step and self._proposer:
             started = perf_counter()
             result.drafts = self._proposer.propose(self._advances(step, result), step.hidden)
             result.drafting_seconds = perf_counter() - started
         return result
 
-    def _advances(self, step: _Launched, result: StepResult) -> list[Advance]:
+    def _advances(self, step: Launched, result: StepResult) -> list[Advance]:
         advances, row = [], 0
         for chunk, own, drawn in zip(step.chunks, step.sequences, result.tokens, strict=True):
             # If a later plan has released the sequence, its blocks may be another's by now.
@@ -204,14 +147,14 @@ class Runner:
             row += chunk.count
         return advances
 
-    def _in_flight(self) -> list[_Launched]:
-        return [step for step in self._unfinished if isinstance(step, _Launched)]
+    def _in_flight(self) -> list[Launched]:
+        return [step for step in self._unfinished if isinstance(step, Launched)]
 
     def _read_unfinished(self) -> None:
         for step in self._in_flight():
             step.read()
 
-    def _carry(self, chunks: list[Chunk], sequences: list[_Sequence]) -> Carried | None:
+    def _carry(self, chunks: list[Chunk], sequences: list[Running]) -> Carried | None:
         """Where the device has the tokens that the host lacks. If it lacks one too, the host waits for them."""
         if not (in_flight := self._in_flight()):
             return None
@@ -227,7 +170,7 @@ class Runner:
             row += chunk.count
         return carried if carried.rows else None
 
-    def _score(self, step: _Launched, outputs: StepOutputs) -> None:
+    def _score(self, step: Launched, outputs: StepOutputs) -> None:
         samples: list[int] = []
         counts: list[int] = []
         prompt_scores = []
@@ -245,7 +188,7 @@ class Runner:
         if samples:
             step.scores = self._sampler.score_samples(outputs.logits, outputs.tokens, samples, counts)
 
-    def _score_prompt(self, sequence: _Sequence, start: int, hidden: Tensor) -> list[PendingScores]:
+    def _score_prompt(self, sequence: Running, start: int, hidden: Tensor) -> list[PendingScores]:
         following = sequence.tokens[start + 1 : min(start + len(hidden) + 1, sequence.prompt_len)]
         parts = []
         for first in range(0, len(following), _PROMPT_ROWS_AT_ONCE):
@@ -260,7 +203,7 @@ class Runner:
 
 
 def _lay_out(
-    chunks: list[Chunk], sequences: list[_Sequence]
+    chunks: list[Chunk], sequences: list[Running]
 ) -> tuple[list[Segment], list[Draw], list[_Edit], bool]:
     """The last value says whether any logprobs are asked for."""
     segments, edits = [], []
@@ -278,7 +221,7 @@ def _lay_out(
         scoring = scoring or spec.logprobs is not None or chunk.score_prompt
         for i in range(chunk.samples):
             row = rows - chunk.samples + i
-            if edits_logits(spec, known + i - sequence.prompt_len):
+            if sequence.may_edit and edits_logits(spec, known + i - sequence.prompt_len):
                 edits.append(_Edit(len(draws), sequence, known, draft[:i]))
                 draws.append(Draw(row))  # the cheapest draw, as its token is replaced
             else:
@@ -290,11 +233,3 @@ def _with_history(edit: _Edit) -> EditedDraw:
     sample, sequence, known, draft = edit
     history, spec = [*sequence.tokens[:known], *draft], sequence.sampling
     return EditedDraw(make_draw(sample, spec, len(history)), spec, history, sequence.prompt_len)
-
-
-def _accept(drawn: list[int], draft: Sequence[int]) -> list[int]:
-    """Draws count up to and including the first that departs from the draft."""
-    for index, guess in enumerate(draft):
-        if drawn[index] != guess:
-            return drawn[: index + 1]
-    return drawn

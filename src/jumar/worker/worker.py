@@ -188,9 +188,7 @@ class Worker:
         self._runner = Runner(self._dispatcher, transfers, self._make_proposer())
         self._runner.images = ImageFeed(self._tower) if self._tower else None
         self._runner.masks = Masks(Grammars(self._spec.options, self._spec.model, capacity.max_num_seqs))
-        if (
-            self._spec.model.pooling and self._context.group.rank == 0
-        ):  # every rank has the same hidden states
+        if self._spec.model.pooling and self._context.group.rank == 0:  # all have the same hidden states
             self._runner.pooler = Pooler(model, transfers)
 
     def _make_proposer(self) -> Proposer | None:
@@ -235,12 +233,15 @@ class Worker:
         return self._capturer.capture(plan, findings, self._spec.options.verify_graphs)
 
     def execute(self, plan: StepPlan) -> StepResult:
+        recording = torch.is_grad_enabled()
         try:
-            with torch.no_grad():
-                return self._runner.execute(plan)
+            torch._C._set_grad_enabled(False)  # no_grad() is several Python calls, each with cold caches
+            return self._runner.execute(plan)
         except Exception:
             with self._memory_for("a step", _SMALLER_CACHE):  # entered only now, as it costs microseconds
                 raise
+        finally:
+            torch._C._set_grad_enabled(recording)
 
     def launch(self, plan: StepPlan) -> None:
         with torch.no_grad():

@@ -23,7 +23,6 @@ class Masks:
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
         self._maskers: dict[int, Masker] = {}
-        self._awaited: Sequence[str] = ()
 
     def follow(self, plan: StepPlan) -> None:
         for seq_id in plan.released:
@@ -31,13 +30,11 @@ class Masks:
         for new in plan.admitted:
             if new.sampling.constraint:
                 self._maskers[new.seq_id] = Masker(self._grammars, new.sampling, new.prompt_len)
-        self._awaited = plan.grammars
         if plan.grammars:
             self._grammars.prepare(plan.grammars, idle=not plan.chunks)
 
-    def compiled(self) -> list[str]:
-        """Those of the latest plan's grammars that are ready."""
-        return list(filter(self._grammars.is_ready, self._awaited))
+    def compiled(self, grammars: Sequence[str]) -> list[str]:
+        return list(filter(self._grammars.is_ready, grammars))
 
     def for_step(self, chunks: Sequence[Chunk], tokens: Sequence[list[int]]) -> StepMasks:
         """`tokens` are each chunk's sequence, up to its draft."""
