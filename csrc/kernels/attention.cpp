@@ -3,6 +3,8 @@
 // A context is cut into spans at fixed positions. Each span has its own softmax, and spans are merged in
 // order. A position that a query may not see gets the weight zero exactly. So neither the other queries of a
 // tile nor the thread that takes a span can change a bit of the result.
+//
+// A latent cache stores no values, as they are the first part of its keys.
 #include "kernels/kv_cache.h"
 #include "kernels/tile.h"
 #include "runtime/kernel.h"
@@ -84,7 +86,10 @@ struct Attention {
   const float* queries;  // [tokens][heads * group][key_width]
   float* out;
   float scale;
-  Index group, block_size, window;
+  Index group, block_size, window, value_width;
+
+  bool latent() const { return cache.value_width == 0; }
+  Index value_stride() const { return round_up(value_width, PANEL); }
 
   // A task's rows are its tokens times the query heads that share one KV head.
   Index row_in_batch(const Task& task, Index head, Index row) const {
@@ -98,10 +103,8 @@ struct Attention {
             visible(task.first_position + (first_row + rows - 1) / group).end};
   }
 
-  Index partial_stride() const { return Partial::stride(cache.value_stride()); }
-  Partial partial(float* rows, Index row) const {
-    return {rows + row * partial_stride(), cache.value_stride()};
-  }
+  Index partial_stride() const { return Partial::stride(value_stride()); }
+  Partial partial(float* rows, Index row) const { return {rows + row * partial_stride(), value_stride()}; }
 
   Index find_runs(const Task& task, Range positions, Run* runs) const {
     Index count = 0;
@@ -159,16 +162,43 @@ struct Attention {
     }
   }
 
+  // Transposes one span of a latent cache's keys into values, [panel][SPAN][PANEL], for all of a task's rows.
+  __attribute__((noinline)) void unpack_values(const Task& task, Index head, Range positions,
+                                               Storage* unpacked) const {
+    using Raw = std::conditional_t<sizeof(Storage) == 2, uint16_t, uint32_t>;
+    Run runs[SPAN];
+    const Index count = find_runs(task, positions, runs);
+    for (const Run* run = runs; run < runs + count; ++run) {
+      const Storage* keys = cache.keys(run->slot, head);
+      for (Index column = 0; column < value_width; column += PANEL) {
+        Raw by_depth[PANEL][PANEL], by_slot[PANEL][PANEL];
+        for (Index k = 0; k < PANEL; ++k) {
+          std::memcpy(by_depth[Storage::place(k)], keys + std::min(column + k, value_width - 1) * PANEL,
+                      sizeof by_depth[0]);
+        }
+        _Pragma("GCC unroll 1") for (Index k = 0; k < PANEL; ++k) {  // as a loop, it is vectorized
+          UNROLL for (Index lane = 0; lane < PANEL; ++lane) by_slot[lane][k] = by_depth[k][lane];
+        }
+        for (Index i = 0; i < run->count; ++i) {
+          std::memcpy(unpacked + column * SPAN + (run->position % SPAN + i) * PANEL,
+                      by_slot[Storage::place(run->slot % PANEL + i)], sizeof by_slot[0]);
+        }
+      }
+    }
+  }
+
   template <int ROWS, int PANELS>
   __attribute__((noinline)) void weigh(const float* weights, Index head, const Run* runs, Index count,
-                                       Index column, const Upcoming& upcoming, float* partials) const {
-    const Index stride = cache.value_stride();
+                                       const Storage* unpacked, Index column, const Upcoming& upcoming,
+                                       float* partials) const {
+    const Index stride = unpacked ? PANEL : value_stride(), spread = unpacked ? SPAN : 1;
     Tile<ROWS, PANELS> tile;
     tile.clear();
     for (Index i = 0; i < count; ++i) {
+      const Storage* values =
+          unpacked ? unpacked + runs[i].position % SPAN * PANEL : cache.value(runs[i].slot, head);
       const Storage* panels[PANELS];
-      UNROLL for (int p = 0; p < PANELS; ++p) panels[p] =
-          cache.value(runs[i].slot, head) + column + p * PANEL;
+      UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = values + (column + p * PANEL) * spread;
       const Storage* ahead =
           (i < upcoming.count ? upcoming.keys[i] : cache.keys(runs[i].slot, head)) + column * PANEL;
       tile.accumulate(weights + runs[i].position % SPAN, SCORE_STRIDE, 1, panels, stride, runs[i].count,
@@ -183,13 +213,17 @@ struct Attention {
     });
   }
 
+  Index unpacked_floats() const { return latent() ? SPAN * value_stride() : 0; }
+
   Index scratch_floats(Index rows) const {
-    return round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) + rows * cache.key_width, CACHE_LINE);
+    return unpacked_floats() +
+           round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) + rows * cache.key_width, CACHE_LINE);
   }
 
   // Leaves the softmax over task.context, for each of the task's rows, in `partials`.
   void attend(const Task& task, Index head, Index end_head, float* scratch, float* partials) const {
-    float* scores = scratch;
+    Storage* unpacked = latent() ? reinterpret_cast<Storage*>(scratch) : nullptr;
+    float* scores = scratch + unpacked_floats();
     float* span_partials = scores + TILE_ROWS * SCORE_STRIDE;
     float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][key_width][the tile's height]
     const RowTiles tiles(task.tokens * group);
@@ -204,6 +238,7 @@ struct Attention {
     }
     for (Index start = task.context.begin / SPAN * SPAN; start < task.context.end; start += SPAN) {
       const Upcoming next = upcoming(task, head, end_head, start);
+      if (unpacked) unpack_values(task, head, task.context.clip({start, start + SPAN}), unpacked);
       const auto in_span = [&](Range range) { return Range{range.begin - start, range.end - start}; };
       for (Index tile = 0; tile < tiles.count; ++tile) {
         const Index first = tiles.start(tile), height = tiles.height(tile);
@@ -219,11 +254,11 @@ struct Attention {
           }
           constexpr int PANELS = tile_panels(rows);
           Index column = 0;
-          for (; column + PANELS * PANEL <= cache.value_stride(); column += PANELS * PANEL) {
-            weigh<rows, PANELS>(scores, head, runs, count, column, next, span_partials);
+          for (; column + PANELS * PANEL <= value_stride(); column += PANELS * PANEL) {
+            weigh<rows, PANELS>(scores, head, runs, count, unpacked, column, next, span_partials);
           }
-          for (; column < cache.value_stride(); column += PANEL) {
-            weigh<rows, 1>(scores, head, runs, count, column, next, span_partials);
+          for (; column < value_stride(); column += PANEL) {
+            weigh<rows, 1>(scores, head, runs, count, unpacked, column, next, span_partials);
           }
         });
         for (Index row = 0; row < height; ++row)
@@ -235,8 +270,8 @@ struct Attention {
   void finish(const Task& task, Index head, float* partials) const {
     for (Index row = 0; row < task.tokens * group; ++row) {
       const Partial result = partial(partials, row);
-      float* to = out + row_in_batch(task, head, row) * cache.value_width;
-      for_vectors(cache.value_width, [&](Index i, Index n) INLINE_LAMBDA {
+      float* to = out + row_in_batch(task, head, row) * value_width;
+      for_vectors(value_width, [&](Index i, Index n) INLINE_LAMBDA {
         store(to + i, load(result.values + i) / result.weight(), n);
       });
     }
@@ -302,20 +337,22 @@ struct Attention {
 
 // Sequence s has rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] positions.
 // Rows past the last sequence are padding, and come out as zeros.
-void attention(Team& team, Index rows, const float* queries, const int32_t* query_starts,
-               const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
-               const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
-               Index key_width, Index value_width, double scale, Index window, float* out) {
+template <bool LATENT>
+void paged_attention(Team& team, Index rows, const float* queries, const int32_t* query_starts,
+                     const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
+                     const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
+                     Index key_width, Index value_width, double scale, Index window, float* out) {
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
     const Attention<Storage> attention{
-        {static_cast<const Storage*>(cache_data), heads, key_width, value_width},
+        {static_cast<const Storage*>(cache_data), heads, key_width, LATENT ? 0 : value_width},
         queries,
         out,
         float(scale),
         query_heads / heads,
         block_size,
-        window};
+        window,
+        value_width};
     const Index task_tokens = std::max<Index>(1, TASK_ROWS / attention.group);
     std::vector<Task> tasks;
     Index live = 0;
@@ -332,7 +369,10 @@ void attention(Team& team, Index rows, const float* queries, const int32_t* quer
     if (!tasks.empty()) attention.run(team, std::move(tasks));
   });
 }
+
+constexpr auto attention = paged_attention<false>, latent_attention = paged_attention<true>;
 KERNEL(attention);
+KERNEL(latent_attention);
 
 }  // namespace
 }  // namespace jumar

@@ -6,20 +6,24 @@
 namespace jumar {
 namespace {
 
-// The k best experts of each row, best first, with their softmax weights. The ids are valid whatever the
-// logits.
+// The indices of the k best scores, best first. They are valid and distinct whatever the scores.
+void choose_best(const float* scores, Index count, Index k, int32_t* best) {
+  for (Index index = 0; index < count; ++index) {
+    Index place = std::min(index, k);
+    for (; place > 0 && scores[index] > scores[best[place - 1]]; --place) {
+      if (place < k) best[place] = best[place - 1];
+    }
+    if (place < k) best[place] = int32_t(index);
+  }
+}
+
+// The k best experts of each row, with their softmax weights.
 void route(Team& team, Index rows, const float* logits, Index stride, Index experts, Index k,
            Index renormalize, float* weights, int32_t* ids) {
   team.for_rows(rows, experts * k, [&](Index row) {
     const float* scores = logits + row * stride;
     int32_t* best = ids + row * k;
-    for (Index expert = 0; expert < experts; ++expert) {
-      Index place = std::min(expert, k);
-      for (; place > 0 && scores[expert] > scores[best[place - 1]]; --place) {
-        if (place < k) best[place] = best[place - 1];
-      }
-      if (place < k) best[place] = int32_t(expert);
-    }
+    choose_best(scores, experts, k, best);
     const auto weight = [&](Index expert) { return std::exp(scores[expert] - scores[best[0]]); };
     float total = 0;
     for (Index i = 0; i < (renormalize ? k : experts); ++i) total += weight(renormalize ? best[i] : i);
@@ -27,6 +31,48 @@ void route(Team& team, Index rows, const float* logits, Index stride, Index expe
   });
 }
 KERNEL(route);
+
+// As RoutingRule in src/jumar/ops/types.py describes. `bias` may be null.
+void route_in_groups(Team& team, Index rows, const float* logits, Index stride, Index experts, Index k,
+                     Index renormalize, double scale, Index sigmoid, Index groups, Index kept_groups,
+                     const float* bias, float* weights, int32_t* ids) {
+  const Index size = experts / groups, scratch_floats = round_up(2 * (experts + groups), CACHE_LINE);
+  const Index counted = std::min<Index>(size, bias ? 2 : 1);
+  float* scratch = team.scratch(team.size() * scratch_floats);
+  team.for_rows(rows, 16 * experts, [&](Index row, Index thread) {
+    const float* own = logits + row * stride;
+    float *scores = scratch + thread * scratch_floats, *merits = scores + experts;
+    float* group_merits = merits + experts;
+    int32_t *ranking = reinterpret_cast<int32_t*>(group_merits + groups), *best = ids + row * k;
+
+    const float peak = largest(own, experts);
+    float total = 0;
+    for (Index i = 0; i < experts; ++i) {
+      total += scores[i] = sigmoid ? 1 / (1 + std::exp(-own[i])) : std::exp(own[i] - peak);
+    }
+    for (Index i = 0; i < experts; ++i) {
+      if (!sigmoid) scores[i] /= total;
+      merits[i] = bias ? scores[i] + bias[i] : scores[i];
+    }
+
+    for (Index group = 0; group < groups; ++group) {
+      int32_t leaders[2];
+      choose_best(merits + group * size, size, counted, leaders);
+      group_merits[group] = 0;
+      for (Index i = 0; i < counted; ++i) group_merits[group] += merits[group * size + leaders[i]];
+    }
+    choose_best(group_merits, groups, groups, ranking);
+    for (Index i = kept_groups; i < groups; ++i) std::fill_n(merits + ranking[i] * size, size, -INF);
+
+    choose_best(merits, experts, k, best);
+    float chosen = 1e-20f;  // all sigmoids may underflow
+    for (Index i = 0; i < k; ++i) chosen += scores[best[i]];
+    for (Index i = 0; i < k; ++i) {
+      weights[row * k + i] = scores[best[i]] / (renormalize ? chosen : 1) * float(scale);
+    }
+  });
+}
+KERNEL(route_in_groups);
 
 // A counting sort of the choices that fall on this rank's experts, `first` to first + count - 1.
 // sources[p] is the row behind sorted place p, and places[choice] its inverse, or -1 for another rank's

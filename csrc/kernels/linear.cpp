@@ -14,13 +14,16 @@ const Value* advance(const Value* optional, Index count) {
   return optional ? optional + count : nullptr;
 }
 
-void linear(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
-            const int32_t* sources, const void* matrices, const float* biases, Index columns, Index depth,
-            float* out, Index storage) {
-  const Groups groups(rows, starts, count, sources);
-  float* packed = team.scratch(rows * depth);
-  groups.pack_inputs(team, depth, packed, packed,
-                     [&](const Group&, Index, Index source, float*) { return x + source * x_stride; });
+// Where a group's first output goes: below the earlier groups' outputs, or beside them.
+struct Outputs {
+  float* first;
+  Index by_row, by_matrix;
+  float* of(const Group& group) const { return first + group.first_row * by_row + group.matrix * by_matrix; }
+};
+
+void float_products(Team& team, const Groups& groups, const float* packed, const void* matrices,
+                    Index storage, const float* biases, Index columns, Index depth, Index out_stride,
+                    Outputs outputs) {
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
     groups.for_tasks(
@@ -30,17 +33,44 @@ void linear(Team& team, Index rows, const float* x, Index x_stride, const int32_
               packed + group.first_row * depth,
               static_cast<const Storage*>(matrices) + group.matrix * round_up(columns, PANEL) * depth,
               advance(biases, group.matrix * columns),
-              out + group.first_row * columns,
+              outputs.of(group),
               group.tiles,
               columns,
-              columns,
+              out_stride,
               depth,
               {}};
           product.run(first_tile, end_tile, first_panel, end_panel);
         });
   });
 }
+
+void linear(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
+            const int32_t* sources, const void* matrices, const float* biases, Index columns, Index depth,
+            float* out, Index storage) {
+  const Groups groups(rows, starts, count, sources);
+  float* packed = team.scratch(rows * depth);
+  groups.pack_inputs(team, depth, packed, packed,
+                     [&](const Group&, Index, Index source, float*) { return x + source * x_stride; });
+  float_products(team, groups, packed, matrices, storage, biases, columns, depth, columns,
+                 Outputs{out, columns, 0});
+}
 KERNEL(linear);
+
+// Each head of a row by a float matrix of its own. Heads are the groups, and `out` is [rows][heads][columns].
+void linear_by_head(Team& team, Index rows, const float* x, Index x_stride, Index head_stride, Index heads,
+                    const void* matrices, const float* biases, Index columns, Index depth, float* out,
+                    Index storage) {
+  std::vector<int32_t> starts(heads + 1);
+  for (Index head = 0; head <= heads; ++head) starts[head] = int32_t(head * rows);
+  const Groups groups(heads * rows, starts.data(), heads, nullptr);
+  float* packed = team.scratch(heads * rows * depth);
+  groups.pack_inputs(team, depth, packed, packed, [&](const Group& group, Index row, Index, float*) {
+    return x + (row - group.first_row) * x_stride + group.matrix * head_stride;
+  });
+  float_products(team, groups, packed, matrices, storage, biases, columns, depth, heads * columns,
+                 Outputs{out, 0, columns});
+}
+KERNEL(linear_by_head);
 
 // One panel as floats: (weight - offset) * scale, where both are [columns][spans] and a span is `span` deep.
 void expand_panel(const Int8Word* panel, const float* scales, const float* offsets, Index columns,

@@ -87,6 +87,41 @@ void rotate_and_cache(Team& team, Index rows, const float* queries, Index query_
 }
 KERNEL(rotate_and_cache);
 
+// For latent attention, where a query's head and the one key are each `rank` values that stay and then
+// 2 * pairs that turn. Interleaved pairs come out as the others do: all first values, then all second ones.
+void rotate_and_cache_latent(Team& team, Index rows, const float* absorbed, const float* query_pairs,
+                             Index query_stride, Index head_stride, const float* latents, Index latent_stride,
+                             const float* key_pairs, Index key_stride, const float* angles, Index pairs,
+                             Index interleaved, const int32_t* slots, void* cache_data, Index storage,
+                             Index cache_slots, Index heads, Index rank, float* out) {
+  const Index width = rank + 2 * pairs, scratch_floats = round_up(width, CACHE_LINE);
+  const Index step = interleaved ? 2 : 1, partner = interleaved ? 1 : pairs;
+  float* scratch = team.scratch(team.size() * scratch_floats);
+  team.for_rows(rows, heads * width, [&](Index row, Index thread) {
+    const float *cos = angles + row * 2 * pairs, *sin = cos + pairs;
+    const auto assemble = [&](const float* staying, const float* turning, float* to) {
+      to = std::copy_n(staying, rank, to);
+      for (Index i = 0; i < pairs; ++i) {
+        const float first = turning[i * step], second = turning[i * step + partner];
+        to[i] = first * cos[i] - second * sin[i];
+        to[pairs + i] = second * cos[i] + first * sin[i];
+      }
+    };
+    for (Index head = 0; head < heads; ++head) {
+      assemble(absorbed + (row * heads + head) * rank, query_pairs + row * query_stride + head * head_stride,
+               out + (row * heads + head) * width);
+    }
+    if (slots[row] < 0 || slots[row] >= cache_slots) return;
+    float* key = scratch + thread * scratch_floats;
+    assemble(latents + row * latent_stride, key_pairs + row * key_stride, key);
+    with_storage(storage, [&](auto type) {
+      using Storage = decltype(type);
+      write_slot(KvCache<Storage>{static_cast<Storage*>(cache_data), 1, width, 0}, slots[row], 0, key, key);
+    });
+  });
+}
+KERNEL(rotate_and_cache_latent);
+
 // What verification compares: for each slot and head, the key and then the value.
 void read_slots(Team& team, Index, const int32_t* slots, Index count, const void* cache_data, Index storage,
                 Index heads, Index key_width, Index value_width, float* out) {

@@ -45,6 +45,23 @@ void scale(Team& team, Index rows, const float* x, Index x_stride, double factor
 }
 KERNEL(scale);
 
+void add(Team& team, Index rows, const float* x, Index x_stride, const float* y, Index y_stride, Index width,
+         float* out) {
+  team.for_rows(rows, width, [&](Index row) {
+    for (Index i = 0; i < width; ++i) out[row * width + i] = x[row * x_stride + i] + y[row * y_stride + i];
+  });
+}
+KERNEL(add);
+
+void join(Team& team, Index rows, const float* x, Index x_stride, Index x_width, const float* y,
+          Index y_stride, Index y_width, float* out) {
+  team.for_rows(rows, x_width + y_width, [&](Index row) {
+    float* rest = std::copy_n(x + row * x_stride, x_width, out + row * (x_width + y_width));
+    std::copy_n(y + row * y_stride, y_width, rest);
+  });
+}
+KERNEL(join);
+
 void take_rows(Team& team, Index rows, const float* x, Index x_stride, Index x_rows, const int32_t* index,
                Index width, float* out) {
   team.for_rows(rows, width, [&](Index row) {

@@ -125,6 +125,56 @@ class Sequence : Layout {
   Floats queries_, keys_, values_;
 };
 
+// A latent cache must give the bits of an ordinary one that holds the first part of each key as its value.
+void check_latent(const Kernels& kernels, Storage storage, Index block_size, Index rank, Index interleaved) {
+  constexpr Index LENGTH = Sequence::LENGTH, HEADS = 3, PAIRS = 2;
+  const Index width = rank + 2 * PAIRS, count = ceil_div(LENGTH, block_size);
+  const Index slots = round_up(count * block_size, Sequence::SHELF_GROUPS * kernels.panel);
+  Ints blocks(count), places(LENGTH);
+  for (Index i = 0; i < count; ++i) blocks[i] = count - 1 - i;
+  for (Index i = 0; i < LENGTH; ++i) places[i] = blocks[i / block_size] * block_size + i % block_size;
+
+  const Floats absorbed = random_floats(LENGTH * HEADS * rank), latents = random_floats(LENGTH * rank);
+  const Floats query_pairs = random_floats(LENGTH * HEADS * 2 * PAIRS);
+  const Floats key_pairs = random_floats(LENGTH * 2 * PAIRS), angles = random_floats(LENGTH * 2 * PAIRS);
+  const auto assembled = [&](const Floats& staying, const Floats& turning, Index heads) {
+    Floats all(LENGTH * heads * width);
+    for (Index head = 0; head < LENGTH * heads; ++head) {
+      float* to = std::copy_n(&staying[head * rank], rank, &all[head * width]);
+      const float *from = &turning[head * 2 * PAIRS], *row = &angles[head / heads * 2 * PAIRS];
+      for (Index i = 0; i < PAIRS; ++i) {
+        const float first = from[interleaved ? 2 * i : i], second = from[interleaved ? 2 * i + 1 : PAIRS + i];
+        to[i] = first * row[i] - second * row[PAIRS + i];
+        to[PAIRS + i] = second * row[i] + first * row[PAIRS + i];
+      }
+    }
+    return all;
+  };
+  Bytes latent(slots * width * bytes_of(storage), 0xff);
+  Floats queries(LENGTH * HEADS * width, NAN), unused(LENGTH * width);
+  kernels.run("rotate_and_cache_latent", LENGTH,
+              {absorbed, query_pairs, HEADS * 2 * PAIRS, 2 * PAIRS, latents, rank, key_pairs, 2 * PAIRS,
+               angles, PAIRS, interleaved, places, latent, storage, slots, HEADS, rank, queries});
+  expect(queries == assembled(absorbed, query_pairs, HEADS), "queries are rotated wrongly");
+
+  const Floats keys = assembled(latents, key_pairs, 1);
+  Bytes ordinary(slots * (width + round_up(rank, kernels.panel)) * bytes_of(storage), 0xff);
+  kernels.run("rotate_and_cache", LENGTH,
+              {keys,    width, keys,   width,    keys,    width, angles, 0, nullptr, nullptr, 0.0,   nullptr,
+               nullptr, 0.0,   places, ordinary, storage, slots, 1,      1, width,   rank,    unused});
+  for (Index rows : {Index(1), Index(20), LENGTH}) {
+    const auto attend = [&](const char* kernel, const Bytes& cache) {
+      const Ints starts{0, int32_t(rows)}, lengths{int32_t(LENGTH)};
+      Floats out(rows * HEADS * rank, NAN);
+      kernels.run(kernel, rows,
+                  {&queries[(LENGTH - rows) * HEADS * width], starts, lengths, 1, blocks, count, cache,
+                   storage, block_size, HEADS, 1, width, rank, Sequence::SCALE, LENGTH, out});
+      return out;
+    };
+    expect(attend("attention", ordinary) == attend("latent_attention", latent), "the two caches disagree");
+  }
+}
+
 }  // namespace
 
 void check_attention(const Kernels& kernels) {
@@ -132,5 +182,7 @@ void check_attention(const Kernels& kernels) {
   for (Storage storage : STORAGES) {
     Sequence(kernels, {16, 1, 32, wide, Sequence::LENGTH}, storage).check();
     Sequence(kernels, {5, 3, 13, 7, 40}, storage).check();
+    check_latent(kernels, storage, 16, wide, 1);
+    check_latent(kernels, storage, 5, 7, 0);
   }
 }

@@ -189,6 +189,27 @@ void check_groups(const Kernels& kernels) {
   }
 }
 
+// Each head's inputs have a gap after them.
+void check_heads(const Kernels& kernels, Index rows) {
+  const Index heads = 3, columns = kernels.panel + 3, depth = 11, head_stride = depth + 2;
+  const Floats x = random_floats(rows * heads * head_stride), biases = random_floats(heads * columns);
+  std::vector<Floats> weights;
+  Bytes matrices;
+  for (Index head = 0; head < heads; ++head) {
+    weights.push_back(random_floats(columns * depth));
+    const Bytes matrix = pack(kernels, encode(weights.back(), FLOAT32), FLOAT32, columns, depth);
+    matrices.insert(matrices.end(), matrix.begin(), matrix.end());
+  }
+  Floats out(rows * heads * columns, NAN);
+  kernels.run("linear_by_head", rows,
+              {x, heads * head_stride, head_stride, heads, matrices, biases, columns, depth, out, FLOAT32});
+  for (Index i = 0; i < rows * heads; ++i) {
+    const float *input = &x[i * head_stride], *result = &out[i * columns];
+    expect_product({1, columns, depth}, Floats(result, result + columns), Floats(input, input + depth),
+                   weights[i % heads], &biases[i % heads * columns]);
+  }
+}
+
 }  // namespace
 
 void check_matrices(const Kernels& kernels) {
@@ -203,4 +224,5 @@ void check_matrices(const Kernels& kernels) {
     }
   }
   check_groups(kernels);
+  for (Index rows : {1, 19}) check_heads(kernels, rows);
 }

@@ -107,6 +107,51 @@ void check_experts(const Kernels& kernels, Index width) {
   }
 }
 
+void check_pairs(const Kernels& kernels, Index width) {
+  const Floats x = random_floats(ROWS * width), y = random_floats(ROWS * (width + 1));
+  Floats sums(ROWS * width, NAN), joined(ROWS * (2 * width + 1), NAN);
+  kernels.run("add", ROWS, {x, width, y, width + 1, width, sums});
+  for (Index i = 0; i < ROWS * width; ++i) expect_near(sums[i], x[i] + y[i + i / width], 0);
+  kernels.run("join", ROWS, {x, width, width, y, width + 1, width + 1, joined});
+  for (Index row = 0; row < ROWS; ++row) {
+    expect_same_bits(&joined[row * (2 * width + 1)], &x[row * width], width);
+    expect_same_bits(&joined[row * (2 * width + 1) + width], &y[row * (width + 1)], width + 1);
+  }
+}
+
+// Sigmoids with a bias and renormalized, or a plain softmax.
+void check_routing_in_groups(const Kernels& kernels, bool sigmoid) {
+  constexpr Index GROUPS = 5, SIZE = 7, EXPERTS = GROUPS * SIZE, KEPT = 2, K = 6;
+  const Floats logits = random_floats(ROWS * EXPERTS), bias = random_floats(EXPERTS);
+  Floats weights(ROWS * K, NAN);
+  Ints ids(ROWS * K);
+  kernels.run("route_in_groups", ROWS,
+              {logits, EXPERTS, EXPERTS, K, Index(sigmoid), 2.5, Index(sigmoid), GROUPS, KEPT,
+               sigmoid ? bias.data() : nullptr, weights, ids});
+  for (Index row = 0; row < ROWS; ++row) {
+    std::vector<double> scores(EXPERTS);
+    Floats merits(EXPERTS), group_merits(GROUPS);
+    for (Index i = 0; i < EXPERTS; ++i) {
+      const double odds = std::exp(double(logits[row * EXPERTS + i]));
+      scores[i] = sigmoid ? odds / (1 + odds) : odds;
+      merits[i] = scores[i] + sigmoid * bias[i];
+    }
+    for (Index group = 0; group < GROUPS; ++group) {
+      const float* own = &merits[group * SIZE];
+      group_merits[group] = own[ranking(own, SIZE)[0]] + sigmoid * own[ranking(own, SIZE)[1]];
+    }
+    const Ints groups = ranking(group_merits.data(), GROUPS);
+    for (Index i = KEPT; i < GROUPS; ++i) std::fill_n(&merits[groups[i] * SIZE], SIZE, -INFINITY);
+    const Ints best = ranking(merits.data(), EXPERTS);
+    double total = 0;
+    for (Index i = 0; i < (sigmoid ? K : EXPERTS); ++i) total += scores[best[i]];
+    for (Index i = 0; i < K; ++i) {
+      expect(ids[row * K + i] == best[i], "a wrong expert is chosen");
+      expect_near(weights[row * K + i], 2.5 * scores[best[i]] / total, 2.5 * (8 + EXPERTS) * ROUNDING);
+    }
+  }
+}
+
 // The draw that src/jumar/ops/sampling.py defines.
 int32_t draw(const float* logits, Index count, double temperature, Index top_k, double top_p, double min_p,
              uint64_t key) {
@@ -205,5 +250,7 @@ void check_rows(const Kernels& kernels) {
     check_experts(kernels, width);
     check_sampling(kernels, width);
     check_collectives(width);
+    check_pairs(kernels, width);
   }
+  for (bool sigmoid : {false, true}) check_routing_in_groups(kernels, sigmoid);
 }
