@@ -19,6 +19,7 @@ from jumar import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from jumar.config.options import EngineOptions
 from jumar.config.structured import embedded_schema
 from jumar.engine import grammar_checker
 from jumar.loading import grammars
@@ -282,6 +283,13 @@ def test_engine_settings_and_a_queue_of_many_grammars(tiny_model):
         answers(llm, shaped({"regex": "late"}))
     with pytest.raises(ConfigError, match="colour"):
         LLM(tiny_model, structured_outputs_config={"colour": 1})
+
+
+def test_the_older_switches_join_the_engine_settings():
+    options = EngineOptions(
+        "m", guided_decoding_disable_any_whitespace=True, structured_outputs_config={"backend": "auto"}
+    )
+    assert options.structured_outputs_config == {"disable_any_whitespace": True, "backend": "auto"}
 
 
 @pytest.mark.heavy

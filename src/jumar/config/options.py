@@ -14,7 +14,7 @@ from jumar.config.declarations import normalize_fields, option, suggestion
 from jumar.config.images import image_limit
 from jumar.config.pooling import pooler_keywords
 from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
-from jumar.config.structured import engine_defaults
+from jumar.config.structured import SWITCHES, engine_defaults
 from jumar.config.vllm_environment import note_variables_without_effect
 from jumar.config.vllm_flags import SHAPES, screen
 from jumar.errors import ConfigError
@@ -117,6 +117,12 @@ class EngineOptions:
     structured_outputs_config: dict[str, Any] | None = option(
         None, "For all schemas: disable_any_whitespace and disable_additional_properties."
     )
+    guided_decoding_disable_any_whitespace: bool = option(
+        False, "The older name of that key of structured_outputs_config."
+    )
+    guided_decoding_disable_additional_properties: bool = option(
+        False, "The older name of that key of structured_outputs_config."
+    )
     limit_mm_per_prompt: dict[str, Any] | None = option(
         None, 'Most images in a prompt, as in {"image": 4}; 0 leaves the vision tower unloaded.'
     )
@@ -149,6 +155,10 @@ class EngineOptions:
     def __post_init__(self) -> None:
         normalize_fields(self, lambda message, _: ConfigError(message))
         engine_defaults(self.structured_outputs_config)
+        if older := {name: True for name in SWITCHES if getattr(self, f"guided_decoding_{name}")}:
+            object.__setattr__(
+                self, "structured_outputs_config", older | (self.structured_outputs_config or {})
+            )
         image_limit(self.limit_mm_per_prompt)
         if not self.reasoning_parser and (
             parser := (self.structured_outputs_config or {}).get("reasoning_parser")

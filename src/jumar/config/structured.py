@@ -18,8 +18,8 @@ BOUNDED_WHITESPACE = r"[ \t]|\n{1,2}[ \t]{0,40}"
 """Between two parts of JSON. Without a bound, a model that has lost its way pads until max_tokens."""
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
-_CONFIG_KEYS = (*_SWITCHES, "reasoning_parser", "backend", "disable_fallback")
+SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
+_CONFIG_KEYS = (*SWITCHES, "reasoning_parser", "backend", "disable_fallback")
 
 
 def _as_schema(value: Any) -> Any:
@@ -88,9 +88,9 @@ def engine_defaults(config: Mapping[str, Any] | None) -> dict[str, Any]:
     for name, value in config.items():
         if name not in _CONFIG_KEYS:
             raise ConfigError(f"structured_outputs_config takes {', '.join(_CONFIG_KEYS)}, not {brief(name)}")
-        if name in _SWITCHES and not isinstance(value, bool):
+        if name in SWITCHES and not isinstance(value, bool):
             raise ConfigError(f"structured_outputs_config.{name} must be true or false, got {brief(value)}")
-    return {name: True for name in _SWITCHES if config.get(name)}
+    return {name: True for name in SWITCHES if config.get(name)}
 
 
 def embedded_schema(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE) -> str:

@@ -187,10 +187,6 @@ REFUSED = (
         json="reasoning_config",
     ),
     Group(
-        "set it in `structured_outputs_config`",
-        switches="guided_decoding_disable_any_whitespace guided_decoding_disable_additional_properties",
-    ),
-    Group(
         "Jumar runs no logits processors, and reports the model's own logprobs",
         values="logits_processor_pattern",
         lists="logits_processors",
