@@ -58,7 +58,7 @@ def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
             mm_processor_kwargs=body.mm_processor_kwargs,
             **served.template_settings(body),
         )
-        if prompt.plan and prompt.plan.tools and prompt.plan.tools.forced:
+        if prompt.plan and prompt.plan.tools and (prompt.plan.tools.forced or not body.constraint_field()):
             names["structured_outputs"] = "tools"
         return served.make_requests(
             body,
