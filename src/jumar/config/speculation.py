@@ -27,7 +27,7 @@ _REFUSED: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    method: Literal["ngram", "draft_model"] = option(MISSING, "Where drafts come from.")
+    method: Literal["ngram", "draft_model", "mtp"] = option(MISSING, "Where drafts come from.")
     num_speculative_tokens: int = option(MISSING, "The longest draft.", at_least=1, at_most=64)
     disable_by_batch_size: int | None = option(None, "No drafts in larger batches.", at_least=1)
 
@@ -47,10 +47,15 @@ class SpeculativeConfig:
             raise _error(
                 f"prompt_lookup_min={self.prompt_lookup_min} is above prompt_lookup_max={self.prompt_lookup_max}"
             )
-        if self.runs_a_model and not (self.model or "").strip():
+        if self.method == "draft_model" and not (self.model or "").strip():
             raise _error("model is missing; give the draft model's folder or id, or set method to ngram")
-        if self.model and not self.runs_a_model:
-            raise _error(f"method ngram takes no model, got {brief(self.model)}; leave one of the two out")
+        if self.model and self.method != "draft_model":
+            raise _error(
+                f"method {self.method} takes no model, got {brief(self.model)}; leave one of the two out"
+            )
+        for key in ("revision", "quantization", "max_model_len", "draft_tensor_parallel_size"):
+            if self.method == "mtp" and getattr(self, key):
+                raise _error(f"method mtp takes no {key}, as its head is part of the model; leave it out")
 
     @property
     def runs_a_model(self) -> bool:
@@ -71,6 +76,8 @@ def parse_speculative_config(given: Mapping[str, Any] | None) -> SpeculativeConf
     if keys.get("model") in ("ngram", "[ngram]"):
         del keys["model"]
         keys.setdefault("method", "ngram")
+    if keys.get("method") == "deepseek_mtp":
+        keys["method"] = "mtp"
     if "num_speculative_tokens" not in keys:
         raise _error("num_speculative_tokens is missing; give the longest draft, such as 4")
     lookups = "prompt_lookup_min", "prompt_lookup_max"

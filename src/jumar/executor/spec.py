@@ -35,6 +35,10 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
 def _with_draft(spec: WorkerSpec) -> WorkerSpec:
     if spec.options.speculation and spec.model.pooling:
         raise ConfigError("speculative_config: a pooling model draws no tokens, so leave it out.")
+    if (config := spec.options.speculation) and config.method == "mtp":
+        # The head comes from the model's own files, and is shared among the ranks as the model is.
+        options = replace(spec.options, speculative_config=None, enforce_eager=config.enforce_eager)
+        return replace(spec, draft=replace(spec, options=options))
     if not (described := describe_draft(spec.options, spec.model)):
         return spec
     options, model = described

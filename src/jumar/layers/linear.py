@@ -17,7 +17,8 @@ def as_share(size: Size) -> Share:
 class Linear(Layer):
     """`out_features` may be a dict of sibling layers in the checkpoint, which are then fused in that order.
 
-    With a share of the outputs, each rank keeps its own. With a share of the inputs, the ranks' results are summed.
+    With a share of the outputs, each rank keeps its own. With a share of the inputs, the ranks' results are summed,
+    unless `summed` is false and the caller does that.
     """
 
     weight: Matrix
@@ -28,9 +29,11 @@ class Linear(Layer):
         in_features: Size,
         out_features: Size | dict[str, Size],
         bias: bool = False,
+        summed: bool = True,
     ) -> None:
         super().__init__(context)
         self.columns = as_share(in_features)
+        self.summed = summed and len(self.columns.own) < self.columns.total
         named = out_features if isinstance(out_features, dict) else {"": out_features}
         self.outputs = {name: as_share(size) for name, size in named.items()}
         self.widths = [len(share.own) for share in self.outputs.values()]
@@ -53,7 +56,7 @@ class Linear(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.ops.linear(x, self.weight, self.bias)
-        return self.context.group.all_reduce(out) if len(self.columns.own) < self.columns.total else out
+        return self.context.group.all_reduce(out) if self.summed else out
 
 
 class OutputHead(Linear):

@@ -70,8 +70,10 @@ class Experts(Layer):
         for other in set(range(self.experts.total)).difference(self.experts.own):
             weights.discard_under(f"{name}.{other}.")
 
-    def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        return self.context.group.all_reduce(self.ops.experts(x, routing, self.weight))
+    def forward(self, x: Tensor, routing: Routing, extra: Tensor | None = None) -> Tensor:
+        """`extra` is this rank's part of another term of the sum."""
+        out = self.ops.experts(x, routing, self.weight)
+        return self.context.group.all_reduce(out if extra is None else self.ops.add(out, extra))
 
 
 class SparseMLP(nn.Module):

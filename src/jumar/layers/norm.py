@@ -9,7 +9,9 @@ from jumar.layers.base import Layer, LayerContext, Weights
 from jumar.ops.types import Norm
 
 _READERS = {
-    "input_layernorm": (".q_proj", ".k_proj", ".v_proj"),
+    "input_layernorm": (".q_proj", ".k_proj", ".v_proj", ".q_a_proj", ".kv_a_proj_with_mqa"),
+    "q_a_layernorm": (".q_b_proj",),
+    "kv_a_layernorm": (".kv_b_proj",),
     "post_attention_layernorm": (".gate_proj", ".up_proj", ".gate"),
 }
 

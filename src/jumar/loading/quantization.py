@@ -44,6 +44,8 @@ def detect_quantization(source: ModelSource, hf: dict[str, Any]) -> Quantization
             raise source.lacks("quant_model_description.json", "Copy it from where the model was quantized.")
         return Quantization()
     method = config.get("quant_method") if isinstance(config, dict) else config
+    if method == "fp8" and isinstance(config, dict) and config.get("weight_block_size"):
+        raise _unsupported(source.name, f"block FP8 ('fp8' in blocks of {config['weight_block_size']})")
     if method != "compressed-tensors":
         raise _unsupported(source.name, repr(method or "an unnamed method"))
     try:

@@ -1,6 +1,8 @@
 """The built-in architectures, one short file each."""
 
 _BUILTIN = {
+    "DeepseekV2ForCausalLM": "deepseek",
+    "DeepseekV3ForCausalLM": "deepseek",
     "GraniteMoeForCausalLM": "granite_moe",
     "LlamaForCausalLM": "llama",
     "Qwen2ForCausalLM": "qwen2",

@@ -91,6 +91,8 @@ class DecoderLM(CausalLM):
     default_head_width: int | None = None
     activations: tuple[str, ...] = ("silu", "swish")
     """config.json's names for the activation that `build_mlp` uses."""
+    prediction_layer: int | None = None
+    """The index at which checkpoints keep a multi-token prediction head."""
 
     def __init__(self, config: Settings, context: LayerContext) -> None:
         super().__init__(config, context)

@@ -28,6 +28,16 @@ def linear(
         levels = (wide / torch.where(step > 0, step, 1)).round().clamp(-most - 1, most)
         out = product(levels, weight).float() * step * scaling.scale
     else:
-        spans = weight.float().unflatten(-1, (scaling.scale.shape[-1], -1))
-        out = wide @ ((spans - scaling.offset.unsqueeze(-1)) * scaling.scale.unsqueeze(-1)).flatten(-2).T
+        out = wide @ dequantize(weight, scaling)[0].T
     return out.to(x.dtype)
+
+
+def dequantize(weight: Tensor, scaling: Int8Scaling) -> tuple[Tensor, Tensor | None]:
+    """The float matrix that this one stands for, and any bias that a static scheme has folded into its sums."""
+    if isinstance(scaling, StaticInt8):
+        folded = scaling.sum_bias + scaling.input_offset * weight.sum(-1)
+        return weight * (scaling.scale / scaling.input_scale).unsqueeze(-1), folded * scaling.scale
+    if isinstance(scaling, DynamicInt8):
+        return weight * scaling.scale.unsqueeze(-1), None
+    spans = weight.float().unflatten(-1, (scaling.scale.shape[-1], -1))
+    return ((spans - scaling.offset.unsqueeze(-1)) * scaling.scale.unsqueeze(-1)).flatten(-2), None

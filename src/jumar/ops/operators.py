@@ -12,7 +12,21 @@ from torch import Tensor
 
 from jumar.ops import int8, sampling
 from jumar.ops.batch import Batch
-from jumar.ops.types import CacheSpec, Draws, ExpertWeights, KVCache, Matrix, Norm, Routing, Scores
+from jumar.ops.routing import route_in_groups
+from jumar.ops.types import (
+    CacheSpec,
+    Draws,
+    ExpertWeights,
+    KVCache,
+    Latent,
+    Matrix,
+    Norm,
+    Routing,
+    RoutingRule,
+    Scores,
+)
+
+_SCORES_AT_ONCE = 2**26
 
 
 class Operators:
@@ -57,13 +71,14 @@ class Operators:
     # The KV cache
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        return spec.heads * (spec.key_width + spec.value_width) * dtype.itemsize
+        return spec.heads * (spec.key_width + spec.stored_value_width) * dtype.itemsize
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         # Padding rows write to one spare slot at the end, as skipping them would take a mask.
         data = tuple(
             torch.zeros(num_blocks * block_size + 1, spec.heads, width, dtype=dtype, device=self.device)
-            for width in (spec.key_width, spec.value_width)
+            for width in (spec.key_width, spec.stored_value_width)
+            if width
         )
         return KVCache(data, spec, num_blocks, block_size)
 
@@ -72,7 +87,7 @@ class Operators:
             part[block * cache.block_size : (block + 1) * cache.block_size].fill_(value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        """[blocks, block_size, heads, key_width + value_width], on the host."""
+        """[blocks, block_size, heads, key_width + stored_value_width], on the host."""
         size = cache.block_size
         parts = [torch.stack([part[b * size : (b + 1) * size] for b in blocks]) for part in cache.data]
         return torch.cat(parts, -1).cpu()
@@ -98,6 +113,14 @@ class Operators:
         out = int8.linear(x, matrix.data, matrix.scaling)
         return out if bias is None else out + bias
 
+    def linear_by_head(self, x: Tensor, stack: Matrix, bias: Tensor | None = None) -> Tensor:
+        """Each head of [rows, heads, in_features] by its own float matrix. `bias` is [heads, out_features]."""
+        out = (x.transpose(0, 1) @ stack.data.to(x.dtype).mT).transpose(0, 1)
+        return out if bias is None else out + bias
+
+    def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
+        return route_in_groups(logits, rule)
+
     def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
         """Each row's best experts, best first, with their share of a softmax over all experts or the chosen."""
         weights, experts = logits.float().softmax(-1).topk(chosen)
@@ -121,6 +144,13 @@ class Operators:
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def join(self, x: Tensor, y: Tensor) -> Tensor:
+        """Rows side by side."""
+        return torch.cat([x, y], -1)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
@@ -173,6 +203,21 @@ class Operators:
         self._write_cache(key, value.unflatten(-1, (spec.heads, -1)), cache, batch)
         return query.flatten(1)
 
+    def rotate_and_cache_latent(
+        self, query: Latent, key: Latent, angles: Tensor, interleaved: bool, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        """Join each head's staying part and its rotated one, cache the key, and return [rows, heads * width].
+
+        If `interleaved`, values 2i and 2i + 1 turn together, and come out as values i and i + pairs.
+        """
+        turning = [query.turning, key.turning.unsqueeze(1)]
+        if interleaved:
+            turning = [torch.cat([x[..., ::2], x[..., 1::2]], -1) for x in turning]
+        turned_query, turned_key = self._rotate(turning[0], turning[1], angles)
+        whole_key = torch.cat([key.staying.unsqueeze(1), turned_key], -1)
+        self._write_cache(whole_key, whole_key, cache, batch)
+        return torch.cat([query.staying, turned_query], -1).flatten(1)
+
     def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = angles.unsqueeze(1).chunk(2, -1)
         pairs = cos.shape[-1]
@@ -185,7 +230,7 @@ class Operators:
 
     def _write_cache(self, key: Tensor, value: Tensor, cache: KVCache, batch: Batch) -> None:
         slots = batch.slots.long() % len(cache.data[0])
-        for part, rows in zip(cache.data, (key, value), strict=True):
+        for part, rows in zip(cache.data, (key, value), strict=False):  # a latent cache has one part
             # fp16 saturates, as an infinity would reach the rows that give it no weight.
             rows = rows.float().clamp(-65504, 65504) if part.dtype == torch.float16 else rows
             part.index_copy_(0, slots, rows.to(part.dtype))
@@ -202,13 +247,16 @@ class Operators:
         for s, (count, length) in enumerate(zip(batch.host.query_lengths, batch.host.lengths, strict=True)):
             positions = torch.arange(length, device=query.device)
             slots = batch.block_tables[s][positions // size] * size + positions % size
-            keys, values = (part[slots].float() for part in cache.data)
-            distance = positions[length - count :, None] - positions
-            hidden = (distance < 0) | (distance >= (spec.window or length))
-            scores = torch.einsum("qhgd,khd->hgqk", heads[row : row + count], keys) * scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[row : row + count] = torch.einsum("hgqk,khd->qhgd", weights, values)
-            row += count
+            keys = cache.data[0][slots].float()
+            values = keys[..., : spec.value_width] if spec.latent else cache.data[1][slots].float()
+            step = max(1, _SCORES_AT_ONCE // max(1, spec.heads * heads.shape[2] * length))
+            for first in range(length - count, length, step):
+                distance = positions[first : first + step, None] - positions
+                hidden = (distance < 0) | (distance >= (spec.window or length))
+                own, row = slice(row, row + len(distance)), row + len(distance)
+                scores = torch.einsum("qhgd,khd->hgqk", heads[own], keys) * scale
+                weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+                out[own] = torch.einsum("hgqk,khd->qhgd", weights, values)
         return out.flatten(1).to(query.dtype)
 
     # Choosing tokens

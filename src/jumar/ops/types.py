@@ -77,6 +77,30 @@ class Routing(NamedTuple):
     experts: Tensor  # int32 [rows, chosen]
 
 
+class RoutingRule(NamedTuple):
+    """Experts lie in equal groups. A row keeps its best groups, and chooses the best experts among them.
+
+    An expert's merit is its score plus its bias. A group's is that of its best expert, or with a bias the sum
+    of its best two. The weights are the scores without the bias, renormalized if asked, and then scaled.
+    """
+
+    chosen: int
+    renormalize: bool
+    scale: float
+    sigmoid: bool
+    """Otherwise the scores are a softmax over all experts."""
+    groups: int
+    kept_groups: int
+    bias: Tensor | None = None  # fp32 [experts]
+
+
+class Latent(NamedTuple):
+    """The two parts of latent attention's queries, [rows, heads, width], or of its keys, [rows, width]."""
+
+    staying: Tensor
+    turning: Tensor
+
+
 class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None
@@ -92,6 +116,12 @@ class CacheSpec:
     value_width: int
     window: int | None = None
     """How many positions a query sees, its own included; None is all."""
+    latent: bool = False
+    """If so, a value is the first part of its key, and is not stored again."""
+
+    @property
+    def stored_value_width(self) -> int:
+        return 0 if self.latent else self.value_width
 
 
 class KVCache(NamedTuple):

@@ -40,13 +40,13 @@ class _Sampler(nn.Module):
 
 
 class Step:
-    def __init__(self, model: CausalLM, name: str = "") -> None:
+    def __init__(self, model: CausalLM, name: str = "", feed: nn.Module | None = None) -> None:
         """`name` goes before the names of its modules, to tell them from another model's."""
         self.model = model
         self.ops = model.context.ops
         self.skips_padding = False
         """Set only when no torch operator would meet the unwritten rows."""
-        self._feed, self._head, self._sampler = _Feed(), _Head(), _Sampler()
+        self._feed, self._head, self._sampler = feed or _Feed(), _Head(), _Sampler()
         stages = {"<embed>": self._feed, "<logits>": self._head, "<sampler>": self._sampler}
         self.modules: dict[str, nn.Module] = dict(model.named_modules(prefix=name))
         self.modules |= {f"{name}.{label}".lstrip("."): stage for label, stage in stages.items()}

@@ -17,6 +17,7 @@ from jumar.errors import EngineError, ModelError
 from jumar.graphs.findings import Findings
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.layers import LayerContext, Linear, OutputHead, SparseMLP
+from jumar.layers.latent import LatentAttention
 from jumar.loading.model_loader import (
     empty_parameters,
     load_weights,
@@ -114,10 +115,13 @@ class Worker:
         self._stored_as = _DTYPES.get(spec.model.hf["dtype"], torch.float32)
         dtype = _DTYPES.get(options.dtype) or self._backend.storage_dtype(self._stored_as)
         self._cache_dtype = _DTYPES.get(options.kv_cache_dtype, dtype)
-        step = PoolingStep if spec.model.pooling else Step
-        self._step = step(spec.build(self._backend.operators(dtype), dtype, group), DRAFT if target else "")
+        self._step = self._build_step(dtype, group, target)
         self._context: LayerContext = self._step.model.context
         self._tower = next((m for m in self._step.model.children() if isinstance(m, Tower)), None)
+
+    def _build_step(self, dtype: torch.dtype, group: Group, target: "Worker | None") -> Step:
+        step = PoolingStep if self._spec.model.pooling else Step
+        return step(self._spec.build(self._backend.operators(dtype), dtype, group), DRAFT if target else "")
 
     def survey(self) -> Survey:
         ops, model, vocabulary = self._context.ops, self._step.model, self._spec.model.vocab_size
@@ -131,7 +135,7 @@ class Worker:
         widest = max(
             [0]
             + [2 * sum(layer.widths) for layer in layers if isinstance(layer, Linear)]
-            + [layer.values_per_row() for layer in layers if isinstance(layer, SparseMLP)]
+            + [layer.values_per_row() for layer in layers if isinstance(layer, SparseMLP | LatentAttention)]
         )
         row = (widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize
         sample = 4 * (model.hidden_size if self._spec.model.pooling else vocabulary)

@@ -56,7 +56,9 @@ class Chip:
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
         width = self.stored_width(spec) if dtype.itemsize == 2 else None
-        return spec.heads * (2 * width if width else spec.key_width + spec.value_width) * dtype.itemsize
+        return (
+            spec.heads * (2 * width if width else spec.key_width + spec.stored_value_width) * dtype.itemsize
+        )
 
     def most_runs(self, ranks: int) -> int:
         """On older drivers a captured run holds a stream, and up to two more if it has collectives."""

@@ -21,6 +21,15 @@ def as_rows(x: Tensor, width: int, count: int | None = None) -> tuple[Tensor, in
     return x.contiguous(), width
 
 
+def as_heads(x: Tensor, count: int, heads: int, width: int) -> tuple[Tensor, int, int]:
+    """x as fp32 rows of heads, and the strides of both."""
+    if x.shape != (count, heads, width):
+        raise ValueError(f"Expected shape {(count, heads, width)}, but got {tuple(x.shape)}.")
+    if x.dtype != torch.float32 or x.stride(2) != 1:
+        x = x.float().contiguous()
+    return x, x.stride(0), x.stride(1)
+
+
 def as_dense(x: Tensor | None, count: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
     if x is None:
         return None

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from jumar.backends.cpu import latent
 from jumar.backends.cpu.arguments import STORAGE_CODES, as_dense, as_norm, as_rows
 from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.memory import WeightHeap, as_tensor
@@ -22,9 +23,11 @@ from jumar.ops.types import (
     DynamicInt8,
     ExpertWeights,
     KVCache,
+    Latent,
     Matrix,
     Norm,
     Routing,
+    RoutingRule,
     Scores,
     StaticInt8,
 )
@@ -90,7 +93,7 @@ class CpuOperators(Operators):
     # The KV cache: csrc/kernels/kv_cache.h has the layout.
 
     def _record_width(self, spec: CacheSpec) -> int:
-        return spec.key_width + self._panels(spec.value_width) * self._panel
+        return spec.key_width + self._panels(spec.stored_value_width) * self._panel
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
         return spec.heads * self._record_width(spec) * dtype.itemsize
@@ -140,8 +143,8 @@ class CpuOperators(Operators):
         slots = torch.tensor(
             [block * size + offset for block in blocks for offset in range(size)], dtype=torch.int32
         )
-        out = self._empty((len(blocks), size, spec.heads, spec.key_width + spec.value_width))
-        widths = spec.heads, spec.key_width, spec.value_width
+        out = self._empty((len(blocks), size, spec.heads, spec.key_width + spec.stored_value_width))
+        widths = spec.heads, spec.key_width, spec.stored_value_width
         self._launch("read_slots", (), slots, len(slots), data, STORAGE_CODES[data.dtype], *widths, out)
         return out.to(data.dtype)
 
@@ -217,6 +220,18 @@ class CpuOperators(Operators):
             )
         return out
 
+    def linear_by_head(self, x: Tensor, stack: Matrix, bias: Tensor | None = None) -> Tensor:
+        return latent.linear_by_head(self._launcher, x, stack, bias)
+
+    def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
+        (count, experts), chosen = logits.shape, rule.chosen
+        if experts % rule.groups or not 0 < chosen <= experts // rule.groups * rule.kept_groups <= experts:
+            raise ValueError(f"{rule} does not fit {experts} experts.")
+        out = Routing(self._empty((count, chosen)), self._empty((count, chosen), torch.int32))
+        settings = *rule[:-1], as_dense(rule.bias, experts)
+        self._launch("route_in_groups", (count,), *as_rows(logits, experts), experts, *settings, *out)
+        return out
+
     def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
         count, experts = logits.shape
         if not 0 < chosen <= experts:
@@ -243,6 +258,17 @@ class CpuOperators(Operators):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         width, out = x.shape[-1], self._empty(x.shape)
         self._launch("scale", x.shape[:-1], *as_rows(x, width), factor, width, out)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        (count, width), out = x.shape, self._empty(x.shape)
+        self._launch("add", (count,), *as_rows(x, width), *as_rows(y, width, count), width, out)
+        return out
+
+    def join(self, x: Tensor, y: Tensor) -> Tensor:
+        (count, left), right = x.shape, y.shape[1]
+        out = self._empty((count, left + right))
+        self._launch("join", (count,), *as_rows(x, left), left, *as_rows(y, right, count), right, out)
         return out
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -319,12 +345,17 @@ class CpuOperators(Operators):
         )
         return out
 
+    def rotate_and_cache_latent(
+        self, query: Latent, key: Latent, angles: Tensor, interleaved: bool, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        return latent.rotate_and_cache(self._launcher, query, key, angles, interleaved, cache, batch.slots)
+
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         (data,), spec, _, block_size = cache
         shape, sequences, tables = self._head_shape(query, spec), len(batch.lengths), batch.block_tables
         out = self._empty((len(query), shape[0] * spec.value_width))
         self._launch(
-            "attention",
+            "latent_attention" if spec.latent else "attention",
             query.shape[:1],
             as_dense(query, query.numel()),
             as_dense(batch.query_starts, sequences + 1, torch.int32),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from jumar.config.graphs import CaptureFailure, GraphMode, GraphSupport
 from jumar.errors import ConfigError
 from jumar.ops.graph import GraphPool
 from jumar.ops.operators import Operators
+from jumar.ops.types import CacheSpec
 
 _DRIVER = Path("/proc/driver/nvidia")
 _OLDEST_CAPABILITY = 8, 0  # the first with bf16 and with the int8 products that the kernels use
@@ -28,6 +30,7 @@ class CudaBackend(AcceleratorBackend):
     device_type = "cuda"
     collectives = "nccl"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
+    captures_attention = True
 
     @classmethod
     def fingerprint(cls) -> str:
@@ -64,9 +67,19 @@ class CudaBackend(AcceleratorBackend):
 
         return CudaOperators(self.device, dtype)
 
+    def review_caches(
+        self, specs: Collection[CacheSpec], block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
+    ) -> list[str]:
+        if not any(spec.latent for spec in specs):
+            return []
+        self.captures_attention = False
+        return [
+            "Latent attention runs in plain torch, slowly and outside the graphs: it has no Triton kernel."
+        ]
+
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         return GraphSupport(
-            attention="any",
+            attention="any" if self.captures_attention else "none",
             # FULL would give each decode a prompt's attention tile: four times the arithmetic, and fewer splits.
             default_mode=GraphMode.FULL_AND_PIECEWISE,
             # A small batch is bound by reading the weights, so its padding is nearly free; start-up time is not.

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
+from itertools import takewhile
 
 from torch import Tensor
 
-from jumar.ops.transfers import Download, Transfers
+from jumar.ops.transfers import Transfers
 from jumar.steps import Capacity
-from jumar.worker.buffers import Carried, Segment
+from jumar.worker.buffers import Segment
 from jumar.worker.dispatcher import Dispatcher
-from jumar.worker.sampler import make_draw
+from jumar.worker.speculation.passes import draw_drafts
 from jumar.worker.speculation.proposer import Advance, Proposer
 
 
@@ -60,7 +60,8 @@ class DraftModelProposer(Proposer):
                 others.append(self._catch_up(advance, written, confirmed))
         if not (leading or others):
             return {}
-        drafts = self._draft(drafting, self._run_surplus(leading + others), admits)
+        segments = self._run_surplus(leading + others)
+        drafts = draw_drafts(self._dispatcher, self._transfers, drafting, segments, admits)
         for seq_id, draft in drafts.items():
             self._written[seq_id].guessed = draft[:-1]  # the last was drawn, and not run
         return {seq_id: list(takewhile(self._vocabulary.__gt__, draft)) for seq_id, draft in drafts.items()}
@@ -85,30 +86,3 @@ class DraftModelProposer(Proposer):
                     room -= count
             self._dispatcher.run(heads, [])
         return segments
-
-    def _draft(self, drafting: list[Advance], segments: list[Segment], admits: bool) -> dict[int, list[int]]:
-        """One pass a token, each fed on the device by the one before. `drafting` owns the first segments.
-
-        A draw has the key that the target's will have, so the two agree wherever their distributions are close.
-        """
-        passes: list[tuple[list[Advance], Download]] = []
-        carried = None
-        while segments:
-            ends = accumulate(len(segment.tokens) for segment in segments)
-            draws = [
-                make_draw(end - 1, advance.sampling, advance.confirmed + len(passes) + 1)
-                for advance, end in zip(drafting, ends, strict=False)
-            ]
-            drawn = self._dispatcher.run(segments, draws, carried, admits and not passes).tokens
-            if not drafting:
-                break
-            passes.append((drafting, self._transfers.download(drawn[: len(draws)])))
-            samples = [sample for sample, advance in enumerate(drafting) if advance.guesses > len(passes)]
-            drafting = [drafting[sample] for sample in samples]
-            segments = [Segment([0], advance.confirmed + len(passes), advance.blocks) for advance in drafting]
-            carried = Carried(drawn, list(range(len(samples))), samples)
-        drafts: dict[int, list[int]] = {}
-        for members, download in passes:
-            for advance, token in zip(members, download()[0], strict=True):
-                drafts.setdefault(advance.seq_id, []).append(token)
-        return drafts

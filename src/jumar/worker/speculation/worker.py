@@ -4,20 +4,26 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from jumar.config.graphs import CaptureFailure
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan
-from jumar.ops.group import Rendezvous
+from jumar.ops.group import Group, Rendezvous
 from jumar.steps import Capacity
 from jumar.worker.measure import with_scratch_cache
 from jumar.worker.sizing import Footprint
 from jumar.worker.speculation.draft_model import DraftModelProposer
+from jumar.worker.speculation.mtp import HeadProposer, head_step
 from jumar.worker.speculation.ngram import NgramProposer
 from jumar.worker.speculation.proposer import Proposer
+from jumar.worker.step import Step
 from jumar.worker.worker import DRAFT, Survey, Worker, WorkerSpec
 
 
 def make_worker(spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> Worker:
+    if spec.options.speculation and spec.options.speculation.method == "mtp":
+        return MtpWorker(spec, rendezvous)
     if spec.draft:
         return DraftModelWorker(spec, rendezvous)
     return (NgramWorker if spec.options.speculation else Worker)(spec, rendezvous)
@@ -33,11 +39,13 @@ class NgramWorker(Worker):
 class DraftModelWorker(Worker):
     """`load_draft` comes before `load`. The two models share one graph plan, and step down together."""
 
+    drafter: type[Worker] = Worker
+
     def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
         super().__init__(spec, rendezvous)
         assert spec.draft
         self._draft_spec = spec.draft
-        self._draft = Worker(spec.draft, target=self)
+        self._draft = self.drafter(spec.draft, target=self)
         self._draft_is_eager = spec.draft.options.enforce_eager
 
     def survey(self) -> Survey:
@@ -88,3 +96,18 @@ class DraftModelWorker(Worker):
         return super()._peak_work(graph_rows) + self._draft._peak_work(
             0 if self._draft_is_eager else graph_rows
         )
+
+
+class _Head(Worker):
+    def _build_step(self, dtype: torch.dtype, group: Group, target: Worker | None) -> Step:
+        assert target
+        return head_step(target._step, DRAFT)
+
+
+class MtpWorker(DraftModelWorker):
+    """Its draft model is the target's own prediction head."""
+
+    drafter = _Head
+
+    def _make_proposer(self) -> Proposer:
+        return HeadProposer(self._draft._dispatcher, self._backend.transfers())

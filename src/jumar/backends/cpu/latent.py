@@ -1,0 +1,43 @@
+"""The launches that only latent attention needs."""
+
+import torch
+from torch import Tensor
+
+from jumar.backends.cpu.arguments import STORAGE_CODES, as_dense, as_heads, as_rows
+from jumar.backends.cpu.launcher import Launcher
+from jumar.ops.types import KVCache, Latent, Matrix
+
+
+def linear_by_head(launcher: Launcher, x: Tensor, stack: Matrix, bias: Tensor | None) -> Tensor:
+    data, columns, depth, _ = stack
+    count, heads = len(x), len(data)
+    out = launcher.empty((count, heads, columns))
+    inputs = *as_heads(x, count, heads, depth), heads, data, as_dense(bias, heads * columns)
+    launcher.launch("linear_by_head", (count,), *inputs, columns, depth, out, STORAGE_CODES[data.dtype])
+    return out
+
+
+def rotate_and_cache(
+    launcher: Launcher,
+    query: Latent,
+    key: Latent,
+    angles: Tensor,
+    interleaved: bool,
+    cache: KVCache,
+    slots: Tensor,
+) -> Tensor:
+    (data,), spec, num_blocks, block_size = cache
+    if not spec.latent or spec.heads != 1:
+        raise ValueError(f"{spec} is not a latent cache of one head.")
+    count, heads, _ = query.staying.shape
+    rank, turning = spec.value_width, spec.key_width - spec.value_width
+    out = launcher.empty((count, heads * spec.key_width))
+    launcher.launch(
+        "rotate_and_cache_latent",
+        (count,),
+        *(as_dense(query.staying, count * heads * rank), *as_heads(query.turning, count, heads, turning)),
+        *(*as_rows(key.staying, rank, count), *as_rows(key.turning, turning, count)),
+        *(as_dense(angles, count * turning), turning // 2, interleaved, as_dense(slots, count, torch.int32)),
+        *(data, STORAGE_CODES[data.dtype], num_blocks * block_size, heads, rank, out),
+    )
+    return out

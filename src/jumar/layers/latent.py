@@ -1,0 +1,146 @@
+"""Multi-head latent attention. All heads make their keys and values from one small vector a token.
+
+Only that latent and one rotary key are cached. The matrix that would expand them is absorbed: its key half
+goes into the query, and its value half is applied to the result. So all heads attend over the same cache, in
+prefill as in decode, and each rank holds a whole copy of it.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from jumar.layers.attention import PagedAttention
+from jumar.layers.base import Layer, LayerContext, Part, Weights
+from jumar.layers.linear import Linear, as_share
+from jumar.layers.matrices import load_matrix
+from jumar.layers.norm import RMSNorm
+from jumar.ops import int8
+from jumar.ops.batch import Batch
+from jumar.ops.operators import Operators
+from jumar.ops.types import CacheSpec, Latent, Matrix
+
+_NORM_EPS = 1e-6  # whatever the model's other norms have
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    heads: int
+    query_rank: int | None
+    """None if queries come straight from the input."""
+    rank: int
+    plain_width: int
+    """Of the part of a head's query that does not turn."""
+    rotary_width: int
+    value_width: int
+
+
+class Expansion(Layer):
+    """The matrix from the latent to every head's key and value, held as two stacks with a matrix a head.
+
+    They are floats even in an int8 model, as the absorbed key half no longer has a scale for each output.
+    """
+
+    keys: Matrix
+    values: Matrix
+    value_bias: Tensor | None
+
+    def __init__(self, context: LayerContext, shape: LatentShape) -> None:
+        super().__init__(context)
+        self.shape = shape
+        self.head_rows = shape.plain_width + shape.value_width
+        self.rows = context.group.share(shape.heads, "attention heads", self.head_rows)
+
+    def weight_bytes(self, name: str) -> int:
+        return len(self.rows.own) * self.shape.rank * self.context.dtype.itemsize
+
+    def load(self, weights: Weights, name: str) -> None:
+        context, shape = self.context, self.shape
+        on_host = replace(
+            context.unquantized() if context.quantization.format == "int8" else context,
+            ops=Operators(torch.device("cpu")),
+        )
+        part = Part.of(name, self.rows, shape.rank)
+        stored, bias = load_matrix(on_host, weights, [part], as_share(shape.rank))
+        weight = stored.data
+        if stored.scaling:
+            weight, folded = int8.dequantize(weight, stored.scaling)
+            bias = bias if folded is None else folded if bias is None else bias + folded
+        by_head = weight.unflatten(0, (-1, self.head_rows))
+        self.keys = self._stack(by_head[:, : shape.plain_width].mT)
+        self.values = self._stack(by_head[:, shape.plain_width :])
+        # A key's bias would add the same to all of a query's scores, which a softmax ignores.
+        self.value_bias = None
+        if bias is not None:
+            own = bias.view(-1, self.head_rows)[:, shape.plain_width :]
+            self.value_bias = context.vector(own.contiguous())
+
+    def _stack(self, by_head: Tensor) -> Matrix:
+        heads, height, depth = by_head.shape
+        stack = self.ops.new_matrix(height, depth, self.context.dtype, experts=heads)
+        for head, rows in enumerate(by_head):
+            self.ops.write_matrix(stack.expert(head), 0, rows.contiguous())
+        return stack
+
+    def forward(self, x: Tensor, absorb: bool) -> Tensor:
+        """By head, queries to latents if `absorb`, or else latents to values."""
+        if absorb:
+            return self.ops.linear_by_head(x, self.keys)
+        return self.ops.linear_by_head(x, self.values, self.value_bias)
+
+
+class LatentAttention(nn.Module):
+    def __init__(
+        self,
+        context: LayerContext,
+        width: int,
+        shape: LatentShape,
+        scale: float,
+        *,
+        bias: bool = False,
+        interleaved: bool = True,
+    ) -> None:
+        super().__init__()
+        self.ops = context.ops
+        self.shape = shape
+        self.interleaved = interleaved
+        group = context.group
+        self.heads = len(group.share(shape.heads, "attention heads").own)
+        queries = group.share(shape.heads, "attention heads", shape.plain_width + shape.rotary_width)
+        if shape.query_rank:
+            self.q_a_proj = Linear(context, width, shape.query_rank, bias)
+            self.q_a_layernorm = RMSNorm(context, shape.query_rank, _NORM_EPS)
+            self.q_b_proj = Linear(context, shape.query_rank, queries)
+        else:
+            self.q_proj = Linear(context, width, queries)
+        key_width = shape.rank + shape.rotary_width
+        self.kv_a_proj_with_mqa = Linear(context, width, key_width, bias)
+        self.kv_a_layernorm = RMSNorm(context, shape.rank, _NORM_EPS)
+        self.kv_b_proj = Expansion(context, shape)
+        self.attn = PagedAttention(context, CacheSpec(1, key_width, shape.rank, latent=True), scale)
+        self.o_proj = Linear(
+            context, group.share(shape.heads, "attention heads", shape.value_width), width, bias
+        )
+
+    def values_per_row(self) -> int:
+        """What one row holds at the block's peak: each head's query in three forms, and its result."""
+        shape = self.shape
+        return self.heads * (shape.plain_width + 2 * shape.rotary_width + 3 * shape.rank)
+
+    def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        shape = self.shape
+        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))[0]) if shape.query_rank else self.q_proj(x)
+        plain, turning = query.unflatten(-1, (self.heads, -1)).split_with_sizes(
+            [shape.plain_width, shape.rotary_width], -1
+        )
+        latent, key = self.kv_a_proj_with_mqa(x).split_with_sizes([shape.rank, shape.rotary_width], -1)
+        query = self.ops.rotate_and_cache_latent(
+            Latent(self.kv_b_proj(plain, absorb=True), turning),
+            Latent(self.kv_a_layernorm(latent)[0], key),
+            angles,
+            self.interleaved,
+            self.attn.cache,
+            batch,
+        )
+        mixed = self.attn(query, batch).unflatten(-1, (self.heads, shape.rank))
+        return self.o_proj(self.kv_b_proj(mixed, absorb=False).flatten(1))

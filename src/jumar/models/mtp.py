@@ -1,0 +1,53 @@
+"""A multi-token prediction head: one more decoder layer, which guesses the token after the next."""
+
+from torch import Tensor
+
+from jumar.errors import ConfigError
+from jumar.layers import Linear, Rotary
+from jumar.models.decoder import CausalLM, DecoderLM
+from jumar.ops.batch import Batch
+
+
+class PredictionHead(CausalLM):
+    """At each position it reads the target's hidden state and the token that follows.
+
+    It borrows the target's embedding and output head, of which a checkpoint holds copies. They are kept as
+    methods, so that they are not loaded or counted again.
+    """
+
+    def __init__(self, target: CausalLM) -> None:
+        if not isinstance(target, DecoderLM) or target.prediction_layer is None:
+            raise ConfigError(
+                f"speculative_config: method mtp needs a multi-token prediction layer, and this "
+                f"{type(target).__name__} has none. Choose ngram or draft_model."
+            )
+        super().__init__(target.config, target.context)
+        self.hidden_size = width = target.hidden_size
+        self._embed, self._logits = target.embed, target.logits
+        self._index = index = target.prediction_layer
+        self.enorm, self.hnorm, self.norm = (target.build_norm() for _ in range(3))
+        self.eh_proj = Linear(self.context, 2 * width, width)
+        self.rotary_emb = Rotary(self.context, target.head_width, self.config.rope())
+        self.block = target.build_layer(index)
+        self.unused_tensors = (
+            *self.unused_tensors,
+            rf"^(?!(model\.)?layers\.{index}\.)",
+            r"\.(embed_tokens|shared_head\.head)\.",
+        )
+
+    def checkpoint_name(self, path: str) -> str:
+        own = "shared_head.norm" if path == "norm" else path.removeprefix("block.")
+        return f"model.layers.{self._index}.{own}"
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._embed(ids)
+
+    def combine(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
+        """What `forward` takes."""
+        return self.eh_proj(self.context.ops.join(self.enorm(embeddings)[0], self.hnorm(hidden)[0]))
+
+    def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        return self.norm(*self.block(embeddings, None, self.rotary_emb(batch.positions), batch))[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._logits(hidden)

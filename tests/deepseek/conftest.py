@@ -1,0 +1,11 @@
+import pytest
+
+from tests.checkpoints import save_tiny
+from tests.deepseek.models import V3, add_head, rewrite
+from tests.test_parity import serial_oracle  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def v3(tmp_path_factory):
+    """With a random prediction head."""
+    return rewrite(save_tiny(tmp_path_factory.mktemp("v3"), "deepseek_v3", **V3), add_head)

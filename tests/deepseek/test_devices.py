@@ -1,0 +1,75 @@
+"""DeepSeek where latent attention and grouped routing are plain torch."""
+
+import pytest
+import torch
+
+from jumar import LLM, SamplingParams
+from jumar.backends.cpu.backend import CpuBackend
+from jumar.backends.cuda.backend import CudaBackend
+from jumar.ops.types import CacheSpec
+from tests.ascend import harness as ascend
+from tests.ascend import test_models as npu
+from tests.checkpoints import save_tiny
+from tests.deepseek.models import V3, add_good_head, rewrite
+from tests.deepseek.test_parity import save
+from tests.sim.harness import run_engine, transformers_answers
+from tests.speculation.harness import whimsical_drafts
+from tests.test_parity import MEAN_ERROR_IN_FP32, PROMPTS, load_oracle, mean_error
+
+SIZES = {"compilation_config": {"cudagraph_capture_sizes": [16]}}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["v2 groups and biases", "v3 by halves"])
+def test_on_the_simulated_accelerator(device_process, tmp_path, name):
+    folder = save(tmp_path, name)
+    report, answers, _ = device_process.call(
+        run_engine, folder, device={"attention": "none"}, dtype="float32", **SIZES
+    )
+    assert answers == transformers_answers(folder)
+    assert (report["mode"], report["verified"], report["hazards"]) == ("PIECEWISE", True, [])
+
+
+@pytest.mark.heavy
+def test_the_head_on_the_simulated_accelerator(device_process, tmp_path):
+    folder = rewrite(save_tiny(tmp_path, "deepseek_v3", **V3), add_good_head)
+
+    def body():
+        head = {"method": "mtp", "num_speculative_tokens": 2}
+        with whimsical_drafts():
+            return run_engine(folder, speculative_config=head, dtype="float32", **SIZES)
+
+    report, answers, _ = device_process.call(body, device={"attention": "none", "asynchronous": True})
+    assert answers == transformers_answers(folder)
+    assert report["draft"]["verified"] and report["draft"]["steps"]["replayed"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("chip", ["a2", "310p"])
+def test_on_the_npu_stand_in(npu_host, tmp_path, chip):
+    folder = save_tiny(tmp_path, "deepseek_v3", torch.bfloat16, **V3 | {"qk_rope_head_dim": 64})
+    outcome = npu_host.call(ascend.run_engine, folder, npu.PROMPTS, npu.SCORED, npu={"chip": chip})
+    npu.assert_served_by(outcome.report, "PIECEWISE")
+    npu.assert_as_close_as_transformers(folder, outcome.outputs, npu.DTYPES[chip])
+    assert "Attention runs in plain torch" in outcome.log
+
+
+@pytest.mark.heavy
+def test_among_the_triton_kernels(v3, monkeypatch):
+    pytest.importorskip("triton")
+    from jumar.backends.cuda.operators import CudaOperators
+
+    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: CudaOperators(self.device, dtype))
+    monkeypatch.setattr("jumar.ops.operators._SCORES_AT_ONCE", 1000)  # so that a prompt takes several turns
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
+    with LLM(v3, enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm:
+        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
+    assert mean_error(load_oracle(v3), outputs) < MEAN_ERROR_IN_FP32
+
+
+def test_cuda_leaves_latent_attention_out_of_its_graphs():
+    backend, types = CudaBackend.__new__(CudaBackend), (torch.bfloat16, torch.bfloat16)
+    assert not backend.review_caches([CacheSpec(2, 128, 128)], 16, *types)
+    assert backend.graph_support(False).attention == "any"
+    assert "plain torch" in backend.review_caches([CacheSpec(1, 576, 512, latent=True)], 16, *types)[0]
+    assert backend.graph_support(False).attention == "none"

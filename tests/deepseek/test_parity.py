@@ -1,0 +1,169 @@
+"""DeepSeek V2 and V3 on a CPU, against transformers."""
+
+import json
+
+import pytest
+import torch
+
+from jumar import LLM, ModelError
+from jumar.backends.cpu.native import runnable_builds
+from tests.checkpoints import DATA, save_tiny
+from tests.cli.test_check import verdict
+from tests.deepseek.models import V2, V3
+from tests.modelslim import save_modelslim
+from tests.test_parallel import on
+from tests.test_parity import (
+    MEAN_ERROR,
+    MEAN_ERROR_IN_FP32,
+    PROMPTS,
+    SCORED,
+    YARN,
+    generate,
+    load_oracle,
+    mean_error,
+)
+from tests.test_repeatable import answers, answers_alone
+
+NO_QUERY_RANK = {"nulls": ["q_lora_rank"]}
+GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 4.0}
+CHECKPOINTS = {
+    "v2 lite": (
+        "deepseek_v2",
+        V2 | NO_QUERY_RANK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "v2 groups and biases": ("deepseek_v2", V2 | GROUPS | {"attention_bias": True, "mlp_bias": True}),
+    "v3 yarn": ("deepseek_v3", V3 | {"rope_parameters": YARN | {"mscale": 1.3, "mscale_all_dim": 0.8}}),
+    "v3 by halves": (
+        "deepseek_v3",
+        V3 | NO_QUERY_RANK | {"rope_interleave": False, "norm_topk_prob": False, "tie_word_embeddings": True},
+    ),
+}
+REAL = DATA / "deepseek-v3"
+
+
+def save(folder, name, **changes):
+    model_type, own = CHECKPOINTS[name]
+    return save_tiny(folder, model_type, **own | changes)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_tiny_checkpoints_on_one_tape(tmp_path, name, record_property):
+    oracle = load_oracle(save(tmp_path, name))
+    with LLM(tmp_path) as llm:
+        record_property("error", error := mean_error(oracle, llm.generate(PROMPTS, SCORED, use_tqdm=False)))
+        report = llm.graph_report()
+    assert error < MEAN_ERROR_IN_FP32
+    assert (report["mode"], report["verified"], report["steps"]["eager"]) == ("FULL", True, 0)
+    assert len(report["sizes"]) == 1  # one torch operator would have called for several
+
+
+@pytest.mark.parametrize("build", runnable_builds())
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.heavy)])
+def test_a_16_bit_cache_gives_the_same_bits_in_any_batch(v3, monkeypatch, build, dtype):
+    monkeypatch.setenv("JUMAR_CPU_ISA", build)
+    params = [SCORED] * len(PROMPTS)
+    with LLM(v3, kv_cache_dtype=dtype, enforce_eager=True) as llm:
+        alone = answers_alone(llm, PROMPTS, params)
+        assert mean_error(load_oracle(v3), llm.generate(PROMPTS, SCORED, use_tqdm=False)) < MEAN_ERROR
+    with LLM(v3, kv_cache_dtype=dtype, block_size=5, max_num_batched_tokens=23) as llm:
+        assert answers(llm, PROMPTS, params) == alone
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("forked_ranks")
+@pytest.mark.parametrize("name", ["v2 groups and biases", "v3 by halves"])
+def test_on_several_ranks(tmp_path, name):
+    oracle = load_oracle(save(tmp_path, name))
+    for layout in (on(2), on(2, whole_experts=True)):
+        assert mean_error(oracle, generate(tmp_path, **layout)) < MEAN_ERROR_IN_FP32, layout
+
+
+def test_w8a8_follows_the_formats_formulas(tmp_path, record_property):
+    tags = {"kv_b_proj": "FLOAT", "self_attn": "W8A8", "mlp": "W8A8_DYNAMIC"}
+    oracle = save_modelslim(tmp_path, "deepseek_v3", "v1", tags, **V3)
+    record_property("error", error := mean_error(oracle, generate(tmp_path, PROMPTS[:2])))
+    assert error < MEAN_ERROR
+
+
+@pytest.mark.parametrize("tag", ["W8A8", "W8A8_DYNAMIC", "W8A16"])
+def test_an_int8_expansion_runs_as_the_floats_that_it_stands_for(tmp_path, tag):
+    shift = torch.arange(4 * (10 + 13)) * 40
+
+    def fold_in_a_bias(tensors, description):
+        for name in tensors:
+            if name.endswith("quant_bias"):
+                tensors[name] = tensors[name] + shift.int()
+
+    oracle = save_modelslim(tmp_path, "deepseek_v3", "v1", {"kv_b_proj": tag}, edit=fold_in_a_bias, **V3)
+    for layer in oracle.model.layers:
+        expansion = layer.self_attn.kv_b_proj
+        expansion.tag = "W8A16"
+        if tag == "W8A8":
+            expansion.bias, scale = shift * expansion.deq_scale, 32 * expansion.deq_scale[:, None]
+            expansion.stored |= {"weight_scale": scale, "weight_offset": 0 * scale}
+    assert mean_error(oracle, generate(tmp_path, PROMPTS[:2])) < MEAN_ERROR_IN_FP32
+
+
+def test_conversion_to_int8(v3, record_property):
+    """Every expert is chosen, so that no rounding changes which run."""
+    every_expert = {"num_experts_per_tok": 12, "topk_group": 4}
+    oracle = load_oracle(v3)
+    for layer in oracle.model.layers[1:]:
+        layer.mlp.gate.top_k, layer.mlp.gate.topk_group = every_expert.values()
+    for name, weight in oracle.named_parameters():
+        if weight.dim() > 1 and not any(kept in name for kept in ("embed_tokens", ".gate.", "kv_b_proj")):
+            step = weight.data.abs().amax(-1, keepdim=True) / 127
+            weight.data = (weight.data / step).round() * step
+    outputs = generate(v3, PROMPTS[:2], quantization="int8", hf_overrides=every_expert)
+    record_property("error", error := mean_error(oracle, outputs))
+    assert error < MEAN_ERROR / 10 < mean_error(load_oracle(v3), outputs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"n_group": 5},
+        {"topk_group": 5},
+        {"num_experts_per_tok": 7},
+        {"qk_rope_head_dim": 5},
+        {"topk_method": "all"},
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_is_refused_by_its_key(v3, change):
+    with pytest.raises(ModelError, match=f"{next(iter(change))} in config.json must be"):
+        LLM(v3, hf_overrides=change)
+
+
+def test_a_layer_that_the_config_does_not_explain_is_not_skipped(v3):
+    with pytest.raises(ModelError, match=r"unexpected tensors: model\.layers\.2\."):
+        LLM(v3, hf_overrides={"num_nextn_predict_layers": 0})
+
+
+def test_block_fp8_is_refused_from_the_config_alone(capsys):
+    assert "block FP8" in verdict(capsys, REAL)["problems"][0]
+
+
+@pytest.mark.heavy
+def test_check_plans_the_real_model(capsys):
+    in_bf16 = "--hf-overrides", json.dumps({"quantization_config": None})
+    found = verdict(capsys, REAL, *in_bf16)
+    assert found["weight_bytes"] == pytest.approx(2 * 671.03e9, rel=1e-4)
+    assert "does not fit" in found["problems"][0]
+    assert (found["graphs"]["mode"], found["graphs"]["verified"]) == ("FULL", True)
+
+
+@pytest.mark.heavy
+def test_check_plans_the_real_model_with_its_head_on_npus(capsys):
+    flags = (
+        "--hf-overrides",
+        '{"quantization_config": null}',
+        "--device",
+        "ascend-a3",
+        "--device-memory",
+        "1000G",
+    )
+    head = "--speculative-config", '{"method": "deepseek_mtp", "num_speculative_tokens": 1}'
+    found = verdict(capsys, REAL, *flags, *head, "--load-format", "dummy", "--quantization", "ascend")
+    assert (found["problems"], found["graphs"]["mode"]) == ([], "PIECEWISE")
+    assert found["kv_cache_bytes"] == found["kv_cache_tokens"] * 62 * (512 + 64) * 2
