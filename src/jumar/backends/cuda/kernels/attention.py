@@ -148,9 +148,11 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
         tiles = rows * cdiv(group, queries)
         splits = cdiv(4 * launcher.processors, max(1, tiles * spec.heads))
     else:
-        queries = 64 if query.itemsize == 2 else 32
-        if launcher.capability != 90:
-            # Only sm_90 multiplies straight from shared memory. Others need registers for keys and values too.
+        if launcher.capability == 90 and query.itemsize == 2:
+            queries = 64
+        else:
+            # Only those products read straight from shared memory. These need registers for keys and values too.
+            queries = 64 if query.itemsize == 2 and value_tile <= 128 else 32
             positions = max(16, positions // 2)
         tiles = rows * group // queries + sequences + 1
         splits = launcher.processors // max(1, cdiv(rows * group, queries) * spec.heads)
