@@ -106,6 +106,7 @@ class Worker:
         """With `target`, this is that rank's draft model, on the same device."""
         options = spec.options
         self._spec = spec
+        self._is_draft = target is not None
         if target:
             self._backend: Backend = target._backend
             group = target._context.group if options.tensor_parallel_size > 1 else Group()
@@ -191,7 +192,8 @@ class Worker:
         self._capturer = Capturer(self._backend, self._dispatcher, capacity, self._spec.model.vocab_size)
         self._runner = Runner(self._dispatcher, transfers, self._make_proposer())
         self._runner.images = ImageFeed(self._tower) if self._tower else None
-        self._runner.masks = Masks(Grammars(self._spec.options, self._spec.model, capacity.max_num_seqs))
+        self._grammars = Grammars(self._spec.options, self._spec.model, capacity.max_num_seqs)
+        self._runner.masks = Masks(self._grammars)
         if self._spec.model.pooling and self._context.group.rank == 0:  # all have the same hidden states
             self._runner.pooler = Pooler(model, transfers)
 
@@ -234,6 +236,8 @@ class Worker:
     @torch.inference_mode(False)
     @torch.no_grad()
     def capture(self, plan: GraphPlan, findings: Findings | None) -> CaptureFailure | None:
+        if not self._is_draft:
+            self._grammars.index_if_expected()
         return self._capturer.capture(plan, findings, self._spec.options.verify_graphs)
 
     def execute(self, plan: StepPlan) -> StepResult:

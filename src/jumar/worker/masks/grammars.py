@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from jumar.config.model import ModelConfig
@@ -28,6 +29,12 @@ class Grammars:
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()  # the least recently used first
         self._tokens: LLTokenizer | None = None
         self._tokens_lock = threading.Lock()
+
+    def index_if_expected(self) -> None:
+        """llguidance holds the GIL while it indexes the vocabulary, so any later it would hold up steps."""
+        if self._options.structured_outputs_config is not None or self._options.tool_call_parser:
+            with suppress(Exception):  # a request that needs the index is told what is wrong
+                self._index()
 
     def prepare(self, grammars: Sequence[str], idle: bool) -> None:
         """Begin to compile them. An idle worker waits a little, so as not to spin."""
@@ -57,9 +64,14 @@ class Grammars:
         return compiled[grammar]
 
     def _compile(self, grammar: str) -> "LLMatcher":
-        from jumar.loading.grammars import compile_grammar, index_tokens
+        from jumar.loading.grammars import compile_grammar
+
+        return compile_grammar(self._index(), grammar)
+
+    def _index(self) -> "LLTokenizer":
+        from jumar.loading.grammars import index_tokens
 
         with self._tokens_lock:
             if self._tokens is None:
                 self._tokens = index_tokens(self._options, self._model)
-        return compile_grammar(self._tokens, grammar)
+            return self._tokens
