@@ -92,7 +92,7 @@ def fit(
             f"The model does not fit: its weights take {format_bytes(footprint.weights)} and a step "
             f"{format_bytes(work)}, but {format_bytes(usable)} of memory is usable. {remedy.capitalize()}, "
             f"lower {'max_pixels, ' if footprint.image_work else ''}max_num_seqs and max_num_batched_tokens, "
-            "or choose a smaller model or a 16-bit dtype."
+            "spread it over more devices with tensor_parallel_size, or choose a smaller model or a 16-bit dtype."
         )
 
     block_bytes = block_size * footprint.cache_per_token
