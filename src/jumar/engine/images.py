@@ -60,17 +60,18 @@ class ImageInputs:
 
     def of_prompt(self, data: Any) -> list[Any]:
         """The images in a prompt's `multi_modal_data`."""
-        field = "multi_modal_data"
         if data is None:
             return []
         if not isinstance(data, Mapping):
-            raise RequestError(f'{field} must be a dict such as {{"image": image}}, got {brief(data)}', field)
+            raise RequestError(
+                f'multi_modal_data must be a dict such as {{"image": image}}, got {brief(data)}', "prompt"
+            )
         for kind, items in data.items():
             if kind != "image" and _as_list(items):
                 problem = _NO_VIDEO if kind == "video" else f"only image is supported, not {brief(kind)}"
-                raise RequestError(f"{field}: {problem}", field)
+                raise RequestError(f"multi_modal_data: {problem}", "prompt")
         if images := _as_list(data.get("image")):
-            self._settings(f"{field} has an image", field)
+            self._settings("multi_modal_data has an image", "prompt")
         return images
 
     def of_chat(self, messages: Any) -> tuple[Any, list[Any]]:

@@ -1,0 +1,217 @@
+"""What a prompt's images may be, and how the rest are refused."""
+
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile
+
+from jumar import LLM, ConfigError, RequestError
+from tests.images.models import ANSWERED, MARKER, MAX_PIXELS, PAD, asking, data_url, noise, prompt, saved
+from tests.test_parity import MEAN_ERROR_IN_FP32
+
+IMAGE = noise(84, 56)
+GREY = IMAGE.convert("L")
+
+
+@pytest.fixture(scope="module")
+def inputs(llm):
+    return llm._engine.inputs
+
+
+def patches(inputs, given):
+    encoded = (
+        inputs.encode_chat(asking(data_url(given)))
+        if isinstance(given, bytes)
+        else inputs.encode(prompt("#", given))
+    )
+    return encoded.images[0].patches.astype(int)
+
+
+def turned(format):
+    exif = Image.Exif()
+    exif[0x112] = 6
+    return saved(IMAGE.rotate(90, expand=True), format, exif=exif, lossless=True)
+
+
+def half_clear():
+    alpha = np.zeros((56, 84, 1), np.uint8)
+    alpha[:, 42:] = 255
+    return Image.fromarray(np.dstack([IMAGE, alpha])), Image.fromarray(
+        np.where(alpha, IMAGE, 255).astype(np.uint8)
+    )
+
+
+def claiming(width, height):
+    """A PNG of a few bytes whose header names this size."""
+    content = saved(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">2I", width, height) + content[24:29]
+    return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
+
+
+DEEP = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)
+FORMS = {
+    **{format: (saved(IMAGE, format), IMAGE) for format in ("PNG", "BMP", "TIFF")},
+    **{f"{format} on its side": (turned(format), IMAGE) for format in ("PNG", "WEBP", "TIFF")},
+    "broken EXIF": (saved(IMAGE, exif=b"Exif\0\0nonsense"), IMAGE),
+    "alpha": (saved(half_clear()[0]), half_clear()[1]),
+    "a clear colour": (
+        saved(Image.new("P", IMAGE.size), "GIF", transparency=0),
+        Image.new("RGB", IMAGE.size, "white"),
+    ),
+    "an animation": (saved(IMAGE, save_all=True, append_images=[noise(84, 56, 1)]), IMAGE),
+    "greyscale": (saved(GREY), GREY.convert("RGB")),
+    "16 bits": (saved(DEEP), GREY.convert("RGB")),
+    "16 bits in 32": (DEEP.convert("I"), GREY.convert("RGB")),
+    "floats": (Image.fromarray(np.asarray(GREY, np.float32) / 255), GREY.convert("RGB")),
+    "an array": (np.asarray(IMAGE), IMAGE),
+    "channels first": (torch.tensor(np.asarray(IMAGE)).permute(2, 0, 1), IMAGE),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_image_is_read_as_a_viewer_shows_it(inputs, form):
+    given, seen = FORMS[form]
+    assert np.array_equal(patches(inputs, given), patches(inputs, seen))
+
+
+def test_a_cmyk_photo_on_its_side(inputs):
+    upright = Image.new("RGB", (84, 56), (200, 30, 90))
+    upright.paste((10, 120, 240), (0, 0, 32, 56))
+    exif = Image.Exif()
+    exif[0x112] = 8
+    photo = saved(upright.rotate(-90, expand=True).convert("CMYK"), "JPEG", exif=exif, quality=100)
+    assert np.abs(patches(inputs, photo) - patches(inputs, upright)).mean() < 1
+
+
+def test_chat_parts_are_written_by_the_processors_template(llm, oracle):
+    other = noise(60, 60, 1)
+    messages = asking(data_url(saved(IMAGE)))
+    messages[0]["content"].append({"type": "image_pil", "image_pil": other})
+    outputs = llm.chat(messages, ANSWERED, use_tqdm=False)
+    expected = prompt("<|im_start|>user\n#What is it?#<|im_end|>\n<|im_start|>assistant\n", IMAGE, other)
+    assert oracle.mean_error([expected], outputs) < MEAN_ERROR_IN_FP32
+    assert messages[0]["content"][0]["type"] == "image_url"
+
+
+def test_a_template_that_knows_only_strings_gets_markers(inputs):
+    encoded = inputs.encode_chat(
+        asking(data_url(saved(IMAGE))), chat_template="{{ '>' + messages[0].content }}"
+    )
+    assert (encoded.text, len(encoded.images)) == (f">{MARKER}\nWhat is it?", 1)
+
+
+def test_token_ids_may_be_expanded_already(inputs):
+    first = inputs.encode(prompt("a#b#", IMAGE, GREY))
+    again = inputs.encode({"prompt_token_ids": first.token_ids, "multi_modal_data": {"image": (IMAGE, GREY)}})
+    assert (again.token_ids, again.cache_keys) == (first.token_ids, first.cache_keys)
+
+
+def test_pixel_bounds(folder, llm, oracle):
+    large, small = noise(400, 300), noise(30, 20)
+    sizes = {"min_pixels": 6000, "max_pixels": 12000}
+    given = [prompt("##", large, small, mm_processor_kwargs=sizes)]
+    outputs = llm.generate(given, ANSWERED, use_tqdm=False)
+    size = {"shortest_edge": 6000, "longest_edge": 12000}
+    assert oracle.mean_error(given, outputs, size=size) < MEAN_ERROR_IN_FP32
+    with LLM(folder, mm_processor_kwargs=sizes, enforce_eager=True) as other:
+        assert (
+            other._engine.inputs.encode(prompt("##", large, small)).token_ids == outputs[0].prompt_token_ids
+        )
+
+
+@pytest.fixture
+def nothing_is_decoded(monkeypatch):
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("an image was decoded"))
+
+
+URL = data_url(saved(IMAGE))
+PART = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}
+BAD_CHATS = {
+    "more than 80000000 pixels": asking(data_url(claiming(9000, 9000))),
+    "image 1 has more than 80000000": asking(data_url(claiming(2**20, 2**20))),
+    "is 402 by 2 pixels": asking(data_url(claiming(402, 2))),
+    "has 10 images, but may have 9": asking(*[URL] * 10),
+    "too long.*image 1 takes 64": asking(data_url(claiming(999, 999)), text="a" * 450),
+    "none of the formats JPEG": asking(data_url(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")),
+    "none of the formats": asking("data:image/png;base64,"),
+    "not valid base64": asking("data:image/png;base64,é?"),
+    "without base64": asking("data:image/png,abc"),
+    "starts with data:": asking("cat.png"),
+    "must be an object such as": asking(None),
+    "'video_url', but video is not supported": [{"role": "user", "content": [PART]}],
+    "is a video": asking(PART["video_url"]["url"]),
+    "'input_audio'; use text": [{"role": "user", "content": [{"type": "input_audio"}]}],
+    "images is 1, but the number of placeholders in the prompt is 2": asking(URL, text=MARKER),
+}
+BAD_PROMPTS = {
+    "images is 0, but the number of placeholders in the prompt is 1": MARKER,
+    "images is 2, but the number of placeholders in the prompt is 1": prompt("#", IMAGE, IMAGE),
+    "images is 1, but the number of placeholders in the prompt is 0": prompt("a", IMAGE),
+    "takes 6 tokens, but has 2": {"prompt_token_ids": [PAD, PAD], "multi_modal_data": {"image": IMAGE}},
+    "placeholder for a video": "<|video_pad|>",
+    "multi_modal_data: video is not supported": {
+        "prompt": "a",
+        "multi_modal_data": {"video": np.ones((2, 9, 9, 3))},
+    },
+    "not 'audio'": {"prompt": "a", "multi_modal_data": {"audio": 1}},
+    "must be a dict": {"prompt": "a", "multi_modal_data": IMAGE},
+    "must be a PIL image.*str": prompt("#", "cat.png"),
+    "uint8 array": prompt("#", np.ones((9, 9, 3))),
+    "is 0 by 0": prompt("#", Image.new("RGB", (0, 0))),
+    f"keeps memory for {MAX_PIXELS}": prompt("#", IMAGE, mm_processor_kwargs={"max_pixels": MAX_PIXELS + 1}),
+    "above max_pixels": prompt("#", IMAGE, mm_processor_kwargs={"min_pixels": MAX_PIXELS + 1}),
+    "whole number": prompt("#", IMAGE, mm_processor_kwargs={"max_pixels": "many"}),
+    "not 'do_resize'": prompt("#", IMAGE, mm_processor_kwargs={"do_resize": False}),
+}
+
+
+@pytest.mark.parametrize("message", [*BAD_CHATS, *BAD_PROMPTS])
+def test_refusals_come_before_decoding(llm, nothing_is_decoded, message):
+    with pytest.raises(RequestError, match=message):
+        llm.chat(BAD_CHATS[message]) if message in BAD_CHATS else llm.generate(BAD_PROMPTS[message])
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [
+        ("loading.media.MAX_BYTES", 10000, "image 1 has more than 10000 bytes"),
+        ("engine.images.MAX_PROMPT_PIXELS", 5000, "image 2 takes the prompt past 5000 pixels"),
+        ("engine.images.MAX_FETCH_SECONDS", 0, "image 1 takes the prompt's downloads past 0 s"),
+    ],
+)
+def test_limits(llm, monkeypatch, limit, value, message):
+    monkeypatch.setattr(f"jumar.{limit}", value)
+    with pytest.raises(RequestError, match=message):
+        llm.chat(asking(URL, URL))
+
+
+def test_a_truncated_file_is_named(llm):
+    with pytest.raises(RequestError, match="image 2 is damaged or incomplete"):
+        llm.chat(asking(URL, data_url(saved(IMAGE)[:500])))
+
+
+def test_a_missing_extra_is_named(llm, monkeypatch):
+    monkeypatch.delitem(sys.modules, "jumar.loading.pictures", raising=False)
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(RequestError, match=r"pip install 'jumar\[images\]'"):
+        llm.chat(asking(URL))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"limit_mm_per_prompt": {"image": -1}},
+        {"limit_mm_per_prompt": {"images": 1}},
+        {"mm_processor_kwargs": {"min_pixels": 9, "max_pixels": 8}},
+        {"allowed_media_domains": ["https://example.com"]},
+        {"allowed_local_media_path": "/no/such/folder"},
+    ],
+)
+def test_bad_options_are_refused_before_the_weights(folder, monkeypatch, options):
+    monkeypatch.setattr("jumar.engine.startup.start_executor", lambda *_: pytest.fail("the model was loaded"))
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        LLM(folder, **options)

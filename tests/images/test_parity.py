@@ -1,0 +1,209 @@
+"""Qwen2-VL and Qwen2.5-VL against transformers, in each form that their checkpoints take."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from jumar import LLM, ModelError, RequestError
+from tests.ascend import harness as ascend
+from tests.cli.test_check import verdict
+from tests.images.models import ANSWERED, MARKER, PROMPTS, SCORED, TOWERS, Oracle, noise, prompt, save_vl
+from tests.modelslim import WRITERS, Int8Linear
+from tests.test_package import modules_after
+from tests.test_parity import MEAN_ERROR, MEAN_ERROR_IN_FP32
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+def generate(folder, prompts=PROMPTS, params=SCORED, **options):
+    with LLM(folder, **options) as llm:
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        report = llm.graph_report()
+    assert (report["verified"], report["fallbacks"], report["steps"]["eager"]) == (True, [], 0)
+    return outputs
+
+
+def copy_with(folder, target, config=None, tensors=None):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    if config:
+        (target / "config.json").write_text(
+            json.dumps(config(json.loads((folder / "config.json").read_text())))
+        )
+    if tensors:
+        save_file(tensors(load_file(folder / "model.safetensors")), target / "model.safetensors")
+    return target
+
+
+def as_on_the_hub(config):
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    config["vision_config"].pop("rope_parameters")
+    scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    return text | config | {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
+
+
+def as_transformers_4_52_writes(config):
+    """The outer copy of the language model's settings is stale."""
+    return as_on_the_hub(json.loads(json.dumps(config))) | {"rms_norm_eps": 0.5} | config
+
+
+@pytest.fixture(scope="module")
+def qwen2_vl(tmp_path_factory):
+    return save_vl(tmp_path_factory.mktemp("qwen2_vl"), "qwen2_vl", tied=True)
+
+
+def test_qwen2_vl(qwen2_vl):
+    assert Oracle(qwen2_vl).mean_error(PROMPTS, generate(qwen2_vl)) < MEAN_ERROR_IN_FP32
+
+
+def test_qwen2_5_vl_in_slices(folder, oracle, monkeypatch):
+    monkeypatch.setattr("jumar.layers.vision.ROWS_AT_ONCE", 25)
+    monkeypatch.setattr("jumar.layers.vision.SCORES_AT_ONCE", 1000)
+    assert oracle.mean_error(PROMPTS, generate(folder)) < MEAN_ERROR_IN_FP32
+
+
+def test_greedy_tokens_are_those_of_generate(llm, oracle):
+    inputs = oracle.inputs(PROMPTS[1])
+    expected = oracle.model.generate(**inputs, do_sample=False, max_new_tokens=8, eos_token_id=None)
+    greedy = ANSWERED.clone()
+    greedy.temperature = 0
+    assert (
+        llm.generate(PROMPTS[1], greedy, use_tqdm=False)[0].outputs[0].token_ids == expected[0, -8:].tolist()
+    )
+
+
+@pytest.mark.parametrize("layout", [as_on_the_hub, as_transformers_4_52_writes])
+def test_config_layouts_and_tensor_names(folder, oracle, tmp_path, layout):
+    in_memory = oracle.model.state_dict()
+    on_the_hub = {
+        k.replace("model.visual", "visual").replace(".language_model", ""): v for k, v in in_memory.items()
+    }
+    copy_with(folder, tmp_path, layout, lambda _: on_the_hub if layout is as_on_the_hub else in_memory)
+    assert oracle.mean_error(PROMPTS[:1], generate(tmp_path, PROMPTS[:1])) < MEAN_ERROR_IN_FP32
+
+
+@pytest.mark.parametrize("overrides", [{"rope_scaling": YARN}, {"text_config": {"rope_parameters": YARN}}])
+def test_overrides_reach_the_language_model_and_keep_its_sections(folder, tmp_path, overrides):
+    def with_yarn(config):
+        config["text_config"]["rope_parameters"] |= YARN
+        return config
+
+    outputs = generate(folder, PROMPTS[:1], hf_overrides=overrides)
+    assert (
+        Oracle(copy_with(folder, tmp_path, with_yarn)).mean_error(PROMPTS[:1], outputs) < MEAN_ERROR_IN_FP32
+    )
+
+
+def test_bf16_weights(tmp_path):
+    save_vl(tmp_path, "qwen2_5_vl", torch.bfloat16)
+    assert Oracle(tmp_path).mean_error(PROMPTS, generate(tmp_path)) < MEAN_ERROR
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_w8a8_tower(folder, tmp_path, nested):
+    """The description always has the names in memory, whichever the tensors have."""
+    oracle = Oracle(folder)
+    tensors, description = dict(oracle.model.state_dict()), {}
+    for name, module in list(oracle.model.named_modules()):
+        if isinstance(module, torch.nn.Linear) and ".visual." in name:
+            oracle.model.set_submodule(name, quantized := Int8Linear(module, "W8A8_DYNAMIC", WRITERS["v1"]))
+            tensors |= {f"{name}.{suffix}": values for suffix, values in quantized.stored.items()}
+            description[f"{name}.weight"] = "W8A8_DYNAMIC"
+    if not nested:
+        tensors = {
+            k.replace("model.visual", "visual").replace(".language_model", ""): v for k, v in tensors.items()
+        }
+    copy_with(folder, tmp_path, tensors=lambda _: tensors)
+    (tmp_path / "quant_model_description.json").write_text(json.dumps(description))
+    prompts = [prompt("#?", noise(56, 56, seed)) for seed in range(5)]
+    outputs = generate(tmp_path, prompts)
+    errors = sorted(
+        oracle.mean_error([given], [output]) for given, output in zip(prompts, outputs, strict=True)
+    )
+    # In some images a rounding tips one input to the next level, and attention spreads that to all patches.
+    assert errors[1] < MEAN_ERROR_IN_FP32 and errors[-1] < MEAN_ERROR
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("model_type", TOWERS)
+def test_two_ranks(forked_ranks, tmp_path, model_type):
+    outputs = generate(save_vl(tmp_path, model_type), tensor_parallel_size=2, max_num_batched_tokens=32)
+    assert Oracle(tmp_path).mean_error(PROMPTS, outputs) < MEAN_ERROR_IN_FP32
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("model_type", TOWERS)
+def test_overlapped_steps_on_an_accelerator(device_process, tmp_path, model_type):
+    options = {"dtype": "float32", "max_num_batched_tokens": 32, "max_num_seqs": 4}
+    options["compilation_config"] = {"cudagraph_capture_sizes": [4, 32]}
+    late = {"asynchronous": True, "queues_operators": True}
+    outputs = device_process.call(generate, save_vl(tmp_path, model_type), device=late, **options)
+    assert Oracle(tmp_path).mean_error(PROMPTS, outputs) < MEAN_ERROR_IN_FP32
+
+
+def run_on_npu(*arguments):
+    import torch_npu
+
+    torch_npu.npu_fusion_attention = None  # transformers imports it wherever it finds an NPU
+    return ascend.run_engine(*arguments)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("model_type", TOWERS)
+def test_on_the_npu_stand_in(npu_host, tmp_path, model_type):
+    """Within twice transformers' own error in bfloat16."""
+    save_vl(tmp_path, model_type, torch.bfloat16)
+    outcome = npu_host.call(run_on_npu, tmp_path, PROMPTS[:2], SCORED, npu={"asynchronous": True})
+    assert outcome.report["verified"]
+    oracles, own = (Oracle(tmp_path), Oracle(tmp_path, torch.bfloat16)), []
+    for given, output in zip(PROMPTS, outcome.outputs, strict=False):
+        exact, rounded = (oracle.logprobs(given, output.outputs[0].token_ids)[1] for oracle in oracles)
+        own.append((exact - rounded).abs().mean())
+    assert oracles[0].mean_error(PROMPTS[:2], outcome.outputs) < 2 * max(own)
+
+
+def test_an_image_can_be_embedded(folder, oracle):
+    with LLM(folder, task="embed") as llm:
+        (output,) = llm.embed(PROMPTS[0], use_tqdm=False)
+    with torch.no_grad():
+        last = oracle.model.model(**oracle.inputs(PROMPTS[0])).last_hidden_state[0, -1]
+    assert output.outputs.embedding == pytest.approx((last / last.norm()).tolist(), abs=1e-5)
+
+
+def test_the_towers_tensors_are_checked_unless_no_image_is_allowed(folder, oracle, tmp_path):
+    copy_with(folder, tmp_path, tensors=lambda tensors: tensors | {"visual.extra.weight": torch.ones(1)})
+    with pytest.raises(ModelError, match=r"unexpected tensors: visual\.extra"):
+        LLM(tmp_path)
+    with LLM(tmp_path, limit_mm_per_prompt={"image": 0}) as llm:
+        assert (
+            oracle.mean_error(PROMPTS[2:], llm.generate(PROMPTS[2:], SCORED, use_tqdm=False))
+            < MEAN_ERROR_IN_FP32
+        )
+        with pytest.raises(RequestError, match="allows no images"):
+            llm.generate(prompt(MARKER, noise(9, 9)))
+
+
+def test_check_counts_the_tower(capsys, folder, oracle):
+    found = verdict(capsys, folder)
+    assert (found["problems"], found["graphs"]["mode"], found["graphs"]["verified"]) == ([], "FULL", True)
+    tower = 4 * sum(parameter.numel() for parameter in oracle.model.model.visual.parameters())
+    without = verdict(capsys, folder, "--limit-mm-per-prompt", "image=0")
+    assert found["weight_bytes"] - without["weight_bytes"] == pytest.approx(tower, rel=0.02)
+    huge = (
+        "--mm-processor-kwargs",
+        '{"max_pixels": 2000000000}',
+        "--hf-overrides.max_position_embeddings",
+        2**30,
+    )
+    assert (
+        "lower max_pixels" in verdict(capsys, folder, *huge, "--gpu-memory-utilization", 0.01)["problems"][0]
+    )
+
+
+@pytest.mark.heavy
+def test_text_needs_no_image_library(folder):
+    code = f"import jumar\njumar.LLM({str(folder)!r}).chat([dict(role='user', content='a')])"
+    assert not modules_after(code) & {"transformers", "PIL"}

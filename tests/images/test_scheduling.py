@@ -1,0 +1,74 @@
+"""However the scheduler cuts, caches or interrupts a prompt with images, its answer keeps every bit."""
+
+from dataclasses import replace
+
+import pytest
+
+from jumar import LLM
+from tests.images.models import ANSWERED, PROMPTS, noise, prompt
+
+
+def answers(llm, prompts=PROMPTS, params=ANSWERED):
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    return [[(answer.token_ids, answer.logprobs) for answer in output.outputs] for output in outputs]
+
+
+def alone(llm, prompts=PROMPTS, params=ANSWERED):
+    return [llm.reset_prefix_cache() and answers(llm, [given], params)[0] for given in prompts]
+
+
+def test_chunks_cross_an_image_that_runs_once(folder, llm, tower_runs):
+    with LLM(folder, max_num_batched_tokens=7) as chunked:
+        got = answers(chunked)
+    assert len(tower_runs) == len(set(tower_runs)) == 4
+    assert got == alone(llm)
+
+
+def test_choices_share_one_run_of_the_tower(folder, llm, tower_runs):
+    three = replace(ANSWERED, n=3)
+    with LLM(folder, enable_prefix_caching=False, max_num_batched_tokens=20) as uncached:
+        got = answers(uncached, PROMPTS[:1], three)
+    assert len(tower_runs) == 1
+    assert got == alone(llm, PROMPTS[:1], three)
+
+
+def test_preemption(folder, llm):
+    prompts, long = (
+        [prompt("#?", noise(140, 140, seed)) for seed in range(4)],
+        replace(ANSWERED, max_tokens=50),
+    )
+    with LLM(folder, num_gpu_blocks_override=10, block_size=16, enable_prefix_caching=False) as cramped:
+        assert answers(cramped, prompts, long) == alone(llm, prompts, long)
+        assert cramped._engine._core.stats().preemptions
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_speculation(folder, llm, method):
+    config = {"method": "ngram", "prompt_lookup_min": 1} if method == "ngram" else {"model": str(folder)}
+    long = replace(ANSWERED, max_tokens=40, top_k=2)
+    with LLM(folder, speculative_config=config | {"num_speculative_tokens": 3}) as guessing:
+        assert answers(guessing, params=long) == alone(llm, params=long)
+        assert guessing._engine._core.stats().drafts.tokens
+
+
+def test_the_cache_tells_images_apart_and_may_end_inside_one(llm, tower_runs):
+    def cached(given):
+        return llm.generate(given, ANSWERED, use_tqdm=False)[0].num_cached_tokens
+
+    image, other = noise(224, 196), noise(224, 196, 1)  # 56 tokens, at positions 21 to 76
+    first, second = (prompt("twenty letters first#?", each) for each in (image, other))
+    follow_up = prompt("twenty letters first#, and a longer question", image)
+    expected = alone(llm, [first, second, follow_up])
+    llm.reset_prefix_cache()
+    assert [cached(first), cached(second), cached(first), cached(follow_up)] == [0, 16, 64, 64]
+    assert answers(llm, [first, second, follow_up]) == expected
+
+    cached(second)  # leaves the worker with the other image's embeddings
+    tower_runs.clear()
+    assert (cached(follow_up), tower_runs) == (96, [])
+
+
+def test_the_same_bytes_in_another_shape_are_another_image(llm):
+    flat = noise(1, 1).resize((224, 112))
+    prompts = [prompt("# and then?", image) for image in (flat, flat.rotate(90, expand=True))]
+    assert answers(llm, prompts) == alone(llm, prompts)
