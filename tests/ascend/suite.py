@@ -43,5 +43,6 @@ def pytest_runtest_setup(item):
         pytest.skip(
             "the back end runs the reference here, and this bound is tighter than the reference's sums"
         )
-    if Settings.from_environment().chip == "310p" and ("bf16" in item.name or "bfloat16" in item.name):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if Settings.from_environment().chip == "310p" and any(each is torch.bfloat16 for each in parameters):
         pytest.skip("a 310P has no bfloat16")

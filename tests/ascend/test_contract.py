@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from jumar.cli.self_test.supervisor import self_test
 from tests.ascend.standin.registry import Described, read_calls
@@ -35,12 +35,7 @@ def calls(npu_host, tmp_path_factory):
     path = tmp_path_factory.mktemp("calls") / "calls"
     for chip, dtype in RUNS:
         assert npu_host.call(self_test, "auto", dtype, npu={"chip": chip, "calls": str(path)}).passed
-    return npu_host.call(with_meta_devices, path)
-
-
-def with_meta_devices(path):
-    """Only a process that has the stand-in knows the device type."""
-    return tree_map_only(torch.device, lambda _: torch.device("meta"), read_calls(path))
+    return read_calls(path)
 
 
 def test_the_record_covers_both_families(calls):

@@ -101,7 +101,8 @@ def test_a_driver_that_ignores_updates_fails_verification(npu_host):
     assert "failed verification" in report["fallbacks"][0]["reason"]
 
 
-@pytest.mark.parametrize("code", [207008, pytest.param(207005, marks=pytest.mark.heavy)])
+@pytest.mark.heavy
+@pytest.mark.parametrize("code", [207008, 207005])
 def test_fewer_sizes_are_captured_when_streams_run_out(npu_host, code):
     """Each size takes three piecewise runs and a decode graph."""
     report = count(npu_host, {"streams": 9, "stream_error": code}, **graphs(sizes=[1, 2, 4])).report

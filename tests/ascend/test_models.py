@@ -82,6 +82,29 @@ def test_two_ranks_with_expert_parallelism(npu_host, chip, mode):
     outcome = count(npu_host, {"chip": chip}, **WHOLE_ANSWERS | options)
     assert_served_by(outcome.report, mode)
     assert first_token_error(outcome.outputs) < 1 / 16
+    assert outcome.log.count("pads heads of 32 values to 128") == (chip != "310p")
+
+
+def _measured_needs(model):
+    from jumar.config.options import EngineOptions
+    from jumar.engine.startup import model_source
+    from jumar.executor.spec import make_spec
+    from jumar.loading.model_config import load_model_config
+    from jumar.steps import Capacity
+    from jumar.worker.worker import Worker
+
+    options = EngineOptions(model=str(model))
+    worker = Worker(make_spec(options, load_model_config(model_source(options), None)))
+    footprint = worker.survey().footprint
+    worker.load(None, Capacity(128, 1, 1, 128, 1, 1))
+    return footprint.cache_per_token, worker.measure(0), worker.measure(1)
+
+
+def test_sizing_counts_the_spare_slots_and_the_drivers_graphs(npu_host, qwen3):
+    """A step of one row takes next to nothing itself."""
+    per_token, eager, with_graphs = npu_host.call(_measured_needs, qwen3)
+    assert 512 * per_token <= eager < 768 * per_token
+    assert with_graphs - eager >= 512 << 20
 
 
 @pytest.mark.heavy
@@ -139,6 +162,7 @@ def _run_without_waiting(*args, **options):
     return run_engine(*args, **options)
 
 
+@pytest.mark.heavy
 def test_an_update_does_not_reach_the_replay_before_it(npu_host, qwen3):
     """The stand-in runs a replay as late as it may, so here each step is launched before the last has run."""
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3, prompt_logprobs=3)

@@ -134,6 +134,21 @@ def test_rotation_cache_and_attention(on_chip, spans):
     assert on_chip.said == []
 
 
+def check_attention_in_parts(ops, dtype, most_pairs):
+    from jumar.backends.ascend import attention
+
+    attention._MOST_MASKED_PAIRS = most_pairs
+    check_attention(ops, dtype, CacheSpec(2, 16, 16), 2, [*MIXED, range(100, 300)])
+
+
+def test_a_310ps_mask_stays_small_for_a_long_context(npu_host, tmp_path):
+    npu = {"chip": "310p", "calls": str(tmp_path / "calls")}
+    npu_host.call(_start, check_attention_in_parts, torch.float16, 20_000, npu=npu)
+    masks = [call.args[5].shape for call in read_calls(npu["calls"]) if call.name.endswith("splitfuse")]
+    # Rows are padded to 16, and positions to a block.
+    assert len(masks) > 2 and all((rows - 15) * (16 * tiles - 127) <= 20_000 for _, tiles, rows, _ in masks)
+
+
 SHORT = [range(3, 4), range(20), range(125, 135)]
 # The arguments of `check_attention` after the spans, and whether attention is fused on an A2 and on a 310P.
 SHAPES = {
@@ -270,6 +285,7 @@ def check_route(ops, dtype):
     assert set(ops.route(logits[:2] * NAN, 3, True).experts.flatten().tolist()) <= set(range(16))
 
 
+@pytest.mark.heavy
 def test_route(on_chip):
     assert on_chip(check_route) == {"npu_moe_gating_top_k_softmax"}
 

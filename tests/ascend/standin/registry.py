@@ -151,6 +151,8 @@ def _record(name, *values):
     def describe(tensor):
         return Described(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type == "npu")
 
+    # Only a process that has the stand-in can unpickle its device type.
+    values = tree_map_only(torch.device, lambda _: torch.device("meta"), values)
     record = pickle.dumps(Call(runtime.settings.chip, name, *tree_map_only(Tensor, describe, values)))
     if record not in _recorded:
         _recorded.add(record)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from jumar.backends.ascend.graphs import Tasks
 from jumar.backends.ascend.matrices import TILED
+from jumar.backends.ascend.parts import Part, cut
 from jumar.ops.batch import Batch
 from jumar.ops.types import CacheSpec, KVCache
 
@@ -19,6 +20,8 @@ _SPARE_SLOTS = 512
 block, and a longer step writes this many rows at a time."""
 _MASK_SIDE = 2048
 _CAUSAL, _BAND = 3, 4
+_MOST_MASKED_PAIRS = 8192 * 8192
+"""A 310P's mask takes 2 bytes a pair, and 5 while it is made."""
 
 
 def _fit(x: Tensor, axis: int, size: int) -> Tensor:
@@ -175,7 +178,7 @@ class TiledPaging(Paging):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._last_mask: tuple[object, Tensor] | None = None
+        self._last_part: tuple[object, dict[str, Tensor]] | None = None
 
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
         return blocks.transpose(1, 2).flatten(2).unflatten(2, (spec.heads, -1))
@@ -205,16 +208,17 @@ class TiledPaging(Paging):
     def _chunks(
         self, query: Tensor, cache: KVCache, batch: Batch, counts: list[int], lengths: list[int], scale: float
     ) -> Tensor:
-        out = query.new_empty(query.shape)
-        torch_npu._npu_paged_attention_splitfuse(
-            **self._settings(query, cache, scale),
-            block_table=batch.block_tables[: len(counts)],
-            context_lens=batch.lengths[: len(counts)],
-            mask=self._mask(counts, lengths, cache.block_size),
-            seq_len=torch.tensor(counts, dtype=torch.int32, device="cpu"),
-            out=out,
-        )
-        return out
+        results = []
+        for part in cut(counts, lengths, _MOST_MASKED_PAIRS):
+            own = query[part.rows]
+            results.append(own.new_empty(own.shape))
+            torch_npu._npu_paged_attention_splitfuse(
+                **self._settings(own, cache, scale),
+                **self._spans(part, cache.block_size),
+                block_table=batch.block_tables[part.sequences],
+                out=results[-1],
+            )
+        return results[0] if len(results) == 1 else torch.cat(results)
 
     def _settings(self, query: Tensor, cache: KVCache, scale: float) -> dict[str, Any]:
         return {
@@ -226,22 +230,26 @@ class TiledPaging(Paging):
             "scale_value": scale,
         }
 
-    def _mask(self, counts: list[int], lengths: list[int], block_size: int) -> Tensor:
-        """[1, positions / 16, rows, 16]: -inf after each row's own position. A step's layers share it."""
-        step = tuple(counts), tuple(lengths), block_size
-        if self._last_mask and self._last_mask[0] == step:
-            return self._last_mask[1]
-        self._last_mask = None  # it can be large
-        own = [
-            p for count, length in zip(counts, lengths, strict=True) for p in range(length - count, length)
-        ]
+    def _spans(self, part: Part, block_size: int) -> dict[str, Tensor]:
+        """What each row may see. The layers of a step in one part share these."""
+        key = tuple(part.counts), tuple(part.lengths), block_size
+        if not self._last_part or self._last_part[0] != key:
+            self._last_part = None  # its mask can be large
+            spans = {
+                "seq_len": torch.tensor(part.counts, dtype=torch.int32, device="cpu"),
+                "context_lens": torch.tensor(part.lengths, dtype=torch.int32, device=self._device),
+                "mask": self._mask(part, block_size),
+            }
+            self._last_part = key, spans
+        return self._last_part[1]
+
+    def _mask(self, part: Part, block_size: int) -> Tensor:
+        """[1, positions / 16, rows, 16]: -inf after each row's own position."""
+        spans = zip(part.counts, part.lengths, strict=True)
+        own = [position for count, length in spans for position in range(length - count, length)]
         rows = torch.tensor(own + [0] * (-len(own) % 16), dtype=torch.int32, device=self._device)
-        width = -(-max(lengths) // block_size) * block_size
-        later = torch.arange(width, dtype=torch.int32, device=self._device).view(1, -1, 1, 16) > rows.view(
-            -1, 1
-        )
-        mask = torch.zeros(later.shape, dtype=torch.float16, device=self._device).masked_fill_(
-            later, -torch.inf
-        )
-        self._last_mask = step, torch_npu.npu_format_cast(mask, TILED)
-        return self._last_mask[1]
+        width = -(-max(part.lengths) // block_size) * block_size
+        positions = torch.arange(width, dtype=torch.int32, device=self._device)
+        later = positions.view(1, -1, 1, 16) > rows.view(-1, 1)
+        mask = torch.zeros(later.shape, dtype=torch.float16, device=self._device)
+        return torch_npu.npu_format_cast(mask.masked_fill_(later, -torch.inf), TILED)

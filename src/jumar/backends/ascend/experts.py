@@ -21,7 +21,7 @@ _RUNNING_TOTALS, _COUNTS = 0, 1
 
 def route(chip: Chip, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
     # Padding rows may hold NaN, for which the operator promises no real expert.
-    logits = logits.to(torch.float16 if chip.is_310p else torch.float32).nan_to_num().contiguous()
+    logits = (logits if chip.is_310p else logits.float()).nan_to_num().contiguous()
     parts = logits.split(_ROWS_A_310P_ROUTES) if chip.is_310p else [logits]
     results = [torch_npu.npu_moe_gating_top_k_softmax(part, None, chosen)[:2] for part in parts]
     weights, experts = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
@@ -70,27 +70,33 @@ def mix(
     stacks: ExpertWeights,
     activate: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    held = len(stacks.down.data)
-    end, has_all = stacks.first + held, stacks.total == held
+    held, chosen = len(stacks.down.data), routing.experts.contiguous()
+    first, end, total, has_all = stacks.first, stacks.first + held, stacks.total, stacks.total == held
+    absent = None
+    if not has_all and (chip.is_310p or not total):
+        # A 310P sorts the rows of every expert, whatever range it is given. So ours are numbered from 0, and
+        # all others count as one more, whose rows come last and join no group.
+        elsewhere = (chosen < first) | (chosen >= end)
+        chosen, absent = (chosen - first).masked_fill(elsewhere, held), elsewhere.flatten()
+        first, end, total = 0, held + 1, held + 1
     quantized = bool(stacks.gate_up.scaling) and not chip.is_310p  # whose product quantizes for itself
     rows, places, groups, steps = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
-        # Without their number, all later experts count as one.
-        routing.experts.contiguous() if stacks.total else routing.experts.clamp(max=end),
-        active_num=routing.experts.numel(),
-        expert_num=stacks.total or end + 1,
+        chosen,
+        active_num=chosen.numel(),
+        expert_num=total,
         expert_tokens_num_type=_RUNNING_TOTALS if chip.is_310p else _COUNTS,
         expert_tokens_num_flag=True,
         quant_mode=1 if quantized else -1,
-        active_expert_range=[stacks.first, end],
+        active_expert_range=[first, end],
     )
-    groups = groups.long()
+    groups = groups[:held].long()
     inner = activate(_grouped(chip, rows, steps if quantized else None, stacks.gate_up, groups, x.dtype))
     results = _grouped(chip, inner, None, stacks.down, groups, x.dtype)
     if not has_all:
-        # Another rank's choice has place -1, and leaves a row at the end unwritten. A weight of 0 would not
-        # hide a NaN there, so the last row becomes zeros, and all such choices read it.
-        absent = places < 0
+        # Another rank's choice leaves a row at the end unwritten. A weight of 0 would not hide a NaN there,
+        # so the last row becomes zeros, and all such choices read it.
+        absent = places < 0 if absent is None else absent
         results[-1].masked_fill_(absent.any(), 0)
         places = places.masked_fill(absent, len(results) - 1)
     weights, width = routing.weights.to(x.dtype), x.shape[1]

@@ -29,7 +29,8 @@ class AscendOperators(PlainOperators):
         self._chip = chip
         self._notices = notices
         self._paging = TiledPaging(device) if chip.is_310p else FusedPaging(device, tasks)
-        self._plain = PlainOperators(device, dtype)
+        self._plain = PlainOperators(device, dtype)  # for experts whose products are not fused
+        self._plain.silu_mul = self.silu_mul  # type: ignore[method-assign]
 
     # Weights
 
@@ -86,7 +87,9 @@ class AscendOperators(PlainOperators):
         return out if bias is None else out + bias
 
     def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
-        if not logits.numel():
+        # Rounding the logits could change a row's choice.
+        reason = "it needs float16" if self._chip.is_310p and logits.dtype != torch.float16 else None
+        if not (logits.numel() and self._notices.fused("npu_moe_gating_top_k_softmax", reason)):
             return super().route(logits, chosen, renormalize)
         return experts.route(self._chip, logits, chosen, renormalize)
 

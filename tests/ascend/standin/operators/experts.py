@@ -105,6 +105,7 @@ def init_routing(
         expect("scale", scale, torch.float32, len(x))
     if runtime.is_310p:
         require(quant_mode == -1 and scale is None, "a 310P returns no scales")
+        require((first, end) == (0, expert_num), "a 310P's kernel takes no range of experts")
         require(x.shape[1] % 16 == 0, "a 310P needs a width that is a multiple of 16")
     rows = new((total, x.shape[1]), torch.int8 if quant_mode == 1 else x.dtype)
     others = new((total,), torch.int32), new((end - first,), torch.int64), new((total,), torch.float32)
