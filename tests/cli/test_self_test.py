@@ -118,9 +118,8 @@ def on_the_stand_in(meddle=None):
     return supervisor.self_test("auto", "auto")
 
 
-@pytest.mark.parametrize(
-    ("chip", "dtype"), [pytest.param("a2", "bfloat16", marks=pytest.mark.heavy), ("310p", "float16")]
-)
+@pytest.mark.heavy
+@pytest.mark.parametrize(("chip", "dtype"), [("a2", "bfloat16"), ("310p", "float16")])
 def test_the_stand_in_passes(npu_host, chip, dtype):
     report = npu_host.call(on_the_stand_in, npu={"chip": chip})
     assert failures(report) == {}
@@ -137,6 +136,11 @@ def test_a_vendor_operator_that_means_something_else_shows_in_the_model_too(npu_
 
     failed = failures(npu_host.call(on_the_stand_in, meddle))
     assert {"rotate_and_cache", "tiny model"} <= failed.keys() and "linear" not in failed
+
+
+def test_a_device_that_is_only_planned_for_is_refused(capsys):
+    assert main(["check", "--self-test", "--device", "ascend-a2"]) == 1
+    assert "needs the device itself" in capsys.readouterr().err
 
 
 def test_a_dtype_that_the_device_lacks_is_the_only_finding(npu_host):

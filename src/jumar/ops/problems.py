@@ -164,6 +164,12 @@ def _attention(spec: CacheSpec, counts: list[int], side: Side) -> list[Tensor]:
     return [side.ops.attention(query, cache, batch, spec.key_width**-0.5)[:-_PADDING]]
 
 
+def _mask_logits(side: Side) -> list[Tensor]:
+    allowed = torch.randint(-(2**31), 2**31, (3, -(-_VOCABULARY // 32))).int()
+    masked = side.ops.mask_logits(side.logits(3, _VOCABULARY), side.put(allowed)).cpu()
+    return [masked.isneginf(), masked.masked_fill(masked.isneginf(), 0)]
+
+
 def _sample(side: Side) -> list[Tensor]:
     ways = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.5, 0, 0.8, 0), (2, 0, 1, 0.3)] * 4
     temperature, top_k, top_p, min_p = torch.tensor(ways).T.contiguous()
@@ -207,6 +213,7 @@ PROBLEMS = {
     "attention, mixed": _with_cache(_attention, _WIDE, _MIXED),
     "attention, heads of 64": _with_cache(_attention, _NARROW, _MIXED),
     "attention, window": _with_cache(_attention, _WINDOWED, _MIXED),
+    "mask_logits": Problem(_mask_logits),
     "sample": Problem(_sample),
     "score": Problem(_score),
 }

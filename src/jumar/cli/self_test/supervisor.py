@@ -16,10 +16,12 @@ import torch
 from jumar import __version__
 from jumar.cli.self_test import model
 from jumar.cli.self_test.report import Report, Result, publishable
+from jumar.errors import ConfigError
 from jumar.logs import log
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.comparison import compare_operator
 from jumar.ops.problems import PROBLEMS
+from jumar.plugins import plannable_devices
 from jumar.processes import Child
 
 _OPERATOR_SECONDS = 60.0
@@ -32,6 +34,11 @@ class _Lost(Exception):
 
 
 def self_test(device: str, dtype: str) -> Report:
+    if device in plannable_devices():
+        raise ConfigError(
+            f"The self-test needs the device itself, and {device!r} only names one to plan for. "
+            "Run it on that machine, without --device."
+        )
     started, backend = time.monotonic(), find_backend(device)
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     report = Report(
