@@ -1,8 +1,10 @@
 """Memory that is made resident while torch loads goes to the weights, and never exceeds them."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -15,16 +17,35 @@ MIB = 1 << 20
 SHAPES = Path(__file__).parents[3] / "benchmarks" / "shapes"
 
 
-def test_the_first_heap_takes_the_stock_and_nothing_zeroes_it_afterwards():
-    with stocked(96 * MIB):
+@contextmanager
+def full_stock(size):
+    with stocked(size):
         stock = current_stock.get()
-        heap = WeightHeap()
-        first, second = (heap.take((70 * MIB,), torch.int8).fill_(1) for _ in range(2))
-        assert second.data_ptr() == first.data_ptr() + 70 * MIB
+        stock._toucher.join()
+        yield stock
+
+
+def test_heaps_share_the_stock_as_a_draft_model_and_its_target_do():
+    with full_stock(16 * MIB) as stock:
+        first, second, beyond = (WeightHeap().take((10 * MIB,), torch.int8) for _ in range(3))
+        assert second.data_ptr() == first.data_ptr() + 10 * MIB
         assert stock.resident_bytes() == 0
-        other = WeightHeap().take((MIB,), torch.int8)
-    assert first.min() == second.min() == 1
-    assert not other.any()
+        first.fill_(1), second.fill_(2)
+    assert (first == 1).all() and (second == 2).all() and not beyond.any()
+
+
+def test_what_the_weights_leave_is_given_back():
+    process = psutil.Process()
+    with full_stock(96 * MIB):
+        weights = WeightHeap().take((MIB + 1,), torch.int8).fill_(1)
+        before = process.memory_info().rss
+    assert before - process.memory_info().rss > 90 * MIB
+    assert (weights == 1).all()
+
+
+def test_a_stock_that_cannot_be_reserved_does_not_stop_the_start():
+    with stocked(1 << 60):
+        assert not WeightHeap().take((MIB,), torch.int8).any()
 
 
 @pytest.mark.parametrize(("shape", "weights"), [("qwen3-0.6b", 596_049_920), ("smollm2-135m", 134_515_008)])

@@ -16,7 +16,8 @@ def plugin() -> str:
 
 def while_torch_loads(options: EngineOptions, model: ModelConfig) -> AbstractContextManager[None]:
     """The import keeps one core busy for seconds. Another makes the weights' memory resident meanwhile."""
-    if options.device not in ("auto", "cpu") or options.tensor_parallel_size > 1 or usable_cores() < 2:
+    in_children = options.tensor_parallel_size > 1 or options.distributed_executor_backend == "mp"
+    if options.device not in ("auto", "cpu") or in_children or usable_cores() < 2:
         return nullcontext()
     _, free = host_memory()
     value_bytes = 1 if options.quantization or model.quantization.format else 2
@@ -24,7 +25,7 @@ def while_torch_loads(options: EngineOptions, model: ModelConfig) -> AbstractCon
 
 
 def _fewest_weights(model: ModelConfig) -> int:
-    """A bound from below, since what is touched and not used would stay resident."""
+    """A bound from below, since what is touched and not used is resident beside the weights until start-up ends."""
 
     def size(key: str) -> int:
         return max(value, 0) if isinstance(value := model.hf.get(key), int) else 0

@@ -29,7 +29,8 @@ class WeightHeap:
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = _round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE)
-        self._rest = self._rest or current_stock.get().take()
+        if resident := current_stock.get().take(size):
+            return as_tensor(resident, shape, dtype)
         if size > len(self._rest):
             if size > _SEGMENT // 4:
                 return as_tensor(reserve(size), shape, dtype)

@@ -48,13 +48,32 @@ class Stock:
     def resident_bytes(self) -> int:
         return self._resident
 
-    def take(self) -> memoryview:
-        """All of it, to the first caller."""
+    def take(self, size: int) -> memoryview | None:
+        """The next bytes, for as long as some of them are resident. Several heaps may draw on one stock."""
+        self._stop_touching()
+        if not self._resident or size > len(self._memory):
+            return None
+        taken, self._memory = self._memory[:size], self._memory[size:]
+        self._resident = max(self._resident - size, 0)
+        if not self._resident:
+            self.close()  # or the stock would keep the weights mapped after their model has gone
+        return taken
+
+    def close(self) -> None:
+        """Give back what was touched and not taken, which the taken part would keep mapped."""
+        self._stop_touching()
+        if self._resident:
+            mapping = self._memory.obj
+            assert isinstance(mapping, mmap.mmap)
+            start = address(self._memory) - address(mapping)
+            with contextlib.suppress(OSError):  # locked pages stay
+                mapping.madvise(mmap.MADV_DONTNEED, start + -start % mmap.PAGESIZE)
+        self._memory, self._resident = memoryview(b""), 0
+
+    def _stop_touching(self) -> None:
         self._stopping = True
         if self._toucher.is_alive():
             self._toucher.join()
-        memory, self._memory, self._resident = self._memory, memoryview(b""), 0
-        return memory
 
 
 current_stock = ContextVar("current_stock", default=Stock())  # noqa: B039 (an empty stock never changes)
@@ -62,10 +81,13 @@ current_stock = ContextVar("current_stock", default=Stock())  # noqa: B039 (an e
 
 @contextlib.contextmanager
 def stocked(size: int) -> Iterator[None]:
-    stock = Stock(size)
+    try:
+        stock = Stock(size)
+    except (MemoryError, RuntimeError):  # no room, or no thread: the model may still fit without a head start
+        stock = Stock()
     outer = current_stock.set(stock)
     try:
         yield
     finally:
         current_stock.reset(outer)
-        stock.take()
+        stock.close()
