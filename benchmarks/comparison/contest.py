@@ -11,7 +11,7 @@ from comparison.results import MACHINE, Recorder
 from comparison.shapes import Shape
 from comparison.workloads import START_UP, WORKLOADS, applies, figures, rates
 from comparison.workspace import Unavailable, say
-from jumar.cli.bench import WARM_UP, Runner, import_torch_seconds
+from jumar.cli.bench import FIRST_TOKEN, WARM_UP, Runner, import_torch_seconds
 from jumar.errors import JumarError
 
 Entrant = tuple[Engine, str]
@@ -25,7 +25,7 @@ class Rules:
     row_seconds: float
     """A workload that has taken this long, all engines together, is not repeated again."""
     trial: bool
-    """Time every variant, and not only the one that is known to be best."""
+    """Time every variant, and not only the one that is expected to be best."""
 
 
 @dataclass
@@ -59,6 +59,7 @@ class Contest:
                             self._time(entrant, runners[entrant], workload)
 
     def _time(self, entrant: Entrant, runner: Runner, workload: str) -> None:
+        runner.run(FIRST_TOKEN)  # weights that are a mapped file may have left memory since the last turn
         reply = runner.run(WORKLOADS[workload])
         for figure, rate in rates(workload, reply).items():
             self._record(figure, entrant, rate)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from comparison.shapes import BENCHMARKS, Shape
+from comparison.workloads import START_UP
 from comparison.workspace import Workspace
 from jumar.cli.bench import Runner
 
@@ -50,7 +51,7 @@ class Engine:
         return self.product + CAPPED * self.capped
 
     def best_variant(self, workload: str) -> str:
-        """The winner of `--trial` on a Zen 3 processor."""
+        """The one expected to win. Only `--trial` shows whether it does."""
         return self.variants[0]
 
     def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
@@ -87,6 +88,9 @@ class LlamaCpp(Engine):
 class OpenVino(Engine):
     product = "OpenVINO"
     variants = ("continuous batching", "stateful")
+
+    def best_variant(self, workload: str) -> str:
+        return "stateful" if workload == START_UP else "continuous batching"
 
     def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
         convert = self.workspace.openvino_int8 if bits == 8 else self.workspace.openvino_fp16

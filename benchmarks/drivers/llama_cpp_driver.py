@@ -23,9 +23,10 @@ class LlamaCpp:
         self.batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
         self.threads = threads
         self.flash_attention = flash_attention
+        self.context, self.sequences, self.length = None, 0, 0
 
     def generate(self, prompts, output_tokens, clock):
-        context = self.new_context(len(prompts), len(prompts[0]) + output_tokens)
+        context = self.empty_context(len(prompts), len(prompts[0]) + output_tokens)
         clock.start()
         rows = [
             (sequence, position, token, position == len(prompt) - 1)
@@ -38,8 +39,16 @@ class LlamaCpp:
             rows = [(sequence, position, token, True) for sequence, token in enumerate(steps[-1])]
             steps.append(self.decode(context, rows))
             clock.tick()
-        llama.llama_free(context)
         return [list(answer) for answer in zip(*steps, strict=True)]
+
+    def empty_context(self, sequences, length):
+        """Kept while it fits, as the other engines keep their buffers: a new one's pages fault on the clock."""
+        if sequences > self.sequences or length > self.length:
+            if self.context:
+                llama.llama_free(self.context)
+            self.context, self.sequences, self.length = self.new_context(sequences, length), sequences, length
+        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        return self.context
 
     def new_context(self, sequences, length):
         """No larger than the workload needs, which is llama.cpp's best case for speed and memory."""
