@@ -47,7 +47,9 @@ def test_the_head_on_the_simulated_accelerator(device_process, tmp_path):
 @pytest.mark.heavy
 @pytest.mark.parametrize("chip", ["a2", "310p"])
 def test_on_the_npu_stand_in(npu_host, tmp_path, chip):
-    folder = save_tiny(tmp_path, "deepseek_v3", torch.bfloat16, **V3 | {"qk_rope_head_dim": 64})
+    folder = save_tiny(
+        tmp_path, "deepseek_v3", torch.bfloat16, **V3 | {"qk_rope_head_dim": 64, "moe_intermediate_size": 32}
+    )
     outcome = npu_host.call(ascend.run_engine, folder, npu.PROMPTS, npu.SCORED, npu={"chip": chip})
     npu.assert_served_by(outcome.report, "PIECEWISE")
     npu.assert_as_close_as_transformers(folder, outcome.outputs, npu.DTYPES[chip])

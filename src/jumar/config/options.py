@@ -149,7 +149,7 @@ class EngineOptions:
     )
     verify_graphs: bool = option(True, "Check graphs against eager execution before serving.")
     speculative_config: dict[str, Any] | None = option(
-        None, "Speculative decoding: method ngram or a draft model, and num_speculative_tokens."
+        None, "Speculative decoding: method ngram or mtp, or a draft model, and num_speculative_tokens."
     )
 
     def __post_init__(self) -> None:
