@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from jumar.ops.types import ExpertWeights, Routing, join_scalings
 from tests.ops.helpers import (
@@ -61,6 +62,29 @@ def expert_by_expert(ops, x, routing, stacks):
     return torch.stack(terms).sum(0), torch.stack(terms).abs().sum(0)
 
 
+def reordering_error(reference, x, routing, stacks):
+    """How far two orders of the sums may lie apart: each product's own bound, carried through to the result."""
+
+    def product(rows, matrices, biases, index):
+        """Its result, its error, and its weights' magnitudes."""
+        weight = reference.linear(torch.eye(rows.shape[1]), matrices.expert(index))
+        bias = torch.zeros(()) if biases is None else biases[index]
+        error = 2 * (len(weight) + 1) ** 0.5 * ROUNDING * (rows.abs() @ weight.abs() + bias.abs())
+        return rows @ weight + bias, error, weight.abs()
+
+    total = 0
+    for index in range(len(stacks.down.data)):
+        both, error, _ = product(x, stacks.gate_up, stacks.gate_up_bias, index)
+        (gate, value), (gate_error, value_error) = both.chunk(2, -1), error.chunk(2, -1)
+        carried = (
+            1.1 * gate_error * value.abs() + F.silu(gate).abs() * value_error
+        )  # silu's slope is under 1.1
+        _, error, weight = product(F.silu(gate) * value, stacks.down, stacks.down_bias, index)
+        share = (routing.weights * (routing.experts == stacks.first + index)).sum(-1, keepdim=True)
+        total += share * (error + carried @ weight)
+    return total
+
+
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize(("experts", "chosen"), [(1, 1), (5, 5), (8, 2), (33, 1), (128, 8)])
 def test_route(ops, reference, experts, chosen, renormalize):
@@ -92,8 +116,8 @@ def test_experts(subject, ops, reference, scheme, biased):
                 x = strided(torch.randn(len(routing.experts), WIDTH))
                 expected, magnitude = expert_by_expert(each, x, routing, stacks)
                 bound = 4 * ROUNDING * magnitude
-                if reordered and len(x):
-                    bound += 2 * (WIDTH**0.5 + INNER**0.5) * ROUNDING * magnitude.amax(-1, keepdim=True)
+                if reordered and each is ops:
+                    bound += reordering_error(reference, x, routing, stacks_of(reference, experts, held))
                 assert_within(each.experts(x, routing, stacks), expected, bound)
 
 
