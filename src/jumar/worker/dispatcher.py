@@ -105,9 +105,7 @@ class Dispatcher:
 def replay(step: Step, captured: Captured, plan: GraphPlan) -> StepOutputs:
     if plan.support.refresh_host_arguments:
         captured.graph.refresh(captured.inputs.batch)
-    if len(captured.graph.runs) == 1:
-        return captured.graph.replay()
-    if not captured.graph.has_pieces:
+    if not (captured.graph.has_pieces or step.model.keeps_rows_apart):
         return captured.graph.replay()
     with step.live_rows(captured.inputs):
         return captured.graph.replay()

@@ -51,6 +51,7 @@ DRAFT = "draft"
 """What reports call the draft model."""
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_FEW_SIZES = 5  # enough where only torch's light operators compute padding
 _SMALLER_STEPS = "Lower max_num_batched_tokens and max_num_seqs"
 _SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named one"
 
@@ -231,7 +232,12 @@ class Worker:
             return self._capturer.audit(graph)
 
     def graph_support(self, findings: Findings) -> GraphSupport:
-        return self._backend.graph_support(not findings.operators and not findings.hazards)
+        support = self._backend.graph_support(not findings.operators and not findings.hazards)
+        if self._step.model.keeps_rows_apart and self._backend.graph_support(True).skips_padding:
+            return replace(
+                support, max_default_sizes=min(support.max_default_sizes or _FEW_SIZES, _FEW_SIZES)
+            )
+        return support
 
     @torch.inference_mode(False)
     @torch.no_grad()

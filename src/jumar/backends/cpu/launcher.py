@@ -10,6 +10,9 @@ from torch import Tensor
 
 from jumar.backends.cpu.native import Kernels
 
+_FEWEST_ROWS_THAT_TORCH_SHARES = 32
+_MOST_THREADS_WORTH_SPARING = 4
+
 
 class Recording(Protocol):
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
@@ -39,10 +42,18 @@ class Launcher:
     def live_rows(self, count: Tensor | None, capacity: int) -> Iterator[None]:
         outer = self._live, self._capacity
         self._live, self._capacity = count, capacity
+        # Where padding is skipped, our kernels do the heavy work. After each of torch's light operators its threads
+        # would spin on their cores, which on a small machine costs more than those threads gain.
+        spare = count is not None and capacity >= _FEWEST_ROWS_THAT_TORCH_SHARES
+        threads = torch.get_num_threads() if spare else 1
+        if spare := 1 < threads <= _MOST_THREADS_WORTH_SPARING:
+            torch.set_num_threads(1)
         try:
             yield
         finally:
             self._live, self._capacity = outer
+            if spare:
+                torch.set_num_threads(threads)
 
     def live_count(self, leading: int) -> Tensor | None:
         """The count that applies to a tensor with this leading size, if any."""

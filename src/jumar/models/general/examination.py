@@ -18,7 +18,7 @@ from jumar.graphs.calls import intercept
 from jumar.models.general.attention_calls import WITH_MASKS, AttentionCall, AttentionCalls, as_rows
 from jumar.models.general.origin import Unsupported
 from jumar.models.general.sketch import Sketching, alike
-from jumar.models.general.stages import IMPLEMENTATION, run_body, run_head
+from jumar.models.general.stages import IMPLEMENTATION, call_with, run_body, run_head
 from jumar.ops.dispatch import tensors_in
 
 _TOKENS = 5
@@ -111,7 +111,7 @@ def examine(model: Any, longest: int) -> Examination:
     with Sketching(), observer, intercept(observer.modules, observer.follow):
         model.config._attn_implementation = WITH_MASKS
         with AttentionCalls(longest) as calls:
-            logits = model(input_ids=ids[None, :_TOKENS], use_cache=False, jumar_attend=calls).logits[0]
+            logits = call_with(calls, model, input_ids=ids[None, :_TOKENS]).logits[0]
         if not calls.by_module:
             raise Unsupported(
                 "none of its layers goes through transformers' attention interface, so they are recurrent or "

@@ -63,7 +63,11 @@ class TransformersLM(CausalLM):
         )
         self.transformers: Any = model
         self.hidden_size = found.width
-        self.keeps_rows_apart = found.rearranging.isdisjoint([*replaced, *model.modules()])
+        # Those would work on whatever the skipped rows hold, and want all of torch's threads.
+        has_own_experts = any(parameter.dim() > 2 for parameter in model.parameters())
+        self.keeps_rows_apart = not has_own_experts and found.rearranging.isdisjoint(
+            [*replaced, *model.modules()]
+        )
         self._output_class = found.output_class
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         self.unused_tensors = (*self.unused_tensors, _OLD_MASK_BUFFERS, *ignored)
@@ -73,7 +77,7 @@ class TransformersLM(CausalLM):
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         experts = {path for path, module in self.transformers.named_modules() if isinstance(module, Experts)}
-        weights = StoredWeights(checkpoint, self._layout, self.transformers, experts)
+        weights = StoredWeights(checkpoint, self._layout, experts)
         load_weights(self, self.context, weights, self.checkpoint_name)
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ def build_skeleton(origin: Origin, settings: Config) -> Any:
     if values.get("is_encoder_decoder"):
         raise Unsupported("it is an encoder-decoder")
     config_class, model_class = _classes(origin, values)
-    config = config_class.from_dict(values)
+    config = config_class.from_dict(config_class._decode_special_floats(values))
     if getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False):
         raise Unsupported("it is an encoder-decoder")
     if config.get_text_config() is not config:

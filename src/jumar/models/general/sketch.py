@@ -51,8 +51,8 @@ def made_up(*shape: int) -> Tensor:
 
 def alike(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
     """Whether each pair differs only by rounding. NaN is unlike anything."""
+    pairs = ((a * 1.0, b * 1.0) for a, b in zip(first, second, strict=True))  # indices and masks too
     return all(
-        a.shape == b.shape
-        and (not a.numel() or bool((a.float() - b.float()).abs().max() <= _TOLERANCE * a.float().abs().max()))
-        for a, b in zip(first, second, strict=True)
+        a.shape == b.shape and (not a.numel() or bool((a - b).abs().max() <= _TOLERANCE * a.abs().max()))
+        for a, b in pairs
     )

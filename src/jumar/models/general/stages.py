@@ -6,18 +6,21 @@ position reaches the model only as its `position_ids`.
 
 import copy
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from jumar.models.general.origin import Unsupported
+from jumar.errors import GraphError
 
 IMPLEMENTATION = "jumar"
 """No mask function has this name, so under it transformers builds no mask."""
 
 Attend = Callable[..., Tensor]
 """(module, query, key, value, mask, options) to [sequences, length, heads, width]. The inputs have heads second."""
+
+_attending: ContextVar[Attend | None] = ContextVar("attending", default=None)
 
 
 def attend(
@@ -29,23 +32,34 @@ def attend(
     jumar_attend: Attend | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """The step's state travels as an argument, which an eager piece around this call keeps for its replays."""
-    if jumar_attend is None:
-        raise Unsupported(f"its keyword arguments do not reach {type(module).__name__}")
-    return jumar_attend(module, query, key, value, attention_mask, options), None
+    if not (attention := jumar_attend or _attending.get()):
+        raise GraphError(
+            f"{type(module).__name__} is inside an eager piece, and is not told the step's batch"
+        )
+    return attention(module, query, key, value, attention_mask, options), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)
 
 
+def call_with(attention: Attend, module: nn.Module, **inputs: Any) -> Any:
+    """`attention` goes as an argument, which an eager piece keeps for its replays. A few models drop those."""
+    token = _attending.set(attention)
+    try:
+        return module(**inputs, use_cache=False, jumar_attend=attention)
+    finally:
+        _attending.reset(token)
+
+
+def _body_name(model: Any) -> str:
+    """Not `base_model_prefix`, which in some models is a prefix of the checkpoint's alone."""
+    return next(name for name, child in model.named_children() if isinstance(child, PreTrainedModel))
+
+
 def run_body(model: Any, embeddings: Tensor, positions: Tensor, attention: Attend) -> Any:
     """transformers' output object, whose first item is [rows, 1, width]."""
-    return model.base_model(
-        inputs_embeds=embeddings.unsqueeze(1),
-        position_ids=positions.long().unsqueeze(1),
-        use_cache=False,
-        jumar_attend=attention,
-    )
+    inputs = {"inputs_embeds": embeddings.unsqueeze(1), "position_ids": positions.long().unsqueeze(1)}
+    return call_with(attention, getattr(model, _body_name(model)), **inputs)
 
 
 class _FinishedBody:
@@ -65,8 +79,6 @@ class _FinishedBody:
 
 def run_head(model: Any, hidden: Tensor, output_class: type) -> Tensor:
     """All that the model's `forward` does after its body, such as scaling or capping the logits."""
-    hidden, twin = hidden.unsqueeze(1), copy.copy(model)
-    vars(twin)[model.base_model_prefix] = _FinishedBody(
-        model.base_model, output_class(last_hidden_state=hidden)
-    )
+    hidden, twin, name = hidden.unsqueeze(1), copy.copy(model), _body_name(model)
+    vars(twin)[name] = _FinishedBody(getattr(model, name), output_class(last_hidden_state=hidden))
     return type(model).forward(twin, inputs_embeds=hidden, use_cache=False).logits.squeeze(1)

@@ -34,6 +34,7 @@ _EXPERT_PARTS = {
 class Layout:
     """What loading must know of the model as transformers built it, before any module was replaced."""
 
+    config: Any
     rules: list[Any]
     base: str
     tensors: dict[str, Any]
@@ -48,6 +49,7 @@ class Layout:
         for name, tensor in tensors.items():
             names[id(tensor)].append(name)
         return cls(
+            model.config,
             get_model_conversion_mapping(model),
             model.base_model_prefix,
             tensors,
@@ -56,15 +58,18 @@ class Layout:
             frozenset(name for name, _ in model.named_buffers() if name not in tensors),
         )
 
+    def get_parameter(self, name: str) -> Tensor:
+        """With `config`, what a conversion asks of its model."""
+        return self.tensors[name]
+
 
 class StoredWeights(Weights):
     """Most tensors are only renamed, and still stream. One that transformers rearranges is held while it loads."""
 
-    def __init__(self, checkpoint: Checkpoint, layout: Layout, model: Any, experts: Collection[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, layout: Layout, experts: Collection[str]) -> None:
         """`experts` are the paths of our own expert layers, which read each expert's matrices where they lie."""
         self._checkpoint = checkpoint
         self._layout = layout
-        self._model = model
         self._stored: dict[str, str] = {}
         self._conversions: dict[str, tuple[str, Any, list[tuple[str, str]]]] = {}
         """By the tensor made: the rule's first target, the rule, and its inputs with the patterns they matched."""
@@ -123,7 +128,7 @@ class StoredWeights(Weights):
             rule = copy.deepcopy(rule)
             for stored, pattern in inputs:
                 rule.add_tensor(first, stored, pattern, partial(self._checkpoint.read, stored))
-            self._converted = rule.convert(first, model=self._model, config=self._model.config)
+            self._converted = rule.convert(first, model=self._layout, config=self._layout.config)
         value = self._converted[name]
         return value[0] if isinstance(value, list) else value
 
