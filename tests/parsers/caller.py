@@ -47,10 +47,11 @@ def tool(name, **properties):
         "required": [*properties],
         "additionalProperties": False,
     }
-    return {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
 
 
 TOOLS = [tool("weather", city={"enum": CITIES}), tool("clock", zone={"enum": ["UTC", "CET"]})]
+STRICT_TOOLS = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 
 
 def save_caller(folder):

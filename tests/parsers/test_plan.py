@@ -16,11 +16,12 @@ from jumar.errors import ConfigError, RequestError
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from jumar.parsers.answer import AnswerParser
+from jumar.parsers.formats import CALL_FORMATS
 from jumar.parsers.plan import Planner
 from jumar.parsers.reasoning import Start
 from jumar.worker.masks.masker import Masker
 from tests.checkpoints import DATA
-from tests.parsers.caller import CITIES, TOOLS
+from tests.parsers.caller import CITIES, STRICT_TOOLS, TOOLS
 
 PARIS = '{"name": "weather", "arguments": {"city": "Paris"}}'
 UTC = '{"name": "clock", "arguments": {"zone": "UTC"}}'
@@ -83,6 +84,28 @@ def test_required_calls_are_in_the_models_format_and_keep_to_their_schemas(token
     assert not accepts(tokenizer, bound({"function": {"name": "weather"}}), text)
 
 
+@pytest.mark.parametrize(
+    ("parser", "opener"), [("hermes", ""), ("llama3_json", "<|python_tag|>"), ("granite", "")]
+)
+@pytest.mark.parametrize("markers_are_tokens", [False, True])
+def test_under_auto_text_is_free_and_strict_calls_are_bound(parser, opener, markers_are_tokens):
+    tokenizer = load_tokenizer(ModelSource(str(DATA / "tiny-qwen3-moe")))
+    if markers_are_tokens:
+        tokenizer.backend.add_tokens(list(CALL_FORMATS[parser].markers))
+
+    def bound(*tools):
+        return plan_for(tokenizer, {"tool_call_parser": parser}, tools=tools).bind(None)
+
+    assert bound(*TOOLS) is None
+    constraint, calls = bound(STRICT_TOOLS[0], TOOLS[1]), BOTH[parser]
+    prose = "Is {a} <b>\n[1] 是?<|im_start|> So. "
+    for text in ("", "\n", prose, calls, f"\n\n{calls}", prose + opener + calls, calls.replace("UTC", "any")):
+        assert accepts(tokenizer, constraint, text), text
+    for wrong in (calls.replace("Paris", "Rome"), calls.replace("clock", "watch"), calls[:-1]):
+        assert not accepts(tokenizer, constraint, wrong), wrong
+        assert not accepts(tokenizer, constraint, prose + opener + wrong), wrong
+
+
 def referring(value):
     schema = {"$defs": {"V": {"const": value}}, "properties": {"name": {"$ref": "#/$defs/V"}}}
     return schema | {"type": "object", "additionalProperties": False}
@@ -125,6 +148,17 @@ def test_a_tools_name_and_references_stay_its_own(tokenizer):
     for name, arguments, valid in [*cases, ("bare", {}, True), ("bare", {"name": 1}, False)]:
         text = json.dumps([{"name": name, "arguments": arguments}], ensure_ascii=False)
         assert accepts(tokenizer, constraint, text) == valid, text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "takes_any"),
+    [({}, False), ({"type": "object", "properties": {}}, False), ({"type": "object"}, True)],
+)
+def test_an_empty_list_of_parameters_takes_none(tokenizer, parameters, takes_any):
+    tools = [{"name": "f", "parameters": parameters}]
+    constraint = plan_for(tokenizer, {}, choice="required", tools=tools).bind(None)
+    assert accepts(tokenizer, constraint, '[{"name": "f", "arguments": {}}]')
+    assert accepts(tokenizer, constraint, '[{"name": "f", "arguments": {"a": 1}}]') == takes_any
 
 
 def test_thinking_that_no_token_ends_cannot_precede_a_constraint(tokenizer):

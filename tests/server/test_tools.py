@@ -8,11 +8,12 @@ import pytest
 from pydantic import BaseModel
 
 from jumar import LLM, RequestError, SamplingParams
-from tests.parsers.caller import CITIES, REMARK, REPORT, THOUGHT, TOOLS, save_caller
+from tests.parsers.caller import CITIES, REMARK, REPORT, SCRIPTS, STRICT_TOOLS, THOUGHT, TOOLS, save_caller
 from tests.server.harness import HELLO, Server
 
 WEATHER = [("weather", {"city": city}) for city in CITIES]
 CLOCK = {"type": "function", "function": {"name": "clock"}}
+PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
@@ -27,8 +28,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def caller(folder):
-    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
-    with Server(folder, *flags) as server:
+    with Server(folder, *PARSERS) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -128,6 +128,18 @@ def test_a_forced_call_follows_the_thinking(ask, extra):
     assert {name for choice in choices for name, _ in calls_of(choice)} == {"weather", "clock"}
 
 
+def test_strict_tools_bind_the_calls_and_not_the_rest(ask):
+    """Left alone, the model would ask for the weather."""
+    for choice in ask(tools=STRICT_TOOLS[1:], n=4, seed=1).choices:
+        assert (choice.message.reasoning, choice.message.content) == (THOUGHT, REMARK)
+        assert choice.finish_reason == "tool_calls"
+        assert all(
+            call in [("clock", {"zone": "UTC"}), ("clock", {"zone": "CET"})] for call in calls_of(choice)
+        )
+    (choice,) = ask([{"role": "tool", "content": "18 °C"}], tools=STRICT_TOOLS).choices
+    assert (choice.message.content, choice.finish_reason) == (REPORT, "stop")
+
+
 def test_a_schema_binds_the_answer_and_not_the_thinking(caller):
     parse = caller.client.chat.completions.parse
     message = parse(model=caller.model, messages=HELLO, response_format=Verdict, seed=1).choices[0].message
@@ -143,10 +155,51 @@ def test_a_schema_binds_a_model_that_does_not_think(caller):
 
 
 def test_a_schema_leaves_room_for_calls(caller):
-    fields = {"response_format": Verdict, "tools": TOOLS, "n": 16, "seed": 1}
+    fields = {"response_format": Verdict, "tools": STRICT_TOOLS, "n": 16, "seed": 1}
     choices = caller.client.chat.completions.parse(model=caller.model, messages=HELLO, **fields).choices
     kinds = {(bool(choice.message.tool_calls), choice.message.parsed is not None) for choice in choices}
     assert kinds == {(True, False), (False, True)}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_thinking_calls_a_schema_and_speculation_together(folder, caller, method):
+    def replies(server, **fields):
+        """Whole and streamed. The script is in the prompt, where n-gram lookup finds it."""
+        fields |= {
+            "model": server.model,
+            "messages": [{"role": "user", "content": script}],
+            "n": 8,
+            "seed": 1,
+        }
+        whole = server.client.chat.completions.parse(**fields)
+        with server.client.chat.completions.stream(**fields) as stream:
+            streamed = stream.get_final_completion()
+        first, second = (
+            [(c.message.reasoning, c.message.parsed, calls_of(c), c.finish_reason) for c in reply.choices]
+            for reply in (whole, streamed)
+        )
+        assert first == second
+        return first
+
+    script = "".join(SCRIPTS[0])
+    source = {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(folder)}
+    config = json.dumps({"method": method, "num_speculative_tokens": 4, **source})
+    with Server(folder, *PARSERS, "--speculative-config", config) as speculating:
+        either = {"tools": STRICT_TOOLS, "response_format": Verdict}
+        expected = replies(caller, **either)
+        assert {thought for thought, *_ in expected} == {THOUGHT}
+        assert {(bool(calls), bool(parsed)) for _, parsed, calls, _ in expected} == {
+            (True, False),
+            (False, True),
+        }
+        assert replies(speculating, **either) == expected
+        for choice in ("auto", "required"):
+            fields = {"tools": STRICT_TOOLS, "tool_choice": choice}
+            assert replies(speculating, **fields) == replies(caller, **fields)
+        accepted = speculating.metric("vllm:spec_decode_num_accepted_tokens_total")
+        assert 0 < accepted < speculating.metric("vllm:spec_decode_num_draft_tokens_total")
+        assert speculating.request("/v1/graphs").json()["steps"]["eager"] == 0
 
 
 @pytest.mark.parametrize(
@@ -172,6 +225,7 @@ def test_a_schema_leaves_room_for_calls(caller):
             "tools",
             "lost",
         ),
+        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}, "strict": True}}]}, "tools", "not"),
     ],
 )
 def test_refusals(caller, fields, param, words):

@@ -1,7 +1,7 @@
 """Settles for each request how its answers are read, and what a constraint on them binds."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from jumar.errors import RequestError
 from jumar.loading.messages import message_text
 from jumar.loading.tokenizer import Tokenizer
 from jumar.parsers.formats import CALL_FORMATS, PLAIN_LIST, CallFormat
-from jumar.parsers.grammar import call_grammar
+from jumar.parsers.grammar import call_grammar, strict_grammar
 from jumar.parsers.reasoning import DEFAULT_STARTS, END_THINK, THINK, Start, start_after, start_within
 from jumar.parsers.tools import ToolUse, tool_use
 
@@ -26,6 +26,8 @@ class AnswerPlan:
     call_format: CallFormat = PLAIN_LIST
     marker_ids: Mapping[str, int] = field(default_factory=dict)
     """The markers that are tokens of their own. They must reach the parser even if they are special."""
+    added_ids: Collection[int] = ()
+    """The tokenizer's added tokens, where strict tools need them."""
 
     @property
     def parses(self) -> bool:
@@ -48,8 +50,13 @@ class AnswerPlan:
         return constraint
 
     def _with_calls(self, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
-        if self.tools is None or (asked is None and not self.tools.forced):
+        if self.tools is None:
             return asked
+        if asked is None and not self.tools.forced:
+            if not self.tools.strict:
+                return None
+            grammar = strict_grammar(self.call_format, self.tools, self.marker_ids, self.added_ids)
+            return StructuredOutputsParams(grammar=grammar)
         otherwise = _schema_of(asked) if asked and not self.tools.forced else None
         return StructuredOutputsParams(
             grammar=call_grammar(self.call_format, self.tools, self.marker_ids, otherwise)
@@ -96,8 +103,10 @@ class Planner:
         form = self._call_format or PLAIN_LIST
         markers = [*(form.markers if use else ()), *(() if start is Start.ANSWERING else (THINK, END_THINK))]
         assert self._tokenizer
-        ids = {marker: self._tokenizer.backend.token_to_id(marker) for marker in markers}
-        return AnswerPlan(start, use, form, {marker: id_ for marker, id_ in ids.items() if id_ is not None})
+        backend = self._tokenizer.backend
+        ids = {marker: id_ for marker in markers if (id_ := backend.token_to_id(marker)) is not None}
+        added = tuple(backend.get_added_tokens_decoder()) if use and use.strict else ()
+        return AnswerPlan(start, use, form, ids, added)
 
 
 def _schema_of(constraint: StructuredOutputsParams) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_EMPTY_LIST = {"type": "object", "properties": {}, "required": []}
 _NAMED = '{"type": "function", "function": {"name": ...}}'
 
 
@@ -22,6 +23,8 @@ class ToolUse:
     forced: bool
     named: bool
     parallel: bool
+    strict: frozenset[str] = frozenset()
+    """The functions whose arguments are enforced even where a call is not."""
 
 
 def tool_use(tools: Any, choice: Any, parallel: bool) -> ToolUse | None:
@@ -31,9 +34,9 @@ def tool_use(tools: Any, choice: Any, parallel: bool) -> ToolUse | None:
     name = None if choice in (None, "auto", "required") else _chosen_name(choice)
     if not tools:
         raise RequestError("this tool_choice needs tools to choose from", "tool_choice")
-    schemas = _schemas(tools)
+    schemas, strict = _functions(tools)
     if name is None:
-        return ToolUse(schemas, forced=choice == "required", named=False, parallel=parallel)
+        return ToolUse(schemas, forced=choice == "required", named=False, parallel=parallel, strict=strict)
     if name not in schemas:
         message = f"tool_choice names {brief(name)}, which is not in tools{suggestion(name, schemas)}"
         raise RequestError(message, "tool_choice")
@@ -49,10 +52,12 @@ def _chosen_name(choice: Any) -> str:
     return str(name)
 
 
-def _schemas(tools: Any) -> dict[str, Mapping[str, Any]]:
+def _functions(tools: Any) -> tuple[dict[str, Mapping[str, Any]], frozenset[str]]:
+    """Their schemas by name, and the names of those that are strict."""
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise RequestError(f"tools must be a list of at most {MAX_TOOLS} objects", "tools")
     schemas: dict[str, Mapping[str, Any]] = {}
+    strict = set()
     for index, tool in enumerate(plain_copy(tools, "tools")):
         is_function = isinstance(tool, dict) and tool.get("type", "function") == "function"
         # Templates also take a function with nothing around it.
@@ -62,12 +67,23 @@ def _schemas(tools: Any) -> dict[str, Mapping[str, Any]]:
             raise RequestError(message, "tools")
         if name in schemas:
             raise RequestError(f"tools[{index}] repeats the name {brief(name)}; give each its own", "tools")
-        schema = _NO_PARAMETERS if function.get("parameters") is None else function["parameters"]
+        schema = function.get("parameters")
+        if _lists_nothing(schema):
+            schema = _NO_PARAMETERS
         if not isinstance(schema, dict) or schema.get("type", "object") != "object":
             message = f'tools[{index}].function.parameters must be a JSON schema of type "object"'
             raise RequestError(message, "tools")
         schemas[str(name)] = {**schema, "type": "object"}
-    return schemas
+        if function.get("strict") is True:
+            strict.add(str(name))
+    return schemas, frozenset(strict)
+
+
+def _lists_nothing(schema: Any) -> bool:
+    """Clients write "no arguments" in these ways. As schemas they would let a model make any up."""
+    if not isinstance(schema, dict):
+        return schema is None
+    return not schema or {"type": "object", "required": []} | schema == _EMPTY_LIST
 
 
 def _is_name(name: Any) -> bool:
