@@ -1,5 +1,7 @@
 """Grammars as llguidance's matchers over a model's tokens. Import this only once a request has a grammar."""
 
+import re
+
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from jumar.config.model import ModelConfig
@@ -10,6 +12,10 @@ from jumar.loading.tokenizer import end_tokens, load_chosen_tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
 _LONGEST_MESSAGE = 400
+# The place of a schema or a pattern in the grammar that was made of it.
+_PLACE = re.compile(r"^at \d+\(\d+\): (?=failed to compile JSON schema|invalid regex)")
+_IGNORABLE = re.compile("Unimplemented keys|Unknown format")
+_LENIENCE = '; remove that, or add "x-guidance": {"lenient": true} to the schema to leave it unenforced'
 
 
 def index_tokens(options: EngineOptions, model: ModelConfig) -> LLTokenizer:
@@ -41,4 +47,5 @@ def check_matcher(matcher: LLMatcher) -> None:
     # What follows the cause is an excerpt of a grammar that the user may never have seen.
     lines = [line.strip() for line in error.partition(" | ")[0].splitlines()]
     cause = " ".join(line for line in lines if line.strip("^0123456789"))
-    raise RequestError(cause.partition("; following special tokens")[0][:_LONGEST_MESSAGE])
+    cause = _PLACE.sub("", cause).partition("; following special tokens")[0][:_LONGEST_MESSAGE]
+    raise RequestError(cause + _LENIENCE if _IGNORABLE.search(cause) else cause)
