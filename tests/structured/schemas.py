@@ -1,4 +1,4 @@
-"""Varied schemas. Each bounds its values, so that even a model that draws at random comes to an end."""
+"""Varied schemas. They bound their values, so that a model that draws at random comes to an end."""
 
 WORD = {"type": "string", "maxLength": 6}
 SMALL = {"type": "integer", "minimum": -40, "maximum": 1200}
@@ -12,6 +12,10 @@ def record(required=None, **properties):
 def some(items, least=0, most=3):
     return {"type": "array", "items": items, "minItems": least, "maxItems": most}
 
+
+# These two bound neither the digits nor the depth.
+FRACTION = {"type": "number", "minimum": -1.5, "maximum": 2.25}
+CHAIN = record(value=SMALL, next={"anyOf": [{"type": "null"}, {"$ref": "#"}]})
 
 SCHEMAS = [
     record(name=WORD, age=SMALL),
@@ -27,11 +31,11 @@ SCHEMAS = [
     {"type": "string", "minLength": 3, "maxLength": 5},
     {"type": "string", "format": "uuid"},
     {"type": "integer", "exclusiveMinimum": 7, "maximum": 700, "multipleOf": 7},
-    {"type": "number", "minimum": -1.5, "maximum": 2.25},
+    FRACTION,
     {"type": ["string", "null"], "maxLength": 2},
     {"anyOf": [WORD, SMALL, some(SMALL, 1, 2)]},
     {"oneOf": [record(kind={"const": "cat"}, lives=SMALL), record(kind={"const": "dog"}, name=WORD)]},
     {"allOf": [SMALL, {"minimum": 100}, {"maximum": 130}]},
     {"$defs": {"point": record(x=SMALL, y=SMALL)}, **some({"$ref": "#/$defs/point"}, 2, 2)},
-    record(value=SMALL, next={"anyOf": [{"type": "null"}, {"$ref": "#"}]}),
+    CHAIN,
 ]

@@ -9,6 +9,7 @@ import jsonschema
 import psutil
 import pydantic
 import pytest
+from pydantic_core import from_json
 
 from jumar import (
     LLM,
@@ -23,7 +24,7 @@ from jumar.config.options import EngineOptions
 from jumar.config.structured import embedded_schema
 from jumar.engine import grammar_checker
 from jumar.loading import grammars
-from tests.structured.schemas import SCHEMAS, SMALL, record
+from tests.structured.schemas import CHAIN, FRACTION, SCHEMAS, SMALL, record
 
 END_OF_TEXT, START, EOS = 256, 257, 258
 TOKENIZER_SIZE = 259  # the model has 272
@@ -234,7 +235,7 @@ def chain(length):
         ({"json": "[]"}, "JSON object"),
         ({"json": {"const": float("nan")}}, "not JSON"),
         ({"json": {"type": "text"}}, "text"),
-        ({"json": {"not": {}}}, "not"),
+        ({"json": {"not": {}}}, 'used: failed to compile .*"not".*lenient'),
         ({"json": {"$ref": "#"}}, "no text can satisfy"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"title": "a" * 2**20}}, "may have 1048576"),
@@ -268,11 +269,12 @@ def test_a_grammar_that_compiles_too_slowly_is_refused(llm, monkeypatch):
     assert answers(llm, shaped({"regex": "next"}))[0].text == "next"
 
 
-def test_engine_settings_and_a_queue_of_many_grammars(tiny_model):
+def test_engine_settings_and_a_queue_of_many_grammars(tiny_model, monkeypatch):
     before = set(psutil.Process().children())
     config = {"backend": "xgrammar", "disable_any_whitespace": True}
     ends = {"eos_token_id": [END_OF_TEXT, EOS, 270]}
     with LLM(tiny_model, structured_outputs_config=config, max_num_seqs=2, hf_overrides=ends) as llm:
+        monkeypatch.setattr(grammars, "index_tokens", None)  # with settings, that was done at start-up
         params = [shaped(StructuredOutputsParams(record(n={"const": n}))) for n in range(50)]
         outputs = [output.outputs[0] for output in llm.generate(["a"] * 50, params, use_tqdm=False)]
         for end in ends["eos_token_id"]:
@@ -314,10 +316,15 @@ def test_overlapped_steps_draw_the_same_tokens(llm, tiny_model, device_process):
 
 @pytest.mark.heavy
 def test_a_real_vocabulary(smollm):
-    finite = SCHEMAS[:-1]  # a small model follows the recursive one until max_tokens
-    params = [shaped({"json": schema}, n=2) for schema in finite]
-    chats = [[{"role": "user", "content": f"Write JSON for {json.dumps(schema)}"}] for schema in finite]
-    for schema, output in zip(finite, smollm.chat(chats, params, use_tqdm=False), strict=True):
+    params = [shaped({"json": schema}, n=2, max_tokens=250) for schema in SCHEMAS]
+    chats = [[{"role": "user", "content": f"Write JSON for {json.dumps(schema)}"}] for schema in SCHEMAS]
+    for schema, output in zip(SCHEMAS, smollm.chat(chats, params, use_tqdm=False), strict=True):
         for answer in output.outputs:
-            assert answer.finish_reason == "stop"
-            jsonschema.validate(json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker())
+            if answer.finish_reason == "stop":
+                value, fits = json.loads(answer.text), schema
+            else:
+                # A small model can go on for ever. What it wrote is then the beginning of a valid answer.
+                assert schema in (FRACTION, CHAIN)
+                assert (answer.finish_reason, len(answer.token_ids)) == ("length", 250)
+                value, fits = from_json(answer.text, allow_partial=True), schema | {"required": []}
+            jsonschema.validate(value, fits, format_checker=jsonschema.FormatChecker())
