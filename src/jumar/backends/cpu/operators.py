@@ -1,9 +1,5 @@
 """The operators as kernel launches."""
 
-import math
-import mmap
-import sys
-import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -12,11 +8,10 @@ from torch import Tensor
 
 from jumar.backends.cpu import latent
 from jumar.backends.cpu.arguments import STORAGE_CODES, as_dense, as_norm, as_rows
+from jumar.backends.cpu.kv_cache import CacheOperators
 from jumar.backends.cpu.launcher import Launcher
-from jumar.backends.cpu.memory import WeightHeap, as_tensor
-from jumar.backends.cpu.pages import reserve
+from jumar.backends.cpu.memory import WeightHeap
 from jumar.ops.batch import Batch
-from jumar.ops.operators import Operators
 from jumar.ops.types import (
     CacheSpec,
     Draws,
@@ -33,24 +28,16 @@ from jumar.ops.types import (
 )
 
 _NO_WINDOW = 2**31
-_SHELF_GROUPS = 16
 
 
-class CpuOperators(Operators):
+class CpuOperators(CacheOperators):
     def __init__(self, launcher: Launcher) -> None:
-        super().__init__(torch.device("cpu"))
-        self._launcher = launcher
-        self._launch, self._empty = launcher.launch, launcher.empty
-        self._panel = launcher.kernels.panel_width
+        super().__init__(launcher)
         self._word = launcher.kernels.int8_depths
         self._weights = WeightHeap()
-        self._cache_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
     def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
         return self._launcher.live_rows(count, capacity)
-
-    def _panels(self, columns: int) -> int:
-        return -(-columns // self._panel)
 
     # Weights: csrc/kernels/panel.h has the layout.
 
@@ -89,70 +76,6 @@ class CpuOperators(Operators):
         )
         self._launch("quantize_rows", rows.shape[:1], rows, rows.stride(0), storage, rows.shape[1], *out)
         return out
-
-    # The KV cache: csrc/kernels/kv_cache.h has the layout.
-
-    def _record_width(self, spec: CacheSpec) -> int:
-        return spec.key_width + self._panels(spec.stored_value_width) * self._panel
-
-    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        return spec.heads * self._record_width(spec) * dtype.itemsize
-
-    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
-        shelves = -(-self._panels(num_blocks * block_size) // _SHELF_GROUPS)
-        shape = shelves, spec.heads, _SHELF_GROUPS, self._panel * self._record_width(spec)
-        memory = reserve(math.prod(shape) * dtype.itemsize)
-        data = as_tensor(memory, shape, dtype)
-        assert isinstance(memory.obj, mmap.mmap)
-        self._cache_mappings[data.data_ptr()] = memory.obj
-        return KVCache((data,), spec, num_blocks, block_size)
-
-    def _places(self, cache: KVCache) -> Tensor:
-        """Where each column of a panel row lies."""
-        half, columns = self._panel // 2, torch.arange(self._panel)
-        return columns % half * 2 + columns // half if cache.data[0].dtype == torch.bfloat16 else columns
-
-    def _groups_and_lanes(self, cache: KVCache, blocks: list[int]) -> tuple[Tensor, Tensor]:
-        slots = torch.tensor(blocks).unsqueeze(1) * cache.block_size + torch.arange(cache.block_size)
-        return slots // self._panel, slots % self._panel
-
-    def _slot(self, cache: KVCache, slot: int) -> tuple[Tensor, Tensor]:
-        """Views of one slot: keys [heads, key_width], and values [heads, panels, places]."""
-        group, lane = divmod(slot, self._panel)
-        rows = self._records(cache, group).view(cache.spec.heads, -1, self._panel)
-        keys, values = rows[:, : cache.spec.key_width], rows[:, cache.spec.key_width :]
-        return keys[..., self._places(cache)[lane]], values.unflatten(1, (self._panel, -1))[:, lane]
-
-    def _records(self, cache: KVCache, group: int) -> Tensor:
-        """A view [heads, one record]."""
-        return cache.data[0][group // _SHELF_GROUPS, :, group % _SHELF_GROUPS]
-
-    def fill_block(self, cache: KVCache, block: int, value: float) -> None:
-        slots = range(block * cache.block_size, (block + 1) * cache.block_size)
-        if cache.block_size % self._panel:
-            views = [view for slot in slots for view in self._slot(cache, slot)]
-        else:
-            views = [self._records(cache, slot // self._panel) for slot in slots[:: self._panel]]
-        for view in views:
-            view.fill_(value)
-
-    def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        (data,), spec, num_blocks, size = cache
-        if not all(0 <= block < num_blocks for block in blocks):
-            raise ValueError(f"Blocks {blocks} are not all among the cache's {num_blocks}.")
-        slots = torch.tensor(
-            [block * size + offset for block in blocks for offset in range(size)], dtype=torch.int32
-        )
-        out = self._empty((len(blocks), size, spec.heads, spec.key_width + spec.stored_value_width))
-        widths = spec.heads, spec.key_width, spec.stored_value_width
-        self._launch("read_slots", (), slots, len(slots), data, STORAGE_CODES[data.dtype], *widths, out)
-        return out.to(data.dtype)
-
-    def clear_cache(self, cache: KVCache) -> None:
-        if sys.platform == "linux":  # where dropped pages come back as zeros
-            self._cache_mappings[cache.data[0].data_ptr()].madvise(mmap.MADV_DONTNEED)
-        else:
-            super().clear_cache(cache)
 
     # The forward pass
 
