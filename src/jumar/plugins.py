@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -50,7 +51,7 @@ def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
 
 def platform_attributes(name: str) -> list[Any]:
     """What the platform plugins' modules define under this name, whether or not their devices are present."""
-    modules = (import_object(entry.module) for entry in _allowed(PLATFORM_GROUP))
+    modules = [_blaming(entry, partial(import_module, entry.module)) for entry in _allowed(PLATFORM_GROUP)]
     return [getattr(module, name) for module in modules if hasattr(module, name)]
 
 
@@ -60,8 +61,12 @@ def plannable_devices() -> dict[str, str]:
 
 
 def _call(entry: EntryPoint) -> Any:
+    return _blaming(entry, lambda: entry.load()())
+
+
+def _blaming(entry: EntryPoint, action: Callable[[], Any]) -> Any:
     try:
-        return entry.load()()
+        return action()
     except Exception as error:
         raise ConfigError(
             f"The plugin {entry.name!r} ({entry.value}) failed: {str(error).rstrip('.')}. "

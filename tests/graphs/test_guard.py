@@ -20,6 +20,7 @@ class Own(Announces):
         (lambda model: setattr(model[0].weight, "data", torch.ones(2)), "0.weight"),
         (lambda model: setattr(model[1], "bias", nn.Parameter(torch.ones(2))), "1.bias"),
         (lambda model: model.__setitem__(1, nn.Linear(2, 2)), "1"),
+        (lambda model: delattr(model, "1"), "1"),
     ],
 )
 def test_a_change_is_named_for_as_long_as_it_lasts(change, named):

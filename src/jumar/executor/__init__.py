@@ -1,6 +1,7 @@
 """Where workers run."""
 
 import gc
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,9 +20,10 @@ def start_executor(options: "EngineOptions", model: "ModelConfig", source: "Mode
     """Check the model against the machine, fetch and load its weights, and capture its graphs."""
     with ExitStack() as starting:
         if "torch" not in sys.modules:
-            starting.enter_context(_collecting_once())
-            for head_start in platform_attributes("while_torch_loads"):
-                starting.enter_context(head_start(options, model))
+            with _collecting_once():
+                for head_start in platform_attributes("while_torch_loads"):
+                    starting.enter_context(head_start(options, model))
+                importlib.import_module("jumar.executor.local")
         from jumar.executor.local import LocalExecutor
 
         return LocalExecutor(options, model, source)

@@ -118,15 +118,14 @@ class Guard:
     def changed(self, in_passing: bool = False) -> list[str]:
         """The names of whatever was replaced, moved or resized.
 
-        `in_passing` leaves out the one change that a module cannot announce: a tensor of its own being given
-        other memory. No forward pass does that, so it need not be looked for between two tokens of an answer.
+        `in_passing` leaves out the changes that go unannounced, such as an own tensor being given other memory,
+        or a layer being deleted. No forward pass makes them, so nobody looks between two tokens of an answer.
         """
         changes = Announces.changes
-        holders, keys, values = self._silent_slots if changes == self._changes_seen else self._slots
-        looked_at, descriptions = (
-            (self._silent_tensors, self._silent_descriptions)
+        (holders, keys, values), looked_at, descriptions = (
+            (self._silent_slots, self._silent_tensors, self._silent_descriptions)
             if in_passing and changes == self._changes_seen
-            else (self.tensors, self._descriptions)
+            else (self._slots, self.tensors, self._descriptions)
         )
         try:
             if (
