@@ -64,6 +64,20 @@ void check_elementwise(const Kernels& kernels, Index width) {
   }
 }
 
+void check_mask(const Kernels& kernels, Index vocabulary) {
+  const Index words = ceil_div(vocabulary, 32);
+  const Floats before = random_floats(ROWS * vocabulary);
+  Ints allowed = random_ints(ROWS * words, 0, 0xffff);
+  for (int32_t& word : allowed) word = int32_t(uint32_t(word) * 2654435761u);  // spread over all 32 bits
+  Floats logits = before;
+  kernels.run("mask_logits", ROWS, {logits, vocabulary, vocabulary, allowed});
+  for (Index i = 0; i < ROWS * vocabulary; ++i) {
+    const Index row = i / vocabulary, token = i % vocabulary;
+    const bool kept = uint32_t(allowed[row * words + token / 32]) >> token % 32 & 1;
+    expect(logits[i] == (kept ? before[i] : -INFINITY), "a mask keeps just the allowed tokens");
+  }
+}
+
 void check_angles(const Kernels& kernels, Index pairs) {
   const Ints positions = random_ints(2 * ROWS, 0, 9999), axes = random_ints(pairs, 0, 1);
   const Floats frequencies = random_floats(pairs);
@@ -247,6 +261,7 @@ void check_rows(const Kernels& kernels) {
     check_norms(kernels, width);
     check_elementwise(kernels, width);
     check_angles(kernels, width);
+    check_mask(kernels, width);
     check_experts(kernels, width);
     check_sampling(kernels, width);
     check_collectives(width);

@@ -42,7 +42,7 @@ import sys, pytest
 from jumar.backends.cpu import native
 native.runnable_builds = lambda: ["given"]
 native.library_path = lambda build: sys.argv[1]
-sys.exit(pytest.main(["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "tests/ops"]))
+sys.exit(pytest.main(["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-k", "not triton", "tests/ops"]))
 """
 
 
