@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
+# Two processes, each with whole files, since a file's tests share its models and servers.
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
 .PHONY: install run test test-all test-cuda test-gpu test-torch lint format clean
@@ -13,11 +15,11 @@ run: install
 	$(BIN)/jumar generate $(MODEL) --chat --prompt "$(PROMPT)" --temperature 0 --max-tokens 100
 
 test: install
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 # The Triton kernels, with no GPU: interpreted, and compiled for sm_80 and sm_90.
 test-cuda: install
-	$(BIN)/pytest -q -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton or cuda"
+	$(PYTEST) -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton or cuda"
 
 # The operator suite on a real GPU, which every other target hides.
 test-gpu: install
