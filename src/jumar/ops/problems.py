@@ -11,7 +11,18 @@ from torch import Tensor
 from jumar.ops.batch import Batch
 from jumar.ops.examples import batch_of, ints, random_levels, random_scaling, shuffled_tables
 from jumar.ops.operators import Operators
-from jumar.ops.types import CacheSpec, Draws, ExpertWeights, KVCache, Matrix, Norm, Routing, join_scalings
+from jumar.ops.types import (
+    CacheSpec,
+    Draws,
+    ExpertWeights,
+    KVCache,
+    Latent,
+    Matrix,
+    Norm,
+    Routing,
+    RoutingRule,
+    join_scalings,
+)
 
 _WIDTH, _ROWS, _VOCABULARY = 384, 37, 1000
 _PADDING = 2
@@ -80,6 +91,10 @@ def _linear(scheme: str | None, side: Side) -> list[Tensor]:
     return [side.ops.linear(one, matrix), side.ops.linear(many, matrix, bias)]
 
 
+def _linear_by_head(side: Side) -> list[Tensor]:
+    return [side.ops.linear_by_head(side.random(_ROWS, 4, 128), side.stack(4, 64, 128, None))]
+
+
 def _rms_norm(side: Side) -> list[Tensor]:
     return [side.ops.rms_norm(side.random(_ROWS, _WIDTH), side.norm(_WIDTH))]
 
@@ -96,6 +111,14 @@ def _scale(side: Side) -> list[Tensor]:
     return [side.ops.scale(side.random(_ROWS, _WIDTH), 0.22)]
 
 
+def _add(side: Side) -> list[Tensor]:
+    return [side.ops.add(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH))]
+
+
+def _join(side: Side) -> list[Tensor]:
+    return [side.ops.join(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH))]
+
+
 def _take_rows(side: Side) -> list[Tensor]:
     return [side.ops.take_rows(side.random(_ROWS, _WIDTH), side.put(ints([36, 0, 5, 5])))]
 
@@ -106,6 +129,10 @@ def _replace_rows(side: Side) -> list[Tensor]:
 
 def _route(side: Side) -> list[Tensor]:
     return [*side.ops.route(side.logits(_ROWS, 64), 8, True), *side.ops.route(side.logits(1, 8), 2, False)]
+
+
+def _route_in_groups(side: Side) -> Sequence[Tensor]:
+    return side.ops.route_in_groups(side.logits(_ROWS, 64), RoutingRule(6, True, 2.5, False, 8, 3))
 
 
 def _experts(scheme: str | None, own: range, side: Side) -> list[Tensor]:
@@ -164,6 +191,20 @@ def _attention(spec: CacheSpec, counts: list[int], side: Side) -> list[Tensor]:
     return [side.ops.attention(query, cache, batch, spec.key_width**-0.5)[:-_PADDING]]
 
 
+def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
+    lengths, turning = [131, 1], spec.key_width - spec.value_width
+    tables, blocks = shuffled_tables(lengths, side.block_size)
+    cache = side.ops.new_cache(spec, blocks, side.block_size, side.storage)
+    batch = side.batch([range(n) for n in lengths], tables)
+    query, key = (
+        Latent(side.random(*shape, spec.value_width), side.random(*shape, turning))
+        for shape in ((len(batch.slots), _GROUP), (len(batch.slots),))
+    )
+    angles = _angles(side, batch.positions, turning)
+    joined = side.ops.rotate_and_cache_latent(query, key, angles, True, cache, batch)
+    return [joined[:-_PADDING], side.ops.attention(joined, cache, batch, spec.key_width**-0.5)[:-_PADDING]]
+
+
 def _mask_logits(side: Side) -> list[Tensor]:
     allowed = torch.randint(-(2**31), 2**31, (3, -(-_VOCABULARY // 32))).int()
     masked = side.ops.mask_logits(side.logits(3, _VOCABULARY), side.put(allowed)).cpu()
@@ -195,13 +236,17 @@ PROBLEMS = {
     "linear, static W8A8": Problem(partial(_linear, "static"), "int8"),
     "linear, dynamic W8A8": Problem(partial(_linear, "dynamic"), "int8"),
     "linear, W8A16": Problem(partial(_linear, "weights")),
+    "linear_by_head": Problem(_linear_by_head),
     "rms_norm": Problem(_rms_norm),
     "add_rms_norm": Problem(_add_rms_norm),
     "silu_mul": Problem(_silu_mul),
     "scale": Problem(_scale),
+    "add": Problem(_add),
+    "join": Problem(_join),
     "take_rows": Problem(_take_rows),
     "replace_rows": Problem(_replace_rows),
     "route": Problem(_route),
+    "route_in_groups": Problem(_route_in_groups),
     "experts": Problem(partial(_experts, None, range(8))),
     "experts, one rank's half": Problem(partial(_experts, None, range(4, 8))),
     "experts, W8A8": Problem(partial(_experts, "dynamic", range(8)), "int8"),
@@ -213,6 +258,7 @@ PROBLEMS = {
     "attention, mixed": _with_cache(_attention, _WIDE, _MIXED),
     "attention, heads of 64": _with_cache(_attention, _NARROW, _MIXED),
     "attention, window": _with_cache(_attention, _WINDOWED, _MIXED),
+    "attention, latent": _with_cache(_latent_attention, CacheSpec(1, 576, 512, latent=True)),
     "mask_logits": Problem(_mask_logits),
     "sample": Problem(_sample),
     "score": Problem(_score),
