@@ -9,6 +9,7 @@ from jumar import LLM, SamplingParams, StructuredOutputsParams
 from jumar.config.sampling import SamplingSpec
 from jumar.steps import Admission, Chunk, StepPlan
 from jumar.worker.speculation.draft_model import DraftModelProposer
+from jumar.worker.speculation.passes import draw_drafts
 from jumar.worker.speculation.ngram import NgramProposer
 from tests.checkpoints import SMOLLM
 from tests.speculation.harness import (
@@ -185,7 +186,7 @@ def test_a_proposer_is_not_shown_blocks_that_a_later_plan_has_handed_on(tiny_mod
 
 
 def test_an_interrupt_while_drafting_leaves_the_engine_usable(tiny_model, expected, monkeypatch):
-    calls, draft = [], DraftModelProposer._draft
+    calls, draft = [], draw_drafts
 
     def interrupt_once(*arguments):
         calls.append(None)
@@ -193,7 +194,7 @@ def test_an_interrupt_while_drafting_leaves_the_engine_usable(tiny_model, expect
             raise KeyboardInterrupt
         return draft(*arguments)
 
-    monkeypatch.setattr(DraftModelProposer, "_draft", interrupt_once)
+    monkeypatch.setattr("jumar.worker.speculation.draft_model.draw_drafts", interrupt_once)
     with LLM(tiny_model, speculative_config=draft_model(tiny_model)) as llm:
         with pytest.raises(KeyboardInterrupt):
             answers(llm, PLAIN)
