@@ -9,8 +9,8 @@ from jumar import LLM, SamplingParams, StructuredOutputsParams
 from jumar.config.sampling import SamplingSpec
 from jumar.steps import Admission, Chunk, StepPlan
 from jumar.worker.speculation.draft_model import DraftModelProposer
-from jumar.worker.speculation.passes import draw_drafts
 from jumar.worker.speculation.ngram import NgramProposer
+from jumar.worker.speculation.passes import draw_drafts
 from tests.checkpoints import SMOLLM
 from tests.speculation.harness import (
     CRAMPED,
