@@ -144,11 +144,18 @@ def test_overlapped_steps_on_an_accelerator(device_process, tmp_path, model_type
     assert Oracle(tmp_path).mean_error(PROMPTS, outputs) < MEAN_ERROR_IN_FP32
 
 
-def run_on_npu(*arguments):
-    import torch_npu
+@pytest.mark.heavy
+def test_the_last_block_may_overflow_fp16(device_process, folder, tmp_path):
+    def with_an_outlier(tensors):
+        for name, values in tensors.items():
+            if name.endswith(("blocks.2.attn.proj.bias", "blocks.2.mlp.down_proj.bias")):
+                values[0] = 50000
+        return tensors
 
-    torch_npu.npu_fusion_attention = None  # transformers imports it wherever it finds an NPU
-    return ascend.run_engine(*arguments)
+    copy_with(folder, tmp_path, tensors=with_an_outlier)
+    options = {"dtype": "float16", "compilation_config": {"cudagraph_capture_sizes": [64]}}
+    outputs = device_process.call(generate, tmp_path, PROMPTS[:1], **options)
+    assert Oracle(tmp_path).mean_error(PROMPTS[:1], outputs) < MEAN_ERROR
 
 
 @pytest.mark.heavy
@@ -156,7 +163,7 @@ def run_on_npu(*arguments):
 def test_on_the_npu_stand_in(npu_host, tmp_path, model_type):
     """Within twice transformers' own error in bfloat16."""
     save_vl(tmp_path, model_type, torch.bfloat16)
-    outcome = npu_host.call(run_on_npu, tmp_path, PROMPTS[:2], SCORED, npu={"asynchronous": True})
+    outcome = npu_host.call(ascend.run_engine, tmp_path, PROMPTS[:2], SCORED, npu={"asynchronous": True})
     assert outcome.report["verified"]
     oracles, own = (Oracle(tmp_path), Oracle(tmp_path, torch.bfloat16)), []
     for given, output in zip(PROMPTS, outcome.outputs, strict=False):

@@ -90,6 +90,9 @@ class Tower(nn.Module, ABC):
         x = in_slices(self._embed, torch.from_numpy(image.patches[order]).flatten(0, 1).to(device))
         for index, block in enumerate(self.blocks):
             x = block(x, cos, sin, whole if index in self.unwindowed_blocks else windows)
+        if x.dtype == torch.float16:
+            # Qwen2.5-VL-3B's last block can overflow, and the next norm would make NaN of an infinity.
+            x = x.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         merged = in_slices(self._merge, x.view(len(order), merge**2, -1))
         return merged.index_select(0, torch.from_numpy(order.argsort()).to(device))
 
