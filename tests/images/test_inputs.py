@@ -52,6 +52,11 @@ def claiming(width, height):
     return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
 
 
+def with_more_scans(count):
+    content = saved(IMAGE, "JPEG", progressive=True)
+    return content[:-2] + count * content[content.rindex(b"\xff\xda") : -2] + content[-2:]
+
+
 DEEP = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)
 FORMS = {
     **{format: (saved(IMAGE, format), IMAGE) for format in ("PNG", "BMP", "TIFF")},
@@ -78,12 +83,14 @@ def test_an_image_is_read_as_a_viewer_shows_it(inputs, form):
     assert np.array_equal(patches(inputs, given), patches(inputs, seen))
 
 
-def test_a_cmyk_photo_on_its_side(inputs):
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_cmyk_photo_on_its_side(inputs, progressive):
     upright = Image.new("RGB", (84, 56), (200, 30, 90))
     upright.paste((10, 120, 240), (0, 0, 32, 56))
     exif = Image.Exif()
     exif[0x112] = 8
-    photo = saved(upright.rotate(-90, expand=True).convert("CMYK"), "JPEG", exif=exif, quality=100)
+    on_its_side = upright.rotate(-90, expand=True).convert("CMYK")
+    photo = saved(on_its_side, "JPEG", exif=exif, quality=100, progressive=progressive)
     assert np.abs(patches(inputs, photo) - patches(inputs, upright)).mean() < 1
 
 
@@ -133,6 +140,8 @@ PART = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}
 BAD_CHATS = {
     "more than 80000000 pixels": asking(data_url(claiming(9000, 9000))),
     "image 1 has more than 80000000": asking(data_url(claiming(2**20, 2**20))),
+    "more than 100 scans": asking(data_url(with_more_scans(100))),
+    "URL of more than 16384 characters": asking("file://" + "/a" * 9000),
     "is 402 by 2 pixels": asking(data_url(claiming(402, 2))),
     "has 10 images, but may have 9": asking(*[URL] * 10),
     "too long.*image 1 takes 64": asking(data_url(claiming(999, 999)), text="a" * 450),
@@ -197,7 +206,7 @@ def test_a_truncated_file_is_named(llm):
 def test_a_missing_extra_is_named(llm, monkeypatch):
     monkeypatch.delitem(sys.modules, "jumar.loading.pictures", raising=False)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(RequestError, match=r"pip install 'jumar\[images\]'"):
+    with pytest.raises(RequestError, match=r"pip install '\.\[images\]'"):
         llm.chat(asking(URL))
 
 

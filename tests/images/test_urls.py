@@ -89,6 +89,7 @@ def test_files_are_read_only_under_the_folder(tmp_path, monkeypatch):
     (tmp_path / "alias").symlink_to(inside)
     (inside / "near").symlink_to(inside / "a b")
     (inside / "out").symlink_to(beside)
+    (inside / "loop").symlink_to("loop")
     os.mkfifo(inside / "pipe")
 
     for path in ("media/a%20b", "media/near", "alias/../media/a b"):
@@ -99,6 +100,7 @@ def test_files_are_read_only_under_the_folder(tmp_path, monkeypatch):
         "/../media-private/a b",
         "/%2e%2e/media-private/a b",
         "/out/a b",
+        "/loop/../out/a b",
         "/%00",
     ]
     for path in escapes:

@@ -220,7 +220,7 @@ def _picture(image: Any, settings: ImageSettings, pixels: PixelRange) -> "Pictur
         from jumar.loading.pictures import Picture
     except ImportError as error:
         raise RequestError(
-            f"cannot be read without Pillow and transformers: pip install 'jumar[images]' ({error})"
+            f"cannot be read without Pillow and transformers: pip install '.[images]' ({error})"
         ) from None
     return Picture(image, settings, pixels)
 

@@ -13,6 +13,8 @@ from jumar.config.declarations import brief
 from jumar.errors import ConfigError, RequestError
 
 MAX_BYTES = 2**26
+MAX_URL_LENGTH = 2**14
+"""Data URLs apart. Resolving a path takes a time that grows with the square of its length."""
 
 _HOST = re.compile(r"[\w-]+(\.[\w-]+)*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", re.ASCII)
 
@@ -38,6 +40,8 @@ class MediaReader:
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
             content = _inline(url)
+        elif len(url) > MAX_URL_LENGTH:
+            raise RequestError(f"has a URL of more than {MAX_URL_LENGTH} characters that is not a data URL")
         elif scheme == "file":
             content = self._file(url)
         elif scheme in ("http", "https"):
@@ -62,6 +66,8 @@ class MediaReader:
             path = Path(os.path.realpath(unquote(parts.path)))
             # Whether a file exists outside the folder must not show in the answer either.
             is_inside = parts.netloc in ("", "localhost") and path.is_relative_to(self._folder)
+            # Before Python 3.13, realpath stops at a loop of links and leaves those after it unresolved.
+            is_inside = is_inside and os.path.realpath(path) == str(path)
         except (ValueError, OSError):
             is_inside = False
         if not is_inside:

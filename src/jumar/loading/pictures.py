@@ -1,7 +1,9 @@
 """From a file's bytes or a caller's image to patches. Importing this needs the `images` extra."""
 
 import io
+import re
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,15 @@ from jumar.config.images import ImageSettings, PixelRange
 from jumar.errors import RequestError
 
 MAX_PIXELS = 80_000_000
+MAX_SCANS = 100
+"""Of a JPEG. Each is a pass over all pixels, and may take only a few bytes. A progressive photo has about ten."""
 
 # Pillow knows many more, among them EPS, for which it runs Ghostscript.
 Image.init()
 _FORMATS = [name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF") if name in Image.OPEN]
 _MOST_ASPECT = 200  # the processor's limit
+# The marker, the header's length and the number of channels, which other data almost never spells.
+_SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 
 
 class Picture:
@@ -68,6 +74,8 @@ def _damaged(error: Exception) -> RequestError:
 
 
 def _open(content: bytes) -> Any:
+    if content.startswith(b"\xff\xd8") and any(islice(_SCAN.finditer(content), MAX_SCANS, None)):
+        raise RequestError(f"is a JPEG with more than {MAX_SCANS} scans; save it again")
     try:
         return Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.DecompressionBombError:
