@@ -43,7 +43,7 @@ def describe(folder, kind, **changes):
 
 
 def start(folder, **options):
-    return LLM(folder, skip_tokenizer_init=True, **options)
+    return LLM(folder, skip_tokenizer_init=True, **{"model_impl": "transformers"} | options)
 
 
 @pytest.mark.parametrize("case", REFUSED)
@@ -78,7 +78,7 @@ def test_a_module_that_only_looks_like_ours_stays(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("model_impl", ["jumar", "vllm"])
 def test_only_our_own_models_if_asked(tmp_path, model_impl):
-    with pytest.raises(ModelError, match=r"is not supported\. Jumar runs.*set model_impl to auto"):
+    with pytest.raises(ModelError, match=r"is not supported\. Jumar runs.*model_impl set to transformers"):
         start(describe(tmp_path, "mistral"), model_impl=model_impl)
 
 

@@ -73,7 +73,7 @@ class _ModelRegistry:
             )
         raise UnknownArchitecture(
             f"The architecture of {model.name} ({named}) is not supported. Jumar runs {', '.join(supported)}; "
-            "add another with ModelRegistry.register_model, or set model_impl to auto to try it through transformers."
+            "add another with ModelRegistry.register_model, or try it with model_impl set to transformers."
         )
 
 

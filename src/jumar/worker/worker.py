@@ -51,7 +51,7 @@ DRAFT = "draft"
 """What reports call the draft model."""
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_FEW_SIZES = 5  # enough where only torch's light operators compute padding
+_FEW_SIZES = 6  # enough where only torch's light operators compute padding
 _SMALLER_STEPS = "Lower max_num_batched_tokens and max_num_seqs"
 _SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named one"
 

@@ -60,6 +60,7 @@ def install(name):
     for overload, (namespace, _) in SCHEMAS.items():
         operator = overload.partition(".")[0]
         setattr(package, operator, getattr(getattr(torch.ops, namespace), operator))
+    vars(package).setdefault("npu_fusion_attention", None)  # transformers imports it, and we never call it
     public = {
         key: value
         for source in (devices, streams, graphs)

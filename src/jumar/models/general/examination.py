@@ -60,6 +60,10 @@ class _Observer(TorchFunctionMode):
             for parameter in module.parameters(recurse=False):
                 self._owners[id(parameter)].add(module)
 
+    def collect_results(self) -> dict[nn.Module, list[Tensor]]:
+        self.results = defaultdict(list)
+        return self.results
+
     def follow(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         module = self.modules[name]
         self.usage.callers[module].add(self._stack[-1])
@@ -121,14 +125,14 @@ def examine(model: Any, longest: int) -> Examination:
             raise Unsupported("it gives no finite logits on made-up weights, so it cannot be checked")
 
         model.config._attn_implementation = IMPLEMENTATION
-        observer.results = fewer = defaultdict(list)
+        fewer = observer.collect_results()
         agrees, output = _agrees_by_rows(model, ids[:_TOKENS], positions[:_TOKENS], calls.by_module, logits)
         if not agrees:
             raise Unsupported(
                 "outside attention, a token's result depends on more than its embedding and position_ids, as "
                 "with recurrent, convolutional or linear-attention layers"
             )
-        observer.results = more = defaultdict(list)
+        more = observer.collect_results()
         if not _agrees_by_rows(model, ids, positions, calls.by_module, logits)[0]:
             raise Unsupported(
                 f"the results of early tokens change once another reaches position {longest - 1}, as with rotary "

@@ -48,7 +48,7 @@ def choose_model_class(options: EngineOptions, model: ModelConfig) -> type[Causa
         try:
             return ModelRegistry.resolve(model)
         except UnknownArchitecture:
-            if options.model_impl != "auto":
+            if options.model_impl != "auto" or not model.architectures:
                 raise
     origin = _find_origin(options, model)
     if problem := _missing_transformers():
