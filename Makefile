@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
-# Two processes, each with whole files, since a file's tests share its models and servers.
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+# Two processes, each with whole files, since a file's tests share its models and servers. Their threads sleep
+# where torch's would spin, or each would take the other's core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
 .PHONY: install run test test-all test-cuda test-gpu test-torch lint format clean

@@ -178,7 +178,8 @@ def test_a_borrowed_tensor_shares_memory_without_owning_it():
 
 def test_graphs_start_from_the_mode_that_the_back_end_declares(device_process, tiny_model, right_answers):
     def body():
-        with mock.patch.object(SimBackend, "graph_support", CudaBackend.graph_support):
+        cuda = CudaBackend.__new__(CudaBackend)  # with no device to open
+        with mock.patch.object(SimBackend, "graph_support", cuda.graph_support):
             return run_engine(tiny_model, compilation_config={"cudagraph_capture_sizes": [4, 16]})
 
     report, answers, warnings = device_process.call(body, device={"asynchronous": True})
