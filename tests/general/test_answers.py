@@ -29,6 +29,7 @@ ARCHITECTURES = {
 MORE = {
     "falcon": {"head_dim": None},
     "gemma": {},
+    "gemma4_unified_text": WINDOWS | {"use_bidirectional_attention": "vision"},
     "glm4": {},
     "glm4_moe": EXPERTS | {"first_k_dense_replace": 1},
     "gpt_bigcode": {},

@@ -78,7 +78,8 @@ def with_task(model: ModelConfig, source: ModelSource, options: EngineOptions) -
 
 def _refuse_encoder(model: ModelConfig) -> None:
     hf, kind = model.hf, str(model.hf.get("model_type") or "")
-    if hf.get("is_causal") is False or hf.get("use_bidirectional_attention"):
+    # With Gemma 4's "vision", only the tokens of images look ahead.
+    if hf.get("is_causal") is False or hf.get("use_bidirectional_attention") not in (None, False, "vision"):
         what = "is set to attend in both directions, as an encoder-only model does"
     elif not hf.get("is_decoder") and (
         kind in _ENCODER_TYPES
