@@ -133,8 +133,13 @@ def test_a_refused_flag_is_named_unless_it_asks_for_nothing(complaint, caplog):
 
 
 def test_all_refusals_come_at_once_and_without_values(complaint):
-    message = complaint("m -pp 2 --headless --hf-token SECRET --kv-transfer-config.kv_role SECRET")
-    for flag in ("--pipeline-parallel-size (other than 1)", "--headless", "--hf-token", "--kv-transfer"):
+    message = complaint("m -dcp 2 --headless --hf-token SECRET --kv-transfer-config.kv_role SECRET")
+    for flag in (
+        "--decode-context-parallel-size (other than 1)",
+        "--headless",
+        "--hf-token",
+        "--kv-transfer",
+    ):
         assert flag in message
     assert "SECRET" not in message
 
@@ -227,7 +232,7 @@ def test_keywords_that_only_tune_warn(caplog):
     [
         ({"enable_lora": True}, "enable_lora is not supported"),
         ({"generation_config": "vllm"}, r"generation_config \(other than auto\) is not supported"),
-        ({"data_parallel_size": np.ones(2)}, "data_parallel_size"),
+        ({"data_parallel_rank": np.ones(2)}, "data_parallel_rank"),
         ({"quantization": "awq"}, "one of ascend, compressed-tensors, int8, got 'awq'"),
         ({"swap_spce": 4}, "did you mean swap_space"),
     ],

@@ -144,7 +144,7 @@ def echoing_ranks(monkeypatch):
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "2")
     monkeypatch.setattr(groups, "TIME_TO_BLAME", 0)
     monkeypatch.setattr(groups, "_serve", echo)
-    with closing(groups.ChildWorkers(None, 2)) as workers:
+    with closing(groups.ChildWorkers([None, None])) as workers:
         assert workers.call("echo", timeout=60) == [(), ()]
         yield workers
 

@@ -95,9 +95,13 @@ class EngineOptions:
     )
     device: str = option("auto", "The back end; auto takes the best one present.")
     tensor_parallel_size: int = option(1, "Ranks that each layer is split across.", at_least=1, at_most=1024)
+    pipeline_parallel_size: int = option(
+        1, "Stages that the layers are divided into.", at_least=1, at_most=1024
+    )
+    data_parallel_size: int = option(1, "Independent replicas of the engine.", at_least=1, at_most=1024)
     enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every expert.")
-    distributed_executor_backend: Literal["mp", "uni"] | None = option(
-        None, "Where workers run: mp in child processes, uni in the engine's own."
+    distributed_executor_backend: Literal["mp", "uni", "ray"] | None = option(
+        None, "Where workers run: mp in child processes, uni in the engine's own, ray on a Ray cluster."
     )
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
     max_model_len: int | None = option(
@@ -172,6 +176,16 @@ class EngineOptions:
     @cached_property
     def speculation(self) -> SpeculativeConfig | None:
         return parse_speculative_config(self.speculative_config)
+
+    @property
+    def ranks(self) -> int:
+        """Workers in one replica. A rank's number is stage * tensor_parallel_size + its place in the stage."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def workers_are_children(self) -> bool:
+        """Whether these options put workers outside the engine's process. An isolated back end does so too."""
+        return self.ranks > 1 or self.distributed_executor_backend in ("mp", "ray")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":

@@ -153,19 +153,17 @@ REFUSED = (
         json="default_chat_template_kwargs",
     ),
     Group(
-        "Jumar runs one replica; start a server for each",
+        "one server runs all the replicas of `data_parallel_size`, and balances them itself",
         switches="headless data_parallel_hybrid_lb data_parallel_external_lb enable_elastic_ep",
         neutral={
-            "data_parallel_size": (1,),
             "data_parallel_size_local": (1,),
             "data_parallel_rank": (0,),
             "data_parallel_start_rank": (0,),
         },
     ),
     Group(
-        "Jumar splits a model only by `tensor_parallel_size`, on one host",
+        "Jumar splits a model only by tensor and by pipeline, and spans hosts only through Ray",
         neutral={
-            "pipeline_parallel_size": (1,),
             "decode_context_parallel_size": (1,),
             "prefill_context_parallel_size": (1,),
             "nnodes": (1,),

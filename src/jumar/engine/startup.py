@@ -26,11 +26,13 @@ def load_config_and_tokenizer(
     return load_chosen_config(options, source), load_chosen_tokenizer(options, source)
 
 
-def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
+def start_core(
+    options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0
+) -> EngineCore:
     # Blocks that nothing will read again would only fill memory.
     reads_cache = model.pooling is None or model.pooling.defaults.method == "LAST"
     return EngineCore(
-        start_executor(options, model, source),
+        start_executor(options, model, source, replica),
         options.enable_prefix_caching and reads_cache,
         options.speculation,
     )

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from jumar.loading.hub import ModelSource
 
 
-def start_executor(options: "EngineOptions", model: "ModelConfig", source: "ModelSource") -> "Executor":
+def start_executor(
+    options: "EngineOptions", model: "ModelConfig", source: "ModelSource", replica: int = 0
+) -> "Executor":
     """Check the model against the machine, fetch and load its weights, and capture its graphs."""
     with ExitStack() as starting:
         if "torch" not in sys.modules:
@@ -26,7 +28,7 @@ def start_executor(options: "EngineOptions", model: "ModelConfig", source: "Mode
                 importlib.import_module("jumar.executor.local")
         from jumar.executor.local import LocalExecutor
 
-        return LocalExecutor(options, model, source)
+        return LocalExecutor(options, model, source, replica)
 
 
 @contextmanager

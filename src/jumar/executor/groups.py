@@ -94,7 +94,8 @@ def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> 
 class ChildWorkers(WorkerGroup):
     """Ranks fail together: once one has failed, the others may be waiting for it for ever, and all are stopped."""
 
-    def __init__(self, spec: WorkerSpec, ranks: int) -> None:
+    def __init__(self, specs: list[WorkerSpec]) -> None:
+        """By rank."""
         self._patience = step_deadline()
         self._meeting_place = tempfile.TemporaryDirectory(prefix="jumar-")
         self.children: list[Child] = []
@@ -102,8 +103,8 @@ class ChildWorkers(WorkerGroup):
         self._method = ""
         path = os.path.join(self._meeting_place.name, "ranks")
         try:
-            for rank in range(ranks):
-                rendezvous = Rendezvous(rank, ranks, path, self._patience)
+            for rank, spec in enumerate(specs):
+                rendezvous = Rendezvous(rank, len(specs), path, self._patience)
                 self.children.append(Child(partial(_serve, spec, rendezvous)))
                 limit_reads(self.children[-1].connection, self._patience)
         except BaseException:

@@ -23,9 +23,11 @@ def _announce(startup: Startup, survey: Survey, sizing: Sizing) -> None:
 
 
 class LocalExecutor(Executor):
-    def __init__(self, options: EngineOptions, model: ModelConfig, source: ModelSource) -> None:
+    def __init__(
+        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0
+    ) -> None:
         self._step_deadline = step_deadline()
-        startup = Startup(make_spec(options, model))
+        startup = Startup(make_spec(options, model), replica)
         try:
             survey = startup.survey()
             sizing = startup.fit(survey)

@@ -21,6 +21,7 @@ from jumar.executor.probe import probe
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan, Planner, largest_size
 from jumar.ops.backend import Memory
+from jumar.ops.group import Seat
 from jumar.steps import Capacity
 from jumar.worker.measure import with_scratch_cache
 from jumar.worker.sizing import Sizing, fit
@@ -30,8 +31,10 @@ from jumar.worker.worker import Survey, WorkerSpec
 class Startup:
     """The stages in order: `survey`, `probe`, `load` or `load_and_fit`, `capture`. The caller closes `workers`."""
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: WorkerSpec, replica: int = 0) -> None:
         self.spec = spec
+        self._replica = replica
+        self._sharing = spec.options.ranks * spec.options.data_parallel_size
         self.compilation = parse_compilation_config(
             spec.options.compilation_config, spec.options.enforce_eager
         )
@@ -41,14 +44,12 @@ class Startup:
         self.workers = self._start_workers()
 
     def _start_workers(self) -> WorkerGroup:
-        options = self.spec.options
-        if (
-            self.spec.backend.isolated
-            or options.tensor_parallel_size > 1
-            or options.distributed_executor_backend == "mp"
-        ):
-            return ChildWorkers(self.spec, options.tensor_parallel_size)
-        return InlineWorker(self.spec)
+        ranks = self.spec.options.ranks
+        seats = (Seat(self._replica * ranks + rank, self._sharing) for rank in range(ranks))
+        specs = [replace(self.spec, seat=seat) for seat in seats]
+        if self.spec.backend.isolated or self.spec.options.workers_are_children:
+            return ChildWorkers(specs)
+        return InlineWorker(specs[0])
 
     def survey(self) -> Survey:
         surveys: list[Survey] = self.workers.call("survey", timeout=self._deadline)
@@ -58,7 +59,7 @@ class Startup:
 
     def fit(self, survey: Survey) -> Sizing:
         options, model, backend = self.spec.options, self.spec.model, self.spec.backend
-        return fit(options, model, backend, survey.memory, survey.footprint, options.tensor_parallel_size)
+        return fit(options, model, backend, survey.memory, survey.footprint, self._sharing)
 
     def probe(self) -> Fallback | None:
         if self.spec.backend.isolated and self.compilation.mode is not GraphMode.NONE:

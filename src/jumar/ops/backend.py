@@ -45,7 +45,8 @@ class Backend(ABC):
     device: torch.device
 
     @abstractmethod
-    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None: ...
+    def __init__(self, index: int = 0, sharing: int = 1) -> None:
+        """The arguments are those of a `Seat`."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -77,7 +78,7 @@ class Backend(ABC):
         return isinstance(error, torch.OutOfMemoryError)
 
     def join(self, rendezvous: Rendezvous) -> Group:
-        """Meet the other ranks."""
+        """Meet the other ranks. A worker may join several groups, each with its own `rendezvous.among`."""
         raise ConfigError(
             f"The {self.device_type} back end runs one rank only. Set tensor_parallel_size to 1."
         )

@@ -1,6 +1,7 @@
 """The ranks that share one model, and how they exchange tensors."""
 
 import datetime
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,19 +26,52 @@ class Deserted(EngineError):
     """A collective failed for want of another rank, and this one cannot tell which."""
 
 
+class Seat(NamedTuple):
+    """A worker's place on its host."""
+
+    index: int = 0  # type: ignore[assignment]  # hides `tuple.index`
+    """Which of the host's devices it takes."""
+    sharing: int = 1
+    """How many workers, of all replicas, share the host's cores and memory."""
+
+
 class Rendezvous(NamedTuple):
-    """How a rank finds the others."""
+    """How a rank finds the others. They must meet while the worker is made: a file is removed after that."""
 
     rank: int
     size: int
-    path: str
-    """A file that does not exist yet, in a private folder."""
+    place: str | tuple[str, int]
+    """A file that does not exist yet, in a private folder, or the address and port of a store that is running."""
     timeout: float
     """Seconds to wait for another rank in a collective."""
+    addresses: tuple[str, ...] = ()
+    """By rank, where it can be reached. Empty if all are on this host."""
+    name: str = "all"
+
+    @property
+    def address(self) -> str:
+        """Where this rank listens. Collectives have no authentication, so ranks on one host keep to loopback."""
+        return "127.0.0.1" if self.on_one_host else self.addresses[self.rank]
+
+    @property
+    def on_one_host(self) -> bool:
+        return len(set(self.addresses)) <= 1
+
+    def among(self, ranks: Sequence[int], name: str) -> "Rendezvous":
+        """For these ranks alone, renumbered in this order. This one is among them; no other subset has the name."""
+        addresses = tuple(self.addresses[rank] for rank in ranks) if self.addresses else ()
+        return self._replace(
+            rank=ranks.index(self.rank), size=len(ranks), addresses=addresses, name=f"{self.name}/{name}"
+        )
 
     def store(self) -> Any:
-        """Returns once every rank has started, however long that takes; their parent keeps the deadline."""
-        store = dist.FileStore(self.path, self.size)  # type: ignore[attr-defined]
+        """Returns once every rank has come, however long that takes; their parent keeps the deadline."""
+        c10d: Any = dist
+        if isinstance(self.place, str):
+            whole = c10d.FileStore(self.place, -1)
+        else:
+            whole = c10d.TCPStore(*self.place, timeout=datetime.timedelta(seconds=self.timeout))
+        store = c10d.PrefixStore(self.name, whole)
         store.set(f"started {self.rank}", "")
         store.wait([f"started {rank}" for rank in range(self.size)], datetime.timedelta(days=1))
         return store

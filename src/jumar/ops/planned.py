@@ -23,9 +23,9 @@ class PlannedDevice(Backend):
     memory_bytes: ClassVar[int]
     """Of one device."""
 
-    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None:
+    def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.device = torch.device("cpu")
-        self.ranks = local_ranks
+        self.ranks = 1
 
     def describe(self) -> str:
         return f"{self.name} (as declared)"
@@ -34,6 +34,7 @@ class PlannedDevice(Backend):
         return Memory(self.memory_bytes, self.memory_bytes)
 
     def join(self, rendezvous: Rendezvous) -> Group:
+        self.ranks = max(self.ranks, rendezvous.size)
         return Group(rendezvous.rank, rendezvous.size)
 
     def graph_pool(self) -> GraphPool:

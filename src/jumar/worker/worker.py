@@ -31,7 +31,7 @@ from jumar.models.settings import Settings
 from jumar.models.shrink import layer_kinds
 from jumar.models.tower import Tower
 from jumar.ops.backend import Backend, Memory
-from jumar.ops.group import Group, Rendezvous
+from jumar.ops.group import Group, Rendezvous, Seat
 from jumar.ops.operators import Operators
 from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
@@ -51,6 +51,7 @@ DRAFT = "draft"
 """What reports call the draft model."""
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_ALONE = Seat()
 _FEW_SIZES = 6  # enough where only torch's light operators compute padding
 _SMALLER_STEPS = "Lower max_num_batched_tokens and max_num_seqs"
 _SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named one"
@@ -63,6 +64,7 @@ class WorkerSpec:
     model_class: type[CausalLM]
     backend: type[Backend]
     draft: "WorkerSpec | None" = None
+    seat: Seat = _ALONE
 
     def build(self, ops: Operators, dtype: torch.dtype, group: Group) -> CausalLM:
         """One rank's model, without weights."""
@@ -112,7 +114,7 @@ class Worker:
             self._backend: Backend = target._backend
             group = target._context.group if options.tensor_parallel_size > 1 else Group()
         else:
-            self._backend = spec.backend(rendezvous.rank, rendezvous.size) if rendezvous else spec.backend()
+            self._backend = spec.backend(*spec.seat)
             group = self._backend.join(rendezvous) if rendezvous else Group()
         self._stored_as = _DTYPES.get(spec.model.hf["dtype"], torch.float32)
         dtype = _DTYPES.get(options.dtype) or self._backend.storage_dtype(self._stored_as)

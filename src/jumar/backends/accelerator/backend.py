@@ -37,15 +37,16 @@ class AcceleratorBackend(Backend):
     visibility_variable: ClassVar[str]
     """The environment variable that chooses among the host's devices."""
 
-    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None:
+    def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.runtime = self.load_runtime()
-        if (count := self.runtime.device_count()) < local_ranks:
+        if (count := self.runtime.device_count()) < sharing:
             raise ConfigError(
-                f"{local_ranks} rank(s) need a {self.device_type} device each, but {count} can be seen. "
-                f"Lower tensor_parallel_size, or list more in {self.visibility_variable}."
+                f"{sharing} rank(s) need a {self.device_type} device each, but {count} can be seen. "
+                f"Lower tensor_parallel_size, pipeline_parallel_size or data_parallel_size, or list more in "
+                f"{self.visibility_variable}."
             )
-        self.runtime.set_device(rank)
-        self.device = torch.device(self.device_type, rank)
+        self.runtime.set_device(index)
+        self.device = torch.device(self.device_type, index)
 
     @classmethod
     def load_runtime(cls) -> Any:
@@ -70,16 +71,20 @@ class AcceleratorBackend(Backend):
         return PinnedTransfers(self.device, self.runtime)
 
     def join(self, rendezvous: Rendezvous) -> Group:
-        dist.init_process_group(
-            self.collectives,
-            store=rendezvous.store(),
-            rank=rendezvous.rank,
-            world_size=rendezvous.size,
+        # What `init_process_group` calls. That makes one group a process, and `new_group` would have every
+        # rank take part in making every group.
+        c10d: Any = dist.distributed_c10d
+        made, _ = c10d._new_process_group_helper(
+            rendezvous.size,
+            rendezvous.rank,
+            [],
+            dist.Backend(self.collectives),
+            rendezvous.store(),
+            rendezvous.name,
             timeout=datetime.timedelta(seconds=rendezvous.timeout),
         )
         # The library's own object, whose calls do not pass through torch's dispatcher.
-        world: Any = dist.group.WORLD
-        group = AcceleratorGroup(world._get_backend(self.device))
+        group = AcceleratorGroup(made._get_backend(self.device))
         # The first collective makes the communicator. That needs the store, whose file is soon removed, and
         # takes memory that the KV cache must not count on.
         group.all_reduce(torch.zeros(1, device=self.device))

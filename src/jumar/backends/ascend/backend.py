@@ -16,6 +16,7 @@ from jumar.backends.ascend.operators import AscendOperators
 from jumar.backends.ascend.plain import Notices
 from jumar.config.graphs import CaptureFailure, GraphSupport
 from jumar.ops.graph import GraphPool
+from jumar.ops.group import Group, Rendezvous
 from jumar.ops.operators import Operators
 
 _DRIVER_VERSION_FILE = Path("/usr/local/Ascend/driver/version.info")
@@ -43,14 +44,14 @@ class AscendBackend(ChipProperties, AcceleratorBackend):
     collectives = "hccl"
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
 
-    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None:
-        AcceleratorBackend.__init__(self, rank, local_ranks)
-        self.ranks = local_ranks
+    def __init__(self, index: int = 0, sharing: int = 1) -> None:
+        AcceleratorBackend.__init__(self, index, sharing)
+        self.ranks = 1
         self._name = self.runtime.get_device_name(self.device.index)
         self.chip = identify(self.runtime.get_soc_version(), self._name)
         self.runtime.set_compile_mode(jit_compile=False)  # what is compiled on the fly cannot be captured
         self._tasks = Tasks()
-        self._notices = Notices(aloud=rank == 0)
+        self._notices = Notices(aloud=index == 0)
         self._operators: AscendOperators | None = None
 
     @classmethod
@@ -75,6 +76,10 @@ class AscendBackend(ChipProperties, AcceleratorBackend):
         self.runtime.config.allow_internal_format = True  # for tiled weights
         self._operators = AscendOperators(self.device, dtype, self.chip, self._tasks, self._notices)
         return self._operators
+
+    def join(self, rendezvous: Rendezvous) -> Group:
+        self.ranks = max(self.ranks, rendezvous.size)
+        return super().join(rendezvous)
 
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         if self._operators and self._operators.attends_in_plain_torch:

@@ -23,10 +23,12 @@ class CpuBackend(Backend):
     default_max_num_batched_tokens = 1024
     default_cache_limit = 4 << 30
 
-    def __init__(self, rank: int = 0, local_ranks: int = 1) -> None:
+    def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.device = torch.device("cpu")
-        self._local_ranks = local_ranks
-        self._launcher = Launcher(Kernels(choose_build(), threads_per_rank(local_ranks)))
+        self._sharing = sharing
+        self._launcher = Launcher(Kernels(choose_build(), threads_per_rank(sharing)))
+        if sharing > 1:  # then this process is ours, and has only its share
+            torch.set_num_threads(self._launcher.kernels.threads)
 
     def describe(self) -> str:
         kernels = self._launcher.kernels
@@ -35,13 +37,12 @@ class CpuBackend(Backend):
     def memory(self) -> Memory:
         total, free = host_memory()
         free += current_stock.get().resident_bytes()
-        return Memory(total // self._local_ranks, free // self._local_ranks)
+        return Memory(total // self._sharing, free // self._sharing)
 
     def operators(self, dtype: torch.dtype) -> Operators:
         return CpuOperators(self._launcher)
 
     def join(self, rendezvous: Rendezvous) -> Group:
-        torch.set_num_threads(self._launcher.kernels.threads)  # this process is ours, and has only its share
         return join_group(rendezvous, self._launcher)
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:

@@ -23,10 +23,11 @@ _TRAY_FLOATS = 1 << 19
 def join_group(rendezvous: Rendezvous, launcher: Launcher) -> Group:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    # Loopback, whatever GLOO_SOCKET_IFNAME says: these ranks are on one host, and Gloo has no authentication.
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._devices = [gloo.create_device(hostname=rendezvous.address)]  # whatever GLOO_SOCKET_IFNAME says
     options._timeout = datetime.timedelta(seconds=rendezvous.timeout)
     group = GlooGroup(gloo(rendezvous.store(), rendezvous.rank, rendezvous.size, options), launcher)
+    if not rendezvous.on_one_host:
+        return group
     memory = _share_memory(group, rendezvous.size * (_MAILBOX_BYTES + 2 * 4 * _TRAY_FLOATS))
     return group if memory is None else SharedMemoryGroup(rendezvous, launcher, memory)
 
