@@ -36,12 +36,8 @@ class Weights(ABC):
         """
 
     @abstractmethod
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A small tensor, whole."""
-
-    @abstractmethod
-    def read_any(self, name: str) -> Tensor:
-        """A small tensor in whatever shape and type it is stored."""
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """A small tensor, whole and in its stored type. Without `shape`, any will do."""
 
     @abstractmethod
     def discard(self, name: str) -> None:

@@ -73,7 +73,7 @@ class _Companions:
             self._weights.discard(f"{self.layer}.{suffix}")
 
     def number(self, suffix: str) -> Tensor:
-        values = self._weights.read_any(f"{self.layer}.{suffix}")
+        values = self._weights.read(f"{self.layer}.{suffix}")
         if (
             values.numel() != 1
             or not math.isfinite(values)
@@ -86,7 +86,7 @@ class _Companions:
 
     def table(self, suffix: str) -> Tensor:
         """[this rank's rows, spans], from a value a tensor, a row or a span of a row."""
-        values, total = self._weights.read_any(f"{self.layer}.{suffix}"), self._part.total_rows
+        values, total = self._weights.read(f"{self.layer}.{suffix}"), self._part.total_rows
         if values.numel() == 1:
             values = values.reshape(1).expand(total)
         if len(values) != total or values.dim() > 2:

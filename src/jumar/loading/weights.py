@@ -143,9 +143,6 @@ class Checkpoint(Weights):
             self._read_bytes(stored, file, 0, tensor.numpy().data)
         return tensor.view(dtype).view(stored.shape)
 
-    def read_any(self, name: str) -> Tensor:
-        return self.read(name)
-
     def row_chunks(
         self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
     ) -> Iterator[Tensor]:
@@ -209,11 +206,13 @@ class DummyWeights(Weights):
         start = zlib.crc32(key.encode()) % (len(self._pools[dtype]) - count) // 2 * 2
         return self._pools[dtype][start : start + count]
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if shape is None:  # only quantization's scales and offsets come in several shapes
+            return self._scale(name)
         values = self._draw(name, math.prod(shape), self._dtype).view(shape)
         return values + (len(shape) == 1 and name.endswith("weight"))  # a norm's weight is near 1
 
-    def read_any(self, name: str) -> Tensor:
+    def _scale(self, name: str) -> Tensor:
         step = self._LARGEST / 127
         scales = {
             "weight_scale": step,

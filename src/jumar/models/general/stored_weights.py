@@ -138,18 +138,16 @@ class StoredWeights(Weights):
     def is_float(self, name: str) -> bool:
         return name in self._conversions or self._checkpoint.is_float(self._stored.get(name, name))
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._conversions:
             return self._checkpoint.read(self._stored.get(name, name), shape)
-        if (tensor := self._convert(name)).shape != shape:
+        tensor = self._convert(name)
+        if shape is not None and tensor.shape != shape:
             raise ModelError(
                 f"Tensor {name!r} has shape {tuple(tensor.shape)}, but the config implies {shape}. Check that "
                 "config.json and the weights belong together."
             )
         return tensor
-
-    def read_any(self, name: str) -> Tensor:
-        return self._checkpoint.read_any(self._stored.get(name, name))
 
     def row_chunks(
         self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
