@@ -155,6 +155,7 @@ class EngineOptions:
     speculative_config: dict[str, Any] | None = option(
         None, "Speculative decoding: method ngram or mtp, or a draft model, and num_speculative_tokens."
     )
+    otlp_traces_endpoint: str | None = option(None, "The OpenTelemetry collector that gets a span a request.")
 
     def __post_init__(self) -> None:
         normalize_fields(self, lambda message, _: ConfigError(message))

@@ -120,11 +120,10 @@ IGNORED = (
         "h11_max_incomplete_event_size h11_max_header_count",
     ),
     Group(
-        "Jumar has its own log and metrics, and never logs prompts",
+        "Jumar has its own log, metrics and spans, and never logs prompts",
         switches="disable_log_stats disable_log_requests enable_log_requests enable_log_outputs "
         "disable_uvicorn_access_log aggregate_engine_logging log_error_stack",
-        values="uvicorn_log_level max_log_len log_config_file otlp_traces_endpoint "
-        "show_hidden_metrics_for_version",
+        values="uvicorn_log_level max_log_len log_config_file show_hidden_metrics_for_version",
         lists="collect_detailed_traces",
         json="profiler_config",
     ),

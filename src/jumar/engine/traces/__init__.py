@@ -1,0 +1,27 @@
+"""A span for each request, through OpenTelemetry. Nothing of that is imported until an endpoint is given."""
+
+from typing import TYPE_CHECKING
+
+from jumar.config.options import EngineOptions
+from jumar.config.traces import find_collector
+from jumar.errors import ConfigError
+
+if TYPE_CHECKING:
+    from jumar.engine.traces.tracer import Tracer
+
+
+def open_tracer(options: EngineOptions) -> "Tracer | None":
+    """Connects to nothing yet, so a collector may start after the engine. The caller closes what it gets."""
+    if options.otlp_traces_endpoint is None:
+        return None
+    collector = find_collector(options.otlp_traces_endpoint)
+    try:
+        from jumar.engine.traces.tracer import Tracer
+
+        return Tracer(collector)
+    except ImportError as error:
+        raise ConfigError(
+            f"otlp_traces_endpoint needs OpenTelemetry's SDK and exporters: pip install '.[otel]' ({error})"
+        ) from None
+    except Exception as error:  # the SDK has no class of its own for a variable that it cannot use
+        raise ConfigError(f"OpenTelemetry cannot start; check the OTEL_ variables: {error}") from None

@@ -1,0 +1,55 @@
+"""A request's span, written once the request is over, so that tracing adds nothing to a step."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanKind, Status, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from jumar.config.traces import Collector
+from jumar.engine.observer import Progress
+from jumar.engine.traces.attributes import Attributes, describe
+from jumar.engine.traces.export import Export, muffled
+
+
+class Tracer:
+    def __init__(self, collector: Collector) -> None:
+        self._export = Export(collector)
+        self.close = self._export.close
+
+    def record(
+        self,
+        arrived: float,
+        choices: Sequence[Progress],
+        attributes: Attributes,
+        error: str | None = None,
+        headers: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """The span ends now. Its parent is named by `headers`, or without them is the thread's current span.
+
+        `error` names a kind of failure. Its message stays out, as that may quote the request.
+        """
+        now, epoch = time.monotonic(), time.time_ns()
+
+        def stamp(moment: float) -> int:
+            return epoch + round((moment - now) * 1e9)
+
+        with muffled():  # any client could fill the log with bad headers
+            parent = None if headers is None else TraceContextTextMapPropagator().extract(headers, Context())
+        span = self._export.tracer.start_span(
+            "llm_request", parent, SpanKind.SERVER, start_time=stamp(arrived)
+        )
+        if not span.is_recording():
+            return
+        with muffled():  # nor need limits that the variables set be reported for each span
+            span.set_attributes(
+                describe(choices, arrived) | attributes | {"gen_ai.latency.e2e": now - arrived}
+            )
+            if error:
+                span.set_attribute("error.type", error)
+                span.set_status(Status(StatusCode.ERROR, error))
+        with muffled() as complaints:
+            span.end(epoch)
+        if complaints:
+            self._export.warn(complaints[0])
