@@ -120,6 +120,7 @@ def test_overrides_of_the_wrong_kind(load, overrides):
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, 16384),
         ({"rope_scaling": {"type": "linear", "factor": 1.5}}, 6144),
         ({"rope_scaling": LLAMA3}, 4096),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 8}, "model_type": "gemma3_text"}, 4096),
         ({"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 512}, 512),
     ],
 )

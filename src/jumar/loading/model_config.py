@@ -114,8 +114,9 @@ def _max_model_len(config: _Fields) -> int:
     if method in ("longrope", "su"):
         # Beyond the original length these switch frequencies, which harms short prompts.
         return config.integer("original_max_position_embeddings") or length
-    if factor is None or method in ("default", "llama3"):
-        # Llama 3 states the length after scaling.
+    is_gemma3 = str(config.values.get("model_type")).startswith("gemma3")
+    if factor is None or method in ("default", "llama3") or (is_gemma3 and method == "linear"):
+        # Llama 3 and Gemma 3 state the length after scaling.
         return length
     if method == "yarn":
         length = rope.integer("original_max_position_embeddings") or length
