@@ -1,5 +1,6 @@
 """What a prompt's images may be, and how the rest are refused."""
 
+import math
 import struct
 import sys
 import zlib
@@ -8,8 +9,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFile
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from jumar import LLM, ConfigError, RequestError
+from jumar.config.options import EngineOptions
+from jumar.engine.startup import load_chosen_config, model_source
 from tests.images.models import ANSWERED, MARKER, MAX_PIXELS, PAD, asking, data_url, noise, prompt, saved
 from tests.test_parity import MEAN_ERROR_IN_FP32
 
@@ -130,6 +134,17 @@ def test_pixel_bounds(folder, llm, oracle):
         )
 
 
+@pytest.mark.parametrize(("least", "most"), [(4, 1280), (1280, 1280), (1000, 1280), (4, 64), (1, 1)])
+def test_the_towers_memory_is_planned_for_the_largest_scaled_image(folder, least, most):
+    least, most = least * 28**2, most * 28**2
+    sizes = {"min_pixels": least, "max_pixels": most}
+    options = EngineOptions(str(folder), mm_processor_kwargs=sizes, max_model_len=4096)
+    planned = load_chosen_config(options, model_source(options)).images.most_tokens
+    shapes = [(side, side * tenths // 10) for side in (10, 47, 1003) for tenths in range(10, 2001)]
+    largest = max(math.prod(smart_resize(*shape, 28, least, most)) for shape in shapes) // 28**2
+    assert largest <= planned <= 1.1 * largest + 2
+
+
 @pytest.fixture
 def nothing_is_decoded(monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("an image was decoded"))
@@ -161,6 +176,8 @@ BAD_PROMPTS = {
     "images is 2, but the number of placeholders in the prompt is 1": prompt("#", IMAGE, IMAGE),
     "images is 1, but the number of placeholders in the prompt is 0": prompt("a", IMAGE),
     "takes 6 tokens, but has 2": {"prompt_token_ids": [PAD, PAD], "multi_modal_data": {"image": IMAGE}},
+    "images is 0, but the number of placeholders in the prompt is 2": {"prompt_token_ids": [1, PAD, PAD]},
+    "images is 0, but the number of placeholders in the prompt is 3": [PAD, PAD, PAD],
     "placeholder for a video": "<|video_pad|>",
     "multi_modal_data: video is not supported": {
         "prompt": "a",
@@ -172,6 +189,9 @@ BAD_PROMPTS = {
     "uint8 array": prompt("#", np.ones((9, 9, 3))),
     "is 0 by 0": prompt("#", Image.new("RGB", (0, 0))),
     f"keeps memory for {MAX_PIXELS}": prompt("#", IMAGE, mm_processor_kwargs={"max_pixels": MAX_PIXELS + 1}),
+    "takes 128 tokens once it is scaled up to min_pixels": prompt(
+        "#", noise(126, 2), mm_processor_kwargs={"min_pixels": MAX_PIXELS}
+    ),
     "above max_pixels": prompt("#", IMAGE, mm_processor_kwargs={"min_pixels": MAX_PIXELS + 1}),
     "whole number": prompt("#", IMAGE, mm_processor_kwargs={"max_pixels": "many"}),
     "not 'do_resize'": prompt("#", IMAGE, mm_processor_kwargs={"do_resize": False}),

@@ -41,7 +41,9 @@ def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:
 
 def time_workload(engine: OfflineEngine, workload: Workload, rng: random.Random) -> float:
     params = SamplingParams(temperature=0, max_tokens=workload.output_tokens, ignore_eos=True)
-    vocabulary = range(engine.model.vocab_size)
+    images = engine.model.images
+    # Placeholders need their images. Only other special tokens come after them.
+    vocabulary = range(min(images.token_id, images.video_token_id) if images else engine.model.vocab_size)
     prompts = [rng.choices(vocabulary, k=workload.prompt_tokens) for _ in range(workload.requests)]
     engine.reset_prefix_cache()
     started = time.perf_counter()

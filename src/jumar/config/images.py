@@ -1,5 +1,6 @@
 """What a model asks of images, what the options say about them, and an image that is ready to run."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,9 @@ from jumar.errors import ConfigError
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+MOST_ASPECT = 200
+"""Of an image's longer side to its shorter: the processor's limit."""
 
 _IMAGES_A_PROMPT = 999
 _WITHOUT_EFFECT = ("use_fast", "fps")  # the choice of an implementation, and a setting for video
@@ -43,6 +47,13 @@ class PixelRange(NamedTuple):
         if least > most:
             raise error(f"has min_pixels={least}, which is above max_pixels={most}")
         return PixelRange(least, most)
+
+    def most_tokens(self, token_side: int) -> int:
+        """Sides are whole tokens, so an image can end up above `most`. The narrowest gains the most."""
+        least, most = self.least / token_side**2, self.most / token_side**2
+        # Scaling up rounds both sides up. Scaling down rounds them down, but to no less than one token.
+        raised = (math.sqrt(least * MOST_ASPECT) + 1) * (math.sqrt(least / MOST_ASPECT) + 1)
+        return max(math.ceil(most), int(raised), int(math.sqrt(most * MOST_ASPECT)))
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,13 @@ class ImageInputs:
                 raise self._too_long(
                     f"at least {length} (image {number} takes {picture.tokens}; see max_pixels)"
                 )
+            if picture.tokens > settings.most_tokens:
+                raise RequestError(
+                    f"image {number} takes {picture.tokens} tokens once it is scaled up to min_pixels, but the "
+                    f"engine keeps memory for {settings.most_tokens}; lower min_pixels, or start the engine with "
+                    "it (--mm-processor-kwargs)",
+                    "mm_processor_kwargs",
+                )
             with _blaming(f"image {number}"), self._decoders:
                 rows, columns, patches = picture.decode()
             digest = hashlib.sha256(struct.pack("<2q", rows, columns))

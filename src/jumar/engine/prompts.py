@@ -61,7 +61,7 @@ class PromptEncoder:
         if isinstance(prompt, str):
             return self.encode_text(prompt, add_special_tokens=True)
         if not isinstance(prompt, Mapping):
-            return EncodedPrompt(None, self._token_ids(prompt))
+            return self._with_images(EncodedPrompt(None, self._token_ids(prompt)), (), None)
         for key, value in prompt.items():
             if key not in _PROMPT_KEYS and value is not None:
                 raise RequestError(f"a prompt takes {', '.join(_PROMPT_KEYS)}, not {brief(key)}", "prompt")
@@ -71,8 +71,7 @@ class PromptEncoder:
             prompt.get("mm_processor_kwargs"),
         )
         if token_ids is not None and isinstance(text, str | None):
-            encoded = EncodedPrompt(text, self._token_ids(token_ids))
-            return self._with_images(encoded, images, sizes) if images else encoded
+            return self._with_images(EncodedPrompt(text, self._token_ids(token_ids)), images, sizes)
         if not isinstance(text, str):
             raise RequestError(f"a prompt's text must be a string, got {brief(text)}", "prompt")
         return self.encode_text(text, True, images, sizes)

@@ -81,9 +81,7 @@ def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions)
         resample=resample,
         gain=gain,
         offset=offset,
-        most_tokens=min(
-            -(-pixels.most // (patch * merge) ** 2), options.max_model_len or model.max_model_len
-        ),
+        most_tokens=min(pixels.most_tokens(patch * merge), options.max_model_len or model.max_model_len),
     )
     return replace(model, images=settings)
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from jumar.config.images import ImageSettings, PixelRange
+from jumar.config.images import MOST_ASPECT, ImageSettings, PixelRange
 from jumar.errors import RequestError
 
 MAX_PIXELS = 80_000_000
@@ -21,7 +21,6 @@ MAX_SCANS = 100
 # Pillow knows many more, among them EPS, for which it runs Ghostscript.
 Image.init()
 _FORMATS = [name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF") if name in Image.OPEN]
-_MOST_ASPECT = 200  # the processor's limit
 # The marker, the header's length and the number of channels, which other data almost never spells.
 _SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 
@@ -35,9 +34,9 @@ class Picture:
         self.pixels: int = width * height
         if self.pixels > MAX_PIXELS:
             raise _too_large()
-        if not self.pixels or max(width, height) > _MOST_ASPECT * min(width, height):
+        if not self.pixels or max(width, height) > MOST_ASPECT * min(width, height):
             raise RequestError(
-                f"is {width} by {height} pixels; crop it so that no side is over {_MOST_ASPECT} times the other"
+                f"is {width} by {height} pixels; crop it so that no side is over {MOST_ASPECT} times the other"
             )
         # Patches travel as bytes, an eighth of what the tower reads: it scales them and repeats the frame.
         self._processor = Qwen2VLImageProcessorPil(
