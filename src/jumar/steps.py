@@ -2,6 +2,7 @@
 
 A worker keeps each admitted sequence's tokens and block table, and appends the tokens it samples itself.
 So a plan may name a position whose token the scheduler has not seen yet, and several plans may be in flight.
+In a pipeline only the last stage samples. There a plan names only tokens that the scheduler has seen, and brings them.
 A worker runs plans in order, and within a plan applies `released`, then `admitted`, then `chunks`.
 """
 
@@ -63,6 +64,8 @@ class Chunk:
     """Report the logprobs of the prompt tokens at positions start + 1 to start + count."""
     guesses: int = 0
     """Ask for a draft of up to this many tokens, to follow those that this chunk draws."""
+    drawn: Sequence[int] = ()
+    """For a pipeline's earlier stages: the sequence's new tokens, since its admission or its last chunk."""
 
 
 @dataclass(slots=True)

@@ -107,8 +107,11 @@ def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]
     options = EngineOptions(**keywords)
     startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
     with closing(startup.workers):
-        footprint = startup.survey().footprint
-    return {"weight_bytes": footprint.weights, "kv_bytes": kv_tokens * footprint.cache_per_token}
+        stages = [survey.footprint for survey in startup.survey()]
+    return {
+        "weight_bytes": sum(stage.weights for stage in stages),
+        "kv_bytes": kv_tokens * sum(stage.cache_per_token for stage in stages),
+    }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

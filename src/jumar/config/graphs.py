@@ -1,6 +1,6 @@
 """Graph modes, what a device can capture, and the report. Plain data that crosses processes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any, Literal
@@ -119,3 +119,15 @@ def graph_report(
         "fallbacks": [asdict(fallback) for fallback in fallbacks],
         "steps": dict(steps),
     }
+
+
+def merge_stage_reports(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Stages share a plan, and differ only once one has had to give its graphs up. The worst speaks for all."""
+
+    def of_any(key: str) -> list[Any]:
+        entries = [entry for report in reports for entry in report[key]]
+        return [entry for index, entry in enumerate(entries) if entry not in entries[:index]]
+
+    worst = max(reports, key=lambda r: (list(GraphMode).index(GraphMode(r["mode"])), r["steps"]["eager"]))
+    verified = all(report["verified"] for report in reports)
+    return worst | {"verified": verified} | {key: of_any(key) for key in ("hazards", "pieces", "fallbacks")}

@@ -8,6 +8,7 @@ from typing import Any
 from jumar.config.speculation import SpeculativeConfig
 from jumar.engine.grammar_gate import GrammarGate
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
+from jumar.engine.pipeline import PipelineScheduler
 from jumar.engine.scheduler import Scheduler
 from jumar.engine.speculation import Speculation
 from jumar.errors import EngineError
@@ -26,7 +27,11 @@ class EngineCore:
     ) -> None:
         self.capacity = executor.capacity
         self._executor = executor
-        self._scheduler = Scheduler(self.capacity, enable_prefix_caching)
+        self._scheduler = (
+            PipelineScheduler(self.capacity, enable_prefix_caching, executor.stages)
+            if executor.stages > 1
+            else Scheduler(self.capacity, enable_prefix_caching)
+        )
         self._speculation = speculation and Speculation(speculation, self._scheduler)
         self._gate = GrammarGate(self.capacity.max_num_seqs)
         self._in_flight: deque[StepPlan] = deque()
@@ -99,7 +104,8 @@ class EngineCore:
 
     def _submit_plans(self, on_plan: Callable[[StepPlan], object] | None) -> None:
         while len(self._in_flight) < self._executor.max_in_flight:
-            if self._in_flight and self._speculation and self._speculation.drafting:
+            drafting = self._in_flight and self._speculation and self._speculation.drafting
+            if drafting and self._executor.stages == 1:  # a pipeline's plans never build on one another
                 return
             plan = self._scheduler.schedule()
             if self._gate.busy:

@@ -82,9 +82,7 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         """Plan the next step. Unless the plan is empty, it must be run, and its result given to `update`."""
         plan = StepPlan()
-        budget = self._continue_running(plan, self._capacity.max_num_batched_tokens)
-        if self._waiting:
-            budget = self._admit_waiting(plan, budget)
+        budget = self._fill(plan, self._capacity.max_num_batched_tokens)
         if self._has_seen_drafts:
             self._attach_drafts(plan, budget)
         plan.released = self._releases[self._releases_sent :]
@@ -153,8 +151,13 @@ class Scheduler:
             prefix_hits=self._prefix_hits,
         )
 
-    def _continue_running(self, plan: StepPlan, budget: int) -> int:
-        for seq in list(self._running.values()):
+    def _fill(self, plan: StepPlan, budget: int) -> int:
+        """Returns what is left of the budget, as do the two that it calls."""
+        budget = self._continue_running(plan, list(self._running.values()), budget)
+        return self._admit_waiting(plan, budget) if self._waiting else budget
+
+    def _continue_running(self, plan: StepPlan, sequences: list[Sequence], budget: int) -> int:
+        for seq in sequences:
             if seq.seq_id not in self._running:
                 break  # preempted just now, like all after it
             count = min(seq.runnable_positions(), budget)
@@ -208,6 +211,7 @@ class Scheduler:
         self._tables.open(seq, hits)
         seq.admitted_in_step = self._steps_planned
         seq.scheduled = len(hits) * self._capacity.block_size
+        seq.tokens_told = len(seq.tokens)
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.scheduled
             if self._tables.reads_cache(seq):

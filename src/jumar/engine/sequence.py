@@ -31,6 +31,8 @@ class Sequence:
         self.admitted_in_step = 0
         self.scheduled = 0
         """Positions that have been run or are in flight."""
+        self.tokens_told = 0
+        """How many of `tokens` all stages of a pipeline have been given."""
         self.blocks: list[int] = []
         self.published_blocks = 0
 
@@ -59,6 +61,11 @@ class Sequence:
         # The next token is still in flight. The workers will have it in time, but a draft must wait for
         # it: a new draft to line up behind it, and one being verified to tell where the sequence stands.
         return 0 if self.draft else 1
+
+    def untold_tokens(self) -> list[int]:
+        """Each is given once."""
+        told, self.tokens_told = self.tokens_told, len(self.tokens)
+        return self.tokens[told:]
 
     def next_chunk(self, count: int, new_blocks: list[int]) -> Chunk:
         start = self.scheduled

@@ -26,9 +26,10 @@ def start_executor(
                 for head_start in platform_attributes("while_torch_loads"):
                     starting.enter_context(head_start(options, model))
                 importlib.import_module("jumar.executor.local")
-        from jumar.executor.local import LocalExecutor
+        from jumar.executor.local import LocalExecutor, PipelineExecutor
 
-        return LocalExecutor(options, model, source, replica)
+        executor = PipelineExecutor if options.pipeline_parallel_size > 1 else LocalExecutor
+        return executor(options, model, source, replica)
 
 
 @contextmanager

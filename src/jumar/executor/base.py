@@ -12,6 +12,8 @@ class Executor(ABC):
     capacity: Capacity
     max_in_flight: int = 1
     """How many submitted plans may be waiting for `collect` at once."""
+    stages: int = 1
+    """With several, a plan may name only tokens that have been collected, and must bring them."""
 
     @abstractmethod
     def submit(self, plan: StepPlan) -> None:

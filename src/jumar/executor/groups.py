@@ -3,12 +3,15 @@
 import os
 import pickle
 import tempfile
+import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
+from queue import SimpleQueue
 from typing import Any
 
 from jumar.config.deadlines import TIME_TO_BLAME, step_deadline
@@ -17,8 +20,9 @@ from jumar.errors import EngineError, JumarError
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import Deserted, Rendezvous
 from jumar.processes import Child, limit_reads, send_before
+from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.worker import make_worker
-from jumar.worker.worker import Worker, WorkerSpec
+from jumar.worker.worker import Worker
 
 
 class WorkerLost(EngineError):
@@ -32,15 +36,15 @@ class WorkerHung(WorkerLost):
 class WorkerGroup(ABC):
     @abstractmethod
     def send(self, method: str, *args: Any) -> None:
-        """Start a `Worker` method on every rank. An earlier call that was not awaited is forgotten."""
+        """Start a `Worker` method on every rank. Children queue it behind earlier calls."""
 
     @abstractmethod
     def post(self, method: str, *args: Any) -> None:
         """Run a method that neither answers nor raises, before any later call."""
 
     @abstractmethod
-    def receive(self, timeout: float | None = None) -> list[Any]:
-        """The latest call's results, by rank."""
+    def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
+        """By rank, the results of the latest call or of one that many before it. Those of earlier ones are lost."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -64,7 +68,8 @@ class InlineWorker(WorkerGroup):
     def post(self, method: str, *args: Any) -> None:
         getattr(self.worker, method)(*args)
 
-    def receive(self, timeout: float | None = None) -> list[Any]:
+    def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
+        assert not before_latest
         method, args = self._call
         return [getattr(self.worker, method)(*args)]
 
@@ -72,10 +77,38 @@ class InlineWorker(WorkerGroup):
         self.worker = None
 
 
+def _reading_ahead(connection: Connection) -> Callable[[], Any]:
+    """A stage gets plans while it works. If a long one waited for it, and its own long answer for the engine,
+    neither would ever move."""
+    calls: SimpleQueue[Any] = SimpleQueue()
+
+    def read() -> None:
+        try:
+            while True:
+                calls.put(connection.recv())
+        except Exception as error:
+            calls.put(error)
+
+    def take() -> Any:
+        if isinstance(call := calls.get(), Exception):
+            raise call
+        return call
+
+    threading.Thread(target=read, daemon=True).start()
+    return take
+
+
+def _worker_name(spec: WorkerSpec, rank: int) -> str:
+    return f"Worker {rank}" + f" (pipeline stage {rank // spec.options.tensor_parallel_size})" * bool(
+        spec.stages
+    )
+
+
 def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> None:
     worker, rank = None, rendezvous.rank
+    next_call = _reading_ahead(connection) if spec.stages else connection.recv
     while True:
-        number, method, args = connection.recv()
+        number, method, args = next_call()
         try:
             if worker is None:
                 ModelRegistry.run_plugins()
@@ -86,7 +119,9 @@ def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> 
         except Exception as error:
             known = spec.backend.recognize(error)
             cause = f" {known.reason}. {known.remedy}" if known else ""
-            reply = EngineError(f"Worker {rank} failed in {method}:{cause}\n{traceback.format_exc()}")
+            reply = EngineError(
+                f"{_worker_name(spec, rank)} failed in {method}:{cause}\n{traceback.format_exc()}"
+            )
         if number is not None:
             connection.send((number, reply))
 
@@ -99,6 +134,7 @@ class ChildWorkers(WorkerGroup):
         self._patience = step_deadline()
         self._meeting_place = tempfile.TemporaryDirectory(prefix="jumar-")
         self.children: list[Child] = []
+        self._names = [_worker_name(spec, rank) for rank, spec in enumerate(specs)]
         self._number = 0
         self._method = ""
         path = os.path.join(self._meeting_place.name, "ranks")
@@ -130,9 +166,15 @@ class ChildWorkers(WorkerGroup):
             except TimeoutError:
                 raise self._hung(rank, self._patience) from None
             except OSError:
-                raise self._lost(f"Worker {rank} {child.fate()}") from None
+                raise self._lost(f"{self._names[rank]} {child.fate()}") from None
+            except BaseException:
+                if (
+                    len(self.children) > 1
+                ):  # with a call that only some have, they would be out of step for good
+                    self.close(grace=0)
+                raise
 
-    def receive(self, timeout: float | None = None) -> list[Any]:
+    def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
         together = len(self.children) > 1
         deadline = None if timeout is None else self._deadline(timeout)
         awaited = {child.connection: rank for rank, child in enumerate(self.children)}
@@ -146,11 +188,11 @@ class ChildWorkers(WorkerGroup):
             for connection in [connection for connection in awaited if connection in ready]:
                 rank = awaited[connection]
                 number, reply = self._read(rank)
-                if number != self._number:
+                if number != self._number - before_latest:
                     continue
                 if isinstance(reply, Deserted):
                     del awaited[connection]  # the rank at fault is among the rest
-                    deserted = reply
+                    deserted = rank, reply
                     continue
                 if together and isinstance(reply, Exception | CaptureFailure):
                     self._stop_for(rank)
@@ -161,8 +203,8 @@ class ChildWorkers(WorkerGroup):
                 replies[rank] = reply
                 del awaited[connection]
         if deserted:
-            self.close(grace=0)
-            raise deserted
+            self._stop_for(deserted[0])  # an earlier stage may have died since it answered
+            raise deserted[1]
         self._meeting_place.cleanup()  # they have met
         return replies
 
@@ -176,14 +218,15 @@ class ChildWorkers(WorkerGroup):
         except BlockingIOError:
             raise self._hung(rank, self._patience) from None
         except (EOFError, OSError):
-            raise self._lost(f"Worker {rank} {self.children[rank].fate()}") from None
+            raise self._lost(f"{self._names[rank]} {self.children[rank].fate()}") from None
 
     def _stop_for(self, failed: int) -> None:
         """A rank's error may be no more than that another has died, and then the death is what is raised."""
         others = {child.connection: rank for rank, child in enumerate(self.children) if rank != failed}
         time.sleep(0.05)
-        for connection in [connection for connection in others if connection.poll()]:
-            self._read(others[connection])
+        for connection, rank in others.items():
+            while connection.poll():
+                self._read(rank)
         self.close(grace=0)
 
     @property
@@ -191,7 +234,7 @@ class ChildWorkers(WorkerGroup):
         return not self.children
 
     def _hung(self, rank: int, timeout: float) -> WorkerLost:
-        return self._lost(f"Worker {rank} did not answer within {timeout:g} s", WorkerHung)
+        return self._lost(f"{self._names[rank]} did not answer within {timeout:g} s", WorkerHung)
 
     def _lost(self, what: str, error: type[WorkerLost] = WorkerLost) -> WorkerLost:
         self.close(grace=0)

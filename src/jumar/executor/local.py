@@ -1,8 +1,10 @@
 """An executor whose workers are on this host."""
 
+from collections import deque
 from typing import Any
 
 from jumar.config.deadlines import step_deadline
+from jumar.config.graphs import merge_stage_reports
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.executor.base import Executor
@@ -13,10 +15,11 @@ from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.steps import StepPlan, StepResult
 from jumar.worker.sizing import Sizing
-from jumar.worker.worker import Survey
+from jumar.worker.survey import Survey
 
 
-def _announce(startup: Startup, survey: Survey, sizing: Sizing) -> None:
+def _announce(startup: Startup, surveys: list[Survey], sizing: Sizing) -> None:
+    survey = surveys[sizing.stage]
     log_memory(survey, sizing, startup.spec)
     for note in option_notes(survey, sizing, startup.compilation):
         log.info("%s", note)
@@ -29,15 +32,15 @@ class LocalExecutor(Executor):
         self._step_deadline = step_deadline()
         startup = Startup(make_spec(options, model), replica)
         try:
-            survey = startup.survey()
-            sizing = startup.fit(survey)
+            surveys = startup.survey()
+            sizing = startup.fit(surveys)
             if not startup.measures_memory:
-                _announce(startup, survey, sizing)
+                _announce(startup, surveys, sizing)
             startup.probe()
             files = None if options.load_format == "dummy" else source.weight_files()
             if startup.measures_memory:
-                sizing = startup.load_and_fit(files, survey, sizing.capacity)
-                _announce(startup, survey, sizing)
+                sizing = startup.load_and_fit(files, surveys, sizing.capacity)
+                _announce(startup, surveys, sizing)
             else:
                 startup.load(files, sizing.capacity)
             self.capacity = sizing.capacity
@@ -73,3 +76,43 @@ class LocalExecutor(Executor):
 
     def close(self) -> None:
         self.workers.close()
+
+
+class PipelineExecutor(LocalExecutor):
+    """Every rank gets each plan at once and answers when its stage is done, so no result waits for a later plan."""
+
+    def __init__(
+        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0
+    ) -> None:
+        super().__init__(options, model, source, replica)
+        self.stages = self.max_in_flight = options.pipeline_parallel_size
+        self._stage_width = options.tensor_parallel_size
+        self._unanswered = 0
+        self._results: deque[StepResult] = deque()
+
+    def submit(self, plan: StepPlan) -> None:
+        self.workers.send("execute", plan)
+        self._unanswered += 1
+
+    def collect(self) -> StepResult:
+        return self._results.popleft() if self._results else self._receive()
+
+    def abandon(self) -> None:
+        self._unanswered = 0
+        self._results.clear()
+
+    def graph_report(self) -> dict[str, Any]:
+        return merge_stage_reports(self._ask_stages("graph_report"))
+
+    def profile(self, keep_measuring: bool) -> dict[str, float]:
+        stages = self._ask_stages("profile", keep_measuring)
+        return {kernel: sum(stage.get(kernel, 0) for stage in stages) for own in stages for kernel in own}
+
+    def _receive(self) -> StepResult:
+        self._unanswered -= 1
+        return self.workers.receive(self._step_deadline, self._unanswered)[-self._stage_width]
+
+    def _ask_stages(self, method: str, *args: Any) -> list[Any]:
+        while self._unanswered:
+            self._results.append(self._receive())
+        return self.workers.call(method, *args, timeout=self._step_deadline)[:: self._stage_width]

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from jumar.config.graphs import GraphMode, graph_report
+from jumar.config.graphs import GraphMode, graph_report, merge_stage_reports
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, JumarError
 from jumar.executor.spec import make_spec
 from jumar.executor.startup import Startup
-from jumar.executor.summary import option_notes
+from jumar.executor.summary import describe_stages, option_notes
 from jumar.graphs.findings import Findings
 from jumar.models.shrink import shrink
 from jumar.ops.backend import Memory, find_backend
 from jumar.ops.planned import find_planned_device
 from jumar.steps import Capacity
-from jumar.worker.worker import WorkerSpec
+from jumar.worker.spec import WorkerSpec
+from jumar.worker.survey import Survey
 
 _SCRATCH_BLOCKS = 16
 _AMPLE = Memory(2**62, 2**62)
@@ -83,22 +84,30 @@ def rehearse(
 
 
 def _measure(startup: Startup, verdict: Verdict) -> tuple[Capacity, dict[str, int]]:
-    survey = startup.survey()
-    kinds = startup.workers.call("layer_kinds")[0]
-    verdict.device, verdict.dtype, verdict.kv_cache_dtype = survey.device, survey.dtype, survey.cache_dtype
-    verdict.free_memory_bytes, verdict.weight_bytes = survey.memory.free, survey.footprint.weights
+    surveys = startup.survey()
+    kinds = {name: count for own in startup.workers.call("layer_kinds") for name, count in own.items()}
+    _record_survey(max(surveys, key=lambda survey: survey.footprint.weights), verdict)
     try:
-        sizing = startup.fit(survey)
+        sizing = startup.fit(surveys)
     except ConfigError as error:
         # The graphs are still worth checking, for the machine that it will fit on.
-        capacity = startup.fit(replace(survey, memory=_AMPLE)).capacity
+        capacity = startup.fit([replace(survey, memory=_AMPLE) for survey in surveys]).capacity
         verdict.problems.append(str(error))
         verdict.kv_cache_bytes = verdict.kv_cache_tokens = 0
         return capacity, kinds
+    survey = surveys[sizing.stage]
+    _record_survey(survey, verdict)
     verdict.kv_cache_bytes, verdict.kv_cache_tokens = sizing.cache_bytes, sizing.cache_tokens
     verdict.max_model_len = sizing.capacity.max_model_len
     verdict.notes += option_notes(survey, sizing, startup.compilation)
+    if startup.spec.stages:
+        verdict.notes.append(f"The pipeline has {describe_stages(startup.spec, sizing)}.")
     return sizing.capacity, kinds
+
+
+def _record_survey(survey: Survey, verdict: Verdict) -> None:
+    verdict.device, verdict.dtype, verdict.kv_cache_dtype = survey.device, survey.dtype, survey.cache_dtype
+    verdict.free_memory_bytes, verdict.weight_bytes = survey.memory.free, survey.footprint.weights
 
 
 def _at_full_depth(kinds: dict[str, int], findings: Findings) -> Findings:
@@ -109,7 +118,7 @@ def _at_full_depth(kinds: dict[str, int], findings: Findings) -> Findings:
 
 
 def _shrink(spec: WorkerSpec) -> WorkerSpec:
-    model, model_class = shrink(spec.model, spec.model_class)
+    model, model_class = shrink(spec.model, spec.model_class, spec.stages)
     return replace(spec, model=model, model_class=model_class, draft=spec.draft and _shrink(spec.draft))
 
 
@@ -130,7 +139,7 @@ def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[Startup]:
 def _capture_shrunken(spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], verdict: Verdict) -> None:
     with _shrunken(spec, capacity) as startup:
         startup.capture(partial(_at_full_depth, kinds))
-        verdict.graphs = startup.workers.call("graph_report")[0]
+        verdict.graphs = merge_stage_reports(startup.workers.call("graph_report"))
 
 
 def _plan_shrunken(planned: Startup, capacity: Capacity, kinds: dict[str, int], verdict: Verdict) -> None:

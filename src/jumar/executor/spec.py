@@ -8,12 +8,13 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError
 from jumar.executor.draft import describe_draft
+from jumar.executor.pipeline import with_stages
 from jumar.loading.quantization import choose_quantization
 from jumar.models.general.origin import choose_model_class
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators
-from jumar.worker.worker import WorkerSpec
+from jumar.worker.spec import WorkerSpec
 
 _MOST_SUGGESTED_RANKS = 128
 
@@ -27,6 +28,10 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
     spec = WorkerSpec(
         options, model, choose_model_class(options, model), backend or find_backend(options.device)
     )
+    if options.ranks > 1 and options.distributed_executor_backend == "uni":
+        raise ConfigError("distributed_executor_backend='uni' runs one rank. Leave it out, or choose mp.")
+    if options.pipeline_parallel_size > 1:
+        spec = with_stages(spec)
     if options.tensor_parallel_size > 1:
         _check_ranks(spec, options.tensor_parallel_size)
     return _with_draft(spec)
@@ -63,8 +68,6 @@ def _obstacle(spec: WorkerSpec, ranks: int) -> Indivisible | None:
 
 
 def _check_ranks(spec: WorkerSpec, ranks: int) -> None:
-    if spec.options.distributed_executor_backend == "uni":
-        raise ConfigError("distributed_executor_backend='uni' runs one rank. Leave it out, or choose mp.")
     if obstacle := _obstacle(spec, ranks):
         sizes = [str(size) for size in range(1, _MOST_SUGGESTED_RANKS + 1) if not _obstacle(spec, size)]
         raise ConfigError(

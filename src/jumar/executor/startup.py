@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jumar.config.compilation import parse_compilation_config
 from jumar.config.deadlines import seconds_from_environment
@@ -24,8 +25,9 @@ from jumar.ops.backend import Memory
 from jumar.ops.group import Seat
 from jumar.steps import Capacity
 from jumar.worker.measure import with_scratch_cache
-from jumar.worker.sizing import Sizing, fit
-from jumar.worker.worker import Survey, WorkerSpec
+from jumar.worker.sizing import Sizing, fit_stages
+from jumar.worker.spec import WorkerSpec
+from jumar.worker.survey import Survey
 
 
 class Startup:
@@ -51,15 +53,24 @@ class Startup:
             return ChildWorkers(specs)
         return InlineWorker(specs[0])
 
-    def survey(self) -> Survey:
-        surveys: list[Survey] = self.workers.call("survey", timeout=self._deadline)
-        memory = Memory(min(s.memory.total for s in surveys), min(s.memory.free for s in surveys))
-        self._attention = surveys[0].attention
-        return replace(surveys[0], memory=memory)
+    def survey(self) -> list[Survey]:
+        """By stage."""
+        surveys = []
+        for ranks in self._call_stages("survey"):
+            memory = Memory(min(s.memory.total for s in ranks), min(s.memory.free for s in ranks))
+            surveys.append(replace(ranks[0], memory=memory))
+        self._attention = frozenset().union(*(survey.attention for survey in surveys))
+        self._stage_modules = [survey.modules for survey in surveys if survey.modules]
+        return surveys
 
-    def fit(self, survey: Survey) -> Sizing:
-        options, model, backend = self.spec.options, self.spec.model, self.spec.backend
-        return fit(options, model, backend, survey.memory, survey.footprint, self._sharing)
+    def _call_stages(self, method: str, *args: Any) -> list[list[Any]]:
+        replies = self.workers.call(method, *args, timeout=self._deadline)
+        width = self.spec.options.tensor_parallel_size
+        return [replies[first : first + width] for first in range(0, len(replies), width)]
+
+    def fit(self, surveys: list[Survey]) -> Sizing:
+        stages = [(survey.memory, survey.footprint) for survey in surveys]
+        return fit_stages(self.spec.options, self.spec.model, self.spec.backend, stages, self._sharing)
 
     def probe(self) -> Fallback | None:
         if self.spec.backend.isolated and self.compilation.mode is not GraphMode.NONE:
@@ -80,12 +91,15 @@ class Startup:
         named = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
         return self.spec.backend.measures_memory and not named
 
-    def load_and_fit(self, files: list[Path] | None, survey: Survey, estimate: Capacity) -> Sizing:
+    def load_and_fit(self, files: list[Path] | None, surveys: list[Survey], estimate: Capacity) -> Sizing:
         """Load, measure the largest step on the device, and give the KV cache what that leaves."""
         self.load(files, with_scratch_cache(estimate))
         graph_rows = 0 if self._no_graphs else largest_size(self.compilation, estimate)
-        work = max(self.workers.call("measure", graph_rows, timeout=self._deadline))
-        sizing = self.fit(replace(survey, footprint=replace(survey.footprint, measured_work=work)))
+        measured = [
+            replace(survey, footprint=replace(survey.footprint, measured_work=max(work)))
+            for survey, work in zip(surveys, self._call_stages("measure", graph_rows), strict=True)
+        ]
+        sizing = self.fit(measured)
         self._capacity = sizing.capacity
         self.workers.call("allocate", sizing.capacity, timeout=self._deadline)
         return sizing
@@ -127,7 +141,9 @@ class Startup:
 
     def _planner(self, support: GraphSupport, findings: Findings) -> Planner:
         models = 2 if self.spec.draft and not self.spec.draft.options.enforce_eager else 1
-        return Planner(self.compilation, support, self._capacity, findings, self._attention, models)
+        return Planner(
+            self.compilation, support, self._capacity, findings, self._attention, models, self._stage_modules
+        )
 
     def _audit(self, graph: GraphKey | None = None) -> Findings:
         return merge_findings(self.workers.call("audit", graph, timeout=self._deadline))

@@ -5,7 +5,8 @@ from jumar.config.graphs import GraphMode
 from jumar.graphs.plan import GraphPlan
 from jumar.logs import format_bytes, log
 from jumar.worker.sizing import Sizing
-from jumar.worker.worker import Survey, WorkerSpec
+from jumar.worker.spec import WorkerSpec
+from jumar.worker.survey import Survey
 
 _SHOWN_HAZARDS = 5
 
@@ -25,12 +26,19 @@ def option_notes(survey: Survey, sizing: Sizing, compilation: CompilationConfig)
     return notes
 
 
+def describe_stages(spec: WorkerSpec, sizing: Sizing) -> str:
+    counts = ", ".join(str(len(stage.layers)) for stage in spec.stages)
+    return f"{len(spec.stages)} stages with {counts} layers; sizes are those of stage {sizing.stage}, the tightest"
+
+
 def log_memory(survey: Survey, sizing: Sizing, spec: WorkerSpec) -> None:
     length = sizing.capacity.max_model_len
-    ranks, format = spec.options.tensor_parallel_size, spec.model.quantization.format
+    ranks, format = spec.options.ranks, spec.model.quantization.format
     log.info(
         "device: %s%s", survey.device, f" for each of {ranks} ranks; sizes below are per rank" * (ranks > 1)
     )
+    if spec.stages:
+        log.info("pipeline: %s", describe_stages(spec, sizing))
     stored = {None: survey.dtype, "int8": "int8"}.get(format, f"int8 ({format}) and {survey.dtype}")
     log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), stored)
     if spec.draft:

@@ -71,8 +71,13 @@ class Planner:
         findings: Findings,
         attention: frozenset[str],
         models: int = 1,
+        stages: Sequence[frozenset[str]] = (),
     ) -> None:
-        """Each of the `models` that the findings cover has a graph of its own at every size."""
+        """Each of the `models` that the findings cover has a graph of its own at every size.
+
+        A pipeline's `stages` each have those modules, and a device to themselves.
+        """
+        self._stages = stages
         self._models = models
         self._config = config
         self._support = support
@@ -175,10 +180,13 @@ class Planner:
             sizes = drop_one_size(sizes, capacity.max_num_seqs)
         return sizes
 
+    def _runs_per_graph(self, kind: GraphKind) -> int:
+        pauses = self._findings.outermost(self._pieces_of(kind))
+        by_stage = (sum(name in stage for name in pauses) for stage in self._stages)
+        return max(by_stage, default=len(pauses)) + self._models
+
     def _fit(self, mode: GraphMode) -> tuple[GraphKey, ...]:
-        runs = {
-            kind: len(self._findings.outermost(self._pieces_of(kind))) + self._models for kind in _KINDS[mode]
-        }
+        runs = {kind: self._runs_per_graph(kind) for kind in _KINDS[mode]}
         most_sequences = self._capacity.max_num_seqs
 
         def graphs(sizes: list[int]) -> list[GraphKey]:

@@ -1,7 +1,7 @@
 """What a worker expects of a model, and the pre-norm decoder that most architectures are."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
@@ -24,6 +24,8 @@ class CausalLM(nn.Module, ABC):
     order, and that only attention mixes them. Our operators then skip padding between torch's too."""
     unused_tensors: tuple[str, ...] = (r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$",)
     """Patterns of the tensors that a checkpoint may hold although no layer reads them."""
+    other_stages: tuple[str, ...] = ()
+    """In a pipeline, the paths of the modules that this stage has left to others."""
     shrinkable: ClassVar[dict[str, int]] = {"vocab_size": 2048}
     """Sizes in config.json that `jumar check` may lower this far without changing what code runs."""
 
@@ -79,10 +81,13 @@ class Decoder(nn.Module):
         self.norm = norm
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        angles, residual = self.rotary_emb(batch.positions), None
+        return self.norm(*self.run_layers(x, None, batch))[0]
+
+    def run_layers(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        angles = self.rotary_emb(batch.positions)
         for layer in self.layers:
             x, residual = layer(x, residual, angles, batch)
-        return self.norm(x, residual)[0]
+        return x, cast(Tensor, residual)
 
 
 class DecoderLM(CausalLM):

@@ -47,9 +47,8 @@ class GraniteMoeForCausalLM(LlamaForCausalLM):
             self.context, self.hidden_size, inner_width, *self.config.experts(), renormalize=True
         )
 
-    def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
-        gain = self.config.number("embedding_multiplier", 1)
-        return super().forward(self.context.ops.scale(embeddings, gain), batch)
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.context.ops.scale(super().embed(ids), self.config.number("embedding_multiplier", 1))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Dividing the hidden state comes to the same as dividing the logits, and it is much smaller."""

@@ -1,5 +1,6 @@
 """A model cut down to one layer of each kind, to rehearse start-up without its weights or its memory."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 from jumar.config.model import ModelConfig
 from jumar.layers import LayerContext, PagedAttention
 from jumar.models.decoder import CausalLM
+from jumar.models.pipeline import Stage
 from jumar.models.settings import Settings
 
 
@@ -14,13 +16,14 @@ def _kind(layer: nn.Module) -> tuple[object, ...]:
     return tuple((name, type(part), getattr(part, "spec", None)) for name, part in layer.named_modules())
 
 
-def layer_kinds(model: nn.Module) -> dict[str, int]:
-    """The first layer of each kind by name, and how many layers it stands for."""
+def layer_kinds(model: nn.Module, stages: Sequence[Stage] = ()) -> dict[str, int]:
+    """The first layer of each kind in each stage by name, and how many layers it stands for."""
     first: dict[tuple[object, ...], str] = {}
     counts: dict[str, int] = {}
     for path, stack in _layer_stacks(model):
         for index, layer in stack.named_children():
-            name = first.setdefault((path, *_kind(layer)), f"{path}.{index}")
+            stage = next((stage for stage in stages if int(index) in stage.layers), None)
+            name = first.setdefault((path, stage, *_kind(layer)), f"{path}.{index}")
             counts[name] = counts.get(name, 0) + 1
     return counts
 
@@ -33,10 +36,12 @@ def _layer_stacks(model: nn.Module) -> list[tuple[str, nn.ModuleList]]:
     ]
 
 
-def shrink(model: ModelConfig, model_class: type[CausalLM]) -> tuple[ModelConfig, type[CausalLM]]:
+def shrink(
+    model: ModelConfig, model_class: type[CausalLM], stages: Sequence[Stage] = ()
+) -> tuple[ModelConfig, type[CausalLM]]:
     def build(self: CausalLM, config: Settings, context: LayerContext) -> None:
         model_class.__init__(self, config, context)
-        kept = layer_kinds(self)
+        kept = layer_kinds(self, stages)
         for path, stack in _layer_stacks(self):
             # `del stack[i]` would renumber the rest, and hazards should name layers as the real model does.
             for index in [index for index in stack._modules if f"{path}.{index}" not in kept]:

@@ -10,6 +10,7 @@ from jumar.config.graphs import CaptureFailure, GraphSupport
 from jumar.errors import ConfigError
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
+from jumar.ops.link import Link
 from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import CacheSpec
@@ -81,6 +82,12 @@ class Backend(ABC):
         """Meet the other ranks. A worker may join several groups, each with its own `rendezvous.among`."""
         raise ConfigError(
             f"The {self.device_type} back end runs one rank only. Set tensor_parallel_size to 1."
+        )
+
+    def link(self, rendezvous: Rendezvous) -> Link:
+        """Meet one rank of a neighbouring stage. The sender is the first of the two."""
+        raise ConfigError(
+            f"The {self.device_type} back end cannot pass tensors between stages. Set pipeline_parallel_size to 1."
         )
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:

@@ -8,6 +8,7 @@ from jumar.errors import ConfigError
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
+from jumar.ops.link import Link
 from jumar.plugins import import_object, plannable_devices
 
 
@@ -36,6 +37,10 @@ class PlannedDevice(Backend):
     def join(self, rendezvous: Rendezvous) -> Group:
         self.ranks = max(self.ranks, rendezvous.size)
         return Group(rendezvous.rank, rendezvous.size)
+
+    def link(self, rendezvous: Rendezvous) -> Link:
+        self.join(rendezvous)
+        return Link()
 
     def graph_pool(self) -> GraphPool:
         raise NotImplementedError("a planned device captures nothing")

@@ -60,6 +60,7 @@ class StepInputs:
     draws: Draws
     live_rows: Tensor
     live_samples: Tensor
+    received: tuple[Tensor, ...] = ()  # from the stage before, in place of `tokens`: x and the residual
 
 
 class InputBuffers:
@@ -70,7 +71,13 @@ class InputBuffers:
     """
 
     def __init__(
-        self, ops: Operators, transfers: Transfers, capacity: Capacity, hidden_size: int, position_axes: int
+        self,
+        ops: Operators,
+        transfers: Transfers,
+        capacity: Capacity,
+        hidden_size: int,
+        position_axes: int,
+        receives: bool = False,
     ) -> None:
         self._transfers = transfers
         self._capacity = capacity
@@ -110,6 +117,7 @@ class InputBuffers:
         self._draw_fields = [self._host[name] for name in _DRAW_FIELDS]
         self._table_rows: list[Any] = [row.data for row in self._tables]
         self._replacements = torch.empty(rows, hidden_size, dtype=ops.activation_dtype, device=ops.device)
+        self.received = tuple(torch.zeros_like(self._replacements) for _ in range(2 if receives else 0))
         self._lengths = HostLengths()
 
         # What the buffers hold now.
@@ -221,6 +229,7 @@ class InputBuffers:
             Draws._make([*settings, device["keys"].view(-1, 2)[:samples]]),
             device["live"][:1],
             device["live"][1:],
+            tuple(buffer[:rows] for buffer in self.received),
         )
 
     def cut_padded(self, rows: int, one_row_each: bool) -> StepInputs:

@@ -43,7 +43,8 @@ class ImageFeed:
     Every rank follows the same plans, so all run the tower together.
     """
 
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, tower: Tower | None) -> None:
+        """A pipeline's later stages have no tower, and need only the positions."""
         self._tower = tower
         self._layouts: dict[int, _Layout] = {}
         self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
@@ -62,7 +63,7 @@ class ImageFeed:
             if layout := self._layouts.get(chunk.seq_id):
                 start, end = chunk.start, chunk.start + chunk.count
                 moved.append((row, layout.positions(start, end)))
-                for image in layout.images if start < layout.images[-1].end else ():
+                for image in layout.images if self._tower and start < layout.images[-1].end else ():
                     first, last = max(start, image.start), min(end, image.end)
                     if first < last:
                         embeddings = self._embeddings(image)[first - image.start : last - image.start]
@@ -72,6 +73,7 @@ class ImageFeed:
             buffers.replace_positions(moved)
 
     def _embeddings(self, image: PlacedImage) -> Tensor:
+        assert self._tower
         recent = self._recent
         if image.digest not in recent:
             room = self._tower.images.most_tokens - (image.end - image.start)

@@ -1,6 +1,7 @@
 """Fitting the weights, the KV cache and the context into memory, before any weight is fetched."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
@@ -37,6 +38,8 @@ class Sizing:
     footprint: Footprint
     shortened_from: int | None
     """The model's own context length, if it did not fit."""
+    stage: int = 0
+    """In a pipeline, the stage that has room for the fewest blocks. The footprint is its own."""
 
     @property
     def cache_tokens(self) -> int:
@@ -92,7 +95,8 @@ def fit(
             f"The model does not fit: its weights take {format_bytes(footprint.weights)} and a step "
             f"{format_bytes(work)}, but {format_bytes(usable)} of memory is usable. {remedy.capitalize()}, "
             f"lower {'max_pixels, ' if footprint.image_work else ''}max_num_seqs and max_num_batched_tokens, "
-            "spread it over more devices with tensor_parallel_size, or choose a smaller model or a 16-bit dtype."
+            "spread it over more devices with tensor_parallel_size or pipeline_parallel_size, or choose a "
+            "smaller model or a 16-bit dtype."
         )
 
     block_bytes = block_size * footprint.cache_per_token
@@ -119,3 +123,29 @@ def fit(
         _check_context(model, length, tokens, min(blocks, steady_blocks) * block_size, remedy)
     capacity = Capacity(min(length, tokens), sequences, rows, block_size, blocks, samples)
     return Sizing(capacity, footprint, length if tokens < length else None)
+
+
+def fit_stages(
+    options: EngineOptions,
+    model: ModelConfig,
+    backend: type[Backend],
+    stages: Sequence[tuple[Memory, Footprint]],
+    ranks: int,
+) -> Sizing:
+    """A block is the same tokens on every stage, so there are as many as the tightest stage can hold."""
+
+    def fit_stage(stage: int) -> Sizing:
+        try:
+            return replace(fit(options, model, backend, *stages[stage], ranks), stage=stage)
+        except ConfigError as error:
+            raise ConfigError(f"In pipeline stage {stage}: {error}") from None
+
+    def spare_tokens(stage: int) -> float:
+        memory, footprint = stages[stage]
+        return (_usable_memory(options, memory) - footprint.weights) / footprint.cache_per_token
+
+    if len(stages) == 1:
+        return fit(options, model, backend, *stages[0], ranks)
+    # The tightest first, so that the size which an error suggests suits the others too.
+    sizings = [fit_stage(stage) for stage in sorted(range(len(stages)), key=spare_tokens)]
+    return min(sizings, key=lambda sizing: sizing.capacity.num_blocks)

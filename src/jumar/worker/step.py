@@ -17,6 +17,7 @@ class StepOutputs(NamedTuple):
     hidden: Tensor  # [rows, hidden_size]
     logits: Tensor  # [samples, vocabulary]
     tokens: Tensor  # [samples]
+    residual: Tensor | None = None  # like `hidden`, from a pipeline's earlier stages
 
 
 # The stages around the model's `forward` are modules, so that a hazard in one of them has a piece to go in.
@@ -58,10 +59,13 @@ class Step:
     def live_rows(self, inputs: StepInputs) -> AbstractContextManager[None]:
         return self.ops.live_rows(self._live(inputs.live_rows), inputs.tokens.shape[0])
 
+    def _hidden_states(self, inputs: StepInputs) -> Tensor:
+        return self.model(self._feed(self.model, inputs), inputs.batch)
+
     def __call__(self, inputs: StepInputs) -> StepOutputs:
         ops, model = self.ops, self.model
         with self.live_rows(inputs):
-            hidden = model(self._feed(model, inputs), inputs.batch)
+            hidden = self._hidden_states(inputs)
         with ops.live_rows(self._live(inputs.live_samples), len(inputs.sample_rows)):
             logits = self._head(model, hidden, inputs.sample_rows)
             return StepOutputs(hidden, logits, self._sampler(ops, logits, inputs.draws))
@@ -76,5 +80,5 @@ class PoolingStep(Step):
 
     def __call__(self, inputs: StepInputs) -> StepOutputs:
         with self.live_rows(inputs):
-            hidden = self.model(self._feed(self.model, inputs), inputs.batch)
+            hidden = self._hidden_states(inputs)
         return StepOutputs(hidden, self._nothing, self._nothing)

@@ -22,6 +22,8 @@ class Trial:
     draws: list[Draw]
     contents: dict[int, float]
     """What each watched block holds beforehand."""
+    seed: int
+    """Of what a pipeline's later stages receive."""
 
     @property
     def rows(self) -> int:
@@ -63,17 +65,24 @@ class Trials:
             tokens = [self._random.randrange(self._vocab_size) for _ in range(count)]
             segments.append(Segment(tokens, length - count, blocks))
             draws.append(Draw(rows + count - 1, temperature=len(draws) % 2, key=self._random.getrandbits(64)))
-        return Trial(segments, draws, contents | dict.fromkeys(free[:2], torch.nan))
+        contents |= dict.fromkeys(free[:2], torch.nan)
+        return Trial(segments, draws, contents, seed=segments[0].tokens[0])
 
     def stage(self, trial: Trial) -> None:
         for layer in self._step.attention.values():
             for block, value in trial.contents.items():
                 self._step.ops.fill_block(layer.cache, block, value)
         self._buffers.fill(trial.segments, trial.draws)
+        for index, buffer in enumerate(self._buffers.received):
+            generator = torch.Generator().manual_seed(2 * trial.seed + index)
+            buffer.zero_()
+            buffer[: trial.rows].copy_(torch.randn(trial.rows, buffer.shape[1], generator=generator))
 
     def clear_cache(self) -> None:
         for layer in self._step.attention.values():
             self._step.ops.clear_cache(layer.cache)
+        for buffer in self._buffers.received:
+            buffer.zero_()
 
     def verify(
         self, trial: Trial, inputs: StepInputs, replay: Callable[[], StepOutputs], tolerance: float
@@ -87,6 +96,8 @@ class Trials:
         ):
             poison = torch.full((1, 1), torch.nan).expand(padding, inputs.replacements.shape[1])
             self._buffers.replace_embeddings(trial.rows, poison)
+            for buffer in self._buffers.received:
+                buffer[trial.rows : trial.rows + padding].fill_(torch.nan)
         replayed = self._observe(trial, replay())
         if tolerance:
             del eager["drawn tokens"]  # a rounding can tip a draw
@@ -102,6 +113,8 @@ class Trials:
             "logits": outputs.logits[: len(trial.draws)].cpu().clone(),
             "drawn tokens": outputs.tokens[: len(trial.draws)].cpu().clone(),
         }
+        if outputs.residual is not None:
+            seen["residuals"] = outputs.residual[: trial.rows].cpu().clone()
         size, blocks = self._capacity.block_size, list(trial.contents)
         written = torch.zeros(len(blocks), size, dtype=torch.bool)
         for tokens, start, own in trial.segments:

@@ -1,8 +1,8 @@
 """One rank, through the stages of start-up and then step by step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,17 @@ from typing import Any
 import torch
 
 from jumar.config.graphs import CaptureFailure, GraphSupport
-from jumar.config.model import ModelConfig
-from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingSpec
-from jumar.errors import EngineError, ModelError
+from jumar.errors import EngineError
 from jumar.graphs.findings import Findings
 from jumar.graphs.plan import GraphKey, GraphPlan
-from jumar.layers import LayerContext, Linear, OutputHead, SparseMLP
-from jumar.layers.latent import LatentAttention
-from jumar.loading.model_loader import (
-    empty_parameters,
-    load_weights,
-    refuse_unread_tensors,
-    weight_bytes,
-)
+from jumar.layers import LayerContext
+from jumar.loading.model_loader import load_weights, names_in, refuse_unread_tensors
 from jumar.loading.weights import Checkpoint, DummyWeights
-from jumar.models.decoder import CausalLM
-from jumar.models.pooling import convert_for_pooling
-from jumar.models.settings import Settings
 from jumar.models.shrink import layer_kinds
 from jumar.models.tower import Tower
-from jumar.ops.backend import Backend, Memory
-from jumar.ops.group import Group, Rendezvous, Seat
-from jumar.ops.operators import Operators
+from jumar.ops.backend import Backend
+from jumar.ops.group import Group, Rendezvous
 from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.capturer import Capturer
@@ -43,58 +31,17 @@ from jumar.worker.masks.grammars import Grammars
 from jumar.worker.measure import COSTLIEST, PLAIN, POOLED, fullest_plan
 from jumar.worker.pooler import Pooler
 from jumar.worker.runner import Runner
-from jumar.worker.sizing import Footprint
+from jumar.worker.spec import DTYPES, WorkerSpec
 from jumar.worker.speculation.proposer import Proposer
 from jumar.worker.step import PoolingStep, Step
+from jumar.worker.survey import Survey, take_survey
 
 DRAFT = "draft"
 """What reports call the draft model."""
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_ALONE = Seat()
 _FEW_SIZES = 6  # enough where only torch's light operators compute padding
 _SMALLER_STEPS = "Lower max_num_batched_tokens and max_num_seqs"
 _SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named one"
-
-
-@dataclass(frozen=True)
-class WorkerSpec:
-    options: EngineOptions
-    model: ModelConfig
-    model_class: type[CausalLM]
-    backend: type[Backend]
-    draft: "WorkerSpec | None" = None
-    seat: Seat = _ALONE
-
-    def build(self, ops: Operators, dtype: torch.dtype, group: Group) -> CausalLM:
-        """One rank's model, without weights."""
-        context = LayerContext(
-            ops, dtype, group, self.options.enable_expert_parallel, self.model.quantization
-        )
-        with empty_parameters():
-            model = self.model_class(Settings(self.model.hf), context)
-        if self.model.images:
-            model.add_tower(self.model.images)
-        if self.model.pooling:
-            convert_for_pooling(model, self.model.pooling)
-        return model.eval()
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a rank knows before it has any weights."""
-
-    device: str
-    dtype: str
-    cache_dtype: str
-    memory: Memory
-    footprint: Footprint
-    attention: frozenset[str]
-    notes: tuple[str, ...]
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Worker:
@@ -102,6 +49,9 @@ class Worker:
 
     From then on it runs plans as a `Runner` does.
     """
+
+    _receives = False
+    """Whether its input comes from an earlier stage of a pipeline."""
 
     def __init__(
         self, spec: WorkerSpec, rendezvous: Rendezvous | None = None, target: "Worker | None" = None
@@ -115,50 +65,24 @@ class Worker:
             group = target._context.group if options.tensor_parallel_size > 1 else Group()
         else:
             self._backend = spec.backend(*spec.seat)
-            group = self._backend.join(rendezvous) if rendezvous else Group()
-        self._stored_as = _DTYPES.get(spec.model.hf["dtype"], torch.float32)
-        dtype = _DTYPES.get(options.dtype) or self._backend.storage_dtype(self._stored_as)
-        self._cache_dtype = _DTYPES.get(options.kv_cache_dtype, dtype)
+            group = self._join(rendezvous) if rendezvous else Group()
+        dtype = DTYPES.get(options.dtype) or self._backend.storage_dtype(spec.stored_as)
+        self._cache_dtype = DTYPES.get(options.kv_cache_dtype, dtype)
         self._step = self._build_step(dtype, group, target)
         self._context: LayerContext = self._step.model.context
-        self._tower = next((m for m in self._step.model.children() if isinstance(m, Tower)), None)
+        self._grammars: Grammars | None = None
+
+    def _join(self, rendezvous: Rendezvous) -> Group:
+        return self._backend.join(rendezvous)
 
     def _build_step(self, dtype: torch.dtype, group: Group, target: "Worker | None") -> Step:
         step = PoolingStep if self._spec.model.pooling else Step
         return step(self._spec.build(self._backend.operators(dtype), dtype, group), DRAFT if target else "")
 
     def survey(self) -> Survey:
-        ops, model, vocabulary = self._context.ops, self._step.model, self._spec.model.vocab_size
-        cache = sum(
-            ops.cache_bytes_per_token(a.spec, self._cache_dtype) for a in self._step.attention.values()
-        )
-        if not cache:
-            raise ModelError(f"{type(model).__name__} has no PagedAttention layer, so it keeps no KV cache.")
-        layers = [m for m in model.modules() if not isinstance(m, OutputHead)]
-        # A row's peak: the widest product, as much again for what is made from it, and a few hidden states.
-        widest = max(
-            [0]
-            + [2 * sum(layer.widths) for layer in layers if isinstance(layer, Linear)]
-            + [layer.values_per_row() for layer in layers if isinstance(layer, SparseMLP | LatentAttention)]
-        )
-        row = (widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize
-        sample = 4 * (model.hidden_size if self._spec.model.pooling else vocabulary)
-        footprint = Footprint(weight_bytes(model, self._context, model.checkpoint_name), cache, row, sample)
-        if self._tower:
-            footprint = replace(footprint, image_work=self._tower.work_bytes())
-        dtype, notes = self._context.dtype, []
-        if self._spec.options.dtype == "auto" and dtype != self._stored_as:
-            notes.append(
-                f"The checkpoint is in {_name(self._stored_as)}; this device runs it in {_name(dtype)}."
-            )
-        specs = dict.fromkeys(layer.spec for layer in self._step.attention.values())
-        block_size = self._spec.options.block_size or self._backend.default_block_size
-        notes += self._backend.review_caches(specs, block_size, ops.activation_dtype, self._cache_dtype)
-        names = _name(dtype), _name(self._cache_dtype)
-        memory = self._backend.memory()
-        self._surveyed = memory, footprint
-        attention = frozenset(self._step.attention)
-        return Survey(self._backend.describe(), *names, memory, footprint, attention, tuple(notes))
+        survey = take_survey(self._spec, self._backend, self._step, self._cache_dtype)
+        self._surveyed = survey.memory, survey.footprint
+        return survey
 
     def layer_kinds(self) -> dict[str, int]:
         return layer_kinds(self._step.model)
@@ -169,13 +93,17 @@ class Worker:
         """Without files, the weights are random."""
         model = self._step.model
         with self._memory_for(
-            "the weights", "Raise tensor_parallel_size, or choose a smaller or quantized model"
+            "the weights",
+            "Raise tensor_parallel_size or pipeline_parallel_size, or choose a smaller or quantized model",
         ):
             if files is None:
                 load_weights(model, self._context, DummyWeights(self._context.dtype), model.checkpoint_name)
             else:
                 checkpoint = Checkpoint(files)
+                rename = names_in(checkpoint, model.checkpoint_name) if model.other_stages else str
                 model.load_checkpoint(checkpoint)
+                for path in model.other_stages:  # each stage checks its own
+                    checkpoint.discard_under(f"{rename(path)}.")
                 refuse_unread_tensors(checkpoint, model.unused_tensors)
         self.allocate(capacity)
 
@@ -189,16 +117,26 @@ class Worker:
                 layer.cache = ops.new_cache(
                     layer.spec, capacity.num_blocks, capacity.block_size, self._cache_dtype
                 )
-            buffers = InputBuffers(ops, transfers, capacity, model.hidden_size, model.position_axes)
+            buffers = InputBuffers(
+                ops, transfers, capacity, model.hidden_size, model.position_axes, self._receives
+            )
         self._capacity = capacity
         self._dispatcher = Dispatcher(self._step, buffers, self._spec.options.graph_fallback != "error")
         self._capturer = Capturer(self._backend, self._dispatcher, capacity, self._spec.model.vocab_size)
+        self._prepare_to_run(capacity)
+
+    def _prepare_to_run(self, capacity: Capacity) -> None:
+        model, transfers = self._step.model, self._backend.transfers()
         self._runner = Runner(self._dispatcher, transfers, self._make_proposer())
-        self._runner.images = ImageFeed(self._tower) if self._tower else None
+        self._runner.images = self._image_feed()
         self._grammars = Grammars(self._spec.options, self._spec.model, capacity.max_num_seqs)
         self._runner.masks = Masks(self._grammars)
         if self._spec.model.pooling and self._context.group.rank == 0:  # all have the same hidden states
             self._runner.pooler = Pooler(model, transfers)
+
+    def _image_feed(self) -> ImageFeed | None:
+        towers = (module for module in self._step.model.children() if isinstance(module, Tower))
+        return ImageFeed(next(towers, None)) if self._spec.model.images else None
 
     def _make_proposer(self) -> Proposer | None:
         return None
@@ -219,13 +157,16 @@ class Worker:
         def peak(rows: int, sampling: SamplingSpec) -> int:
             sampling = POOLED if self._spec.model.pooling else sampling
             plan = fullest_plan(capacity, rows, sampling, self._spec.model.vocab_size)
-            return backend.peak_memory(partial(self._runner.execute, plan))
+            return backend.peak_memory(partial(self._run_alone, plan))
 
         with self._memory_for("the largest step", _SMALLER_STEPS):
             step = peak(capacity.max_num_batched_tokens, COSTLIEST)
             # The graphs' pool stays beside what eager steps take, and is as large as its largest graph needs.
             graphs = peak(graph_rows, PLAIN) + backend.graph_overhead if graph_rows else 0
         return step + graphs
+
+    def _run_alone(self, plan: StepPlan) -> object:
+        return self._runner.execute(plan)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -244,7 +185,7 @@ class Worker:
     @torch.inference_mode(False)
     @torch.no_grad()
     def capture(self, plan: GraphPlan, findings: Findings | None) -> CaptureFailure | None:
-        if not self._is_draft:
+        if self._grammars and not self._is_draft:
             self._grammars.index_if_expected()
         return self._capturer.capture(plan, findings, self._spec.options.verify_graphs)
 
@@ -254,7 +195,7 @@ class Worker:
             torch._C._set_grad_enabled(False)  # no_grad() is several Python calls, each with cold caches
             return self._runner.execute(plan)
         except Exception:
-            with self._memory_for("a step", _SMALLER_CACHE):  # entered only now, as it costs microseconds
+            with self._memory_for_a_step():  # entered only now, as it costs microseconds
                 raise
         finally:
             torch._C._set_grad_enabled(recording)
@@ -264,7 +205,7 @@ class Worker:
             self._runner.launch(plan)
 
     def finish(self) -> StepResult:
-        with self._memory_for("a step", _SMALLER_CACHE):
+        with self._memory_for_a_step():
             return self._runner.finish()
 
     def abandon(self) -> None:
@@ -275,6 +216,9 @@ class Worker:
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:
         return self._backend.profile(keep_measuring)
+
+    def _memory_for_a_step(self) -> AbstractContextManager[None]:
+        return self._memory_for("a step", _SMALLER_CACHE)
 
     @contextmanager
     def _memory_for(self, what: str, remedy: str) -> Iterator[None]:

@@ -12,6 +12,7 @@ from jumar.backends.accelerator.transfers import PinnedTransfers
 from jumar.errors import ConfigError
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.group import DistributedGroup, Group, Rendezvous
+from jumar.ops.link import Link
 from jumar.ops.transfers import Transfers
 
 
@@ -89,6 +90,11 @@ class AcceleratorBackend(Backend):
         # takes memory that the KV cache must not count on.
         group.all_reduce(torch.zeros(1, device=self.device))
         return group
+
+    def link(self, rendezvous: Rendezvous) -> Link:
+        pair = self.join(rendezvous)
+        assert isinstance(pair, DistributedGroup)
+        return Link(pair.process_group, self.device)
 
     def _release_cached_memory(self) -> None:
         self.runtime.synchronize()

@@ -2,7 +2,7 @@
 
 import torch
 
-from jumar.backends.cpu.group import join_group
+from jumar.backends.cpu.group import join_group, meet_over_gloo
 from jumar.backends.cpu.host import host_memory, threads_per_rank
 from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.native import Kernels, choose_build
@@ -13,6 +13,7 @@ from jumar.config.graphs import GraphSupport
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
+from jumar.ops.link import Link
 from jumar.ops.operators import Operators
 
 
@@ -44,6 +45,9 @@ class CpuBackend(Backend):
 
     def join(self, rendezvous: Rendezvous) -> Group:
         return join_group(rendezvous, self._launcher)
+
+    def link(self, rendezvous: Rendezvous) -> Link:
+        return Link(meet_over_gloo(rendezvous), self.device)
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:
         return self._launcher.kernels.profile(keep_measuring)

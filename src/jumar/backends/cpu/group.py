@@ -20,12 +20,16 @@ _MAILBOX_BYTES = 128
 _TRAY_FLOATS = 1 << 19
 
 
-def join_group(rendezvous: Rendezvous, launcher: Launcher) -> Group:
+def meet_over_gloo(rendezvous: Rendezvous) -> "dist.ProcessGroup":
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=rendezvous.address)]  # whatever GLOO_SOCKET_IFNAME says
     options._timeout = datetime.timedelta(seconds=rendezvous.timeout)
-    group = GlooGroup(gloo(rendezvous.store(), rendezvous.rank, rendezvous.size, options), launcher)
+    return gloo(rendezvous.store(), rendezvous.rank, rendezvous.size, options)
+
+
+def join_group(rendezvous: Rendezvous, launcher: Launcher) -> Group:
+    group = GlooGroup(meet_over_gloo(rendezvous), launcher)
     if not rendezvous.on_one_host:
         return group
     memory = _share_memory(group, rendezvous.size * (_MAILBOX_BYTES + 2 * 4 * _TRAY_FLOATS))

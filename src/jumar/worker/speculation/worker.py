@@ -12,16 +12,21 @@ from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.ops.group import Group, Rendezvous
 from jumar.steps import Capacity
 from jumar.worker.measure import with_scratch_cache
+from jumar.worker.pipeline.worker import StageWorker
 from jumar.worker.sizing import Footprint
+from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.draft_model import DraftModelProposer
 from jumar.worker.speculation.mtp import HeadProposer, head_step
 from jumar.worker.speculation.ngram import NgramProposer
 from jumar.worker.speculation.proposer import Proposer
 from jumar.worker.step import Step
-from jumar.worker.worker import DRAFT, Survey, Worker, WorkerSpec
+from jumar.worker.survey import Survey
+from jumar.worker.worker import DRAFT, Worker
 
 
 def make_worker(spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> Worker:
+    if spec.stages:
+        return (NgramStageWorker if spec.options.speculation else StageWorker)(spec, rendezvous)
     if spec.options.speculation and spec.options.speculation.method == "mtp":
         return MtpWorker(spec, rendezvous)
     if spec.draft:
@@ -34,6 +39,10 @@ class NgramWorker(Worker):
         config = self._spec.options.speculation
         assert config
         return NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max)
+
+
+class NgramStageWorker(NgramWorker, StageWorker):
+    """The last stage makes the drafts."""
 
 
 class DraftModelWorker(Worker):

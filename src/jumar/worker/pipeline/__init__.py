@@ -1,0 +1,1 @@
+"""A rank that runs one stage of a pipeline."""

@@ -1,0 +1,52 @@
+"""What a worker is told to run."""
+
+from dataclasses import dataclass
+
+import torch
+
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.layers import LayerContext
+from jumar.loading.model_loader import empty_parameters
+from jumar.models.decoder import CausalLM
+from jumar.models.pipeline import Stage, cut_to_stage
+from jumar.models.pooling import convert_for_pooling
+from jumar.models.settings import Settings
+from jumar.ops.backend import Backend
+from jumar.ops.group import Group, Seat
+from jumar.ops.operators import Operators
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+_ALONE = Seat()
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    options: EngineOptions
+    model: ModelConfig
+    model_class: type[CausalLM]
+    backend: type[Backend]
+    draft: "WorkerSpec | None" = None
+    seat: Seat = _ALONE
+    stages: tuple[Stage, ...] = ()
+    """Empty unless there is a pipeline."""
+
+    @property
+    def stored_as(self) -> torch.dtype:
+        return DTYPES.get(self.model.hf["dtype"], torch.float32)
+
+    def build(self, ops: Operators, dtype: torch.dtype, group: Group, stage: Stage | None = None) -> CausalLM:
+        """One rank's model, without weights."""
+        context = LayerContext(
+            ops, dtype, group, self.options.enable_expert_parallel, self.model.quantization
+        )
+        with empty_parameters():
+            model = self.model_class(Settings(self.model.hf), context)
+        if self.model.images and (stage is None or stage.is_first):
+            model.add_tower(self.model.images)
+        if self.model.pooling:
+            convert_for_pooling(model, self.model.pooling)
+        if stage:
+            cut_to_stage(model, stage, with_head=not self.model.pooling)
+        return model.eval()
