@@ -36,6 +36,10 @@ def is_gone(process):
         return True
 
 
+def _is_engine(process):
+    return not psutil.LINUX or "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+
+
 def _refuse_constant(name):
     raise AssertionError(f"{name} is not JSON")
 
@@ -86,7 +90,7 @@ class Server:
             base_url=f"{self.url}/v1", api_key=self.key or "unused", max_retries=0, timeout=PATIENCE
         )
         self.model = self.client.models.list().data[0].id
-        (self.engine,) = psutil.Process(self.process.pid).children()
+        self.engine = self.engines()[0]
         return self
 
     def __exit__(self, *_):
@@ -97,6 +101,11 @@ class Server:
     @property
     def log(self):
         return self._log.read_text()
+
+    def engines(self):
+        """The replicas' processes, oldest first. The grammar checker is a child too, but never loads torch."""
+        children = psutil.Process(self.process.pid).children()
+        return sorted(filter(_is_engine, children), key=lambda child: (child.create_time(), child.pid))
 
     def complete(self, prompt="Hello", **fields):
         return self.client.completions.create(model=self.model, prompt=prompt, **_split(fields))

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import openai
@@ -58,22 +58,28 @@ def test_an_engine_that_cannot_start_gives_its_reason(tiny_model):
     )
 
 
-def test_a_dead_engine_fails_its_clients_and_the_health_check(tiny_model):
+def assert_both_answer(whole, stream):
+    assert reply_to(whole).json()["usage"]["completion_tokens"] == 50
+    assert list(stream)[-1].choices[0].finish_reason == "length"
+
+
+def test_a_dead_engine_is_restarted_and_its_clients_get_their_answers(tiny_model):
     with Server(tiny_model, key="from-env", env={"VLLM_API_KEY": "from-env"}) as server:
         assert server.request("/version", headers={}).status == 401
         with server.engine_frozen():
             waiting = two_waiting_requests(server)
             server.engine.kill()
-        assert_both_fail(*waiting, "killed by SIGKILL")
-        assert server.request("/health").status == server.request("/v1/graphs").status == 503
-        assert server.request("/v1/completions", BODY | {"stream": True}).status == 503
-        assert server.metric("vllm:request_success_total", finished_reason="error") == 2
+        eventually(lambda: "killed by SIGKILL" in server.log)
+        assert server.request("/health").status == server.request("/v1/graphs").status == 200
+        assert_both_answer(*waiting)
+        assert server.metric("jumar:resumed_requests_total") == 2
+        assert server.metric("jumar:replica_restarts_total") == server.metric("jumar:replicas_up") == 1
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
         assert "Traceback" not in server.log
 
 
-def test_a_stalled_engine_is_found_out_and_ended(tiny_model):
+def test_a_stalled_engine_is_found_out_and_replaced(tiny_model):
     deadlines = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "5", "VLLM_RPC_TIMEOUT": "200"}
     with Server(tiny_model, env=deadlines) as server:
         with server.engine_frozen():
@@ -82,9 +88,8 @@ def test_a_stalled_engine_is_found_out_and_ended(tiny_model):
         with server.engine_frozen():
             waiting = two_waiting_requests(server)
             assert server.request("/health").status == 200  # so far, it is only a long step
-            assert_both_fail(*waiting, "silent for 5 s")
-            assert server.request("/health").status == 503
-            eventually(lambda: is_gone(server.engine))
+            assert_both_answer(*waiting)
+            assert "silent for 5 s" in server.log and is_gone(server.engine)
 
 
 def test_a_hung_rank_is_named(tiny_model):
@@ -93,7 +98,9 @@ def test_a_hung_rank_is_named(tiny_model):
     with Server(tiny_model, "-tp", 2, "--enforce-eager", env=env) as server:
         ranks = server.engine.children()
         ranks[-1].suspend()
-        assert re.search(r"(Rank|Worker) \d", server.request("/v1/completions", BODY).error["message"])
+        with closing(server.send("/v1/completions", BODY)):
+            eventually(lambda: "the engine has stopped" in server.log)
+        assert re.search(r"has stopped: (Rank|Worker) \d", server.log)
         eventually(lambda: all(map(is_gone, ranks)))
 
 
@@ -178,7 +185,6 @@ def test_a_plugin_runs_in_the_engine_and_its_failed_step_is_reported(tiny_model,
     (info / "entry_points.txt").write_text("[jumar.general_plugins]\nfaulty = faulty:install\n")
     with Server(tiny_model, env={"PYTHONPATH": str(tmp_path)}) as server:
         message = server.request("/v1/completions", BODY).error["message"]
-        assert message == "The engine has stopped: Worker 1 died. Restart the server."
+        assert message.endswith("The last time it ran alone, and Worker 1 died.")
         assert "the lines of its traceback" in server.log
-        assert server.request("/health").status == 503
         assert not psutil.LINUX or "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()

@@ -8,14 +8,12 @@ import time
 from jumar.cli.flags import add_engine_flags, add_flags, engine_keywords, keywords
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.process import EngineProcess
+from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
 from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError
 from jumar.loading.chat_template import ChatTemplate
 from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.server.listener import listen
-
-_CLOSING_SECONDS = 2.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     with listen(server) as listener:
         source = model_source(options)
         model = load_chosen_config(options, source)
-        process, grace = EngineProcess(options, model), 0.0
+        processes, grace = EngineProcesses(options, model, source), 0.0
         try:
             tokenizer = load_chosen_tokenizer(options, source)
             if tokenizer and template:
@@ -45,10 +43,10 @@ def run(args: argparse.Namespace) -> None:
             from jumar.engine.client import EngineClient
             from jumar.server.lifecycle import serve
 
-            asyncio.run(serve(EngineClient(process, options, model, tokenizer), server, listener, started))
-            grace = _CLOSING_SECONDS
+            asyncio.run(serve(EngineClient(processes, model, tokenizer), server, listener, started))
+            grace = CLOSING_SECONDS
         finally:
-            process.stop(grace)
+            processes.stop(grace)
 
 
 def check_tool_flags(auto_tool_choice: bool, options: EngineOptions) -> None:

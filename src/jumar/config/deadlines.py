@@ -19,6 +19,14 @@ def call_deadline() -> float:
     return _duration("VLLM_RPC_TIMEOUT", 10, "milliseconds", 1e-3)
 
 
+def load_deadline() -> float:
+    return seconds_from_environment("JUMAR_LOAD_TIMEOUT_SECONDS", 3600)
+
+
+def restart_deadline() -> float:
+    return seconds_from_environment("JUMAR_RESTART_TIMEOUT_SECONDS", 600)
+
+
 def seconds_from_environment(name: str, default: float) -> float:
     return _duration(name, default, "seconds", 1)
 

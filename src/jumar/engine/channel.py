@@ -1,12 +1,12 @@
-"""What a server and its engine process say to each other, and how it is framed.
+"""What a front end and an engine process say to each other, and how it is framed.
 
-The channel is a socket pair, which has no name that another process could open. The server must never
+The channel is a socket pair, which has no name that another process could open. The front end must never
 block on it, not even on half a message, so frames are cut from whatever bytes have arrived.
 """
 
 import pickle
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
@@ -19,11 +19,17 @@ _LENGTH = struct.Struct("<Q")
 @dataclass(slots=True)
 class Add:
     sequences: list[SequenceRequest]
+    suspects: dict[int, int] = field(default_factory=dict)
+    """By seq_id, the position from which a sequence must run alone, until it has drawn a token."""
 
 
 @dataclass(slots=True)
 class Abort:
     seq_ids: list[int]
+
+
+class ResetPrefixCache:
+    pass
 
 
 class AskGraphs:
@@ -33,6 +39,7 @@ class AskGraphs:
 @dataclass(slots=True)
 class Ready:
     capacity: Capacity
+    graphs: dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -41,13 +48,27 @@ class Graphs:
 
 
 @dataclass(slots=True)
+class Admitted:
+    """These are about to leave the queue, for the first time or after a preemption."""
+
+    seq_ids: list[int]
+    when: float
+    """By `time.monotonic`, which the processes of one host share."""
+
+
+@dataclass(slots=True)
+class Alone:
+    """From now on the workers run only this suspect. None ends that."""
+
+    seq_id: int | None
+
+
+@dataclass(slots=True)
 class Step:
     """Sent after every step and every batch of commands, even with no updates: it is also a sign of life."""
 
-    started: float
-    """By `time.monotonic`, which the processes of one host share."""
-    admitted: list[int]
-    """The sequences that left the queue, for the first time or after a preemption."""
+    adds: int
+    """How many `Add` commands the engine has taken in."""
     tokens_run: int
     updates: list[SequenceUpdate]
     stats: EngineStats
@@ -58,10 +79,12 @@ class Failed:
     """The engine's last message."""
 
     error: JumarError
+    stalled: bool = False
+    """A worker stopped answering or was cut off, as opposed to crashing."""
 
 
-Command = Add | Abort | AskGraphs
-Report = Ready | Graphs | Step | Failed
+Command = Add | Abort | ResetPrefixCache | AskGraphs
+Report = Ready | Graphs | Admitted | Alone | Step | Failed
 
 
 def frame(message: Command | Report) -> bytes:

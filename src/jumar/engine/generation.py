@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from jumar.engine.assembly import OutputAssembler
+from jumar.engine.observer import Progress
 from jumar.errors import EngineError, JumarError
 from jumar.outputs import CompletionOutput
 
@@ -20,6 +21,7 @@ class Generation:
 
     def __init__(self, assemblers: Sequence[OutputAssembler]) -> None:
         self.assemblers = assemblers
+        self.choices: list[Progress] = []
         self._unfinished = len(assemblers)
         self._grown: dict[int, None] = {}  # prompt indexes, as an ordered set
         self._failure: tuple[type[JumarError], str] | None = None

@@ -26,6 +26,8 @@ class SequenceRequest:
     cache_keys: tuple[CacheKey, ...] = ()
     """Images and cache salts. Each enters the hash of every block that its span touches."""
     images: tuple[PlacedImage, ...] = ()
+    generated: tuple[int, ...] = ()
+    """What a lost engine had delivered. These count against `max_tokens`, and are not reported again."""
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """What an engine's client tells whoever keeps its metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from jumar.engine.assembly import OutputAssembler
@@ -19,6 +19,10 @@ class Progress:
     first_output: float | None = None
     last_output: float | None = None
     tokens: int = 0
+    replica: int | None = None
+    """The latest to have run it."""
+    moves: list[float] = field(default_factory=list)
+    """When it lost a replica, and went on elsewhere or after the restart."""
 
     def advance(self, tokens: int, now: float) -> None:
         if self.first_output is None:

@@ -1,18 +1,24 @@
-"""An engine in the caller's process, stepped by the caller's thread."""
+"""An engine that the caller's thread steps: in its own process, or replicas in theirs."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.engine.assembly import OutputAssembler
+from jumar.engine.core import EngineCore
 from jumar.engine.inputs import CheckedRequest, InputProcessor
 from jumar.engine.startup import load_config_and_tokenizer, model_source, start_core
 from jumar.errors import EngineError
+from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.outputs import CompletionOutput, RequestOutput
+
+if TYPE_CHECKING:
+    from jumar.engine.replicas.threaded import ThreadedPool
 
 DeltaCallback = Callable[[CompletionOutput], object]
 
@@ -24,7 +30,7 @@ class OfflineEngine:
         started = time.perf_counter()
         source = model_source(options)
         self.model, self.tokenizer = load_config_and_tokenizer(options, source)
-        self._core = start_core(options, self.model, source)
+        self._core = _start(options, self.model, source)
         self.capacity = self._core.capacity
         self.inputs = InputProcessor(options, self.model, self.tokenizer, self.capacity.max_model_len)
         self._lock = threading.Lock()
@@ -88,6 +94,8 @@ class OfflineEngine:
             delta = assembler.absorb(update) if assembler else None
             if delta is None:
                 continue
+            if update.error and self.model.pooling:  # whose outputs have no place for an error
+                raise EngineError(update.error)
             if update.error:
                 log.warning("an answer ended early: %s", update.error)
             if delta.finished():
@@ -110,3 +118,12 @@ class OfflineEngine:
     def _check_open(self) -> None:
         if self._closed:
             raise EngineError("this LLM is closed; make a new one")
+
+
+def _start(options: EngineOptions, model: ModelConfig, source: ModelSource) -> "EngineCore | ThreadedPool":
+    if options.data_parallel_size == 1:
+        return start_core(options, model, source)
+    from jumar.engine.process import EngineProcesses
+    from jumar.engine.replicas.threaded import ThreadedPool
+
+    return ThreadedPool(EngineProcesses(options, model, source))

@@ -1,11 +1,13 @@
 """An engine core in a process of its own, where no HTTP or tokenizing can hold up a step."""
 
+import logging
 import os
 import signal
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -21,25 +23,44 @@ from jumar.engine.channel import (
     FrameReader,
     Graphs,
     Ready,
+    Report,
+    ResetPrefixCache,
     Step,
     frame,
 )
 from jumar.engine.core import EngineCore
-from jumar.engine.startup import model_source, start_core
+from jumar.engine.replicas.witness import Witness
+from jumar.engine.startup import core_over
 from jumar.errors import EngineError, JumarError
+from jumar.executor import start_executor
+from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.models.registry import ModelRegistry
 from jumar.processes import Child
 from jumar.steps import StepPlan
 
+CLOSING_SECONDS = 2.0
+"""What an engine that is still sound gets, to close its workers."""
+
 _READ_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """Fixed at the first start, so that a restart loads the same revision of the same model."""
+
+    options: EngineOptions
+    model: ModelConfig
+    source: ModelSource
+    models: Mapping[str, str | type]
+    folder: str
 
 
 class EngineProcess:
     """Starts loading at once. `channel` then brings `Ready` or `Failed`."""
 
-    def __init__(self, options: EngineOptions, model: ModelConfig) -> None:
-        self._child = Child(partial(_main, options, model, ModelRegistry.registrations()))
+    def __init__(self, recipe: _Recipe, replica: int) -> None:
+        self._child = Child(partial(_main, recipe, replica))
         self.channel = _as_socket(self._child.connection)
 
     def fate(self) -> str:
@@ -50,31 +71,79 @@ class EngineProcess:
         self._child.stop(grace)
 
 
+class EngineProcesses:
+    """The latest process of each replica. None is started elsewhere, so `stop` leaves none behind."""
+
+    def __init__(self, options: EngineOptions, model: ModelConfig, source: ModelSource) -> None:
+        self.options = options
+        # The overrides are already in `model`, and a function among them might not reach a child.
+        portable = replace(options, hf_overrides=None)
+        self._recipe = _Recipe(portable, model, source, ModelRegistry.registrations(), os.getcwd())
+        self._latest: dict[int, EngineProcess] = {}
+        try:
+            for replica in range(options.data_parallel_size):
+                self.start(replica)
+        except BaseException:
+            self.stop()
+            raise
+
+    def __getitem__(self, replica: int) -> EngineProcess:
+        return self._latest[replica]
+
+    def start(self, replica: int) -> None:
+        """Its earlier process must have been stopped."""
+        self._latest[replica] = EngineProcess(self._recipe, replica)
+
+    def stop(self, grace: float = 0) -> None:
+        deadline = time.monotonic() + grace
+        for process in self._latest.values():
+            process.channel.close()
+        for process in self._latest.values():
+            process.stop(max(deadline - time.monotonic(), 0))
+
+
 def _as_socket(connection: Connection) -> socket.socket:
     with connection:
         return socket.socket(fileno=os.dup(connection.fileno()))
 
 
-def _main(
-    options: EngineOptions, model: ModelConfig, models: Mapping[str, str | type], connection: Connection
-) -> None:
+def _main(recipe: _Recipe, replica: int, connection: Connection) -> None:
     # A service manager signals every process of the service, and the server needs this one to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     channel = _as_socket(connection)
+    channel.setblocking(True)
+    options, model = recipe.options, recipe.model
+    if options.data_parallel_size > 1:
+        log.addFilter(partial(_name_replica, replica))
+    with suppress(OSError):
+        os.chdir(recipe.folder)
     try:
-        for architecture, target in models.items():
+        for architecture, target in recipe.models.items():
             ModelRegistry.register_model(architecture, target)
-        with closing(start_core(options, model, model_source(options))) as core:
-            channel.sendall(frame(Ready(core.capacity)))
-            _Loop(core, channel).run()
-    except _ServerGone:
+        witness = Witness(start_executor(options, model, recipe.source, replica), partial(_send, channel))
+        with closing(core_over(witness, options, model)) as core:
+            _send(channel, Ready(core.capacity, core.graph_report()))
+            _Loop(core, witness, channel).run()
+    except _FrontEndGone:
         pass
     except JumarError as error:
-        channel.sendall(frame(Failed(_as_public(error))))
+        channel.sendall(frame(Failed(_as_public(error), isinstance(error, EngineError) and _is_stall(error))))
     except Exception as error:
         log.exception("the engine failed")
         summary = f"an unexpected {type(error).__name__} in the engine, whose traceback is in the log"
         channel.sendall(frame(Failed(EngineError(summary))))
+
+
+def _name_replica(replica: int, record: logging.LogRecord) -> bool:
+    record.msg = f"replica {replica}: {record.msg}"
+    return True
+
+
+def _is_stall(error: EngineError) -> bool:
+    from jumar.executor.groups import WorkerHung
+    from jumar.ops.group import Deserted
+
+    return isinstance(error, WorkerHung | Deserted)
 
 
 def _as_public(error: JumarError) -> JumarError:
@@ -82,21 +151,30 @@ def _as_public(error: JumarError) -> JumarError:
     return next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)(str(error))
 
 
-class _ServerGone(Exception):
+class _FrontEndGone(Exception):
     pass
 
 
+def _send(channel: socket.socket, report: Report) -> None:
+    try:
+        channel.sendall(frame(report))
+    except ConnectionError:
+        raise _FrontEndGone from None
+
+
 class _Loop:
-    def __init__(self, core: EngineCore, channel: socket.socket) -> None:
+    def __init__(self, core: EngineCore, witness: Witness, channel: socket.socket) -> None:
         self._core = core
+        self._witness = witness
         self._channel = channel
         self._reader = FrameReader()
+        self._adds = 0
 
     def run(self) -> None:
         while True:
             for command in self._commands(wait=not self._core.has_work()):
                 self._obey(command)
-            self._send(self._step())
+            _send(self._channel, self._step())
 
     def _commands(self, wait: bool) -> Iterator[Command]:
         flags = 0 if wait else socket.MSG_DONTWAIT
@@ -108,7 +186,7 @@ class _Loop:
             except ConnectionError:
                 data = b""
             if not data:
-                raise _ServerGone
+                raise _FrontEndGone
             for command in self._reader.feed(data):
                 flags = socket.MSG_DONTWAIT
                 yield command
@@ -116,23 +194,21 @@ class _Loop:
     def _obey(self, command: Command) -> None:
         match command:
             case Add(sequences):
+                self._adds += 1
+                self._witness.note(command)
                 for sequence in sequences:
                     self._core.add(sequence)
             case Abort(seq_ids):
                 self._core.abort(seq_ids)
+                self._witness.forget(seq_ids)
+            case ResetPrefixCache():
+                self._core.reset_prefix_cache()
             case AskGraphs():
-                self._send(Graphs(self._core.graph_report()))
+                _send(self._channel, Graphs(self._core.graph_report()))
 
     def _step(self) -> Step:
-        started = time.monotonic()
         plans: list[StepPlan] = []
         updates = self._core.step(on_plan=plans.append)
-        admitted = [admission.seq_id for plan in plans for admission in plan.admitted]
+        self._witness.forget(update.seq_id for update in updates if update.finish_reason)
         tokens_run = sum(chunk.count for plan in plans for chunk in plan.chunks)
-        return Step(started, admitted, tokens_run, updates, self._core.stats())
-
-    def _send(self, report: Graphs | Step) -> None:
-        try:
-            self._channel.sendall(frame(report))
-        except ConnectionError:
-            raise _ServerGone from None
+        return Step(self._adds, tokens_run, updates, self._core.stats())

@@ -13,7 +13,7 @@ class Sequence:
         self.sampling = request.sampling
         self.cache_keys = request.cache_keys
         self.images = request.images
-        self.tokens = list(request.prompt)
+        self.tokens = [*request.prompt, *request.generated]
         """The prompt and the tokens reported so far. With steps in flight, the workers know more."""
         self.prompt_len = len(request.prompt)
         self.max_len = min(self.prompt_len + request.max_tokens, max_model_len)
@@ -22,8 +22,8 @@ class Sequence:
         self.draft: list[int] = []
         """A guess at what follows `tokens`. It stays here while a step verifies it."""
         self.prompt_scores: list[TokenScores] = []
-        self.cached_tokens: int | None = None
-        """Set at the first admission."""
+        self.cached_tokens = 0 if request.generated else None
+        """Set at the first admission. If that was in another engine, it has been reported already."""
         self.block_hashes: list[bytes] = []
         """Of the first full blocks of `tokens`; extended when needed."""
 

@@ -4,6 +4,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.engine.core import EngineCore
 from jumar.executor import start_executor
+from jumar.executor.base import Executor
 from jumar.loading.hub import ModelSource
 from jumar.loading.image_config import with_images
 from jumar.loading.model_config import load_model_config
@@ -26,13 +27,11 @@ def load_config_and_tokenizer(
     return load_chosen_config(options, source), load_chosen_tokenizer(options, source)
 
 
-def start_core(
-    options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0
-) -> EngineCore:
+def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
+    return core_over(start_executor(options, model, source, 0), options, model)
+
+
+def core_over(executor: Executor, options: EngineOptions, model: ModelConfig) -> EngineCore:
     # Blocks that nothing will read again would only fill memory.
     reads_cache = model.pooling is None or model.pooling.defaults.method == "LAST"
-    return EngineCore(
-        start_executor(options, model, source, replica),
-        options.enable_prefix_caching and reads_cache,
-        options.speculation,
-    )
+    return EngineCore(executor, options.enable_prefix_caching and reads_cache, options.speculation)

@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from jumar.config.declarations import brief
 from jumar.engine.prompts import PromptTooLongError
+from jumar.engine.replicas.blame import FatalRequestError
 from jumar.errors import EngineError, RequestError
 from jumar.server.encoding import Json, JsonResponse
 
@@ -62,6 +63,8 @@ def as_api_error(error: Exception) -> ApiError:
         case RequestError():
             code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
             return ApiError(400, str(error), error.field, code)
+        case FatalRequestError():  # OpenAI's clients would otherwise send it again
+            return ApiError(500, str(error), code="fatal_request", headers={"X-Should-Retry": "false"})
         case EngineError():
             return ApiError(503, str(error))
     return ApiError(500, "The server failed on this request; its log says why.")

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from jumar.engine.channel import Step
 from jumar.engine.client import EngineClient
-from jumar.engine.messages import DraftStats, EngineStats
+from jumar.engine.messages import DraftStats
 from jumar.engine.observer import Progress
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
@@ -22,12 +22,11 @@ def _counts_up_to(limit: int) -> list[int]:
 
 
 class Metrics(Collector):
-    """Observes the engine. What the engine counts for itself is only read, at each scrape."""
+    """Observes the engine. What the replicas count for themselves is only summed, at each scrape."""
 
     def __init__(self, engine: EngineClient, model_name: str) -> None:
         disable_created_metrics()
         self._engine = engine
-        self._stats = EngineStats(0, 0, 0, engine.capacity.num_blocks, 0, 0, 0)
         self._labels = {"engine": "0", "model_name": model_name}
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -69,7 +68,6 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def stepped(self, step: Step) -> None:
-        self._stats = step.stats
         if step.tokens_run:
             self._step_tokens.observe(step.tokens_run)
 
@@ -104,10 +102,10 @@ class Metrics(Collector):
             self._n.observe(request.params.n)
 
     def collect(self) -> Iterator[Metric]:
-        stats, engine = self._stats, self._engine
-        running, used_blocks = (0, 0) if engine.failure else (stats.running, stats.used_blocks)
-        usage = used_blocks / stats.total_blocks
-        # The engine's own count lacks whatever has arrived during its current step.
+        engine, pool = self._engine, self._engine.pool
+        stats = pool.stats()
+        running, usage = stats.running, stats.used_blocks / max(stats.total_blocks, 1)
+        # The replicas' own counts lack whatever has arrived during their current steps, or waits for a seat.
         waiting = max(engine.unfinished - running, 0)
         for name, help, value in (
             ("num_requests_running", "Requests in the engine's batch.", running),
@@ -140,9 +138,15 @@ class Metrics(Collector):
             enable_prefix_caching=str(engine.options.enable_prefix_caching),
         )
         steps = CounterMetricFamily("jumar:graph_steps", "Steps by path: replayed from a graph, or eager.")
-        for path, count in engine.last_graph_report.get("steps", {}).items():
+        for path, count in pool.last_graph_report()["steps"].items():
             self._sample(steps, count, path=path)
         yield steps
+        yield self._sample(GaugeMetricFamily("jumar:replicas_up", "Replicas that serve."), len(pool.up))
+        for name, help, value in (
+            ("replica_restarts", "Lost replicas that came back.", sum(r.restarts for r in pool.replicas)),
+            ("resumed_requests", "Times that a request outlived its replica.", pool.resumed),
+        ):
+            yield self._sample(CounterMetricFamily(f"jumar:{name}", help), value)
         if speculation := engine.options.speculation:
             yield from self._drafts(
                 stats.drafts or DraftStats(0, 0, (0,) * speculation.num_speculative_tokens)

@@ -32,13 +32,14 @@ async def list_models(served: Served) -> Response:
 @router.get("/v1/graphs")
 async def graphs(served: Served) -> Response:
     """The graph mode and sizes in use, what was given up and why, and how many steps were replayed."""
-    return JsonResponse(await served.engine.graph_report())
+    return JsonResponse(await served.engine.pool.graph_report())
 
 
 @router.get("/health", response_class=Response)
 async def health(served: Served) -> Response:
-    """200 while the engine works, and 503 if it has died or stalled."""
-    await served.engine.check_health()
+    """200 while a replica works or is expected back, and 503 once none answers or has come back in time."""
+    served.engine.check_alive()
+    await served.engine.pool.check_health()
     return Response()
 
 
@@ -51,5 +52,5 @@ async def version() -> Response:
 async def metrics(served: Served) -> Response:
     """Prometheus metrics under vLLM's names."""
     with suppress(EngineError):
-        await served.engine.graph_report(_SCRAPE_PATIENCE)
+        await served.engine.pool.graph_report(_SCRAPE_PATIENCE)
     return Response(served.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")

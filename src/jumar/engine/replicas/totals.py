@@ -1,0 +1,51 @@
+"""Several engines' figures as one: those of the replicas, and those of one replica's lives."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from jumar.config.graphs import GraphMode
+from jumar.engine.messages import DraftStats, EngineStats
+
+NO_STATS = EngineStats(0, 0, 0, 0, 0, 0, 0)
+_MODES = [mode.value for mode in GraphMode]
+
+
+def total_stats(each: Sequence[EngineStats]) -> EngineStats:
+    names = [name for name in EngineStats.__dataclass_fields__ if name != "drafts"]
+    sums: dict[str, Any] = {name: sum(getattr(stats, name) for stats in each) for name in names}
+    if drafts := [stats.drafts for stats in each if stats.drafts]:
+        accepted = tuple(map(sum, zip_longest(*(own.accepted for own in drafts), fillvalue=0)))
+        sums["drafts"] = DraftStats(sum(d.drafts for d in drafts), sum(d.tokens for d in drafts), accepted)
+    return EngineStats(**sums)
+
+
+def counters_only(stats: EngineStats) -> EngineStats:
+    return replace(stats, running=0, waiting=0, used_blocks=0, total_blocks=0)
+
+
+def total_steps(each: Sequence[Mapping[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for steps in each:
+        total.update(steps)
+    return dict(total)
+
+
+def total_graphs(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What holds wherever a request lands: the worst mode, the common sizes, and everyone's troubles."""
+
+    def union(key: str) -> list[Any]:
+        items = [item for report in reports for item in report[key]]
+        return list({repr(item): item for item in items}.values())
+
+    return {
+        "mode": max((report["mode"] for report in reports), key=_MODES.index),
+        "sizes": sorted(set.intersection(*(set(report["sizes"]) for report in reports))),
+        "verified": all(report["verified"] for report in reports),
+        "hazards": union("hazards"),
+        "pieces": sorted(union("pieces")),
+        "fallbacks": union("fallbacks"),
+        "steps": total_steps([report["steps"] for report in reports]),
+    }
