@@ -28,6 +28,7 @@ test-gpu: install
 
 # On x86-64, the builds that this CPU cannot run need emulators and a cross-compiler. Their tests fail without:
 #   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu
+# The cluster tests make network namespaces, for which they need root and iproute2.
 test-all: install $(VENV)/.heavy
 	$(BIN)/pytest -q -m "heavy or not heavy"
 

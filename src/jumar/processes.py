@@ -17,11 +17,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, Protocol
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from jumar.processes import _child_main; _child_main()"
 _LONGEST_POLL_SECONDS = 2**31 // 1000
@@ -84,21 +84,22 @@ def limit_reads(connection: Connection, seconds: float) -> None:
         same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
 
-class Child:
-    def __init__(self, main: Callable[[Connection], None]) -> None:
-        """Runs main(connection) in a new interpreter."""
-        message = dumps(main)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
-                stdin=subprocess.PIPE,  # never written: its end tells the child that we are gone
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
+class Interpreter:
+    def __init__(
+        self, connection: socket.socket, environment: Mapping[str, str] | None, search_path: Iterable[str]
+    ) -> None:
+        """A new one, which reads the pickle of a function from the connection and then calls it with that."""
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, str(connection.fileno()), *map(os.path.abspath, search_path)],
+            stdin=subprocess.PIPE,  # never written: its end tells the child that we are gone
+            pass_fds=[connection.fileno()],
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+            env=environment,
+        )
         self.pid = self._process.pid
-        self.connection = Connection(ours.detach())
-        self.connection.send_bytes(message)
+
+    def wait(self) -> None:
+        self._process.wait()
 
     def fate(self) -> str:
         """How it ended, once its connection has closed."""
@@ -111,8 +112,7 @@ class Child:
         hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
         return f"was killed by {signal.Signals(-status).name}{hint}"
 
-    def stop(self, grace: float = 1.0) -> None:
-        self.connection.close()
+    def end(self, grace: float) -> None:
         try:
             self._process.wait(timeout=grace)
         except subprocess.TimeoutExpired:
@@ -120,6 +120,31 @@ class Child:
             self._process.wait()
         assert self._process.stdin
         self._process.stdin.close()
+
+
+class Peer(Protocol):
+    """A child, on this host or another."""
+
+    connection: Connection
+
+    def fate(self) -> str: ...
+
+    def stop(self, grace: float = 1.0) -> None: ...
+
+
+class Child(Interpreter):
+    def __init__(self, main: Callable[[Connection], None]) -> None:
+        """Runs main(connection) in a new interpreter."""
+        message = dumps(main)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            super().__init__(theirs, None, sys.path)
+        self.connection = Connection(ours.detach())
+        self.connection.send_bytes(message)
+
+    def stop(self, grace: float = 1.0) -> None:
+        self.connection.close()
+        self.end(grace)
 
 
 def _exit_with_parent() -> None:

@@ -106,7 +106,7 @@ def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]
 
     options = EngineOptions(**keywords)
     startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
-    with closing(startup.workers):
+    with closing(startup):
         stages = [survey.footprint for survey in startup.survey()]
     return {
         "weight_bytes": sum(stage.weights for stage in stages),

@@ -8,6 +8,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -19,7 +20,7 @@ from jumar.config.graphs import CaptureFailure
 from jumar.errors import EngineError, JumarError
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import Deserted, Rendezvous
-from jumar.processes import Child, limit_reads, send_before
+from jumar.processes import Child, Peer, limit_reads, send_before
 from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.worker import make_worker
 from jumar.worker.worker import Worker
@@ -132,20 +133,28 @@ class ChildWorkers(WorkerGroup):
     def __init__(self, specs: list[WorkerSpec]) -> None:
         """By rank."""
         self._patience = step_deadline()
-        self._meeting_place = tempfile.TemporaryDirectory(prefix="jumar-")
-        self.children: list[Child] = []
+        self._until_met = ExitStack()
+        self.children: list[Peer] = []
         self._names = [_worker_name(spec, rank) for rank, spec in enumerate(specs)]
         self._number = 0
         self._method = ""
-        path = os.path.join(self._meeting_place.name, "ranks")
         try:
+            place, addresses = self._open_meeting()
             for rank, spec in enumerate(specs):
-                rendezvous = Rendezvous(rank, len(specs), path, self._patience)
-                self.children.append(Child(partial(_serve, spec, rendezvous)))
+                rendezvous = Rendezvous(rank, len(specs), place, self._patience, addresses)
+                self.children.append(self._start(rank, partial(_serve, spec, rendezvous)))
                 limit_reads(self.children[-1].connection, self._patience)
         except BaseException:
             self.close(grace=0)
             raise
+
+    def _open_meeting(self) -> tuple[str | tuple[str, int], tuple[str, ...]]:
+        """The `place` and the `addresses` of their `Rendezvous`."""
+        folder = self._until_met.enter_context(tempfile.TemporaryDirectory(prefix="jumar-"))
+        return os.path.join(folder, "ranks"), ()
+
+    def _start(self, rank: int, main: Callable[[Connection], None]) -> Peer:
+        return Child(main)
 
     def send(self, method: str, *args: Any) -> None:
         self._number += 1
@@ -205,7 +214,7 @@ class ChildWorkers(WorkerGroup):
         if deserted:
             self._stop_for(deserted[0])  # an earlier stage may have died since it answered
             raise deserted[1]
-        self._meeting_place.cleanup()  # they have met
+        self._until_met.close()
         return replies
 
     def _deadline(self, timeout: float) -> float:
@@ -246,4 +255,4 @@ class ChildWorkers(WorkerGroup):
             child.connection.close()
         for child in children:
             child.stop(grace)
-        self._meeting_place.cleanup()
+        self._until_met.close()

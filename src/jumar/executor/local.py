@@ -1,4 +1,4 @@
-"""An executor whose workers are on this host."""
+"""The executors, which start one replica's workers and hand them plans."""
 
 from collections import deque
 from typing import Any
@@ -37,7 +37,7 @@ class LocalExecutor(Executor):
             if not startup.measures_memory:
                 _announce(startup, surveys, sizing)
             startup.probe()
-            files = None if options.load_format == "dummy" else source.weight_files()
+            files = None if options.load_format == "dummy" else startup.site.weight_files(options, source)
             if startup.measures_memory:
                 sizing = startup.load_and_fit(files, surveys, sizing.capacity)
                 _announce(startup, surveys, sizing)
@@ -46,9 +46,9 @@ class LocalExecutor(Executor):
             self.capacity = sizing.capacity
             log_graphs(startup.capture(), options.verify_graphs, self.capacity.max_num_seqs)
         except BaseException:
-            startup.workers.close()
+            startup.close()
             raise
-        self.workers = startup.workers
+        self._startup, self.workers = startup, startup.workers
         self.max_in_flight = startup.spec.backend.steps_in_flight
         self._abandoned = False
 
@@ -75,7 +75,7 @@ class LocalExecutor(Executor):
         return self.workers.call("profile", keep_measuring, timeout=self._step_deadline)[0]
 
     def close(self) -> None:
-        self.workers.close()
+        self._startup.close()
 
 
 class PipelineExecutor(LocalExecutor):

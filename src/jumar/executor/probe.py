@@ -12,17 +12,18 @@ from pathlib import Path
 import torch
 
 from jumar.config.graphs import Fallback
+from jumar.executor.site import Site
 from jumar.graphs.recorder import Recorder
 from jumar.ops.backend import Backend
-from jumar.processes import Child
+from jumar.ops.group import Seat
 
 _DEADLINE = 120.0
 # A failure may have been the moment's (a full device), so it is remembered for a day and not for ever.
 _REMEMBER_FAILURE = 24 * 3600
 
 
-def _capture_something_tiny(backend_class: type[Backend], connection: Connection) -> None:
-    backend = backend_class()
+def _capture_something_tiny(backend_class: type[Backend], seat: Seat, connection: Connection) -> None:
+    backend = backend_class(*seat)
     try:
         x = torch.zeros(8, device=backend.device)
         graph = Recorder(backend.graph_pool(), {}, backend.device).capture(lambda: x + 1, ())
@@ -36,8 +37,8 @@ def _capture_something_tiny(backend_class: type[Backend], connection: Connection
         connection.send(None)
 
 
-def _ask_device(backend: type[Backend]) -> list[str] | None:
-    child = Child(partial(_capture_something_tiny, backend))
+def _ask_device(backend: type[Backend], site: Site) -> list[str] | None:
+    child = site.start_child(partial(_capture_something_tiny, backend, site.seats[0]))
     try:
         if child.connection.poll(_DEADLINE):
             return child.connection.recv()
@@ -56,14 +57,14 @@ def _record_path(backend: type[Backend]) -> Path:
     return Path(os.environ.get("JUMAR_CACHE_DIR") or caches / "jumar") / "probes" / f"{name}.json"
 
 
-def probe(backend: type[Backend]) -> Fallback | None:
+def probe(backend: type[Backend], site: Site | None = None) -> Fallback | None:
     """None if graphs work. The record is only a cache: one that cannot be read or written costs a new probe."""
     path = _record_path(backend)
     with suppress(OSError, ValueError, TypeError):
         failure = json.loads(path.read_bytes())
         if failure is None or time.time() - path.stat().st_mtime < _REMEMBER_FAILURE:
             return _as_fallback(backend, failure, path)
-    failure = _ask_device(backend)
+    failure = _ask_device(backend, site or Site([Seat()]))
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(failure))

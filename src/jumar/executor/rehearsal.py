@@ -10,13 +10,15 @@ from jumar.config.graphs import GraphMode, graph_report, merge_stage_reports
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, JumarError
+from jumar.executor.site import Site
 from jumar.executor.spec import make_spec
 from jumar.executor.startup import Startup
 from jumar.executor.summary import describe_stages, option_notes
 from jumar.graphs.findings import Findings
 from jumar.models.shrink import shrink
-from jumar.ops.backend import Memory, find_backend
-from jumar.ops.planned import find_planned_device
+from jumar.ops.backend import Memory, TooFewDevices, find_backend
+from jumar.ops.group import Seat
+from jumar.ops.planned import PlannedDevice, find_planned_device
 from jumar.steps import Capacity
 from jumar.worker.spec import WorkerSpec
 from jumar.worker.survey import Survey
@@ -54,19 +56,27 @@ class Verdict:
 def rehearse(
     options: EngineOptions, model: ModelConfig, verdict: Verdict, device_memory: int | None = None
 ) -> None:
+    on_cluster = options.distributed_executor_backend == "ray"
     try:
         planned = find_planned_device(options.device, device_memory)
         spec = make_spec(options, model, planned)
         verdict.architecture = spec.model_class.__name__
-        whole = Startup(spec)
-        with closing(whole.workers):
+        if on_cluster:
+            _review_cluster(spec, verdict)
+        whole = _start_here(spec)
+        with closing(whole):
             capacity, kinds = _measure(whole, verdict)
             if planned:
                 _plan_shrunken(whole, capacity, kinds, verdict)
         if not planned:
             _capture_shrunken(spec, capacity, kinds, verdict)
     except JumarError as error:
-        verdict.problems.append(str(error))
+        if on_cluster and isinstance(error, TooFewDevices):
+            verdict.not_checked.append(
+                f"Memory and graphs: a rehearsal needs a device on this machine for each of {options.ranks} ranks."
+            )
+        else:
+            verdict.problems.append(str(error))
         return
     verdict.not_checked.append("The weight files: their tensors' names, shapes and values.")
     if planned:
@@ -81,6 +91,32 @@ def rehearse(
             "Any accelerator: whether its driver can capture, its streams and memory, and host reads inside "
             "its own operators. Run `jumar check` on that machine."
         )
+
+
+def _review_cluster(spec: WorkerSpec, verdict: Verdict) -> None:
+    from jumar.executor.ray.cluster import require_ray
+    from jumar.executor.ray.site import demand_of
+
+    try:
+        require_ray()
+        if not issubclass(spec.backend, PlannedDevice):
+            demand_of(spec)
+    except ConfigError as error:
+        verdict.problems.append(str(error))
+    verdict.not_checked.append(
+        f"The Ray cluster: whether it has room for {spec.options.ranks * spec.options.data_parallel_size} "
+        "worker(s), and Jumar and the model on each host. The ranks ran here, and memory is as if each "
+        "tensor-parallel group had a host like this one."
+    )
+
+
+def _start_here(spec: WorkerSpec) -> Startup:
+    options = spec.options
+    if options.distributed_executor_backend != "ray":
+        return Startup(spec)
+    return Startup(
+        spec, site=Site([Seat(rank, options.tensor_parallel_size) for rank in range(options.ranks)])
+    )
 
 
 def _measure(startup: Startup, verdict: Verdict) -> tuple[Capacity, dict[str, int]]:
@@ -126,14 +162,14 @@ def _shrink(spec: WorkerSpec) -> WorkerSpec:
 def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[Startup]:
     blocks = min(capacity.num_blocks, _SCRATCH_BLOCKS)
     length = min(capacity.max_model_len, blocks * capacity.block_size)
-    startup = Startup(_shrink(spec))
+    startup = _start_here(_shrink(spec))
     try:
         startup.survey()
         startup.probe()
         startup.load(None, replace(capacity, num_blocks=blocks, max_model_len=length))
         yield startup
     finally:
-        startup.workers.close()
+        startup.close()
 
 
 def _capture_shrunken(spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], verdict: Verdict) -> None:

@@ -1,7 +1,8 @@
 """From options to running workers. Whatever can fail is tried before the weights are fetched."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,12 @@ from jumar.config.deadlines import seconds_from_environment
 from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
 from jumar.errors import GraphError
 from jumar.executor.draft import draft_source
-from jumar.executor.groups import (
-    ChildWorkers,
-    InlineWorker,
-    WorkerGroup,
-    WorkerHung,
-    WorkerLost,
-)
+from jumar.executor.groups import WorkerGroup, WorkerHung, WorkerLost
 from jumar.executor.probe import probe
+from jumar.executor.site import Site, find_site
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan, Planner, largest_size
 from jumar.ops.backend import Memory
-from jumar.ops.group import Seat
 from jumar.steps import Capacity
 from jumar.worker.measure import with_scratch_cache
 from jumar.worker.sizing import Sizing, fit_stages
@@ -31,27 +26,26 @@ from jumar.worker.survey import Survey
 
 
 class Startup:
-    """The stages in order: `survey`, `probe`, `load` or `load_and_fit`, `capture`. The caller closes `workers`."""
+    """The stages in order: `survey`, `probe`, `load` or `load_and_fit`, `capture`. The caller closes it."""
 
-    def __init__(self, spec: WorkerSpec, replica: int = 0) -> None:
+    def __init__(self, spec: WorkerSpec, replica: int = 0, site: Site | None = None) -> None:
         self.spec = spec
-        self._replica = replica
-        self._sharing = spec.options.ranks * spec.options.data_parallel_size
         self.compilation = parse_compilation_config(
             spec.options.compilation_config, spec.options.enforce_eager
         )
         self._deadline = seconds_from_environment("JUMAR_CAPTURE_TIMEOUT_SECONDS", 600)
         self._load_deadline = seconds_from_environment("JUMAR_LOAD_TIMEOUT_SECONDS", 3600)
         self._no_graphs: Fallback | None = None
-        self.workers = self._start_workers()
+        self.site = site or find_site(spec, replica)
+        try:
+            self.workers = self.site.start_workers(spec)
+        except BaseException:
+            self.site.close()
+            raise
 
-    def _start_workers(self) -> WorkerGroup:
-        ranks = self.spec.options.ranks
-        seats = (Seat(self._replica * ranks + rank, self._sharing) for rank in range(ranks))
-        specs = [replace(self.spec, seat=seat) for seat in seats]
-        if self.spec.backend.isolated or self.spec.options.workers_are_children:
-            return ChildWorkers(specs)
-        return InlineWorker(specs[0])
+    def close(self) -> None:
+        with closing(self.site):
+            self.workers.close()
 
     def survey(self) -> list[Survey]:
         """By stage."""
@@ -70,18 +64,23 @@ class Startup:
 
     def fit(self, surveys: list[Survey]) -> Sizing:
         stages = [(survey.memory, survey.footprint) for survey in surveys]
-        return fit_stages(self.spec.options, self.spec.model, self.spec.backend, stages, self._sharing)
+        options = self.spec.options
+        # On a cluster, a host's other seats may be other jobs'.
+        ours = min(max(seat.sharing for seat in self.site.seats), options.ranks * options.data_parallel_size)
+        return fit_stages(options, self.spec.model, self.spec.backend, stages, ours)
 
     def probe(self) -> Fallback | None:
         if self.spec.backend.isolated and self.compilation.mode is not GraphMode.NONE:
-            self._no_graphs = probe(self.spec.backend)
+            self._no_graphs = probe(self.spec.backend, self.site)
             self._refuse([self._no_graphs] if self._no_graphs else [])
         return self._no_graphs
 
-    def load(self, files: list[Path] | None, capacity: Capacity) -> None:
+    def load(self, files: Iterable[Path] | None, capacity: Capacity) -> None:
         self._files, self._capacity = files, capacity
         if draft := self.spec.draft:
-            own = None if files is None else draft_source(draft.options).weight_files()
+            own = (
+                None if files is None else self.site.weight_files(draft.options, draft_source(draft.options))
+            )
             self.workers.call("load_draft", own, capacity, timeout=self._load_deadline)
         self.workers.call("load", files, capacity, timeout=self._load_deadline)
 
@@ -91,7 +90,7 @@ class Startup:
         named = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
         return self.spec.backend.measures_memory and not named
 
-    def load_and_fit(self, files: list[Path] | None, surveys: list[Survey], estimate: Capacity) -> Sizing:
+    def load_and_fit(self, files: Iterable[Path] | None, surveys: list[Survey], estimate: Capacity) -> Sizing:
         """Load, measure the largest step on the device, and give the KV cache what that leaves."""
         self.load(files, with_scratch_cache(estimate))
         graph_rows = 0 if self._no_graphs else largest_size(self.compilation, estimate)
@@ -154,7 +153,7 @@ class Startup:
     def _replace_workers(self) -> None:
         self.workers.close()
         gc.collect()  # a worker inside this process must give up its weights before the next one loads them
-        self.workers = self._start_workers()
+        self.workers = self.site.start_workers(self.spec)
         self.load(self._files, self._capacity)
 
     def _attempt(self, plan: GraphPlan, findings: Findings) -> CaptureFailure | None:

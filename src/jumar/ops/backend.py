@@ -17,6 +17,10 @@ from jumar.ops.types import CacheSpec
 from jumar.plugins import PLATFORM_GROUP, import_object, load_plugins, plannable_devices
 
 
+class TooFewDevices(ConfigError):
+    """This host has no device for a worker's seat."""
+
+
 class Memory(NamedTuple):
     total: int
     free: int
@@ -42,6 +46,13 @@ class Backend(ABC):
     """Whether the KV cache is sized with `peak_memory` once the weights are in, or from an estimate alone."""
     graph_overhead: ClassVar[int] = 0
     """Bytes to leave for the driver's own record of the graphs, beside their tensors."""
+
+    cluster_resource: ClassVar[str] = ""
+    """What Ray calls this kind of device. Without it, the back end cannot run on a cluster."""
+    cluster_variables: ClassVar[tuple[str, ...]] = ()
+    """How the names start of the environment variables that workers on other hosts need too."""
+    visibility_variable: ClassVar[str]
+    """The environment variable that chooses among the host's devices."""
 
     device: torch.device
 
@@ -103,6 +114,11 @@ class Backend(ABC):
     ) -> list[str]:
         """Learn of a model's caches before any is made, and return what the start-up log should say of them."""
         return []
+
+    @classmethod
+    def cluster_share(cls) -> int | None:
+        """How much of `cluster_resource` a rank takes. None is an equal part of all there is."""
+        return 1
 
     @classmethod
     def fingerprint(cls) -> str:

@@ -1,6 +1,6 @@
 """One rank, through the stages of start-up and then step by step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -89,7 +89,7 @@ class Worker:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def load(self, files: list[Path] | None, capacity: Capacity) -> None:
+    def load(self, files: Iterable[Path] | None, capacity: Capacity) -> None:
         """Without files, the weights are random."""
         model = self._step.model
         with self._memory_for(

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from jumar.backends.accelerator.transfers import PinnedTransfers
-from jumar.errors import ConfigError
-from jumar.ops.backend import Backend, Memory
+from jumar.ops.backend import Backend, Memory, TooFewDevices
 from jumar.ops.group import DistributedGroup, Group, Rendezvous
 from jumar.ops.link import Link
 from jumar.ops.transfers import Transfers
@@ -35,14 +34,12 @@ class AcceleratorBackend(Backend):
 
     collectives: ClassVar[str]
     """The name of the device's library in torch.distributed."""
-    visibility_variable: ClassVar[str]
-    """The environment variable that chooses among the host's devices."""
 
     def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.runtime = self.load_runtime()
-        if (count := self.runtime.device_count()) < sharing:
-            raise ConfigError(
-                f"{sharing} rank(s) need a {self.device_type} device each, but {count} can be seen. "
+        if (count := self.runtime.device_count()) < (needed := max(sharing, index + 1)):
+            raise TooFewDevices(
+                f"{needed} rank(s) need a {self.device_type} device each, but {count} can be seen. "
                 f"Lower tensor_parallel_size, pipeline_parallel_size or data_parallel_size, or list more in "
                 f"{self.visibility_variable}."
             )

@@ -43,6 +43,8 @@ def _driver_version() -> str | None:
 class AscendBackend(ChipProperties, AcceleratorBackend):
     collectives = "hccl"
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    cluster_resource = "NPU"
+    cluster_variables = ("HCCL_", "TASK_QUEUE_ENABLE")
 
     def __init__(self, index: int = 0, sharing: int = 1) -> None:
         AcceleratorBackend.__init__(self, index, sharing)

@@ -3,7 +3,7 @@
 import torch
 
 from jumar.backends.cpu.group import join_group, meet_over_gloo
-from jumar.backends.cpu.host import host_memory, threads_per_rank
+from jumar.backends.cpu.host import chosen_threads, host_memory, threads_per_rank
 from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.native import Kernels, choose_build
 from jumar.backends.cpu.operators import CpuOperators
@@ -23,6 +23,7 @@ class CpuBackend(Backend):
     # Matrix products reach their peak within a hundred rows; longer steps only keep decodes waiting.
     default_max_num_batched_tokens = 1024
     default_cache_limit = 4 << 30
+    cluster_resource = "CPU"
 
     def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.device = torch.device("cpu")
@@ -30,6 +31,10 @@ class CpuBackend(Backend):
         self._launcher = Launcher(Kernels(choose_build(), threads_per_rank(sharing)))
         if sharing > 1:  # then this process is ours, and has only its share
             torch.set_num_threads(self._launcher.kernels.threads)
+
+    @classmethod
+    def cluster_share(cls) -> int | None:
+        return chosen_threads()
 
     def describe(self) -> str:
         kernels = self._launcher.kernels

@@ -3,6 +3,7 @@
 import datetime
 import mmap
 import os
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -38,14 +39,17 @@ def join_group(rendezvous: Rendezvous, launcher: Launcher) -> Group:
 
 def _share_memory(group: "GlooGroup", size: int) -> Tensor | None:
     """An anonymous file of rank 0's, which leaves nothing behind however the ranks end."""
-    descriptor, mapping = -1, None
+    descriptor, mapping, mark = -1, None, secrets.randbits(63)
     if group.rank == 0 and os.environ.get("JUMAR_CPU_SHARED_MEMORY") != "0":
         with suppress(AttributeError, OSError):
-            descriptor = os.memfd_create("jumar-collectives")
+            descriptor = os.memfd_create(f"jumar-{mark}")
             os.ftruncate(descriptor, size)
-    pid, theirs = group.exchange([os.getpid(), descriptor])[0]
-    with suppress(OSError, ValueError), open(f"/proc/{pid}/fd/{theirs}", "r+b") as file:
-        mapping = mmap.mmap(file.fileno(), size)
+    pid, theirs, mark = group.exchange([os.getpid(), descriptor, mark])[0]
+    with suppress(OSError, ValueError):
+        # Containers can share an address, and in another one these numbers may name any file.
+        if f"jumar-{mark}" in os.readlink(path := f"/proc/{pid}/fd/{theirs}"):
+            with open(path, "r+b") as file:
+                mapping = mmap.mmap(file.fileno(), size)
     everyone_has_it = all(mapped for (mapped,) in group.exchange([mapping is not None]))
     if descriptor >= 0:
         os.close(descriptor)

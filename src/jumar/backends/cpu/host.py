@@ -40,13 +40,17 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def chosen_threads() -> int | None:
+    if not (chosen := os.environ.get("JUMAR_NUM_THREADS")):
+        return None
+    if not chosen.isdecimal() or not 1 <= int(chosen) <= _MOST_THREADS:
+        raise ConfigError(f"JUMAR_NUM_THREADS must be a number from 1 to {_MOST_THREADS}, not {chosen!r}.")
+    return int(chosen)
+
+
 def threads_per_rank(sharing: int) -> int:
-    if chosen := os.environ.get("JUMAR_NUM_THREADS"):
-        if not chosen.isdecimal() or not 1 <= int(chosen) <= _MOST_THREADS:
-            raise ConfigError(
-                f"JUMAR_NUM_THREADS must be a number from 1 to {_MOST_THREADS}, not {chosen!r}."
-            )
-        return int(chosen)
+    if chosen := chosen_threads():
+        return chosen
     share = max(1, usable_cores() // sharing)
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(share, int(limit))) if limit.isdecimal() else share

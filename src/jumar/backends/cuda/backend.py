@@ -30,6 +30,8 @@ class CudaBackend(AcceleratorBackend):
     device_type = "cuda"
     collectives = "nccl"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
+    cluster_resource = "GPU"
+    cluster_variables = ("NCCL_", "TRITON_")
     captures_attention = True
 
     @classmethod

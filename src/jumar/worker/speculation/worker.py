@@ -1,5 +1,6 @@
 """A rank that also makes drafts. A draft model goes through each stage of start-up beside the target."""
 
+from collections.abc import Iterable
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,7 @@ class DraftModelWorker(Worker):
         draft = {f"{DRAFT}.{name}": count for name, count in self._draft.layer_kinds().items()}
         return super().layer_kinds() | draft
 
-    def load_draft(self, files: list[Path] | None, capacity: Capacity) -> None:
+    def load_draft(self, files: Iterable[Path] | None, capacity: Capacity) -> None:
         self._draft.load(files, with_scratch_cache(capacity))
 
     def allocate(self, capacity: Capacity) -> None:
