@@ -1,5 +1,6 @@
 from collections import Counter
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import psutil
 import pytest
@@ -96,3 +97,8 @@ def test_only_the_engine_has_loaded_torch(server):
     server.request("/v1/graphs")
     assert "libtorch" in Path(f"/proc/{server.engine.pid}/maps").read_text()
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+
+def test_health_answers_head_without_a_key(guarded):
+    with urlopen(Request(f"{guarded.url}/health", method="HEAD")) as reply:
+        assert (reply.status, reply.read()) == (200, b"")

@@ -35,6 +35,7 @@ async def graphs(served: Served) -> Response:
     return JsonResponse(await served.engine.pool.graph_report())
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health", response_class=Response)
 async def health(served: Served) -> Response:
     """200 while a replica works or is expected back, and 503 once none answers or has come back in time."""
