@@ -12,6 +12,7 @@ from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.startup import load_chosen_config, model_source
+from jumar.engine.traces import open_tracer
 from jumar.errors import JumarError
 from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.logs import format_bytes
@@ -73,6 +74,9 @@ def _check(args: argparse.Namespace) -> "Verdict":
     try:
         options = EngineOptions(**engine_keywords(args))
         serve.check_tool_flags(server_flags.get("enable_auto_tool_choice", False), options)
+        with open_tracer(options) as tracer:
+            if tracer:
+                verdict.not_checked.append("Whether the collector of traces answers.")
         source = model_source(options)
         model = load_chosen_config(options, source)
     except JumarError as error:

@@ -10,6 +10,7 @@ from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
 from jumar.engine.startup import load_chosen_config, model_source
+from jumar.engine.traces import open_tracer
 from jumar.errors import ConfigError
 from jumar.loading.chat_template import ChatTemplate
 from jumar.loading.tokenizer import load_chosen_tokenizer
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     options = EngineOptions(**engine_keywords(args))
     check_tool_flags(server.enable_auto_tool_choice, options)
     template = chat_template(server)
-    with listen(server) as listener:
+    with listen(server) as listener, open_tracer(options) as tracer:
         source = model_source(options)
         model = load_chosen_config(options, source)
         processes, grace = EngineProcesses(options, model, source), 0.0
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
             from jumar.engine.client import EngineClient
             from jumar.server.lifecycle import serve
 
-            asyncio.run(serve(EngineClient(processes, model, tokenizer), server, listener, started))
+            asyncio.run(serve(EngineClient(processes, model, tokenizer), server, listener, started, tracer))
             grace = CLOSING_SECONDS
         finally:
             processes.stop(grace)

@@ -95,10 +95,7 @@ class EngineClient:
             self.failed(seq_id, EngineError(reason))
 
     def admitted(self, seq_id: int, replica: int, when: float) -> None:
-        progress = self._live[seq_id].progress
-        progress.replica = replica
-        if progress.scheduled is None:
-            progress.scheduled = when
+        self._live[seq_id].progress.admit(replica, when)
 
     def stepped(self, step: Step) -> None:
         now = time.monotonic()

@@ -24,6 +24,11 @@ class Progress:
     moves: list[float] = field(default_factory=list)
     """When it lost a replica, and went on elsewhere or after the restart."""
 
+    def admit(self, replica: int, when: float) -> None:
+        self.replica = replica
+        if self.scheduled is None:
+            self.scheduled = when
+
     def advance(self, tokens: int, now: float) -> None:
         if self.first_output is None:
             self.first_output = now

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from jumar.config.model import ModelConfig
@@ -11,7 +11,10 @@ from jumar.config.options import EngineOptions
 from jumar.engine.assembly import OutputAssembler
 from jumar.engine.core import EngineCore
 from jumar.engine.inputs import CheckedRequest, InputProcessor
+from jumar.engine.messages import SequenceUpdate
 from jumar.engine.startup import load_config_and_tokenizer, model_source, start_core
+from jumar.engine.traces import open_tracer
+from jumar.engine.traces.offline import TracedCall
 from jumar.errors import EngineError
 from jumar.loading.hub import ModelSource
 from jumar.logs import log
@@ -28,9 +31,12 @@ class OfflineEngine:
 
     def __init__(self, options: EngineOptions) -> None:
         started = time.perf_counter()
-        source = model_source(options)
-        self.model, self.tokenizer = load_config_and_tokenizer(options, source)
-        self._core = _start(options, self.model, source)
+        with ExitStack() as opened:
+            self._tracer = opened.enter_context(open_tracer(options))
+            source = model_source(options)
+            self.model, self.tokenizer = load_config_and_tokenizer(options, source)
+            self._core = _start(options, self.model, source)
+            self._close_tracer = opened.pop_all().close
         self.capacity = self._core.capacity
         self.inputs = InputProcessor(options, self.model, self.tokenizer, self.capacity.max_model_len)
         self._lock = threading.Lock()
@@ -46,6 +52,7 @@ class OfflineEngine:
         self, requests: Sequence[CheckedRequest], on_delta: DeltaCallback | None = None
     ) -> list[OutputAssembler]:
         """Answer the requests together. `on_delta` must not call back into the engine, except to close it."""
+        arrived = time.monotonic()
         with self._turn():
             assemblers = [OutputAssembler(self.inputs.admit(request), self.tokenizer) for request in requests]
             running = {
@@ -53,15 +60,18 @@ class OfflineEngine:
                 for assembler in assemblers
                 for sequence in assembler.request.sequences
             }
+            traced = TracedCall(self._tracer, self.model.name, assemblers, arrived) if self._tracer else None
             try:
                 for assembler in assemblers:
                     for sequence in assembler.request.sequences:
                         self._core.add(sequence)
                 while running or self._core.has_work():
                     self._check_open()
-                    self._step(running, on_delta)
-            except BaseException:
+                    self._step(running, on_delta, traced)
+            except BaseException as error:
                 self._core.abort(list(running))
+                if traced:
+                    traced.interrupted(error)
                 raise
         return assemblers
 
@@ -85,15 +95,20 @@ class OfflineEngine:
             try:
                 self._core.close()
                 self.inputs.close()
+                self._close_tracer()
             finally:
                 self._lock.release()
 
-    def _step(self, running: dict[int, OutputAssembler], on_delta: DeltaCallback | None) -> None:
-        for update in self._core.step():
+    def _step(
+        self, running: dict[int, OutputAssembler], on_delta: DeltaCallback | None, traced: TracedCall | None
+    ) -> None:
+        for update in self._traced_updates(traced) if traced else self._core.step():
             assembler = running.get(update.seq_id)
             delta = assembler.absorb(update) if assembler else None
             if delta is None:
                 continue
+            if traced:
+                traced.advanced(update.seq_id, delta)
             if update.error and self.model.pooling:  # whose outputs have no place for an error
                 raise EngineError(update.error)
             if update.error:
@@ -104,6 +119,12 @@ class OfflineEngine:
                 del running[update.seq_id]
             if on_delta:
                 on_delta(delta)
+
+    def _traced_updates(self, traced: TracedCall) -> list[SequenceUpdate]:
+        if isinstance(self._core, EngineCore):
+            return self._core.step(traced.planned)
+        self._core.progress = traced.progress
+        return self._core.step()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

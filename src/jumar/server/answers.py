@@ -20,6 +20,7 @@ from jumar.server.errors import as_api_error
 from jumar.server.schemas import GenerationBody, StreamOptions
 from jumar.server.served import ServedModel
 from jumar.server.submission import submitted
+from jumar.server.traces import note_answer
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -62,7 +63,7 @@ class AnswerResponse(Response):
         self._requests = requests
         self._writer = writer
         self._arrived = arrived
-        self._head = {
+        self._head: Json = {
             "id": f"{writer.id_prefix}-{uuid.uuid4().hex}",
             "object": writer.chunk_object if body.stream else writer.whole_object,
             "created": int(time.time()),
@@ -72,6 +73,7 @@ class AnswerResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._served.settle_constraints(self._request, self._requests)
         with submitted(self._served, self._requests, self._arrived, receive) as generation:
+            note_answer(scope, self._head["id"], generation)
             if self._request.stream:
                 await self._stream(generation, send)
             else:

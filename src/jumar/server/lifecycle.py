@@ -5,6 +5,7 @@ import gc
 import socket
 import time
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -15,6 +16,9 @@ from jumar.server.app import create_app
 from jumar.server.listener import BACKLOG, url_of
 from jumar.server.served import ServedModel
 
+if TYPE_CHECKING:
+    from jumar.engine.traces.tracer import Tracer
+
 # Longer than the idle time after which common clients and load balancers drop a connection. If the server
 # closed first, it could do so just as a request was being sent.
 _KEEP_ALIVE_SECONDS = 75
@@ -24,11 +28,15 @@ _POLL_SECONDS = 0.05
 
 
 async def serve(
-    engine: EngineClient, options: ServerOptions, listener: socket.socket, started: float
+    engine: EngineClient,
+    options: ServerOptions,
+    listener: socket.socket,
+    started: float,
+    tracer: "Tracer | None",
 ) -> None:
     await engine.start()
     try:
-        server = _Server(ServedModel(engine, options))
+        server = _Server(ServedModel(engine, options), tracer)
         gc.freeze()  # spares every later collection the walk over all that was imported
         log.info("ready in %.1f s at %s", time.perf_counter() - started, url_of(listener))
         await server.serve([listener])
@@ -39,9 +47,9 @@ async def serve(
 class _Server(uvicorn.Server):
     """The first SIGTERM or SIGINT begins the drain, and the second ends it."""
 
-    def __init__(self, served: ServedModel) -> None:
+    def __init__(self, served: ServedModel, tracer: "Tracer | None") -> None:
         config = uvicorn.Config(
-            create_app(served),
+            create_app(served, tracer),
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             ws="none",

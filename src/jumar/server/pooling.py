@@ -24,6 +24,7 @@ from jumar.server.errors import ApiError
 from jumar.server.schemas import Message, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
 from jumar.server.submission import submitted
+from jumar.server.traces import note_answer
 from jumar.steps import Pooled
 
 MAX_VALUES = 2**24
@@ -113,10 +114,12 @@ async def _respond(
         )
     served.check_room(len(prompts))
     requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts)
+    response_id = f"{id_prefix}-{uuid.uuid4().hex}"
     with submitted(served, requests, arrived, request.receive) as generation:
+        note_answer(request.scope, response_id, generation)
         await generation.finished()
     head = {
-        "id": f"{id_prefix}-{uuid.uuid4().hex}",
+        "id": response_id,
         "object": "list",
         "created": int(time.time()),
         "model": served.names[0],

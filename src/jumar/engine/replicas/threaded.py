@@ -3,12 +3,14 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Coroutine, Iterable
+import time
+from collections.abc import Coroutine, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from jumar.engine.channel import Step
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
+from jumar.engine.observer import Progress
 from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
 from jumar.engine.replicas.blame import FatalRequestError
 from jumar.engine.replicas.pool import Pool
@@ -25,6 +27,8 @@ class ThreadedPool:
         """Takes the processes over, and waits until they have loaded."""
         self._processes = processes
         self.pool = Pool(processes, self)
+        self.progress: Mapping[int, Progress] = {}
+        """Of the sequences whose admissions and moves the caller wants noted."""
         self._news: queue.SimpleQueue[list[SequenceUpdate] | tuple[int, EngineError]] = queue.SimpleQueue()
         self._unsent: list[SequenceRequest] = []
         self._unfinished: set[int] = set()
@@ -90,10 +94,12 @@ class ThreadedPool:
             self._thread.join()
 
     def admitted(self, seq_id: int, replica: int, when: float) -> None:
-        pass
+        if progress := self.progress.get(seq_id):
+            progress.admit(replica, when)
 
     def moved(self, seq_id: int) -> None:
-        pass
+        if progress := self.progress.get(seq_id):
+            progress.moves.append(time.monotonic())
 
     def stepped(self, step: Step) -> None:
         if step.updates:

@@ -1,5 +1,6 @@
 """A span for each request, through OpenTelemetry. Nothing of that is imported until an endpoint is given."""
 
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import TYPE_CHECKING
 
 from jumar.config.options import EngineOptions
@@ -10,15 +11,15 @@ if TYPE_CHECKING:
     from jumar.engine.traces.tracer import Tracer
 
 
-def open_tracer(options: EngineOptions) -> "Tracer | None":
-    """Connects to nothing yet, so a collector may start after the engine. The caller closes what it gets."""
+def open_tracer(options: EngineOptions) -> AbstractContextManager["Tracer | None"]:
+    """Connects to nothing yet, so a collector may start after the engine. Leaving sends the last spans."""
     if options.otlp_traces_endpoint is None:
-        return None
+        return nullcontext()
     collector = find_collector(options.otlp_traces_endpoint)
     try:
         from jumar.engine.traces.tracer import Tracer
 
-        return Tracer(collector)
+        return closing(Tracer(collector))
     except ImportError as error:
         raise ConfigError(
             f"otlp_traces_endpoint needs OpenTelemetry's SDK and exporters: pip install '.[otel]' ({error})"

@@ -13,7 +13,6 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 
-from jumar import __version__
 from jumar.config.traces import Collector
 from jumar.logs import log
 
@@ -48,7 +47,7 @@ class Export:
         self._sender = _Sender(collector)
         self._provider = TracerProvider(resource=_resource(), shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(self._sender))
-        self.tracer = self._provider.get_tracer("jumar", __version__)
+        self.tracer = self._provider.get_tracer("jumar")
         self.warn = self._sender.warn
         # A filter, unlike a handler, does not reach a logger's children.
         for name in list(logging.root.manager.loggerDict):

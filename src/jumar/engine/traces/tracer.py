@@ -46,6 +46,8 @@ class Tracer:
             span.set_attributes(
                 describe(choices, arrived) | attributes | {"gen_ai.latency.e2e": now - arrived}
             )
+            for moment in sorted(moment for choice in choices for moment in choice.moves):
+                span.add_event("replica_lost", timestamp=stamp(moment))
             if error:
                 span.set_attribute("error.type", error)
                 span.set_status(Status(StatusCode.ERROR, error))
