@@ -40,7 +40,7 @@ def device_answers(monkeypatch, tmp_path):
     """Each trial of the device takes the first of these."""
     answers = []
     monkeypatch.setenv("JUMAR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(probing, "_ask_device", lambda backend: answers.pop(0))
+    monkeypatch.setattr(probing, "_ask_device", lambda *_: answers.pop(0))
     return answers
 
 

@@ -68,11 +68,7 @@ class RaySite(Site):
         for address in dict.fromkeys(self.addresses):
             ranks = ", ".join(str(rank) for rank, its in enumerate(self.addresses) if its == address)
             log.info(
-                "Ray gave rank(s) %s %d %s each on %s",
-                ranks,
-                self._reservation.each,
-                demand.resource,
-                address,
+                "on %s, with %d %s each: rank %s", address, self._reservation.each, demand.resource, ranks
             )
 
     def _share_cores(self) -> Iterator[tuple[Seat, dict[str, str]]]:
@@ -114,10 +110,10 @@ class RayWorkers(ChildWorkers):
     def _open_meeting(self) -> tuple[str | tuple[str, int], tuple[str, ...]]:
         import ray
 
-        address, c10d = ray.util.get_node_ip_address(), dist.distributed_c10d
+        address = ray.util.get_node_ip_address()
         door = listen_on(address)  # left to itself, the store would listen on every interface
         port = door.getsockname()[1]
-        self._store: Any = c10d.TCPStore(  # type: ignore[attr-defined]
+        self._store: Any = dist.TCPStore(  # type: ignore[attr-defined]
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=door.detach()
         )
         return (address, port), self._site.addresses
