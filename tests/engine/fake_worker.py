@@ -101,14 +101,17 @@ class Resident:
     admission: Admission
     cache_keys: tuple
     blocks: list = field(default_factory=list)
+    told: list = field(default_factory=list)
+    """The tokens that a pipeline's earlier stages know."""
 
 
 class FakeExecutor(Executor):
     """Runs a plan when it is collected, and checks it against the contract in `jumar.steps`."""
 
-    def __init__(self, capacity, max_in_flight=1):
+    def __init__(self, capacity, max_in_flight=1, stages=1):
         self.capacity = capacity
         self.max_in_flight = max_in_flight
+        self.stages = stages
         self.cache_keys = {}  # by seq_id; stands for the images that a worker would be sent
         self.residents = {}
         self.slots = {}
@@ -135,7 +138,8 @@ class FakeExecutor(Executor):
         for seq_id in plan.released:
             self.residents.pop(seq_id, None)
         for admission in plan.admitted:
-            self.residents[admission.seq_id] = Resident(admission, cache_keys.get(admission.seq_id, ()))
+            keys = cache_keys.get(admission.seq_id, ())
+            self.residents[admission.seq_id] = Resident(admission, keys, told=list(admission.tokens))
         self._check_limits(plan)
         result = StepResult([])
         for chunk in plan.chunks[:fail_after]:
@@ -178,6 +182,9 @@ class FakeExecutor(Executor):
         else:
             assert not chunk.draft
             assert end <= len(tokens)
+        if self.stages > 1:
+            seq.told += chunk.drawn
+            assert seq.told == tokens, "the earlier stages cannot know this token"
 
         written = set(seq.blocks[chunk.start // size : (end - 1) // size + 1])
         for other in self.residents.values():

@@ -23,10 +23,10 @@ def random_capacity(rng):
 
 
 class Traffic:
-    def __init__(self, seed, max_in_flight):
+    def __init__(self, seed, max_in_flight, pipeline=False):
         self.rng = random.Random(seed)
         self.capacity = random_capacity(self.rng)
-        self.worker = FakeExecutor(self.capacity, max_in_flight)
+        self.worker = FakeExecutor(self.capacity, max_in_flight, stages=max_in_flight if pipeline else 1)
         self.core = EngineCore(self.worker, enable_prefix_caching=self.rng.random() < 0.8)
         self.histories = [[]]  # what new prompts start with
         self.live, self.answers, self.expected = set(), {}, {}
@@ -115,12 +115,14 @@ class Traffic:
 
 @pytest.mark.parametrize("lost_plans", [False, True], ids=["steady", "lost_plans"])
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafts"])
-@pytest.mark.parametrize("max_in_flight", [1, 2, 4])
-def test_every_sequence_gets_the_answer_it_would_get_alone(max_in_flight, drafts, lost_plans):
+@pytest.mark.parametrize(
+    ("max_in_flight", "pipeline"), [(1, False), (2, False), (4, False), (2, True), (3, True)]
+)
+def test_every_sequence_gets_the_answer_it_would_get_alone(max_in_flight, pipeline, drafts, lost_plans):
     preemptions = prefix_hits = 0
     for seed in range(40):
         print(f"seed {seed}")
-        traffic = Traffic(f"{seed} {max_in_flight} {drafts} {lost_plans}", max_in_flight)
+        traffic = Traffic(f"{seed} {max_in_flight} {drafts} {lost_plans}", max_in_flight, pipeline)
         traffic.run(drafts, lost_plans)
         traffic.check()
         preemptions += traffic.core.stats().preemptions
@@ -128,15 +130,16 @@ def test_every_sequence_gets_the_answer_it_would_get_alone(max_in_flight, drafts
     assert preemptions and prefix_hits, "the traffic is too mild to prove anything"
 
 
-@pytest.mark.parametrize("max_in_flight", [1, 3])
-def test_endless_arrivals_starve_nobody(max_in_flight):
+@pytest.mark.parametrize(("max_in_flight", "pipeline"), [(1, False), (3, False), (3, True)])
+def test_endless_arrivals_starve_nobody(max_in_flight, pipeline):
     for seed in range(15):
-        traffic = Traffic(seed, max_in_flight)
+        traffic = Traffic(seed, max_in_flight, pipeline)
         for _ in range(4):
             traffic.arrive()
         early = set(traffic.live)
         # Enough steps to run each of them alone, a token at a time, twice.
-        for _ in range(2 * len(early) * (traffic.capacity.max_model_len + max_in_flight)):
+        steps_per_token = traffic.worker.stages
+        for _ in range(2 * len(early) * (traffic.capacity.max_model_len * steps_per_token + max_in_flight)):
             if early.isdisjoint(traffic.live):
                 break
             if traffic.core.stats().waiting < 20:

@@ -5,9 +5,11 @@ from types import SimpleNamespace as Namespace
 import torch
 
 from jumar.backends.accelerator import AcceleratorBackend, PinnedTransfers
+from jumar.backends.cpu.group import meet_over_gloo
 from jumar.backends.cuda.graphs import CudaPool
 from jumar.config.graphs import CaptureFailure, GraphSupport
 from jumar.ops.graph import Run
+from jumar.ops.link import Link
 from jumar.ops.operators import Operators
 from tests.sim import device, runtime
 from tests.sim.driver import DriverError, NotCapturable, OutOfMemory, OutOfStreams, Unsupported, driver
@@ -91,6 +93,23 @@ class SimTransfers(PinnedTransfers):
         return device.pin(torch.full(shape, -1, dtype=dtype))  # which shows if it is read too early
 
 
+class SimPeers:
+    """Point-to-point messages, carried by Gloo. A receive takes effect as late as it may.
+
+    A send is at once, since this device works only when its host waits, and a sender's host never does.
+    """
+
+    def __init__(self, gloo):
+        self._gloo, self.rank = gloo, gloo.rank
+
+    def send(self, tensors, peer, tag):
+        return self._gloo.send([tensor.cpu() for tensor in tensors], peer, tag)
+
+    def recv(self, tensors, peer, tag):
+        device.launch(lambda views: self._gloo.recv(views, peer, tag).wait(), tensors)
+        return Namespace(wait=lambda: True)
+
+
 class SimBackend(AcceleratorBackend):
     device_type = device.NAME
     visibility_variable = "JUMAR_SIM"
@@ -119,6 +138,11 @@ class SimBackend(AcceleratorBackend):
 
     def transfers(self):
         return SimTransfers(self.device, runtime)
+
+    def link(self, rendezvous):
+        link = Link(SimPeers(meet_over_gloo(rendezvous)), self.device)
+        driver.synchronize()
+        return link
 
     def is_out_of_memory(self, error):
         return isinstance(error, OutOfMemory)

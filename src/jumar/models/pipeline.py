@@ -23,8 +23,9 @@ def decoder_of(model: CausalLM) -> Decoder:
     name = type(model).__name__
     if not isinstance(model, DecoderLM) or not isinstance(model.model, Decoder):
         raise ConfigError(
-            f"pipeline_parallel_size: {name} is not built on jumar.models.decoder.DecoderLM, so Jumar cannot "
-            "tell where its layers part. Set pipeline_parallel_size to 1, or register a class that is."
+            f"pipeline_parallel_size: {name} runs through transformers or is otherwise not built on DecoderLM, so "
+            "its layers cannot be divided. Set pipeline_parallel_size to 1, or register a class that is built on "
+            "it (docs/models.md)."
         )
     if type(model).forward is not DecoderLM.forward or type(model.model).forward is not Decoder.forward:
         raise ConfigError(

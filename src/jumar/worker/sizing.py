@@ -142,7 +142,8 @@ def fit_stages(
 
     def spare_tokens(stage: int) -> float:
         memory, footprint = stages[stage]
-        return (_usable_memory(options, memory) - footprint.weights) / footprint.cache_per_token
+        taken = footprint.weights + footprint.image_work + (footprint.measured_work or 0)
+        return (_usable_memory(options, memory) - taken) / footprint.cache_per_token
 
     if len(stages) == 1:
         return fit(options, model, backend, *stages[0], ranks)

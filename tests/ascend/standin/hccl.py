@@ -52,13 +52,26 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
     def _launch(self, store, source, *targets):
         """store(every rank's `source`, *targets)."""
+        self._admit(source, *targets)
+        runtime.submit("hccl", lambda x, *targets: store(self._exchange(x), *targets), source, *targets)
+        return _Work()
+
+    def _admit(self, source, *targets):
         for tensor in (source, *targets):
             if tensor.device.type != "npu" or not tensor.is_contiguous() or format_of(tensor) != ND:
                 raise RuntimeError("HCCL takes contiguous tensors in ND format on the NPU")
         runtime.refuse_missing_dtypes("hccl", [source])
         if not self._gloo:
             self._connect()
-        runtime.submit("hccl", lambda x, *targets: store(self._exchange(x), *targets), source, *targets)
+
+    def send(self, tensors, peer, tag):
+        """At once, since this device works only when its host waits, and a sender's host never does."""
+        self._admit(*tensors)
+        return self._gloo.send([tensor.cpu() for tensor in tensors], peer, tag)
+
+    def recv(self, tensors, peer, tag):
+        self._admit(*tensors)
+        runtime.submit("hccl", lambda x: self._gloo.recv([x], peer, tag).wait(), *tensors)
         return _Work()
 
     def allreduce(self, tensors, opts=None):
