@@ -144,6 +144,7 @@ def echoing_ranks(monkeypatch):
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "2")
     monkeypatch.setattr(groups, "TIME_TO_BLAME", 0)
     monkeypatch.setattr(groups, "_serve", echo)
+    monkeypatch.setattr(groups, "_worker_name", lambda spec, rank: f"Worker {rank}")
     with closing(groups.ChildWorkers([None, None])) as workers:
         assert workers.call("echo", timeout=60) == [(), ()]
         yield workers

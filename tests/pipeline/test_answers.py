@@ -143,7 +143,7 @@ def test_long_plans_and_long_results_do_not_block_each_other(model, monkeypatch)
     """Each is several times what a socket holds."""
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "30")
     params = SamplingParams(max_tokens=1, prompt_logprobs=200, bad_words=[f"w{n}" for n in range(300)])
-    params = [replace(params, logit_bias={token: n for token in range(272)}) for n in range(-100, 100)] * 2
+    params = [replace(params, logit_bias=dict.fromkeys(range(272), n)) for n in range(-100, 100)] * 2
     with LLM(model, max_logprobs=200, max_num_batched_tokens=2048, **TWO) as llm:
         outputs = llm.generate([PROMPTS[0][:4]] * len(params), params, use_tqdm=False)
     assert all(len(output.prompt_logprobs[1]) >= 200 for output in outputs)

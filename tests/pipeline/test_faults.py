@@ -17,7 +17,7 @@ from tests.sim.harness import answer, run_engine
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
-QUICK_AT_1 = [pytest.param(0, marks=pytest.mark.heavy), 1, pytest.param(2, marks=pytest.mark.heavy)]
+STAGES = [0, 1, pytest.param(2, marks=pytest.mark.heavy)]
 
 
 @pytest.fixture(scope="module")
@@ -73,13 +73,13 @@ def on_third_call(fault):
     return function
 
 
-@pytest.mark.parametrize("stage", QUICK_AT_1)
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_stage_that_raises(three_layers, stage):
     stages, message = blamed(*start(three_layers, in_layer(stage, on_third_call(lambda: 1 / 0))))
     assert stages == [str(stage)] and "ZeroDivisionError" in message
 
 
-@pytest.mark.parametrize("stage", QUICK_AT_1)
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_stage_that_dies_in_a_step(three_layers, stage):
     stages, message = blamed(*start(three_layers, in_layer(stage, on_third_call(lambda: os._exit(7)))))
     assert stages == [str(stage)] and "exited with status 7" in message
@@ -106,12 +106,13 @@ def test_an_error_in_an_abandoned_plan_does_not_shift_the_next_plans_rows(three_
     assert stages == ["0"] and "ZeroDivisionError" in message
 
 
+def wrong_under_capture(x, residual):
+    return x, residual + torch.ones_like(residual) * bool(current_recording.get())
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("stage", range(3))
 def test_each_stage_verifies_its_own_graphs(three_layers, stage):
-    def wrong_under_capture(x, residual):
-        return x, residual + torch.ones_like(residual) * bool(current_recording.get())
-
     options = {"max_num_batched_tokens": 8, "compilation_config": {"cudagraph_mode": "PIECEWISE"}}
     report = run_engine(
         three_layers, in_layer(stage, wrong_under_capture), pipeline_parallel_size=3, **options

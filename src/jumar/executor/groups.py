@@ -100,9 +100,8 @@ def _reading_ahead(connection: Connection) -> Callable[[], Any]:
 
 
 def _worker_name(spec: WorkerSpec, rank: int) -> str:
-    return f"Worker {rank}" + f" (pipeline stage {rank // spec.options.tensor_parallel_size})" * bool(
-        spec.stages
-    )
+    stage = rank // spec.options.tensor_parallel_size
+    return f"Worker {rank} (pipeline stage {stage})" if spec.stages else f"Worker {rank}"
 
 
 def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> None:
@@ -137,6 +136,7 @@ class ChildWorkers(WorkerGroup):
         self.children: list[Peer] = []
         self._names = [_worker_name(spec, rank) for rank, spec in enumerate(specs)]
         self._number = 0
+        self._answers: dict[int, dict[int, Any]] = {}  # by call, then by rank
         self._method = ""
         try:
             place, addresses = self._open_meeting()
@@ -164,8 +164,7 @@ class ChildWorkers(WorkerGroup):
         self._write(None, method, args)
 
     def _write(self, number: int | None, method: str, args: tuple[Any, ...]) -> None:
-        if not self.children:
-            raise EngineError("The engine's workers have stopped. Make a new LLM.")
+        self._check_running()
         self._method = method
         message = pickle.dumps((number, method, args), pickle.HIGHEST_PROTOCOL)
         deadline = self._deadline(self._patience)
@@ -177,45 +176,47 @@ class ChildWorkers(WorkerGroup):
             except OSError:
                 raise self._lost(f"{self._names[rank]} {child.fate()}") from None
             except BaseException:
-                if (
-                    len(self.children) > 1
-                ):  # with a call that only some have, they would be out of step for good
+                if len(self.children) > 1:  # a call that only some have would put them out of step for good
                     self.close(grace=0)
                 raise
 
     def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
-        together = len(self.children) > 1
+        self._check_running()
         deadline = None if timeout is None else self._deadline(timeout)
-        awaited = {child.connection: rank for rank, child in enumerate(self.children)}
-        replies: list[Any] = [None] * len(awaited)
-        deserted = None
-        while awaited:
-            ready = wait(list(awaited), None if deadline is None else max(0, deadline - time.monotonic()))
+        wanted = self._number - before_latest
+        # A stage that has answered is still watched: if it dies, rows that it has sent may never arrive.
+        ranks = {child.connection: rank for rank, child in enumerate(self.children)}
+        self._answers = {number: own for number, own in self._answers.items() if number >= wanted}
+        replies = self._answers.setdefault(wanted, {})
+        while len(replies) < len(ranks):
+            ready = wait(list(ranks), None if deadline is None else max(0, deadline - time.monotonic()))
             if not ready:
                 assert timeout is not None
-                raise self._hung(min(awaited.values()), timeout)
-            for connection in [connection for connection in awaited if connection in ready]:
-                rank = awaited[connection]
+                raise self._hung(min(set(ranks.values()).difference(replies)), timeout)
+            for rank in [rank for connection, rank in ranks.items() if connection in ready]:
                 number, reply = self._read(rank)
-                if number != self._number - before_latest:
+                if number < wanted:
                     continue
-                if isinstance(reply, Deserted):
-                    del awaited[connection]  # the rank at fault is among the rest
-                    deserted = rank, reply
-                    continue
-                if together and isinstance(reply, Exception | CaptureFailure):
-                    self._stop_for(rank)
-                    if isinstance(reply, CaptureFailure):
+                # Where a rank is deserted, the one at fault is among the rest.
+                if not isinstance(reply, Deserted) and isinstance(reply, Exception | CaptureFailure):
+                    if len(ranks) > 1:
+                        self._stop_for(rank)
+                    if isinstance(reply, Exception):
+                        raise reply
+                    if len(ranks) > 1:
                         return [replace(reply, reason=f"on rank {rank}, {reply.reason}")]
-                if isinstance(reply, Exception):
-                    raise reply
-                replies[rank] = reply
-                del awaited[connection]
-        if deserted:
-            self._stop_for(deserted[0])  # an earlier stage may have died since it answered
-            raise deserted[1]
+                self._answers.setdefault(number, {})[rank] = reply
+        by_rank = [replies[rank] for rank in ranks.values()]
+        for rank, reply in enumerate(by_rank):
+            if isinstance(reply, Deserted):  # the first, as a stage that is left waiting deserts the next
+                self._stop_for(rank)
+                raise reply
         self._until_met.close()
-        return replies
+        return by_rank
+
+    def _check_running(self) -> None:
+        if self.stopped:
+            raise EngineError("The engine's workers have stopped. Make a new LLM.")
 
     def _deadline(self, timeout: float) -> float:
         # Ranks that wait in a collective know who is late, so they get the time to say it.

@@ -27,12 +27,12 @@ def _announce(startup: Startup, surveys: list[Survey], sizing: Sizing) -> None:
 
 class LocalExecutor(Executor):
     def __init__(
-        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0
+        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int, restart: bool
     ) -> None:
         self._step_deadline = step_deadline()
         startup = Startup(make_spec(options, model), replica)
         try:
-            surveys = startup.survey()
+            surveys = startup.survey(restart)
             sizing = startup.fit(surveys)
             if not startup.measures_memory:
                 _announce(startup, surveys, sizing)
@@ -82,9 +82,9 @@ class PipelineExecutor(LocalExecutor):
     """Every rank gets each plan at once and answers when its stage is done, so no result waits for a later plan."""
 
     def __init__(
-        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0
+        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int, restart: bool
     ) -> None:
-        super().__init__(options, model, source, replica)
+        super().__init__(options, model, source, replica, restart)
         self.stages = self.max_in_flight = options.pipeline_parallel_size
         self._stage_width = options.tensor_parallel_size
         self._unanswered = 0
@@ -109,8 +109,9 @@ class PipelineExecutor(LocalExecutor):
         return {kernel: sum(stage.get(kernel, 0) for stage in stages) for own in stages for kernel in own}
 
     def _receive(self) -> StepResult:
+        by_rank = self.workers.receive(self._step_deadline, before_latest=self._unanswered - 1)
         self._unanswered -= 1
-        return self.workers.receive(self._step_deadline, self._unanswered)[-self._stage_width]
+        return by_rank[-self._stage_width]
 
     def _ask_stages(self, method: str, *args: Any) -> list[Any]:
         while self._unanswered:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from jumar.errors import EngineError
 from jumar.ops.group import Deserted, Group, Rendezvous
 from jumar.ops.link import Link
 from jumar.steps import Capacity, StepPlan, StepResult
@@ -77,13 +78,13 @@ class StageWorker(Worker):
 
     def execute(self, plan: StepPlan) -> StepResult:
         """After one failure every plan fails, or the next stage would take one plan's rows for another's."""
-        if self._failure:
-            raise self._failure
-        try:
-            return self._pass_on(plan)
-        except Exception as error:
-            self._failure = error
-            raise
+        if not self._failure:
+            try:
+                return self._pass_on(plan)
+            except Exception as error:
+                own = type(error) is EngineError  # these number the ranks within the stage
+                self._failure = EngineError(f"In pipeline stage {self._number}: {error}") if own else error
+        raise self._failure
 
     def _pass_on(self, plan: StepPlan) -> StepResult:
         rows = sum([chunk.count for chunk in plan.chunks])
