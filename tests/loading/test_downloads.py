@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -94,6 +95,16 @@ def test_weights_are_fetched_only_when_asked_for_and_without_duplicates(hub, cap
     assert contents(source.weight_files()) == ["first", "second"]
     assert hub.files_requested == {"config.json", INDEX, *SHARDS}
     assert f"downloading {SHARDS[1]} of {MODEL} (2/2)" in caplog.text
+
+
+def test_of_replicas_that_start_together_one_downloads(hub, caplog):
+    sources = [ModelSource(MODEL) for _ in range(3)]
+    assert all(source.file("config.json") and source.file(INDEX) for source in sources)
+    with ThreadPoolExecutor(3) as threads:
+        assert (
+            list(map(contents, threads.map(ModelSource.weight_files, sources))) == [["first", "second"]] * 3
+        )
+    assert caplog.text.count("downloading model-") == len(SHARDS)
 
 
 def test_a_cached_model_needs_no_request_and_no_heavy_import(hub):

@@ -11,7 +11,7 @@ from jumar.cli.flags import engine_keywords, keywords
 from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.startup import load_chosen_config, model_source
+from jumar.engine.startup import describe_replicas, load_chosen_config, model_source
 from jumar.engine.traces import open_tracer
 from jumar.errors import JumarError
 from jumar.loading.tokenizer import load_chosen_tokenizer
@@ -83,6 +83,9 @@ def _check(args: argparse.Namespace) -> "Verdict":
         verdict.problems.append(str(error))
         return verdict
     verdict.task = model.pooling.task if model.pooling else "generate"
+    verdict.replicas = options.data_parallel_size
+    if options.data_parallel_size > 1:
+        verdict.notes.append(f"{describe_replicas(options)} The sizes are those of one worker.")
     try:
         load_chosen_tokenizer(options, source)
     except JumarError as error:

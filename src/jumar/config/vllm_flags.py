@@ -107,10 +107,10 @@ IGNORED = (
         json="model_loader_extra_config",
     ),
     Group(
-        "there is one replica, on one host",
+        "replicas are independent, and `distributed_executor_backend` alone places them: on this host, or by Ray",
         switches="disable_nccl_for_dp_synchronization ray_workers_use_nsight",
-        values="data_parallel_address data_parallel_rpc_port data_parallel_backend master_addr master_port "
-        "cp_kv_cache_interleave_size distributed_timeout_seconds",
+        values="data_parallel_size_local data_parallel_address data_parallel_rpc_port data_parallel_backend "
+        "master_addr master_port cp_kv_cache_interleave_size distributed_timeout_seconds",
     ),
     Group(
         "Jumar arranges its own server processes",
@@ -155,7 +155,6 @@ REFUSED = (
         "one server runs all the replicas of `data_parallel_size`, and balances them itself",
         switches="headless data_parallel_hybrid_lb data_parallel_external_lb enable_elastic_ep",
         neutral={
-            "data_parallel_size_local": (1,),
             "data_parallel_rank": (0,),
             "data_parallel_start_rank": (0,),
         },

@@ -30,7 +30,7 @@ from jumar.engine.channel import (
 )
 from jumar.engine.core import EngineCore
 from jumar.engine.replicas.witness import Witness
-from jumar.engine.startup import core_over
+from jumar.engine.startup import core_over, describe_replicas
 from jumar.errors import EngineError, JumarError
 from jumar.executor import start_executor
 from jumar.loading.hub import ModelSource
@@ -59,8 +59,8 @@ class _Recipe:
 class EngineProcess:
     """Starts loading at once. `channel` then brings `Ready` or `Failed`."""
 
-    def __init__(self, recipe: _Recipe, replica: int) -> None:
-        self._child = Child(partial(_main, recipe, replica))
+    def __init__(self, recipe: _Recipe, replica: int, restart: bool) -> None:
+        self._child = Child(partial(_main, recipe, replica, restart))
         self.channel = _as_socket(self._child.connection)
 
     def fate(self) -> str:
@@ -80,6 +80,8 @@ class EngineProcesses:
         portable = replace(options, hf_overrides=None)
         self._recipe = _Recipe(portable, model, source, ModelRegistry.registrations(), os.getcwd())
         self._latest: dict[int, EngineProcess] = {}
+        if options.data_parallel_size > 1:
+            log.info("%s", describe_replicas(options))
         try:
             for replica in range(options.data_parallel_size):
                 self.start(replica)
@@ -92,7 +94,7 @@ class EngineProcesses:
 
     def start(self, replica: int) -> None:
         """Its earlier process must have been stopped."""
-        self._latest[replica] = EngineProcess(self._recipe, replica)
+        self._latest[replica] = EngineProcess(self._recipe, replica, restart=replica in self._latest)
 
     def stop(self, grace: float = 0) -> None:
         deadline = time.monotonic() + grace
@@ -107,7 +109,7 @@ def _as_socket(connection: Connection) -> socket.socket:
         return socket.socket(fileno=os.dup(connection.fileno()))
 
 
-def _main(recipe: _Recipe, replica: int, connection: Connection) -> None:
+def _main(recipe: _Recipe, replica: int, restart: bool, connection: Connection) -> None:
     # A service manager signals every process of the service, and the server needs this one to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     channel = _as_socket(connection)
@@ -120,7 +122,8 @@ def _main(recipe: _Recipe, replica: int, connection: Connection) -> None:
     try:
         for architecture, target in recipe.models.items():
             ModelRegistry.register_model(architecture, target)
-        witness = Witness(start_executor(options, model, recipe.source, replica), partial(_send, channel))
+        executor = start_executor(options, model, recipe.source, replica, restart)
+        witness = Witness(executor, partial(_send, channel))
         with closing(core_over(witness, options, model)) as core:
             _send(channel, Ready(core.capacity, core.graph_report()))
             _Loop(core, witness, channel).run()

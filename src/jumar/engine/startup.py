@@ -27,8 +27,16 @@ def load_config_and_tokenizer(
     return load_chosen_config(options, source), load_chosen_tokenizer(options, source)
 
 
+def describe_replicas(options: EngineOptions) -> str:
+    replicas = options.data_parallel_size
+    return (
+        f"{replicas} replicas take {replicas * options.ranks} workers, each with a device or a share of the CPU. "
+        "Unlike vLLM's, replicas are independent and share no experts: each holds the whole model."
+    )
+
+
 def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
-    return core_over(start_executor(options, model, source, 0), options, model)
+    return core_over(start_executor(options, model, source), options, model)
 
 
 def core_over(executor: Executor, options: EngineOptions, model: ModelConfig) -> EngineCore:

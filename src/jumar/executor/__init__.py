@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 def start_executor(
-    options: "EngineOptions", model: "ModelConfig", source: "ModelSource", replica: int = 0
+    options: "EngineOptions",
+    model: "ModelConfig",
+    source: "ModelSource",
+    replica: int = 0,
+    restart: bool = False,
 ) -> "Executor":
     """Check the model against the machine, fetch and load its weights, and capture its graphs."""
     with ExitStack() as starting:
@@ -29,7 +33,7 @@ def start_executor(
         from jumar.executor.local import LocalExecutor, PipelineExecutor
 
         executor = PipelineExecutor if options.pipeline_parallel_size > 1 else LocalExecutor
-        return executor(options, model, source, replica)
+        return executor(options, model, source, replica, restart)
 
 
 @contextmanager

@@ -34,6 +34,8 @@ class Verdict:
     model: str
     architecture: str | None = None
     task: str | None = None
+    replicas: int | None = None
+    """The sizes below are those of one worker of one replica."""
     device: str | None = None
     dtype: str | None = None
     kv_cache_dtype: str | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jumar.config.compilation import parse_compilation_config
-from jumar.config.deadlines import seconds_from_environment
+from jumar.config.deadlines import load_deadline, seconds_from_environment
 from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
 from jumar.errors import GraphError
 from jumar.executor.draft import draft_source
@@ -34,7 +34,7 @@ class Startup:
             spec.options.compilation_config, spec.options.enforce_eager
         )
         self._deadline = seconds_from_environment("JUMAR_CAPTURE_TIMEOUT_SECONDS", 600)
-        self._load_deadline = seconds_from_environment("JUMAR_LOAD_TIMEOUT_SECONDS", 3600)
+        self._load_deadline = load_deadline()
         self._no_graphs: Fallback | None = None
         self.site = site or find_site(spec, replica)
         try:
@@ -47,11 +47,14 @@ class Startup:
         with closing(self.site):
             self.workers.close()
 
-    def survey(self) -> list[Survey]:
-        """By stage."""
+    def survey(self, restart: bool = False) -> list[Survey]:
+        """By stage. At a restart the other replicas have their shares already, so what is free is this one's."""
         surveys = []
+        sharing = min(seat.sharing for seat in self.site.seats)
+        gain = max(sharing / self.spec.options.ranks, 1) if restart and self.spec.backend.shares_memory else 1
         for ranks in self._call_stages("survey"):
-            memory = Memory(min(s.memory.total for s in ranks), min(s.memory.free for s in ranks))
+            total, free = min(s.memory.total for s in ranks), min(s.memory.free for s in ranks)
+            memory = Memory(total, max(free, min(int(free * gain), total)))
             surveys.append(replace(ranks[0], memory=memory))
         self._attention = frozenset().union(*(survey.attention for survey in surveys))
         self._stage_modules = [survey.modules for survey in surveys if survey.modules]

@@ -1,8 +1,11 @@
 """From a model's name to its files on disk."""
 
+import fcntl
 import os
 import posixpath
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from jumar.errors import ModelError
@@ -51,6 +54,12 @@ class ModelSource:
             folder, name = posixpath.split(shard)
             if name not in self.filenames(folder):
                 raise self._lacks_shard(shard)
+        if all(map(self._repository.on_disk, shards)):
+            return self._fetch_shards(shards)
+        with _one_at_a_time(self._repository.on_disk("config.json")):
+            return self._fetch_shards(shards)
+
+    def _fetch_shards(self, shards: list[str]) -> list[Path]:
         paths = []
         for number, shard in enumerate(shards, start=1):
             if self._repository.on_disk(shard) is None:
@@ -107,6 +116,16 @@ class ModelSource:
             if name.startswith(("/", "../")) or not name.endswith(".safetensors"):
                 raise ModelError(f"{path} names {name}, which is not a safetensors file inside the model.")
         return names
+
+
+@contextmanager
+def _one_at_a_time(file: Path | None) -> Iterator[None]:
+    """Replicas start together. One downloads, and the others then find the files, if the cache can be locked."""
+    with ExitStack() as locked:
+        if file:
+            with suppress(OSError):
+                fcntl.flock(locked.enter_context(file.open("rb")), fcntl.LOCK_EX)
+        yield
 
 
 def _with_missing_shards(names: list[str]) -> list[str]:

@@ -44,6 +44,8 @@ class Backend(ABC):
     """With 2, a step is prepared and launched while the one before it runs. That needs `transfers` that queue."""
     measures_memory: ClassVar[bool] = False
     """Whether the KV cache is sized with `peak_memory` once the weights are in, or from an estimate alone."""
+    shares_memory: ClassVar[bool] = False
+    """Whether a host's workers draw on one memory, which `memory` then divides among them."""
     graph_overhead: ClassVar[int] = 0
     """Bytes to leave for the driver's own record of the graphs, beside their tensors."""
 

@@ -23,6 +23,7 @@ class CpuBackend(Backend):
     # Matrix products reach their peak within a hundred rows; longer steps only keep decodes waiting.
     default_max_num_batched_tokens = 1024
     default_cache_limit = 4 << 30
+    shares_memory = True
     cluster_resource = "CPU"
 
     def __init__(self, index: int = 0, sharing: int = 1) -> None:

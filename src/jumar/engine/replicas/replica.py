@@ -23,7 +23,7 @@ from jumar.engine.channel import (
 from jumar.engine.messages import EngineStats
 from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
 from jumar.engine.replicas.blame import Loss
-from jumar.engine.replicas.totals import NO_STATS, counters_only, total_stats, total_steps
+from jumar.engine.replicas.totals import NO_STATS, after_restart, counters_only, total_stats
 from jumar.errors import EngineError, JumarError
 from jumar.logs import log
 
@@ -61,7 +61,7 @@ class Replica:
         self._step_deadline = step_deadline()
         self._load_deadline = load_deadline()
         self._past_stats = self._stats = NO_STATS
-        self._past_steps: dict[str, int] = {}
+        self._past_graphs: dict[str, Any] = {}
         self._failures = 0  # since it last proved itself
         self._writer: asyncio.StreamWriter | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -114,7 +114,7 @@ class Replica:
         assert isinstance(first, Ready)
         self.capacity = first.capacity
         self._stats = replace(NO_STATS, total_blocks=first.capacity.num_blocks)
-        self._take_graphs(first.graphs)
+        self.graphs = after_restart(first.graphs, self._past_graphs)
         self._adds, self._silence = 0, 0.0
         self._alone: int | None = None
         self.up = True
@@ -122,7 +122,7 @@ class Replica:
     def _hang_up(self) -> None:
         self.up = self.stepping = False
         self._past_stats, self._stats = counters_only(self.stats), NO_STATS
-        self._past_steps = self.graphs.get("steps", {})
+        self._past_graphs = self.graphs
         if self._writer:
             self._writer.transport.abort()
         self._answer_askers(False)
@@ -221,15 +221,12 @@ class Replica:
             case Alone(seq_id):
                 self._alone = seq_id
             case Graphs():
-                self._take_graphs(report.report)
+                self.graphs = after_restart(report.report, self._past_graphs)
                 self._answer_askers(True)
 
     def _prove(self) -> None:
         self._failures = 0
         self._keeper.proved()
-
-    def _take_graphs(self, report: dict[str, Any]) -> None:
-        self.graphs = report | {"steps": total_steps([self._past_steps, report["steps"]])}
 
     def _answer_askers(self, answered: bool) -> None:
         if self._graphs_arrived:

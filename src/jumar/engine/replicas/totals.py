@@ -26,13 +26,6 @@ def counters_only(stats: EngineStats) -> EngineStats:
     return replace(stats, running=0, waiting=0, used_blocks=0, total_blocks=0)
 
 
-def total_steps(each: Sequence[Mapping[str, int]]) -> dict[str, int]:
-    total: Counter[str] = Counter()
-    for steps in each:
-        total.update(steps)
-    return dict(total)
-
-
 def total_graphs(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What holds wherever a request lands: the worst mode, the common sizes, and everyone's troubles."""
 
@@ -40,12 +33,35 @@ def total_graphs(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         items = [item for report in reports for item in report[key]]
         return list({repr(item): item for item in items}.values())
 
-    return {
-        "mode": max((report["mode"] for report in reports), key=_MODES.index),
+    total = _outline(reports) | {
         "sizes": sorted(set.intersection(*(set(report["sizes"]) for report in reports))),
-        "verified": all(report["verified"] for report in reports),
         "hazards": union("hazards"),
         "pieces": sorted(union("pieces")),
         "fallbacks": union("fallbacks"),
-        "steps": total_steps([report["steps"] for report in reports]),
     }
+    if "draft" in reports[0]:
+        total["draft"] = _outline([report["draft"] for report in reports])
+    return {key: total[key] for key in reports[0]}
+
+
+def after_restart(report: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """A process's report, with the steps of those before it counted in."""
+    total = {**report, "steps": _total_steps([earlier.get("steps", {}), report["steps"]])}
+    if "draft" in report:
+        total["draft"] = after_restart(report["draft"], earlier.get("draft", {}))
+    return total
+
+
+def _outline(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return {
+        "mode": max((report["mode"] for report in reports), key=_MODES.index),
+        "verified": all(report["verified"] for report in reports),
+        "steps": _total_steps([report["steps"] for report in reports]),
+    }
+
+
+def _total_steps(each: Sequence[Mapping[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for steps in each:
+        total.update(steps)
+    return dict(total)
