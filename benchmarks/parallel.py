@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from comparison.engines import Launch
-from comparison.shapes import SHAPES, SMOLLM2
+from comparison.shapes import QWEN3, SHAPES
 from comparison.workloads import WORKLOADS
 from comparison.workspace import DEFAULT_FOLDER, Workspace, say
 
@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     others = [name for name in LAYOUTS if name != BASELINE]
-    either("--shape", choices=SHAPES, default=SMOLLM2.name)
+    either("--shape", choices=SHAPES, default=QWEN3.name)
     either("--model", type=Path, help="a checkpoint's folder, in place of a shape")
     add("--bits", type=int, choices=(16, 8), default=16)
     add("--layouts", nargs="+", choices=others, default=others, help="what one core is compared with")
@@ -137,8 +137,12 @@ def main() -> None:
     model = args.model or Workspace(args.workspace).checkpoint(SHAPES[args.shape])
     try:
         with ExitStack() as stack:
-            names = dict.fromkeys([BASELINE, *args.layouts])
-            runners = {name: stack.enter_context(start(LAYOUTS[name], model, args.bits)) for name in names}
+            runners = {BASELINE: stack.enter_context(start(LAYOUTS[BASELINE], model, args.bits))}
+            for name in dict.fromkeys(args.layouts):
+                try:
+                    runners[name] = stack.enter_context(start(LAYOUTS[name], model, args.bits))
+                except JumarError as error:
+                    say(f"{name} is left out: {error}")
             rows = summarize(race(runners, args.repeats))
     except JumarError as error:
         sys.exit(str(error))
