@@ -11,6 +11,9 @@ pytest_plugins = ["tests.ranks", "tests.sim.fixtures", "tests.ascend.standin.fix
 if not os.environ.get("JUMAR_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# Ray reaches for addresses outside the machine. Jumar refuses this one, and only tests/cluster's hosts replace it.
+os.environ["RAY_ADDRESS"] = "ray://only-inside-a-network-namespace"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

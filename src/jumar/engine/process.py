@@ -32,7 +32,7 @@ from jumar.engine.core import EngineCore
 from jumar.engine.replicas.witness import Witness
 from jumar.engine.startup import core_over, describe_replicas
 from jumar.errors import EngineError, JumarError
-from jumar.executor import start_executor
+from jumar.executor import prepare_replicas, start_executor
 from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.models.registry import ModelRegistry
@@ -54,6 +54,7 @@ class _Recipe:
     source: ModelSource
     models: Mapping[str, str | type]
     folder: str
+    variables: Mapping[str, str]
 
 
 class EngineProcess:
@@ -78,7 +79,9 @@ class EngineProcesses:
         self.options = options
         # The overrides are already in `model`, and a function among them might not reach a child.
         portable = replace(options, hf_overrides=None)
-        self._recipe = _Recipe(portable, model, source, ModelRegistry.registrations(), os.getcwd())
+        self._recipe = _Recipe(
+            portable, model, source, ModelRegistry.registrations(), os.getcwd(), prepare_replicas(options)
+        )
         self._latest: dict[int, EngineProcess] = {}
         if options.data_parallel_size > 1:
             log.info("%s", describe_replicas(options))
@@ -117,6 +120,7 @@ def _main(recipe: _Recipe, replica: int, restart: bool, connection: Connection) 
     options, model = recipe.options, recipe.model
     if options.data_parallel_size > 1:
         log.addFilter(partial(_name_replica, replica))
+    os.environ.update(recipe.variables)
     with suppress(OSError):
         os.chdir(recipe.folder)
     try:

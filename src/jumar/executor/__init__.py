@@ -36,6 +36,15 @@ def start_executor(
         return executor(options, model, source, replica, restart)
 
 
+def prepare_replicas(options: "EngineOptions") -> dict[str, str]:
+    """For the parent of several engines: the environment variables that they need in order to share its devices."""
+    if options.distributed_executor_backend != "ray" or options.data_parallel_size == 1:
+        return {}
+    from jumar.executor.ray.cluster import variables_for_replicas
+
+    return variables_for_replicas()
+
+
 @contextmanager
 def _collecting_once() -> Iterator[None]:
     """One garbage collection at the end, in place of hundreds over torch's objects as they are made.

@@ -120,6 +120,7 @@ class RemoteChild:
             self.connection = Connection(os.dup(self._calls.fileno()))
             unless_started.pop_all()
         self._fate = "closed its connection"
+        self.cut_off = False
         self._watcher = threading.Thread(target=self._watch, name="jumar-lifeline", daemon=True)
         self._watcher.start()
         with suppress(OSError):  # the first call finds out
@@ -130,7 +131,7 @@ class RemoteChild:
             with self._lifeline.makefile("rb") as last_words:
                 self._fate = last_words.read().decode() or "ended with its Ray actor"
         except OSError:
-            self._fate = "was cut off, or its host is down"
+            self._fate, self.cut_off = "was cut off, or its host is down", True
             _hang_up(self._calls, socket.SHUT_RDWR)  # which wakes whoever waits to read or to write
 
     def fate(self) -> str:

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, ModelError
-from jumar.executor.groups import ChildWorkers, WorkerGroup
+from jumar.executor.groups import ChildWorkers, WorkerGroup, WorkerHung, WorkerLost
 from jumar.executor.ray import cluster
-from jumar.executor.ray.keeper import Launch, listen_on
+from jumar.executor.ray.keeper import Launch, RemoteChild, listen_on
 from jumar.executor.ray.placement import CPU, Demand
 from jumar.executor.site import Site
 from jumar.loading.hub import ModelSource
@@ -28,6 +28,7 @@ from jumar.worker.spec import WorkerSpec
 
 _CARRIED = ("JUMAR_", "VLLM_", "HF_", "MODELSCOPE_", "PYTORCH_", "TORCH_")
 _NOT_CARRIED = ("_API_KEY", "_IP")  # by their ends: the server's secret, and this host's addresses
+_OWN_ADDRESS = "JUMAR_WORKER_IP"
 
 
 def demand_of(spec: WorkerSpec) -> Demand:
@@ -64,7 +65,10 @@ class RaySite(Site):
             raise
         super().__init__(list(seats))
         defaults, path = carried_variables(spec.backend), tuple(map(os.path.abspath, sys.path))
-        self._launches = [Launch(defaults, own, path) for own in overrides]
+        self._launches = [
+            Launch(defaults, own | {_OWN_ADDRESS: address}, path)
+            for own, address in zip(overrides, self.addresses, strict=True)
+        ]
         for address in dict.fromkeys(self.addresses):
             ranks = ", ".join(str(rank) for rank, its in enumerate(self.addresses) if its == address)
             log.info(
@@ -119,18 +123,24 @@ class RayWorkers(ChildWorkers):
         return (address, port), self._site.addresses
 
     def _start(self, rank: int, main: Callable[[Connection], None]) -> Peer:
-        return self._site.start_child(partial(_unpack, dumps(main), self._site.addresses[rank]), rank)
+        return self._site.start_child(partial(_unpack, dumps(main)), rank)
+
+    def _lost(self, what: str, error: type[WorkerLost] = WorkerLost) -> WorkerLost:
+        """Silence is no crash, which would cast doubt on the requests that were running."""
+        cut_off = any(isinstance(child, RemoteChild) and child.cut_off for child in self.children)
+        return super()._lost(what, WorkerHung if cut_off else error)
 
     def close(self, grace: float = 1.0) -> None:
         super().close(grace)
         self._store = None
 
 
-def _unpack(main: bytes, address: str, connection: Connection) -> None:
+def _unpack(main: bytes, connection: Connection) -> None:
     """The model's class and the back end's travel by name, and this host may lack their packages."""
     try:
         serve = pickle.loads(main)
     except (ImportError, AttributeError) as error:
+        address = os.environ[_OWN_ADDRESS]
         remedy = "Install the model's and the back end's packages on every host."
         while True:
             number, _, _ = connection.recv()
@@ -151,7 +161,7 @@ class _OwnCopy:
             return iter(ModelSource(self.name, self.revision, self.download_dir).weight_files())
         except ModelError as error:
             raise ModelError(
-                f"On the host {os.uname().nodename}: {error} Every host reads the model for itself, so a folder "
+                f"On {os.environ[_OWN_ADDRESS]}: {error} Every host reads the model for itself, so a folder "
                 "must have the same path on all."
             ) from None
 
