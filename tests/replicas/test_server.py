@@ -155,11 +155,12 @@ def test_idle_workers_are_watched_too(tiny_model):
         assert is_gone(first) and server.metric("jumar:resumed_requests_total") == 0
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("replicas", "killer"),
     [
         (1, {"prompt": [1, 2, 3], "logit_bias": {fragile.FATAL: 100}}),
-        pytest.param(2, {"prompt": [1, fragile.FATAL, 3]}, marks=pytest.mark.heavy),
+        (2, {"prompt": [1, fragile.FATAL, 3]}),
     ],
     ids=["in its answer", "in its prompt"],
 )
@@ -170,7 +171,7 @@ def test_a_request_that_kills_twice_gets_an_error_and_harms_no_other(tiny_model,
         with reading(open_streams(server, asked)) as answers:
             retrying = server.client.with_options(max_retries=2)
             with pytest.raises(
-                openai.InternalServerError, match="killed a replica twice.*status 7"
+                openai.InternalServerError, match=r"killed a replica twice.*status 7"
             ) as caught:
                 retrying.completions.create(model=server.model, **killer)
             assert answers() == expected

@@ -26,7 +26,7 @@ def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> FastAPI:
         redirect_slashes=False,
         responses={
             "4XX": {"model": ErrorBody, "description": "The request is refused."},
-            "503": {"model": ErrorBody, "description": "The engine has died or stalled."},
+            "503": {"model": ErrorBody, "description": "No replica answers, or came back in time."},
         },
     )
     app.state.served = served

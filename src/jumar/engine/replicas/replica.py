@@ -63,7 +63,7 @@ class Replica:
         self._past_stats = self._stats = NO_STATS
         self._past_graphs: dict[str, Any] = {}
         self._failures = 0  # since it last proved itself
-        self._writer: asyncio.StreamWriter | None = None
+        self._streams: list[asyncio.StreamWriter] = []  # they close with these
         self._supervisor: asyncio.Task[None] | None = None
         self._graphs_arrived: asyncio.Future[bool] | None = None
         self._silence = 0.0
@@ -84,7 +84,7 @@ class Replica:
         return not self.stepping and self._silence > _TICK_SECONDS
 
     def send(self, command: Command) -> None:
-        assert self.up and self._writer
+        assert self.up
         if isinstance(command, Add):
             self._adds += 1
             self.stepping = True
@@ -105,13 +105,19 @@ class Replica:
         self._hang_up()
 
     async def _connect(self) -> None:
-        self._reader, self._writer = await asyncio.open_connection(sock=self._processes[self.index].channel)
+        channel = self._processes[self.index].channel
+        self._reader, inbound = await asyncio.open_connection(sock=channel)
+        self._streams = [inbound]
         self._frames = FrameReader()
         self._stalled = False
         (first,) = await self._receive()
         if isinstance(first, Failed):
             raise first.error
         assert isinstance(first, Ready)
+        # A failed write closes its transport. Were that the reader's, a dead engine's last words would be lost.
+        _, self._writer = await asyncio.open_connection(sock=channel.dup())
+        self._writer.transport.pause_reading()  # type: ignore[attr-defined]
+        self._streams.append(self._writer)
         self.capacity = first.capacity
         self._stats = replace(NO_STATS, total_blocks=first.capacity.num_blocks)
         self.graphs = after_restart(first.graphs, self._past_graphs)
@@ -123,9 +129,12 @@ class Replica:
         self.up = self.stepping = False
         self._past_stats, self._stats = counters_only(self.stats), NO_STATS
         self._past_graphs = self.graphs
-        if self._writer:
-            self._writer.transport.abort()
+        self._disconnect()
         self._answer_askers(False)
+
+    def _disconnect(self) -> None:
+        while self._streams:
+            self._streams.pop().transport.abort()
 
     async def _supervise(self) -> None:
         while True:
@@ -204,9 +213,8 @@ class Replica:
                 self._silence += tick
             else:
                 self.ask_graphs()  # which reaches every worker, so a loss is found before a request meets it
-        assert self._writer
         self._stalled = True
-        self._writer.transport.abort()
+        self._disconnect()
 
     def _take(self, report: Step | Admitted | Alone | Graphs) -> None:
         match report:

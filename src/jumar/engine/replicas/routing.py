@@ -32,6 +32,8 @@ class Router:
         self._by_prefix = by_prefix
         self._loads: dict[int, _Load] = {}
         self._turns = count(1)
+        self._latest: object = None
+        self._latest_runs: list[int] = []
 
     def join(self, replica: int, capacity: Capacity) -> None:
         self._loads[replica] = _Load(min(capacity.num_blocks * capacity.block_size // _RUN, _MOST_RUNS))
@@ -44,7 +46,9 @@ class Router:
 
     def assign(self, request: SequenceRequest, among: Sequence[int]) -> int:
         """A whole prompt in the cache is worth a lead of two sequences, and of a quarter of the least load."""
-        runs = _runs(request) if self._by_prefix else []
+        if self._by_prefix and (request.prompt, request.cache_keys) != self._latest:  # choices share theirs
+            self._latest, self._latest_runs = (request.prompt, request.cache_keys), _runs(request)
+        runs = self._latest_runs
         lead = 2 + min(map(self.sequences, among)) / 4
 
         def cost(replica: int) -> tuple[float, int, int]:

@@ -26,7 +26,11 @@ class ThreadedPool:
     def __init__(self, processes: EngineProcesses) -> None:
         """Takes the processes over, and waits until they have loaded."""
         self._processes = processes
-        self.pool = Pool(processes, self)
+        try:
+            self.pool = Pool(processes, self)
+        except BaseException:
+            processes.stop()
+            raise
         self.progress: Mapping[int, Progress] = {}
         """Of the sequences whose admissions and moves the caller wants noted."""
         self._news: queue.SimpleQueue[list[SequenceUpdate] | tuple[int, EngineError]] = queue.SimpleQueue()
