@@ -157,16 +157,17 @@ def test_idle_workers_are_watched_too(tiny_model):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("replicas", "killer"),
+    ("layout", "killer"),
     [
-        (1, {"prompt": [1, 2, 3], "logit_bias": {fragile.FATAL: 100}}),
-        (2, {"prompt": [1, fragile.FATAL, 3]}),
+        ((), {"prompt": [1, 2, 3], "logit_bias": {fragile.FATAL: 100}}),
+        (("-dp", 2), {"prompt": [1, fragile.FATAL, 3]}),
+        (("-pp", 2), {"prompt": [1, 2, 3], "logit_bias": {fragile.FATAL: 100}}),
     ],
-    ids=["in its answer", "in its prompt"],
+    ids=["in its answer", "in its prompt", "in a pipeline"],
 )
-def test_a_request_that_kills_twice_gets_an_error_and_harms_no_other(tiny_model, tmp_path, replicas, killer):
+def test_a_request_that_kills_twice_gets_an_error_and_harms_no_other(tiny_model, tmp_path, layout, killer):
     asked = [fields | {"max_tokens": 300} for fields in ASKED[:2]]
-    with Server(tiny_model, "-dp", replicas, *fragile.FLAGS, env=fragile.install(tmp_path)) as server:
+    with Server(tiny_model, *layout, *fragile.FLAGS, env=fragile.install(tmp_path)) as server:
         expected = undisturbed(server, asked)
         with reading(open_streams(server, asked)) as answers:
             retrying = server.client.with_options(max_retries=2)
