@@ -2,7 +2,7 @@
 
 import torch
 
-from jumar.backends.cpu.group import join_group, meet_over_gloo
+from jumar.backends.cpu.group import join_group, link_over_gloo
 from jumar.backends.cpu.host import chosen_threads, host_memory, threads_per_rank
 from jumar.backends.cpu.launcher import Launcher
 from jumar.backends.cpu.native import Kernels, choose_build
@@ -53,7 +53,7 @@ class CpuBackend(Backend):
         return join_group(rendezvous, self._launcher)
 
     def link(self, rendezvous: Rendezvous) -> Link:
-        return Link(meet_over_gloo(rendezvous), self.device)
+        return link_over_gloo(rendezvous)
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:
         return self._launcher.kernels.profile(keep_measuring)

@@ -4,8 +4,8 @@ import datetime
 import mmap
 import os
 import secrets
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from jumar.backends.cpu.arguments import as_rows
 from jumar.backends.cpu.launcher import Launcher
 from jumar.ops.group import Deserted, DistributedGroup, Group, Rendezvous
+from jumar.ops.link import Link
 
 # csrc/kernels/collectives.cpp has the layout.
 _MAILBOX_BYTES = 128
@@ -27,6 +28,28 @@ def meet_over_gloo(rendezvous: Rendezvous) -> "dist.ProcessGroup":
     options._devices = [gloo.create_device(hostname=rendezvous.address)]  # whatever GLOO_SOCKET_IFNAME says
     options._timeout = datetime.timedelta(seconds=rendezvous.timeout)
     return gloo(rendezvous.store(), rendezvous.rank, rendezvous.size, options)
+
+
+def link_over_gloo(rendezvous: Rendezvous) -> Link:
+    # Gloo's socket thread spins on a lock that a receiver holds while it asks for data. If that thread takes
+    # the receiver's core on waking, as it does when all cores are busy, it spins for a whole time slice.
+    with _starting_threads_that_never_preempt():
+        return Link(meet_over_gloo(rendezvous), torch.device("cpu"))
+
+
+@contextmanager
+def _starting_threads_that_never_preempt() -> Iterator[None]:
+    """A thread inherits the policy of the one that starts it. One that the user has chosen stays."""
+    changed = False
+    with suppress(AttributeError, OSError):  # only Linux has this policy, and a sandbox may refuse it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def join_group(rendezvous: Rendezvous, launcher: Launcher) -> Group:
