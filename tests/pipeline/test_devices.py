@@ -32,7 +32,7 @@ def test_on_the_simulated_accelerator(plug_in_sim, tiny_model, right_answers, de
     ids=["two ranks a stage", "a measured cache"],
 )
 def test_on_the_stand_in_for_an_npu(npu_host, options):
-    npu = {"chip": "a2", "memory": 600 << 20}
+    npu = {"chip": "a2", "memory": 600 << 20, "devices": 4}
     outcome = count(
         npu_host, npu, pipeline_parallel_size=2, **WHOLE_ANSWERS | graphs(sizes=(4, 64)) | options
     )

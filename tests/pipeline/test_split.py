@@ -52,7 +52,7 @@ def test_no_other_split_is_more_even():
 
 
 def test_the_output_head_counts_unless_the_model_pools():
-    assert counts(SHAPE, 2) == [16, 12]
+    assert counts(SHAPE, 2) == [17, 11]
     assert counts(SHAPE, 2, task="embed") == [14, 14]
 
 

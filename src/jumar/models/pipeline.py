@@ -9,7 +9,7 @@ from jumar.loading.model_loader import weight_bytes
 from jumar.models.decoder import CausalLM, Decoder, DecoderLM
 
 # Every row passes through the layers, but only those that draw a token pass through the head.
-_SHARE_OF_ROWS_THAT_DRAW = 0.4
+_SHARE_OF_ROWS_THAT_DRAW = 0.6
 
 
 class Stage(NamedTuple):
