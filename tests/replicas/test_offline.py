@@ -16,6 +16,8 @@ from tests.pooling.models import PROMPTS, pooled
 from tests.replicas import fragile
 from tests.server.harness import HELLO, PATIENCE, eventually, is_gone
 
+pytestmark = pytest.mark.heavy
+
 TWO = {"data_parallel_size": 2}
 SCORED = SamplingParams(seed=0, max_tokens=300, ignore_eos=True, logprobs=1, prompt_logprobs=1)
 
@@ -68,6 +70,7 @@ def test_from_start_to_being_dropped(tiny_model):
         assert whole(llm.chat(HELLO, SCORED, use_tqdm=False)) == reply
         return llm, engines
 
+    others = set(psutil.Process().children())
     llm, engines = asyncio.run(as_in_a_notebook())
 
     def cached():
@@ -79,13 +82,12 @@ def test_from_start_to_being_dropped(tiny_model):
     assert whole(llm.generate(PROMPTS, SCORED, use_tqdm=bar_that(engines[0].kill, 20))) == expected
     assert llm._engine._core.pool.resumed and llm._engine._core.stats().running == 0
 
-    eventually(lambda: llm.graph_report()["replicas"][0]["restarts"])
-    engines.append(max(psutil.Process().children(), key=psutil.Process.create_time))
+    assert len(llm.graph_report()["replicas"]) == 2
+    engines += eventually(lambda: set(psutil.Process().children()) - others - set(engines))  # the restart
     llm = None
     assert all(map(is_gone, engines))
 
 
-@pytest.mark.heavy
 def test_images_move_with_their_request(tmp_path):
     folder = images.save_vl(tmp_path, "qwen2_5_vl")
     prompts, params = images.PROMPTS * 2, replace(images.ANSWERED, max_tokens=300)
@@ -97,7 +99,6 @@ def test_images_move_with_their_request(tmp_path):
         assert llm._engine._core.pool.resumed
 
 
-@pytest.mark.heavy
 def test_pooling_resumes_and_a_killer_is_an_error(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("FRAGILE_OBSTACLE", fragile.install(tmp_path)["FRAGILE_OBSTACLE"])
     monkeypatch.syspath_prepend(tmp_path)
@@ -115,7 +116,6 @@ def test_pooling_resumes_and_a_killer_is_an_error(tiny_model, tmp_path, monkeypa
     assert (killer.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
 
 
-@pytest.mark.heavy
 def test_a_failed_start_gives_its_reason_and_leaves_no_process(tiny_model):
     before = psutil.Process().children()
     with pytest.raises(ConfigError, match="max_model_len=9999"):
@@ -123,7 +123,6 @@ def test_a_failed_start_gives_its_reason_and_leaves_no_process(tiny_model):
     assert set(psutil.Process().children()) <= set(before)
 
 
-@pytest.mark.heavy
 def test_a_script_needs_no_guard_no_close_and_no_server_package(tiny_model, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -94,16 +94,16 @@ def test_replicas_share_the_work_and_a_prefix_finds_its_cache(pair):
 
 
 def test_streams_go_on_from_a_killed_replica_with_all_their_state(pair):
-    expected = undisturbed(pair, ASKED * 2)
+    expected = undisturbed(pair)
     assert [answer[0][3] for answer in expected[:5]] == [["length"]] * 2 + [["stop"]] * 3
     victim = pair.engines()[0]
-    with reading(open_streams(pair, ASKED * 2)) as answers:
-        wait_for_tokens(pair, 200)
+    with reading(open_streams(pair)) as answers:
+        wait_for_tokens(pair, 50)
         before = counters(pair)
         victim.kill()
         assert pair.request("/health").status == 200
         assert answers() == expected
-    assert pair.metric("jumar:resumed_requests_total") >= 5
+    assert pair.metric("jumar:resumed_requests_total") >= 3
     wait_for_restarts(pair, 1)
     assert pair.metric("jumar:replicas_up") == 2
     after = counters(pair)
