@@ -64,6 +64,14 @@ def test_the_examples_model_answers_as_transformers_does_on_both_back_ends(examp
         assert (answers, report["mode"], report["steps"]["eager"], warnings) == (expected, mode, 0, [])
 
 
+@pytest.mark.heavy
+def test_the_examples_model_runs_as_a_pipeline(example, tmp_path):
+    folder = save_tiny(tmp_path, "arcee")
+    options = {"max_num_batched_tokens": 64, "max_model_len": 64, "pipeline_parallel_size": 2}
+    report, answers, warnings = run_engine(folder, **options)
+    assert (answers, report["verified"], warnings) == (transformers_answers(folder), True, [])
+
+
 def test_a_device_that_is_present_is_preferred_to_the_cpu(example, monkeypatch):
     with pytest.raises(ConfigError, match=r"'plain_torch' is available.*one of: cpu\."):
         find_backend("plain_torch")
