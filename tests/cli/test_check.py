@@ -125,3 +125,12 @@ def test_a_large_mixture_is_rehearsed_without_its_memory(capsys, forked_ranks, f
         True,
         [],
     )
+
+
+@pytest.mark.usefixtures("forked_ranks")
+def test_a_launch_on_ray_is_rehearsed_without_a_cluster(capsys, tiny_model, monkeypatch):
+    monkeypatch.setattr("jumar.executor.ray.cluster.find_spec", lambda name: None)
+    found = verdict(capsys, tiny_model, "--distributed-executor-backend", "ray", "-dp", 3)
+    (problem,) = found["problems"]
+    assert "needs Ray" in problem and found["graphs"]["verified"]
+    assert any("room for 3 worker(s)" in line for line in found["not_checked"])

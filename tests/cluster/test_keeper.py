@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from jumar import LLM, ConfigError
 from jumar.backends.accelerator import AcceleratorBackend
 from jumar.backends.cpu.backend import CpuBackend
+from jumar.backends.cpu.group import _share_memory
 from jumar.executor.ray.keeper import Keeper, Launch, RemoteChild
 from jumar.executor.ray.site import carried_variables
 from jumar.ops.group import Rendezvous
@@ -97,6 +99,15 @@ def test_only_ranks_at_one_address_keep_to_loopback():
     stage, link = everyone.among([2, 3], "stage"), everyone.among([0, 2], "link")
     assert (stage.rank, stage.on_one_host, stage.address) == (0, True, LOOPBACK)
     assert (link.rank, link.on_one_host, link.address) == (1, False, "b")
+
+
+def test_a_file_that_only_has_the_shared_memorys_numbers_is_left_alone(tmp_path):
+    """As when rank 0 is in another container with the same address."""
+    with (tmp_path / "unrelated").open("w+b") as file:
+        file.truncate(4096)
+        from_rank_0 = [os.getpid(), file.fileno(), 1234]
+        group = SimpleNamespace(rank=1, exchange=lambda own: [from_rank_0 if len(own) == 3 else [True], own])
+        assert _share_memory(group, 4096) is None
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch, tiny_model):

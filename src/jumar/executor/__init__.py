@@ -37,8 +37,8 @@ def start_executor(
 
 
 def prepare_replicas(options: "EngineOptions") -> dict[str, str]:
-    """For the parent of several engines: the environment variables that they need in order to share its devices."""
-    if options.distributed_executor_backend != "ray" or options.data_parallel_size == 1:
+    """For the parent of engines: the environment variables that they need in order to share its devices."""
+    if options.distributed_executor_backend != "ray":
         return {}
     from jumar.executor.ray.cluster import variables_for_replicas
 

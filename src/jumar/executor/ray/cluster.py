@@ -86,7 +86,7 @@ def join() -> None:
 
 
 def variables_for_replicas() -> dict[str, str]:
-    """What leads engines in child processes to one cluster. Left alone, each might start its own."""
+    """What leads child engines to one cluster. Left alone, each might start its own, and again at each restart."""
     require_ray()
     import ray
 

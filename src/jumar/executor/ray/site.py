@@ -115,7 +115,13 @@ class RayWorkers(ChildWorkers):
         import ray
 
         address = ray.util.get_node_ip_address()
-        door = listen_on(address)  # left to itself, the store would listen on every interface
+        try:
+            door = listen_on(address)  # left to itself, the store would listen on every interface
+        except OSError as error:
+            raise ConfigError(
+                f"Ray takes this host for {address}, where the engine cannot listen: {error.strerror}. Run it on "
+                "one of the cluster's hosts, in the same container as Ray."
+            ) from None
         port = door.getsockname()[1]
         self._store: Any = dist.TCPStore(  # type: ignore[attr-defined]
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=door.detach()
