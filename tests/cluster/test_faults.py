@@ -87,7 +87,7 @@ def test_no_request_is_lost_and_no_text_changes(tiny_model, record_property):
 
             faults = [
                 (range(170), lambda: other.workers()[0].kill(), "was killed by SIGKILL"),
-                (range(170, 340), lambda: head.workers()[1].suspend(), f"within {STEP_DEADLINE} s"),
+                (range(170, 340), lambda: head.workers()[1].suspend(), f" {STEP_DEADLINE} s "),
                 (range(340, REQUESTS), lambda: other.set_link("down"), f"on {other.address} was cut off"),
             ]
             disturbed = []

@@ -92,7 +92,8 @@ def test_what_another_host_lacks(head, cluster, private):
         folder = refusal("model", tensor_parallel_size=2)
         jumar.ModelRegistry.register_model("Qwen3MoeForCausalLM", "house_models:Ours")
         package = refusal(tensor_parallel_size=2)
-        jumar.__version__ = "99.0"
+        from importlib import metadata
+        metadata.version = lambda name, real=metadata.version: "99.0" if name == "jumar" else real(name)
         tell(folder, package, refusal(tensor_parallel_size=2))
     """
     folder, package, version = run(head, script, private)

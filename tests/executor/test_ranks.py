@@ -13,6 +13,7 @@ import torch
 
 from jumar import LLM, EngineError
 from jumar.backends.cpu.launcher import current_recording
+from jumar.engine.process import _is_stall
 from jumar.executor import groups
 from jumar.executor.startup import Startup
 from jumar.layers import GatedMLP
@@ -128,6 +129,7 @@ def test_a_lost_rank_is_named_and_ends_the_engine(tiny_model, transport, pids, m
         with pytest.raises(EngineError) as caught:
             answer(llm)
         assert re.findall(r"(?:Rank|Worker) (\d)", str(caught.value) + capfd.readouterr().err) == ["2"]
+        assert _is_stall(caught.value) == (fault == signal.SIGSTOP)
         assert not any(map(psutil.pid_exists, pids))
         with pytest.raises(EngineError, match="have stopped"):
             answer(llm)

@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from jumar import errors
+from jumar.config.deadlines import KeptWaiting
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.engine.channel import (
@@ -150,7 +151,7 @@ def _is_stall(error: EngineError) -> bool:
     from jumar.executor.groups import WorkerHung
     from jumar.ops.group import Deserted
 
-    return isinstance(error, WorkerHung | Deserted)
+    return isinstance(error, WorkerHung | Deserted | KeptWaiting)
 
 
 def _as_public(error: JumarError) -> JumarError:

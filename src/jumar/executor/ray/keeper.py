@@ -15,10 +15,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-import jumar
 from jumar.processes import Interpreter
 
 SILENCE_SECONDS = 10
@@ -46,7 +46,7 @@ class Launch(NamedTuple):
 
 class Keeper:
     def version(self) -> str:
-        return jumar.__version__
+        return metadata.version("jumar")
 
     def invite(self, address: str) -> Invitation:
         self._door = listen_on(address)

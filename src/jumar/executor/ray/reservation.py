@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import metadata
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-import jumar
 from jumar.errors import ConfigError, EngineError
 from jumar.executor.ray.cluster import ANSWER_SECONDS, in_time, patience, survey_hosts
 from jumar.executor.ray.keeper import Keeper, Launch, RemoteChild
@@ -29,6 +29,7 @@ def _device_ids(_: Keeper, resource: str) -> list[str]:
 class Reservation:
     def __init__(self, demand: Demand, replica: int) -> None:
         self._resource = demand.resource
+        self._version = metadata.version("jumar")
         self._group: Any = None
         self._keepers: list[Any] = []
         try:
@@ -72,9 +73,9 @@ class Reservation:
 
     def _check_versions(self) -> None:
         for rank, address in enumerate(self.addresses):
-            if (version := self._ask(rank, lambda keeper: keeper.version.remote())) != jumar.__version__:
+            if (version := self._ask(rank, lambda keeper: keeper.version.remote())) != self._version:
                 raise ConfigError(
-                    f"{address} has Jumar {version}, and this host has {jumar.__version__}. Install the same "
+                    f"{address} has Jumar {version}, and this host has {self._version}. Install the same "
                     "version on every host."
                 )
 
@@ -100,7 +101,7 @@ class Reservation:
         except RayError as error:
             raise EngineError(
                 f"The Ray actor of rank {rank} on {self.addresses[rank]} failed. Is that host up, with Jumar "
-                f"{jumar.__version__} installed where Ray runs? Ray says: {error}"
+                f"{self._version} installed where Ray runs? Ray says: {error}"
             ) from None
 
     def release(self) -> None:
