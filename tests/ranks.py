@@ -22,7 +22,7 @@ class ForkedChild:
 
     def __init__(self, main):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["jumar.executor.local", "jumar.backends.cpu.backend", __name__])
+        context.set_forkserver_preload(["jumar.executor.replica", "jumar.backends.cpu.backend", __name__])
         self.connection, theirs = context.Pipe()
         with theirs:
             self._process = context.Process(

@@ -171,12 +171,12 @@ def test_a_plugin_runs_in_the_engine_and_its_failed_step_is_reported(tiny_model,
         textwrap.dedent("""
         def install():
             from jumar.executor.groups import WorkerLost
-            from jumar.executor.local import LocalExecutor
+            from jumar.executor.replica import ReplicaExecutor
 
             def collect(self):
                 raise WorkerLost("Worker 1 died:\\nthe lines of its traceback")
 
-            LocalExecutor.collect = collect
+            ReplicaExecutor.collect = collect
         """)
     )
     info = tmp_path / "faulty-1.dist-info"

@@ -29,10 +29,10 @@ def start_executor(
             with _collecting_once():
                 for head_start in platform_attributes("while_torch_loads"):
                     starting.enter_context(head_start(options, model))
-                importlib.import_module("jumar.executor.local")
-        from jumar.executor.local import LocalExecutor, PipelineExecutor
+                importlib.import_module("jumar.executor.replica")
+        from jumar.executor.replica import PipelineExecutor, ReplicaExecutor
 
-        executor = PipelineExecutor if options.pipeline_parallel_size > 1 else LocalExecutor
+        executor = PipelineExecutor if options.pipeline_parallel_size > 1 else ReplicaExecutor
         return executor(options, model, source, replica, restart)
 
 

@@ -20,7 +20,7 @@ _PRELOADED = (
     "pytest",
     "torch_npu",
     "jumar.llm",
-    "jumar.executor.local",
+    "jumar.executor.replica",
     "jumar.executor.probe",
     "jumar.executor.groups",
 )

@@ -25,7 +25,7 @@ def _announce(startup: Startup, surveys: list[Survey], sizing: Sizing) -> None:
         log.info("%s", note)
 
 
-class LocalExecutor(Executor):
+class ReplicaExecutor(Executor):
     def __init__(
         self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int, restart: bool
     ) -> None:
@@ -78,7 +78,7 @@ class LocalExecutor(Executor):
         self._startup.close()
 
 
-class PipelineExecutor(LocalExecutor):
+class PipelineExecutor(ReplicaExecutor):
     """Every rank gets each plan at once and answers when its stage is done, so no result waits for a later plan."""
 
     def __init__(
