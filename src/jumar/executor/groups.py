@@ -18,6 +18,7 @@ from typing import Any
 from jumar.config.deadlines import TIME_TO_BLAME, step_deadline
 from jumar.config.graphs import CaptureFailure
 from jumar.errors import EngineError, JumarError
+from jumar.executor.interrupts import HeldInterrupt
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import Deserted, Rendezvous
 from jumar.processes import Child, Peer, limit_reads, send_before
@@ -168,17 +169,17 @@ class ChildWorkers(WorkerGroup):
         self._method = method
         message = pickle.dumps((number, method, args), pickle.HIGHEST_PROTOCOL)
         deadline = self._deadline(self._patience)
-        for rank, child in enumerate(self.children):
-            try:
-                send_before(child.connection, message, deadline)
-            except TimeoutError:
-                raise self._hung(rank, self._patience) from None
-            except OSError:
-                raise self._lost(f"{self._names[rank]} {child.fate()}") from None
-            except BaseException:
-                if len(self.children) > 1:  # a call that only some have would put them out of step for good
-                    self.close(grace=0)
-                raise
+        with HeldInterrupt():
+            for rank, child in enumerate(self.children):
+                try:
+                    send_before(child.connection, message, deadline)
+                except TimeoutError:
+                    raise self._hung(rank, self._patience) from None
+                except OSError:
+                    raise self._lost(f"{self._names[rank]} {child.fate()}") from None
+                except BaseException:
+                    self.close(grace=0)  # part of a call would put them out of step for good
+                    raise
 
     def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
         self._check_running()
@@ -223,12 +224,17 @@ class ChildWorkers(WorkerGroup):
         return time.monotonic() + timeout + TIME_TO_BLAME * (len(self.children) > 1)
 
     def _read(self, rank: int) -> tuple[int, Any]:
-        try:
-            return self.children[rank].connection.recv()
-        except BlockingIOError:
-            raise self._hung(rank, self._patience) from None
-        except (EOFError, OSError):
-            raise self._lost(f"{self._names[rank]} {self.children[rank].fate()}") from None
+        with HeldInterrupt():
+            try:
+                message = self.children[rank].connection.recv_bytes()
+            except BlockingIOError:
+                raise self._hung(rank, self._patience) from None
+            except (EOFError, OSError):
+                raise self._lost(f"{self._names[rank]} {self.children[rank].fate()}") from None
+            except BaseException:
+                self.close(grace=0)  # the rest of this reply would be taken for the next
+                raise
+        return pickle.loads(message)
 
     def _stop_for(self, failed: int) -> None:
         """A rank's error may be no more than that another has died, and then the death is what is raised."""

@@ -1,0 +1,54 @@
+"""Ctrl-C in the middle of a message between the engine and its workers."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+
+import pytest
+
+from jumar import LLM, EngineError
+from jumar.executor import groups
+from tests.sim.harness import answer
+
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
+LAYOUTS = [
+    {"pipeline_parallel_size": 2},
+    pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.heavy),
+    pytest.param({"distributed_executor_backend": "mp"}, marks=pytest.mark.heavy),
+]
+WRITING, READING = (groups, "send_before"), (Connection, "_recv")
+
+
+def interrupt(llm, owner, name, presses=1):
+    """After the third call: when one rank has a plan and the next has not, or after a reply's length."""
+    function, calls = getattr(owner, name), []
+
+    def then_ctrl_c(*args):
+        result = function(*args)
+        calls.append(None)
+        for _ in range(presses if len(calls) == 3 else 0):
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    try:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, then_ctrl_c)
+            answer(llm)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("moment", [WRITING, READING], ids=["writing", "reading"])
+def test_one_leaves_the_engine_usable_and_a_second_stops_it(tiny_model, right_answers, layout, moment):
+    with LLM(tiny_model, enforce_eager=True, max_num_batched_tokens=8, **layout) as llm:
+        interrupt(llm, *moment)
+        assert answer(llm) == right_answers
+        with ThreadPoolExecutor(1) as other_thread:  # which may set no handler
+            assert other_thread.submit(answer, llm).result() == right_answers
+        interrupt(llm, *moment, presses=2)
+        with pytest.raises(EngineError, match="Make a new LLM"):
+            answer(llm)
