@@ -27,22 +27,53 @@ def test_the_results_of_eager_pieces_share_memory_once_capture_has_dropped_them(
     device_process.call(body)
 
 
-@pytest.mark.heavy
-def test_ranks_join_through_torch_distributed(tmp_path, monkeypatch):
+class OverGloo(AcceleratorBackend):
     """Gloo stands in for NCCL, whose objects have the same methods."""
+
+    collectives, device = "gloo", torch.device("cpu")
+    describe = operators = graph_support = graph_pool = None
+
+    def __init__(self):
+        pass
+
+
+def in_three_stages_of_two(rank, folder, connection):
+    backend, everyone = OverGloo(), Rendezvous(rank, 6, str(folder / "ranks"), 30)
+    inlet, outlet = (
+        backend.link(everyone.among([sender, sender + 2], f"link {sender}")) if 0 <= sender < 4 else None
+        for sender in (rank - 2, rank)
+    )
+    first = rank - rank % 2
+    group = backend.join(everyone.among([first, first + 1], f"stage {first}"))
+    connection.send("met")
+    connection.recv()
+
+    x = torch.tensor([[1.0, 2.0], [3.0, 4.0]]) * 10 ** (rank % 2)
+    if inlet:
+        inlet.receive([x])
+    if outlet:
+        outlet.send([2 * x], ahead=0)
+    connection.send((group.all_gather(x, 3).tolist(), group.all_reduce(x.T).tolist()))
+    connection.recv()
+
+
+@pytest.mark.heavy
+def test_ranks_join_and_link_through_torch_distributed_and_outlast_their_meeting_place(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    children = [ForkedChild(partial(in_three_stages_of_two, rank, tmp_path)) for rank in range(6)]
 
-    def rank(number, connection):
-        backend = type("Backend", (), {"collectives": "gloo", "device": torch.device("cpu")})
-        group = AcceleratorBackend.join(backend, Rendezvous(number, 2, str(tmp_path / "ranks"), 30))
-        x = torch.tensor([[1.0, 2.0], [3.0, 4.0]]) * 10**number
-        connection.send((group.all_gather(x, 3).tolist(), group.all_reduce(x.T).tolist()))
-        connection.recv()
+    def replies():
+        return [child.connection.poll(60) and child.connection.recv() for child in children]
 
-    children = [ForkedChild(partial(rank, number)) for number in range(2)]
     try:
-        replies = [child.connection.poll(60) and child.connection.recv() for child in children]
+        assert replies() == ["met"] * 6
+        (tmp_path / "ranks").unlink()
+        for child in children:
+            child.connection.send("go")
+        assert replies() == [
+            ([[n, 2 * n, 10 * n], [3 * n, 4 * n, 30 * n]], [[11 * n, 33 * n], [22 * n, 44 * n]])
+            for n in (1, 1, 2, 2, 4, 4)
+        ]
     finally:
         for child in children:
             child.stop()
-    assert replies == [([[1, 2, 10], [3, 4, 30]], [[11, 33], [22, 44]])] * 2

@@ -27,6 +27,7 @@ class PlannedDevice(Backend):
     def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.device = torch.device("cpu")
         self.ranks = 1
+        self.linked = False
 
     def describe(self) -> str:
         return f"{self.name} (as declared)"
@@ -39,7 +40,7 @@ class PlannedDevice(Backend):
         return Group(rendezvous.rank, rendezvous.size)
 
     def link(self, rendezvous: Rendezvous) -> Link:
-        self.join(rendezvous)
+        self.linked = True
         return Link()
 
     def graph_pool(self) -> GraphPool:

@@ -1,6 +1,7 @@
 """One rank's accelerator, driven through its torch module."""
 
 import datetime
+import os
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -69,6 +70,20 @@ class AcceleratorBackend(Backend):
         return PinnedTransfers(self.device, self.runtime)
 
     def join(self, rendezvous: Rendezvous) -> Group:
+        group = AcceleratorGroup(self._meet(rendezvous))
+        # The first collective makes the communicator. That needs the store, which is soon gone, and takes
+        # memory that the KV cache must not count on.
+        group.all_reduce(torch.zeros(1, device=self.device))
+        return group
+
+    def link(self, rendezvous: Rendezvous) -> Link:
+        # Not through `join`: messages get a communicator of their own, and one for collectives would lie idle.
+        return Link(self._meet(rendezvous), self.device)
+
+    def _meet(self, rendezvous: Rendezvous) -> Any:
+        """The library's own object, whose calls do not pass through torch's dispatcher."""
+        # Or a thread would ask the store every second whether to write a dump, and warn that it is gone.
+        os.environ[f"TORCH_{self.collectives.upper()}_DUMP_ON_TIMEOUT"] = "0"
         # What `init_process_group` calls. That makes one group a process, and `new_group` would have every
         # rank take part in making every group.
         c10d: Any = dist.distributed_c10d
@@ -81,17 +96,7 @@ class AcceleratorBackend(Backend):
             rendezvous.name,
             timeout=datetime.timedelta(seconds=rendezvous.timeout),
         )
-        # The library's own object, whose calls do not pass through torch's dispatcher.
-        group = AcceleratorGroup(made._get_backend(self.device))
-        # The first collective makes the communicator. That needs the store, whose file is soon removed, and
-        # takes memory that the KV cache must not count on.
-        group.all_reduce(torch.zeros(1, device=self.device))
-        return group
-
-    def link(self, rendezvous: Rendezvous) -> Link:
-        pair = self.join(rendezvous)
-        assert isinstance(pair, DistributedGroup)
-        return Link(pair.process_group, self.device)
+        return made._get_backend(self.device)
 
     def _release_cached_memory(self) -> None:
         self.runtime.synchronize()

@@ -17,6 +17,7 @@ from jumar.backends.ascend.plain import Notices
 from jumar.config.graphs import CaptureFailure, GraphSupport
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
+from jumar.ops.link import Link
 from jumar.ops.operators import Operators
 
 _DRIVER_VERSION_FILE = Path("/usr/local/Ascend/driver/version.info")
@@ -82,6 +83,15 @@ class AscendBackend(ChipProperties, AcceleratorBackend):
     def join(self, rendezvous: Rendezvous) -> Group:
         self.ranks = max(self.ranks, rendezvous.size)
         return super().join(rendezvous)
+
+    def link(self, rendezvous: Rendezvous) -> Link:
+        self.linked = True
+        return super().link(rendezvous)
+
+    def _meet(self, rendezvous: Rendezvous) -> Any:
+        # torch_npu takes each of our groups for the whole job's, and would seat all of that table's ranks in it.
+        os.environ.pop("RANK_TABLE_FILE", None)
+        return super()._meet(rendezvous)
 
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         if self._operators and self._operators.attends_in_plain_torch:

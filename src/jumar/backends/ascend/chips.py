@@ -60,9 +60,11 @@ class Chip:
             spec.heads * (2 * width if width else spec.key_width + spec.stored_value_width) * dtype.itemsize
         )
 
-    def most_runs(self, ranks: int) -> int:
+    def most_runs(self, ranks: int, linked: bool = False) -> int:
         """On older drivers a captured run holds a stream, and up to two more if it has collectives."""
         streams = self.streams - _STREAMS_LEFT_ALONE
+        if linked:  # all stages follow one plan, so it must suit one with a link on each side
+            streams -= 2 * _STREAMS_OF_A_COMMUNICATOR
         return streams if ranks == 1 else (streams - _STREAMS_OF_A_COMMUNICATOR) // 3
 
 
@@ -90,6 +92,8 @@ class ChipProperties(Backend):
 
     chip: Chip
     ranks: int
+    linked = False
+    """Whether this is a stage of a pipeline."""
     captures_attention = True
 
     def storage_dtype(self, wanted: torch.dtype) -> torch.dtype:
@@ -125,7 +129,7 @@ class ChipProperties(Backend):
         return GraphSupport(
             attention="decode" if self.captures_attention else "none",
             refresh_host_arguments=self.captures_attention and not self.chip.is_310p,
-            max_runs=self.chip.most_runs(self.ranks),
+            max_runs=self.chip.most_runs(self.ranks, self.linked),
             # Collectives in a 310P's graphs use up its event ids.
             max_default_sizes=2 if self.chip.is_310p and self.ranks > 1 else None,
             # Four steps of bfloat16. Attention and HCCL may split their sums otherwise under capture.
