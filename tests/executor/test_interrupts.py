@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 
 import pytest
 
-from jumar import LLM, EngineError
+from jumar import LLM, EngineError, SamplingParams
 from jumar.executor import groups
 from tests.sim.harness import answer
 
@@ -52,3 +52,23 @@ def test_one_leaves_the_engine_usable_and_a_second_stops_it(tiny_model, right_an
         interrupt(llm, *moment, presses=2)
         with pytest.raises(EngineError, match="Make a new LLM"):
             answer(llm)
+
+
+@pytest.mark.heavy
+def test_a_long_result_that_was_given_up_does_not_block_a_long_plan(tiny_model, monkeypatch):
+    """Each is several times what a socket holds."""
+
+    def ctrl_c():
+        raise KeyboardInterrupt
+
+    def generate():
+        return llm.generate([[5, 6, 7, 8]] * len(params), params, use_tqdm=False)
+
+    monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "10")
+    biases = [dict.fromkeys(range(272), n) for n in range(-100, 100)]
+    params = [SamplingParams(max_tokens=1, prompt_logprobs=200, logit_bias=bias) for bias in biases]
+    with LLM(tiny_model, max_logprobs=200, enforce_eager=True, distributed_executor_backend="mp") as llm:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(llm._engine._core._executor, "collect", ctrl_c)
+            generate()
+        assert all(len(output.prompt_logprobs[1]) >= 200 for output in generate())

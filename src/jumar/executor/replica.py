@@ -53,11 +53,12 @@ class ReplicaExecutor(Executor):
         self._abandoned = False
 
     def submit(self, plan: StepPlan) -> None:
+        if self._abandoned:
+            # The wait takes in any result that was given up, which a long plan could otherwise block for ever.
+            self.workers.call("abandon", timeout=self._step_deadline)
+            self._abandoned = False
         if self.max_in_flight == 1:
             return self.workers.send("execute", plan)  # one message a step, where two would gain nothing
-        if self._abandoned:
-            self.workers.post("abandon")
-            self._abandoned = False
         return self.workers.post("launch", plan)
 
     def collect(self) -> StepResult:
