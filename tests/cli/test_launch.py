@@ -215,6 +215,16 @@ def test_the_table_has_each_flag_once_and_none_of_the_engines():
     assert set(ALIASES.values()) <= engine | SHAPES.keys()
 
 
+def test_replicas_on_ray_are_workers_on_ray(caplog):
+    def backend(line):
+        return EngineOptions(**options(line)).distributed_executor_backend
+
+    assert backend("m -dp 2 -dpb ray") == backend("m -dpb mp --distributed-executor-backend ray") == "ray"
+    assert backend("m --data-parallel-backend mp") is None and not warnings(caplog)
+    with pytest.raises(ConfigError, match="Leave out distributed_executor_backend='mp'"):
+        backend("m -dpb ray --distributed-executor-backend mp")
+
+
 def test_keywords_that_only_tune_warn(caplog):
     tuning = {"disable_log_stats": True, "swap_space": 4, "enable_chunked_prefill": True}
     neutral = {

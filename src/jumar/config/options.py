@@ -103,6 +103,9 @@ class EngineOptions:
     distributed_executor_backend: Literal["mp", "uni", "ray"] | None = option(
         None, "Where workers run: mp in child processes, uni in the engine's own, ray on a Ray cluster."
     )
+    data_parallel_backend: Literal["mp", "ray"] = option(
+        "mp", "ray is another way to say distributed_executor_backend ray; mp changes nothing."
+    )
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
     max_model_len: int | None = option(
         None, "Longest prompt plus answer; by default the model's own.", at_least=1, prepare=_context_length
@@ -170,6 +173,13 @@ class EngineOptions:
         ):
             object.__setattr__(self, "reasoning_parser", parser)
             normalize_fields(self, lambda message, _: ConfigError(f"structured_outputs_config.{message}"))
+        if self.data_parallel_backend == "ray":
+            if self.distributed_executor_backend not in (None, "ray"):
+                raise ConfigError(
+                    "data_parallel_backend='ray' places every worker on the Ray cluster. Leave out "
+                    f"distributed_executor_backend={self.distributed_executor_backend!r}."
+                )
+            object.__setattr__(self, "distributed_executor_backend", "ray")
         if not self.model.strip():
             raise ConfigError("model is empty; give a folder or a model id")
         parse_speculative_config(self.speculative_config)

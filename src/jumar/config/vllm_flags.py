@@ -109,7 +109,7 @@ IGNORED = (
     Group(
         "replicas are independent, and `distributed_executor_backend` alone places them: on this host, or by Ray",
         switches="disable_nccl_for_dp_synchronization ray_workers_use_nsight",
-        values="data_parallel_size_local data_parallel_address data_parallel_rpc_port data_parallel_backend "
+        values="data_parallel_size_local data_parallel_address data_parallel_rpc_port "
         "master_addr master_port cp_kv_cache_interleave_size distributed_timeout_seconds",
     ),
     Group(
