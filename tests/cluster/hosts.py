@@ -112,14 +112,15 @@ class Host:
         ]
 
     def listening(self, process):
-        """The addresses at which a process of this host takes connections."""
+        """The addresses and ports at which a process of this host takes connections."""
         tables = [Path(f"/proc/{process.pid}/net/{name}").read_text() for name in ("tcp", "tcp6")]
         own = {os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()}
         rows = [line.split() for table in tables for line in table.splitlines()[1:]]
-        packed = [
-            bytes.fromhex(r[1].split(":")[0]) for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in own
-        ]
-        return {socket.inet_ntoa(address[::-1]) if len(address) == 4 else "IPv6" for address in packed}
+        doors = [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+        return {
+            (socket.inet_ntoa(bytes.fromhex(address)[::-1]) if len(address) == 8 else "IPv6", int(port, 16))
+            for address, port in doors
+        }
 
     def power_off(self):
         while left := [process for process in self.processes() if not is_gone(process)]:

@@ -85,9 +85,13 @@ def test_no_request_is_lost_and_no_text_changes(tiny_model, record_property):
             assert Counter(reason for _, reason, _ in undisturbed[3::5])["stop"] > 10
             assert all(json.loads(text).keys() == {"name", "tags"} for text, _, _ in undisturbed[4::5])
 
+            # Whose deadline passes first: the engine's, or that of the rank which waits for the frozen one.
+            frozen = (
+                rf"did not answer within {STEP_DEADLINE} s|hangs: the others have waited {STEP_DEADLINE} s"
+            )
             faults = [
                 (range(170), lambda: other.workers()[0].kill(), "was killed by SIGKILL"),
-                (range(170, 340), lambda: head.workers()[1].suspend(), f" {STEP_DEADLINE} s "),
+                (range(170, 340), lambda: head.workers()[1].suspend(), frozen),
                 (range(340, REQUESTS), lambda: other.set_link("down"), f"on {other.address} was cut off"),
             ]
             disturbed = []
@@ -95,7 +99,7 @@ def test_no_request_is_lost_and_no_text_changes(tiny_model, record_property):
                 eventually(lambda: server.metric("jumar:replicas_up") == 2)
                 assert len(head.workers()) == len(other.workers()) == 2
                 disturbed += run(server, numbers, fault)
-                assert cause in re.findall("has stopped: .*", server.log)[-1], server.log
+                assert re.search(cause, re.findall("has stopped: .*", server.log)[-1]), server.log
                 assert server.request("/health").status == 200
 
             assert disturbed == undisturbed
@@ -103,9 +107,8 @@ def test_no_request_is_lost_and_no_text_changes(tiny_model, record_property):
             record_property("interrupted in mid-answer", interrupted)
             assert len(interrupted) == len(faults) and all(interrupted), server.log
 
-            eventually(
-                lambda: not other.workers()
-            )  # nobody could tell them, and yet they let go of their devices
+            # Nobody could tell them, and yet they let go of their devices.
+            eventually(lambda: not other.workers())
             other.power_off()
             other.set_link("up")
             other.join(head, "--num-cpus=2")

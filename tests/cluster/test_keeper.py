@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from jumar import LLM, ConfigError
 from jumar.backends.accelerator import AcceleratorBackend
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.backends.cpu.group import _share_memory
-from jumar.executor.ray.keeper import Keeper, Launch, RemoteChild
+from jumar.executor.ray.keeper import SILENCE_SECONDS, Keeper, Launch, RemoteChild
 from jumar.executor.ray.site import carried_variables
 from jumar.ops.group import Rendezvous
 from jumar.processes import dumps
@@ -81,6 +82,19 @@ def test_a_connection_without_the_secret_is_turned_away():
     assert ask(child, "6 * 7") == 42
     child.stop()
     eventually(lambda: not psutil.pid_exists(child.pid))
+
+
+def test_silent_connections_do_not_hold_up_a_start():
+    with ExitStack() as strays:
+
+        def connect_first(invitation):
+            for number in range(3 * SILENCE_SECONDS):
+                stray = strays.enter_context(socket.create_connection((LOOPBACK, invitation.port), 10))
+                stray.sendall(b"GET" * (number % 2))
+
+        child = start(meanwhile=connect_first)
+    assert ask(child, "6 * 7") == 42
+    child.stop()
 
 
 def test_which_variables_travel(monkeypatch):

@@ -10,7 +10,7 @@ from jumar.executor.ray.placement import Demand, Host, describe_shortage, place
 
 
 def cluster(*sizes):
-    """Hosts a, b, c and so on. Each is its total, or that and what is free."""
+    """Hosts a, b, c and so on. Each is its total, or that, what is free and perhaps what our replicas hold."""
     pairs = [size if isinstance(size, tuple) else (size, size) for size in sizes]
     return [Host(chr(ord("a") + number), *pair) for number, pair in enumerate(pairs)]
 
@@ -39,6 +39,7 @@ def layout(hosts, demand):
         (((4, 1), 4), 2, 1, 1, "bb"),
         (((4, 1), (4, 1)), 2, 1, 1, "ab"),
         (((4, 1), (4, 0)), 2, 1, 1, "-"),
+        (((8, 0), (8, 0), (2, 1), (2, 1)), 1, 1, 2, "c d"),
     ],
 )
 def test_devices(sizes, tp, pp, dp, expected):
@@ -54,6 +55,10 @@ def test_devices(sizes, tp, pp, dp, expected):
         ((16, 16), 1, 1, 4, "a", 8),
         ((2, 2), 4, 1, 1, "aabb", 1),
         (((16, 6),), 2, 1, 1, "aa", 3),
+        (((16, 6),), 1, 1, 2, "a", 3),
+        (((16, 3, 3),), 1, 1, 2, "a", 3),
+        (((16, 16, 8),), 1, 1, 2, "a", 8),
+        ((16, (16, 0)), 1, 1, 2, "a", 8),
     ],
 )
 def test_cpus_are_divided_among_all_ranks(sizes, tp, pp, dp, addresses, each):
@@ -68,16 +73,18 @@ def test_a_restarted_replica_goes_where_there_is_room():
 small = st.integers(1, 4)
 
 
-@given(
-    st.lists(st.integers(0, 12), min_size=1, max_size=6), small, small, small, st.none() | st.integers(1, 2)
-)
-def test_replicas_that_start_at_once_never_want_the_same_resources(sizes, tp, pp, dp, each):
-    hosts, demand, least = cluster(*sizes), Demand("CPU", tp, pp, dp, each), each or 1
+free_and_busy = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 8)), min_size=1, max_size=6)
+
+
+@given(free_and_busy, small, small, small, st.none() | st.integers(1, 2))
+def test_replicas_that_start_at_once_never_want_the_same_resources(counts, tp, pp, dp, each):
+    hosts = cluster(*((free + busy, free) for free, busy in counts))
+    sizes, demand, least = [host.free for host in hosts], Demand("CPU", tp, pp, dp, each), each or 1
     if sum(size // least for size in sizes) < tp * pp * dp:
         return
     placements = [place(hosts, demand, replica) for replica in range(dp)]
     taken = Counter(address for own in placements for address in own.addresses for _ in range(own.each))
-    assert all(taken[host.address] <= host.total for host in hosts)
+    assert all(taken[host.address] <= host.free for host in hosts)
     assert {len(own.addresses) for own in placements} == {tp * pp}
     if sum(size // (least * tp) for size in sizes) >= pp * dp:
         groups = [own.addresses[first : first + tp] for own in placements for first in range(0, tp * pp, tp)]

@@ -1,7 +1,9 @@
 """`jumar serve` on a real Ray cluster of two hosts, which have two CPUs each."""
 
 import json
-from contextlib import contextmanager
+import socket
+from contextlib import ExitStack, contextmanager
+from itertools import product
 
 import pytest
 
@@ -59,7 +61,7 @@ def test_tensor_and_expert_parallelism_across_hosts(hosts):
             assert len(host.workers()) == 2
             for worker in host.workers():
                 assert not shared_memory(worker)
-                assert host.listening(worker) == {host.address}
+                assert dict(host.listening(worker)).keys() == {host.address}
 
 
 def test_a_pipeline_across_hosts_with_a_tensor_group_on_each(hosts):
@@ -70,6 +72,18 @@ def test_a_pipeline_across_hosts_with_a_tensor_group_on_each(hosts):
         assert files[0] != files[1]
         assert f"on {hosts[1].address}, with 1 CPU each: rank 2, 3" in server.log
 
+        # A health checker that is pointed at the wrong ports: the store's, Gloo's and Ray's.
+        doors = hosts[0].listening(server.engine).union(*(h.listening(w) for h in hosts for w in h.workers()))
+        doors = [door for door in doors if door[0] in (hosts[0].address, hosts[1].address)]
+        assert len(doors) >= 5
+        with ExitStack() as strays:
+            for door, words in product(doors, (b"", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")):
+                socket.create_connection(door, 10).close()
+                strays.enter_context(socket.create_connection(door, 10)).sendall(words)
+            assert_expected_answers(server)
+        assert_expected_answers(server)
+        assert "has stopped" not in server.log
+
 
 def test_a_tensor_group_that_fits_one_host_stays_there(hosts):
     head, other = hosts
@@ -77,4 +91,4 @@ def test_a_tensor_group_that_fits_one_host_stays_there(hosts):
         assert_expected_answers(server)
         assert (len(head.workers()), other.workers()) == (2, [])
         for worker in head.workers():
-            assert shared_memory(worker) and head.listening(worker) <= {"127.0.0.1"}
+            assert shared_memory(worker) and dict(head.listening(worker)).keys() <= {"127.0.0.1"}

@@ -161,6 +161,21 @@ def test_ranks_get_the_devices_that_ray_reserved(head):
     assert run(head, script, env=env) == [["0,1", "0,1"], CASE["text"], True, [*"0011"], CASE["text"]]
 
 
+def test_replicas_divide_what_another_job_has_left():
+    script = """
+        ray.init()
+        taken = [{"CPU": 5, f"node:{sys.argv[1]}": 0.1}, {"CPU": 1, f"node:{sys.argv[2]}": 0.1}]
+        ray.get(ray.util.placement_group(taken).ready())
+        while ray.available_resources()["CPU"] > 4:
+            time.sleep(0.05)
+        with start(data_parallel_size=2) as llm:
+            groups = ray.util.placement_group_table().values()
+            tell(sorted(sum(own["CPU"] for own in group["bundles"].values()) for group in groups), answer(llm))
+    """
+    with ray_cluster("--num-cpus=5") as (head, other):
+        assert run(head, script, head.address, other.address) == [[2, 2, 6], CASE["text"]]
+
+
 def test_a_cluster_that_is_not_there():
     script = """
         def at(address):

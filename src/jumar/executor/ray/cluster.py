@@ -2,10 +2,12 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -24,6 +26,7 @@ ANSWER_SECONDS = 60.0
 """For Ray to start, or to start an actor, on a busy host."""
 
 _KNOCK_SECONDS = 2.0
+_FAMILY = "_JUMAR_RAY_FAMILY"  # how the names of one engine's placement groups begin
 _joining = threading.Lock()
 
 
@@ -90,10 +93,15 @@ def variables_for_replicas() -> dict[str, str]:
     require_ray()
     import ray
 
+    family = {_FAMILY: name_reservation()}
     if not ray.is_initialized() and _running_cluster():
-        return {}
+        return family
     join()
-    return {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    return family | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+
+def name_reservation() -> str:
+    return f"{os.environ.get(_FAMILY, 'jumar')}-{secrets.token_hex(8)}"
 
 
 def _running_cluster() -> str | None:
@@ -142,13 +150,27 @@ def survey_hosts(resource: str) -> tuple[list[Host], list[str]]:
     with ThreadPoolExecutor(64) as pool:
         answers = list(pool.map(lambda n: _answers(n["NodeManagerAddress"], n["NodeManagerPort"]), nodes))
     available = in_time(available_resources_per_node, "list its free resources")
+    ours = _held_by_replicas(resource)  # asked last, so that what they have just taken is not missed by both
     hosts: dict[str, Host] = {}
     for node in (node for node, answered in zip(nodes, answers, strict=True) if answered):
         address = node["NodeManagerAddress"]
-        _, total, free = hosts.get(address, Host(address, 0, 0))  # a host may run several nodes
+        _, total, free, _ = hosts.get(address, Host(address, 0, 0))  # a host may run several nodes
         total += int(node["Resources"].get(resource, 0))
         free += int(available.get(node["NodeID"], {}).get(resource, 0))
-        hosts[address] = Host(address, total, free)
+        hosts[address] = Host(address, total, free, ours[f"node:{address}"])
     own = ray.util.get_node_ip_address()
     silent = sorted({node["NodeManagerAddress"] for node in nodes} - hosts.keys())
     return sorted(hosts.values(), key=lambda host: (host.address != own, host.address)), silent
+
+
+def _held_by_replicas(resource: str) -> Counter[str]:
+    """By the resource that pins a bundle to its host."""
+    import ray
+
+    held = Counter[str]()
+    if family := os.environ.get(_FAMILY):
+        for group in in_time(ray.util.placement_group_table, "list its reservations").values():
+            if group["name"].startswith(family) and group["state"] != "REMOVED":
+                for bundle in group["bundles"].values():
+                    held.update(dict.fromkeys(bundle, int(bundle[resource])))
+    return held

@@ -13,10 +13,10 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib import metadata
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 
 from jumar.processes import Interpreter
@@ -56,7 +56,7 @@ class Keeper:
     def start(self, launch: Launch) -> int:
         """Once the engine has connected. Returns the child's process id."""
         with self._door:
-            calls, lifeline = map(self._admit, self._passes)
+            calls, lifeline = _admit(self._door, self._passes)
         with calls:
             environment = {**launch.defaults, **os.environ, **launch.overrides}
             child = Interpreter(calls, environment, [*sys.path, *launch.search_path])
@@ -64,17 +64,34 @@ class Keeper:
             threading.Thread(target=watch, args=(child, lifeline), daemon=True).start()
         return child.pid
 
-    def _admit(self, expected: bytes) -> socket.socket:
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while (left := deadline - time.monotonic()) > 0:
-            self._door.settimeout(left)
-            visitor, _ = self._door.accept()
-            visitor.settimeout(1)
-            with suppress(OSError):
-                if hmac.compare_digest(visitor.recv(_PASS_BYTES), expected):
-                    return _tuned(visitor)
+
+def _admit(door: socket.socket, passes: Sequence[bytes]) -> list[socket.socket]:
+    """The connection that shows each pass. Visitors are heard side by side, so a silent one keeps nobody waiting."""
+    admitted: dict[bytes, socket.socket] = {}
+    heard: dict[socket.socket, bytes] = {}
+    deadline = time.monotonic() + SILENCE_SECONDS
+    try:
+        while len(admitted) < len(passes):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("the engine did not connect")
+            ready = wait([door, *heard], left)
+            for visitor in [visitor for visitor in heard if visitor in ready]:
+                more = b""
+                with suppress(OSError):
+                    more = visitor.recv(_PASS_BYTES - len(heard[visitor]))
+                words = heard.pop(visitor) + more
+                if any(hmac.compare_digest(words, expected) for expected in passes):
+                    admitted[words] = _tuned(visitor)
+                elif more and len(words) < _PASS_BYTES:
+                    heard[visitor] = words
+                else:
+                    visitor.close()
+            if door in ready:
+                heard[door.accept()[0]] = b""
+    finally:
+        for visitor in heard:
             visitor.close()
-        raise TimeoutError("the engine did not connect")
+    return [admitted[expected] for expected in passes]
 
 
 def _report_fate(child: Interpreter, lifeline: socket.socket) -> None:

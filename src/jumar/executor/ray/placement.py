@@ -15,6 +15,8 @@ class Host(NamedTuple):
     address: str
     total: int
     free: int
+    ours: int = 0
+    """Reserved by this engine's replicas, and perhaps still counted as free: Ray's count lags."""
 
 
 class Demand(NamedTuple):
@@ -24,7 +26,7 @@ class Demand(NamedTuple):
     stages: int
     replicas: int
     each: int | None
-    """Of the resource, for one rank. None divides the cluster among the ranks of all replicas."""
+    """Of the resource, for one rank. None divides what other jobs leave among the ranks of all replicas."""
 
     @property
     def ranks(self) -> int:
@@ -41,11 +43,11 @@ def place(hosts: Sequence[Host], demand: Demand, replica: int) -> Placement | No
     """None if too little is free. Of hosts that are alike, the earlier is preferred.
 
     Replicas start at once, and cannot see each other's reservations in time. So each works out where all would go
-    in an empty cluster, and takes its own part of that if it is free.
+    in what other jobs leave, and takes its own part of that if it is free.
     """
-    totals = {host.address: host.total for host in hosts}
-    most = demand.each or _fair_share(list(totals.values()), demand)
-    if planned := _in_empty_cluster(totals, demand, most, replica):
+    left = {host.address: min(host.free + host.ours, host.total) for host in hosts}
+    most = demand.each or _fair_share(list(left.values()), demand)
+    if planned := _own_part(left, demand, most, replica):
         wanted = Counter(planned)
         if all(wanted[host.address] * most <= host.free for host in hosts):
             return Placement(planned, most)
@@ -65,10 +67,8 @@ def _fair_share(counts: list[int], demand: Demand) -> int:
     return 1
 
 
-def _in_empty_cluster(
-    totals: Mapping[str, int], demand: Demand, each: int, replica: int
-) -> tuple[str, ...] | None:
-    room, used = {address: total // each for address, total in totals.items()}, Counter[str]()
+def _own_part(left: Mapping[str, int], demand: Demand, each: int, replica: int) -> tuple[str, ...] | None:
+    room, used = {address: count // each for address, count in left.items()}, Counter[str]()
     for _ in range(replica):
         used.update(_take(room, demand, used) or ())
     return _take(room, demand, used)

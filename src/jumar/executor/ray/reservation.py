@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from jumar.errors import ConfigError, EngineError
-from jumar.executor.ray.cluster import ANSWER_SECONDS, in_time, patience, survey_hosts
+from jumar.executor.ray.cluster import ANSWER_SECONDS, in_time, name_reservation, patience, survey_hosts
 from jumar.executor.ray.keeper import Keeper, Launch, RemoteChild
 from jumar.executor.ray.placement import CPU, Demand, describe_shortage, place
 
@@ -50,7 +50,8 @@ class Reservation:
                 bundles = [
                     {demand.resource: self.each, f"node:{address}": _PIN} for address in self.addresses
                 ]
-                self._group = in_time(partial(ray.util.placement_group, bundles, "PACK"), "take a request")
+                request = partial(ray.util.placement_group, bundles, "PACK", name_reservation())
+                self._group = in_time(request, "take a request")
                 if in_time(partial(self._group.wait, _SECONDS_TO_GRANT), "grant a request"):
                     return
                 self.release()  # another job was quicker
