@@ -5,8 +5,9 @@ from collections import defaultdict
 
 import pytest
 
-from jumar.engine.channel import Admitted
+from jumar.engine.channel import Add, Admitted, Alone
 from jumar.engine.core import EngineCore
+from jumar.engine.messages import SequenceUpdate
 from jumar.engine.replicas.blame import MOST_LOSSES, FatalRequestError, Loss
 from jumar.engine.replicas.ledger import Ledger
 from jumar.engine.replicas.replica import pause_before_restart
@@ -189,6 +190,44 @@ def test_it_takes_two_losses_of_a_kind_and_the_last_alone(in_a_batch, alone, sur
 def test_losses_that_nothing_explains_are_not_borne_for_ever():
     ledger = one_running()
     assert [survives(ledger, KILL) for _ in range(MOST_LOSSES)] == [True] * (MOST_LOSSES - 1) + [False]
+
+
+def test_only_those_that_ran_are_suspects_and_a_conviction_clears_the_rest():
+    ledger = one_running()
+    ledger.add([request(1, [2] * 20, 30)])
+    ledger.place()
+
+    def suspects_after(loss):
+        _, failures = ledger.lose(0, loss)
+        assert 1 not in failures
+        ledger.join(0, capacity())
+        return ledger.place()[0][0].suspects
+
+    for _ in range(MOST_LOSSES - 1):
+        assert suspects_after(KILL) == {0: 0}
+    ledger.admit(1)
+    assert suspects_after(Loss("it crashed", alone=0)) == {}
+    assert 0 not in ledger and suspects_after(KILL) == {}
+
+
+def test_a_prompt_is_scored_only_once():
+    ledger = Ledger(1, enable_prefix_caching=True)
+    ledger.add([request(0, [1] * 20, 30, prompt_logprobs=0)])
+    ledger.advance(SequenceUpdate(0, [1]))
+    ledger.join(0, capacity())
+    assert ledger.place()[0][0].sequences[0].sampling.prompt_logprobs is None
+
+
+@pytest.mark.parametrize(("layout", "steps"), [("plain", 1), ("overlapped", 2), ("pipelined", 1)])
+def test_a_suspect_runs_alone_every_step_that_may_have_been_in_flight(layout, steps):
+    heard = []
+    witness = Witness(FakeExecutor(capacity(), *LAYOUTS[layout]), heard.append)
+    core, suspect = EngineCore(witness), request(0, [1, 2, 3], 10)
+    witness.note(Add([suspect], {0: 0}))
+    core.add(suspect)
+    while core.has_work():
+        core.step()
+    assert heard.count(Alone(0)) == steps
 
 
 def test_a_replica_that_came_back_smaller_gets_only_what_fits_while_another_is_up():

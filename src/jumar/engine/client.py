@@ -12,6 +12,7 @@ from jumar.engine.inputs import CheckedRequest, InputProcessor
 from jumar.engine.messages import SequenceUpdate
 from jumar.engine.observer import Observer, Progress
 from jumar.engine.process import EngineProcesses
+from jumar.engine.replicas.blame import FatalRequestError
 from jumar.engine.replicas.pool import Pool
 from jumar.errors import EngineError, RequestError
 from jumar.loading.tokenizer import Tokenizer
@@ -109,8 +110,11 @@ class EngineClient:
         self._live[seq_id].progress.moves.append(time.monotonic())
 
     def failed(self, seq_id: int, error: EngineError) -> None:
-        self._live[seq_id].generation.fail(str(error), type(error))
+        generation = self._live[seq_id].generation
+        generation.fail(str(error), type(error))
         self._end(seq_id, "error")
+        if isinstance(error, FatalRequestError):  # before its other choices are sent to the next replica
+            self.abort(generation)
 
     def _take_update(self, live: _Live, update: SequenceUpdate, now: float) -> None:
         delta = live.progress.answers.absorb(update)

@@ -164,6 +164,9 @@ class Replica:
                 cause = f"it was not ready within {self._load_deadline:g} s (JUMAR_LOAD_TIMEOUT_SECONDS)"
             except (JumarError, OSError) as error:
                 cause = str(error)
+            except Exception as error:  # nobody else would try again
+                log.exception("cannot start %s", self.name)
+                cause = f"starting it raised {type(error).__name__}; see the log"
             log.error("%s could not be restarted: %s", self.name, cause)
             self._note(cause)
             self._hang_up()

@@ -1,0 +1,107 @@
+"""Sockets that play engines, behind the real client, pool and replicas."""
+
+import asyncio
+import socket
+import time
+from contextlib import asynccontextmanager, suppress
+
+from jumar import SamplingParams
+from jumar.config.options import EngineOptions
+from jumar.engine.channel import Add, Admitted, AskGraphs, FrameReader, Graphs, Ready, Step, frame
+from jumar.engine.client import EngineClient
+from jumar.engine.messages import EngineStats, SequenceUpdate
+from jumar.engine.startup import load_chosen_config, model_source
+from tests.checkpoints import DATA
+from tests.engine.fake_worker import capacity
+
+PATIENCE = 30
+GRAPHS = {"mode": "NONE", "sizes": [], "verified": False, "hazards": [], "pieces": [], "fallbacks": []}
+READY = frame(Ready(capacity(), GRAPHS | {"steps": {"eager": 0}}))
+
+
+async def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.001)
+
+
+class Engine:
+    """Stands in for an `EngineProcess`. By itself it only answers questions."""
+
+    def __init__(self, greeting):
+        self.channel, self._socket = socket.socketpair()
+        self.sequences, self.frozen, self.stopped = [], False, False
+        self._frames, self._adds, self._steps = FrameReader(), 0, 0
+        self._socket.sendall(greeting)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket, self._read)
+
+    def tell(self, *reports):
+        self._socket.sendall(b"".join(map(frame, reports)))
+
+    def draw(self, token, finish_reason=None):
+        """One step for all that it was given, which also counts one preemption."""
+        seq_ids = [request.seq_id for request in self.sequences]
+        updates = [SequenceUpdate(seq_id, [token], finish_reason=finish_reason) for seq_id in seq_ids]
+        self._steps += 1
+        stats = EngineStats(0 if finish_reason else len(seq_ids), 0, 0, 64, self._steps, 0, 0)
+        self.tell(Admitted(seq_ids, time.monotonic()), Step(self._adds, len(seq_ids), updates, stats))
+
+    def die(self):
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket)
+            self._socket.close()
+
+    def fate(self):
+        return "died"
+
+    def stop(self, grace):
+        self.stopped = True
+
+    def _read(self):
+        with suppress(ConnectionError):
+            if data := self._socket.recv(2**16):
+                return self._obey(self._frames.feed(data))
+        return self.die()
+
+    def _obey(self, commands):
+        for command in commands:
+            if isinstance(command, Add):
+                self._adds += 1
+                self.sequences += command.sequences
+            elif isinstance(command, AskGraphs) and not self.frozen:
+                self.tell(Graphs(GRAPHS | {"steps": {"eager": self._steps}}))
+
+
+class Engines(dict):
+    """Stands in for `EngineProcesses`. Each new one sends `greeting` first."""
+
+    def __init__(self, options):
+        self.options, self.greeting, self.starts = options, READY, 0
+        for replica in range(options.data_parallel_size):
+            self.start(replica)
+
+    def start(self, replica):
+        assert replica not in self or self[replica].stopped
+        self.starts += 1
+        self[replica] = Engine(self.greeting)
+
+
+@asynccontextmanager
+async def serving(replicas=1):
+    options = EngineOptions(DATA / "tiny-qwen3-moe", data_parallel_size=replicas, skip_tokenizer_init=True)
+    engines = Engines(options)
+    client = EngineClient(engines, load_chosen_config(options, model_source(options)), None)
+    await client.start()
+    try:
+        yield client, engines
+    finally:
+        client.close("The test is over.")
+        for engine in engines.values():
+            engine.die()
+
+
+def submit(client, n=1):
+    request = client.inputs.check(client.inputs.encode([1, 2, 3]), SamplingParams(n=n, detokenize=False))
+    return client.submit([request], time.monotonic())
