@@ -2,7 +2,7 @@
 
 import pytest
 
-from jumar import ConfigError
+from jumar import LLM, ConfigError
 from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
 from jumar.executor.spec import make_spec
@@ -44,3 +44,13 @@ def test_a_restart_does_not_divide_what_the_others_have_left(host):
     assert startup.fit(startup.survey(restart=True)).capacity == first.capacity
     with pytest.raises(ConfigError, match="does not fit"):
         startup.fit(startup.survey())
+
+
+def test_more_replicas_than_the_host_has_memory_for_are_not_started(capsys, monkeypatch, tiny_model):
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    monkeypatch.setattr("jumar.backends.cpu.host.host_memory", lambda: (8 * GIB, GIB))
+    monkeypatch.delattr("jumar.engine.process.Child")
+    with pytest.raises(ConfigError, match=r"data_parallel_size=3 takes 9 processes.*1\.00 GiB"):
+        LLM(tiny_model, data_parallel_size=3, tensor_parallel_size=2)
+    status, text = check(capsys, tiny_model, "-dp", 9, "--enforce-eager")
+    assert status == 1 and "takes 9 processes" in text

@@ -116,6 +116,17 @@ def test_pooling_resumes_and_a_killer_is_an_error(tiny_model, tmp_path, monkeypa
     assert (killer.outputs[0].finish_reason, other.outputs[0].finish_reason) == ("error", "length")
 
 
+def test_a_restart_has_the_environment_of_the_first_start(tiny_model, monkeypatch):
+    """A script may since have chosen other devices, for its next `LLM`."""
+    llm, engines = start(tiny_model, enforce_eager=True)
+    with llm:
+        monkeypatch.setenv("JUMAR_NUM_THREADS", "none")
+        engines[0].kill()
+        replica = llm._engine._core.pool.replicas[0]
+        eventually(lambda: replica.restarts or "JUMAR_NUM_THREADS" in replica.trouble)
+        assert replica.restarts
+
+
 def test_a_failed_start_gives_its_reason_and_leaves_no_process(tiny_model):
     before = psutil.Process().children()
     with pytest.raises(ConfigError, match="max_model_len=9999"):

@@ -11,7 +11,7 @@ from jumar.cli.flags import engine_keywords, keywords
 from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.startup import describe_replicas, load_chosen_config, model_source
+from jumar.engine.startup import check_room_for_replicas, describe_replicas, load_chosen_config, model_source
 from jumar.engine.traces import open_tracer
 from jumar.errors import JumarError
 from jumar.loading.tokenizer import load_chosen_tokenizer
@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> "Verdict":
     from jumar.executor.rehearsal import Verdict, rehearse
+    from jumar.ops.planned import find_planned_device
 
     verdict = Verdict(args.model)
     server_flags = keywords(args, ServerOptions)
@@ -95,6 +96,11 @@ def _check(args: argparse.Namespace) -> "Verdict":
         else:
             verdict.problems.append(str(error))
     rehearse(options, model, verdict, args.device_memory)
+    try:
+        if not verdict.problems and not find_planned_device(options.device, args.device_memory):
+            check_room_for_replicas(options)
+    except JumarError as error:
+        verdict.problems.append(str(error))
     return verdict
 
 

@@ -31,7 +31,7 @@ from jumar.engine.channel import (
 )
 from jumar.engine.core import EngineCore
 from jumar.engine.replicas.witness import Witness
-from jumar.engine.startup import core_over, describe_replicas
+from jumar.engine.startup import check_room_for_replicas, core_over, describe_replicas
 from jumar.errors import EngineError, JumarError
 from jumar.executor import prepare_replicas, start_executor
 from jumar.loading.hub import ModelSource
@@ -48,14 +48,14 @@ _READ_BYTES = 2**16
 
 @dataclass(frozen=True)
 class _Recipe:
-    """Fixed at the first start, so that a restart loads the same revision of the same model."""
+    """Fixed at the first start, so that a restart loads the same revision of the model on the same devices."""
 
     options: EngineOptions
     model: ModelConfig
     source: ModelSource
     models: Mapping[str, str | type]
     folder: str
-    variables: Mapping[str, str]
+    environment: Mapping[str, str]
 
 
 class EngineProcess:
@@ -77,11 +77,13 @@ class EngineProcesses:
     """The latest process of each replica. None is started elsewhere, so `stop` leaves none behind."""
 
     def __init__(self, options: EngineOptions, model: ModelConfig, source: ModelSource) -> None:
+        check_room_for_replicas(options)
         self.options = options
         # The overrides are already in `model`, and a function among them might not reach a child.
         portable = replace(options, hf_overrides=None)
+        environment = os.environ | prepare_replicas(options)
         self._recipe = _Recipe(
-            portable, model, source, ModelRegistry.registrations(), os.getcwd(), prepare_replicas(options)
+            portable, model, source, ModelRegistry.registrations(), os.getcwd(), environment
         )
         self._latest: dict[int, EngineProcess] = {}
         if options.data_parallel_size > 1:
@@ -121,7 +123,8 @@ def _main(recipe: _Recipe, replica: int, restart: bool, connection: Connection) 
     options, model = recipe.options, recipe.model
     if options.data_parallel_size > 1:
         log.addFilter(partial(_name_replica, replica))
-    os.environ.update(recipe.variables)
+    os.environ.clear()
+    os.environ.update(recipe.environment)
     with suppress(OSError):
         os.chdir(recipe.folder)
     try:

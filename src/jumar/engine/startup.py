@@ -3,6 +3,7 @@
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.engine.core import EngineCore
+from jumar.errors import ConfigError
 from jumar.executor import start_executor
 from jumar.executor.base import Executor
 from jumar.loading.hub import ModelSource
@@ -10,6 +11,10 @@ from jumar.loading.image_config import with_images
 from jumar.loading.model_config import load_model_config
 from jumar.loading.task import with_task
 from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
+from jumar.logs import format_bytes
+
+# Less than any process takes once it has imported torch, apart from what it shares with others.
+_PROCESS_BYTES = 128 * 2**20
 
 
 def model_source(options: EngineOptions) -> ModelSource:
@@ -33,6 +38,23 @@ def describe_replicas(options: EngineOptions) -> str:
         f"{replicas} replicas take {replicas * options.ranks} workers, each with a device or a share of the CPU. "
         "Unlike vLLM's, replicas are independent and share no experts: each holds the whole model."
     )
+
+
+def check_room_for_replicas(options: EngineOptions) -> None:
+    """Each sizes itself only after importing torch, by when too many would have exhausted the host."""
+    if (replicas := options.data_parallel_size) == 1:
+        return
+    from jumar.backends.cpu.host import host_memory
+
+    workers_here = options.workers_are_children and options.distributed_executor_backend != "ray"
+    processes = replicas * (1 + options.ranks * workers_here)
+    _, free = host_memory()
+    if processes * _PROCESS_BYTES > free:
+        raise ConfigError(
+            f"data_parallel_size={replicas} takes {processes} processes, which need at least "
+            f"{format_bytes(processes * _PROCESS_BYTES)} before any weights, but this host has "
+            f"{format_bytes(free)} free. Use fewer replicas."
+        )
 
 
 def start_core(options: EngineOptions, model: ModelConfig, source: ModelSource) -> EngineCore:
