@@ -34,6 +34,16 @@ def test_a_folder_with_only_a_config(tiny_model, tmp_path, capsys):
     assert len(bench.format_table(results).splitlines()) == 5
 
 
+@pytest.mark.heavy
+def test_memory_is_that_of_all_replicas(tiny_model):
+    one, two = (
+        bench.measure({"model": str(tiny_model), "enforce_eager": True, "data_parallel_size": replicas}, 1)
+        for replicas in (1, 2)
+    )
+    assert two["peak_bytes"] > 1.5 * one["peak_bytes"]
+    assert (two["weight_bytes"], two["kv_bytes"]) == (2 * one["weight_bytes"], one["kv_bytes"])
+
+
 def test_a_workload_is_never_cut_to_fit_the_context(tiny_model):
     with (
         bench.start_jumar({"model": str(tiny_model), "max_model_len": 64}) as runner,

@@ -108,9 +108,10 @@ def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]
     startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
     with closing(startup):
         stages = [survey.footprint for survey in startup.survey()]
+    width = options.tensor_parallel_size  # a footprint is one rank's
     return {
-        "weight_bytes": sum(stage.weights for stage in stages),
-        "kv_bytes": kv_tokens * sum(stage.cache_per_token for stage in stages),
+        "weight_bytes": options.data_parallel_size * width * sum(stage.weights for stage in stages),
+        "kv_bytes": kv_tokens * width * sum(stage.cache_per_token for stage in stages),
     }
 
 

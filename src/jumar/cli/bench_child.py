@@ -12,6 +12,8 @@ from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from jumar.cli.bench import Workload
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
@@ -23,7 +25,7 @@ def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:
     rng = random.Random(0)
     most_blocks = 0
     with closing(OfflineEngine(options)) as engine:
-        capacity = engine.capacity
+        capacity, replicas = engine.capacity, options.data_parallel_size
         for line in sys.stdin:
             workload = Workload(**json.loads(line))
             length = workload.prompt_tokens + workload.output_tokens
@@ -31,10 +33,10 @@ def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:
                 raise ConfigError(f"bench needs a max_model_len of {length}, not {capacity.max_model_len}")
             seconds = time_workload(engine, workload, rng)
             # The last token is drawn but never run, so it takes no room.
-            blocks = min(workload.requests, capacity.max_num_seqs) * math.ceil(
+            blocks = min(workload.requests, replicas * capacity.max_num_seqs) * math.ceil(
                 (length - 1) / capacity.block_size
             )
-            most_blocks = max(most_blocks, min(blocks, capacity.num_blocks))
+            most_blocks = max(most_blocks, min(blocks, replicas * capacity.num_blocks))
             kv_tokens = most_blocks * capacity.block_size
             yield {"seconds": seconds, "peak_bytes": _peak_bytes(), "kv_tokens": kv_tokens}
 
@@ -52,11 +54,18 @@ def time_workload(engine: OfflineEngine, workload: Workload, rng: random.Random)
 
 
 def _peak_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    """With the replicas and workers that are processes of their own."""
+    children = psutil.Process().children(recursive=True)
+    if sys.platform == "darwin":  # which tells only the present size of another process
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return own + sum(child.memory_info().rss for child in children)
     # On Linux, ru_maxrss would start from the parent's size.
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kibibytes)
+    total = 0
+    for process in [psutil.Process(), *children]:
+        with suppress(OSError):  # it has just exited
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            total += 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status)))
+    return total
 
 
 def main() -> None:
