@@ -114,7 +114,10 @@ class Host:
     def listening(self, process):
         """The addresses and ports at which a process of this host takes connections."""
         tables = [Path(f"/proc/{process.pid}/net/{name}").read_text() for name in ("tcp", "tcp6")]
-        own = {os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()}
+        own = set()
+        for path in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # closed meanwhile
+                own.add(os.readlink(path))
         rows = [line.split() for table in tables for line in table.splitlines()[1:]]
         doors = [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
         return {
