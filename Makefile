@@ -22,9 +22,9 @@ test: install
 test-cuda: install
 	$(PYTEST) -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton or cuda"
 
-# The operator suite on a real GPU, which every other target hides.
+# The operator suite and whole engines on a real GPU, which every other target hides.
 test-gpu: install
-	JUMAR_TEST_GPU=1 $(BIN)/pytest -q -m "heavy or not heavy" tests/ops -k triton-gpu
+	JUMAR_TEST_GPU=1 $(BIN)/pytest -q -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton-gpu or on_gpu"
 
 # On x86-64, the builds that this CPU cannot run need emulators and a cross-compiler. Their tests fail without:
 #   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu
