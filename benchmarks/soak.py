@@ -29,7 +29,7 @@ MOST_GROWTH_MIB = 4
 # Few, or the tokenizer's bounded cache of words would still be filling when the run ends.
 WORDS = ["a", "rope", "knot", "été", "한글", "山", "up", "clamp"]
 KINDS = {"whole": 4, "streamed": 4, "leaves whole": 1, "leaves streamed": 1, "bad": 1}
-FAULTS = [{"temperature": -1}, {"max_tokens": CONTEXT}, {"n": 1000}, {"stop": [""]}, {"guided_regex": "a"}]
+FAULTS = [{"temperature": -1}, {"max_tokens": CONTEXT}, {"n": 1000}, {"stop": [""]}, {"guided_regex": "("}]
 
 
 @dataclass

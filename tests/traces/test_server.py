@@ -155,6 +155,7 @@ def test_a_stream_that_the_drain_cuts_short(server, collector):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.heavy
 def test_pooling_over_http_is_flushed_on_sigterm(tiny_model, tmp_path):
     model = save_as(tiny_model, tmp_path, "")
     with Collector("http/protobuf") as collector, traced(model, collector, env=ONLY_AT_THE_END) as server:
