@@ -80,10 +80,8 @@ def test_the_w8a8_mixture_gives_the_recorded_answers():
 
 @pytest.mark.parametrize("feature", ["plain", "preemption", "ngram", "draft model", "mtp"])
 def test_draws_are_the_cpus(tmp_path, feature):
-    if feature == "mtp":
-        folder = rewrite(save_tiny(tmp_path, "deepseek_v3", **V3), add_head)
-    else:
-        folder = save_tiny(tmp_path)
+    with_head = feature == "mtp"
+    folder = rewrite(save_tiny(tmp_path, "deepseek_v3", **V3), add_head) if with_head else save_tiny(tmp_path)
     options = {
         "preemption": {"num_gpu_blocks_override": 22, "kv_cache_memory_bytes": None, "max_model_len": 340},
         "ngram": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
