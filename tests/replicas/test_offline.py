@@ -14,6 +14,7 @@ from jumar import LLM, ConfigError, EngineError, SamplingParams
 from tests.images import models as images
 from tests.pooling.models import PROMPTS, pooled
 from tests.replicas import fragile
+from tests.replicas.pace import slowed
 from tests.server.harness import HELLO, PATIENCE, eventually, is_gone
 
 pytestmark = pytest.mark.heavy
@@ -79,7 +80,8 @@ def test_from_start_to_being_dropped(tiny_model):
     assert [cached(), cached(), llm.reset_prefix_cache() and cached()] == [0, 144, 0]
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, replace(SCORED, max_tokens=1800), use_tqdm=bar_that(interrupt, 20))
-    assert whole(llm.generate(PROMPTS, SCORED, use_tqdm=bar_that(engines[0].kill, 20))) == expected
+    with slowed(*engines):
+        assert whole(llm.generate(PROMPTS, SCORED, use_tqdm=bar_that(engines[0].kill, 20))) == expected
     assert llm._engine._core.pool.resumed and llm._engine._core.stats().running == 0
 
     assert len(llm.graph_report()["replicas"]) == 2
@@ -95,7 +97,8 @@ def test_images_move_with_their_request(tmp_path):
     with llm:
         expected = whole(llm.generate(prompts, params, use_tqdm=False))
         llm.reset_prefix_cache()
-        assert whole(llm.generate(prompts, params, use_tqdm=bar_that(engines[0].kill, 30))) == expected
+        with slowed(*engines):
+            assert whole(llm.generate(prompts, params, use_tqdm=bar_that(engines[0].kill, 30))) == expected
         assert llm._engine._core.pool.resumed
 
 
@@ -106,7 +109,8 @@ def test_pooling_resumes_and_a_killer_is_an_error(tiny_model, tmp_path, monkeypa
     llm, engines = start(tiny_model, task="reward", max_num_batched_tokens=16, **options)
     with llm:
         expected = pooled(llm, PROMPTS * 8)
-        outputs = llm.encode(PROMPTS * 8, use_tqdm=bar_that(engines[0].kill, 2))
+        with slowed(*engines):
+            outputs = llm.encode(PROMPTS * 8, use_tqdm=bar_that(engines[0].kill, 2))
         assert all(map(torch.equal, (output.outputs.data for output in outputs), expected))
         assert llm._engine._core.pool.resumed
         with pytest.raises(EngineError, match="killed a replica twice"):

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.replicas import fragile
+from tests.replicas.pace import slowed
 from tests.server.harness import PATIENCE, Server, eventually, is_gone
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
@@ -97,7 +98,7 @@ def test_streams_go_on_from_a_killed_replica_with_all_their_state(pair):
     expected = undisturbed(pair)
     assert [answer[0][3] for answer in expected[:5]] == [["length"]] * 2 + [["stop"]] * 3
     victim = pair.engines()[0]
-    with reading(open_streams(pair)) as answers:
+    with slowed(*pair.engines()), reading(open_streams(pair)) as answers:
         wait_for_tokens(pair, 50)
         before = counters(pair)
         victim.kill()
@@ -116,11 +117,12 @@ def test_streams_go_on_from_a_killed_replica_with_all_their_state(pair):
 def test_a_lone_engine_is_killed_three_times_and_nobody_is_blamed(tiny_model):
     with Server(tiny_model) as server:
         expected = undisturbed(server)
-        with reading(open_streams(server)) as answers:
+        with slowed(server.engine), reading(open_streams(server)) as answers:
             for restarts in (1, 2, 3):
                 (engine,) = server.engines()
-                wait_for_tokens(server, 10)
-                engine.kill()
+                with slowed(engine):
+                    wait_for_tokens(server, 10)
+                    engine.kill()
                 wait_for_restarts(server, restarts)
             assert answers() == expected
         assert server.metric("jumar:resumed_requests_total") == 3 * 7
@@ -134,7 +136,7 @@ def test_a_worker_is_killed_and_another_frozen(tiny_model, layout):
         for restarts, fault in enumerate([psutil.Process.kill, psutil.Process.suspend], 1):
             engine = server.engines()[0]
             workers = engine.children()
-            with reading(open_streams(server)) as answers:
+            with slowed(*server.engines()), reading(open_streams(server)) as answers:
                 wait_for_tokens(server, 10)
                 fault(workers[-1])
                 assert answers() == expected
