@@ -64,14 +64,14 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, *flags, key=None, env=None, program=("-m", "jumar")):
+    def __init__(self, model, *flags, key=None, env=None, python=sys.executable, program=("-m", "jumar")):
         self.key = key
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)],
+                [python, *program, "serve", str(model), "--port", "0", *map(str, flags)],
                 stdout=log,
                 stderr=log,
                 env=inherited | {"JUMAR_LOGGING_LEVEL": "INFO"} | (env or {}),
