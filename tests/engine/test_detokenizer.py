@@ -97,3 +97,38 @@ def test_stop_filter_agrees_with_searching_the_whole_text(pieces, stops, include
 def test_only_what_could_become_a_stop_string_is_held_back():
     stop_filter = StopFilter(["</end>"], include_stop=False)
     assert [stop_filter.push(piece) for piece in ("ab", "c</", "e", "x<")] == ["ab", "c", "", "</ex"]
+
+
+@settings(max_examples=1000)
+@given(
+    pieces=st.lists(st.sampled_from(["a", "b", "ab", "<", "s>", "<s>"]), max_size=8),
+    stops=st.lists(st.lists(st.sampled_from(["a", "b", "s", "<s>"]), min_size=1, max_size=3).map("".join)),
+    include=st.booleans(),
+    quiet=st.integers(0, 3),
+)
+def test_a_hidden_token_counts_for_the_stop_strings_that_contain_it(pieces, stops, include, quiet):
+    stop_filter = StopFilter(stops, include)
+    text = written = passed = ""
+    places = []  # in `text`, of each character of `written`
+    for index, piece in enumerate(pieces):
+        hidden, old, old_written = piece == "<s>", len(text), len(written)
+        places += [old + offset * (not hidden) for offset in range(len(piece))]
+        text, written = text + piece * (not hidden), written + piece
+        passed += stop_filter.push(piece, index >= quiet, hidden)
+        matches = [
+            (start, stop)
+            for stop in stops
+            for start in range(len(text))
+            if text.startswith(stop, start) and start + len(stop) > old
+        ] + [
+            (places[start], stop)
+            for stop in stops
+            for start in range(len(written))
+            if "<s>" in stop and written.startswith(stop, start) and start + len(stop) > old_written
+        ]
+        if matches and index >= quiet:
+            start, stop = min(matches)
+            assert (passed, stop_filter.matched) == (text[:start] + stop * include, stop)
+            return
+        assert stop_filter.matched is None
+    assert passed + stop_filter.flush() == text

@@ -180,8 +180,8 @@ def test_a_real_chat_matches_transformers(smollm):
 @pytest.mark.parametrize(("kind", "prefix"), [("llama 3", ""), ("llama 2", " ")])
 def test_token_bytes_add_up_to_the_text(tmp_path, kind, prefix):
     tokenizer = load_tokenizer(write_folder(tmp_path, FOLDERS[kind]()))
-    tokenizer.backend.add_tokens([AddedToken("<é▁>", normalized=False)])
-    text = "Hello the world" + "".join(map(chr, range(0x180))) + "你好🙂</s><é▁>"
+    tokenizer.backend.add_tokens([AddedToken("<é中>", normalized=False)])
+    text = "Hello the world" + "".join(map(chr, range(0x180))) + "你好🙂</s><é中>"
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert b"".join(map(tokenizer.token_bytes, ids)) == (prefix + text).encode()
 

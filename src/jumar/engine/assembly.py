@@ -116,8 +116,7 @@ class _Choice:
                 self._logprobs.append(_logprobs(scores, self._tokenizer))
                 self._cumulative_logprob += scores.logprob
             is_stop_token = update.finish_reason == "stop" and position == len(update.tokens) - 1
-            if self._detokenizer and (not is_stop_token or self._params.include_stop_str_in_output):
-                self._write(self._detokenizer.push(token))
+            self._spell(token, shown=not is_stop_token or self._params.include_stop_str_in_output)
             if self._finish_reason:
                 break
         if update.finish_reason and not self._finish_reason:
@@ -140,8 +139,17 @@ class _Choice:
             stop_reason=self._stop_reason,
         )
 
-    def _write(self, text: str) -> None:
-        self._pieces.append(self._stops.push(text, may_stop=len(self._token_ids) > self._params.min_tokens))
+    def _spell(self, token: int, shown: bool) -> None:
+        if not (self._tokenizer and self._detokenizer):
+            return
+        if shown and not self._detokenizer.skips(token):
+            self._write(self._detokenizer.push(token))
+        elif self._params.stop and token in self._tokenizer.special_ids:
+            self._write(self._tokenizer.token_bytes(token).decode(errors="replace"), hidden=True)
+
+    def _write(self, text: str, hidden: bool = False) -> None:
+        may_stop = len(self._token_ids) > self._params.min_tokens
+        self._pieces.append(self._stops.push(text, may_stop, hidden))
         if self._stops.matched is not None:
             self._finish_reason, self._stop_reason = "stop", self._stops.matched
 

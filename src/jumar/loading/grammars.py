@@ -1,17 +1,20 @@
 """Grammars as llguidance's matchers over a model's tokens. Import this only once a request has a grammar."""
 
 import re
+from functools import cached_property
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
 from jumar.loading.hub import ModelSource
-from jumar.loading.tokenizer import end_tokens, load_chosen_tokenizer
+from jumar.loading.tokenizer import Tokenizer, end_tokens, load_chosen_tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
 _LONGEST_MESSAGE = 400
+_LONGEST_PIECE = 32
+_SPECIAL_MARK = b"\xff"  # in no UTF-8, so that no text matches a special token
 # The place of a schema or a pattern in the grammar that was made of it.
 _PLACE = re.compile(r"^at \d+\(\d+\): (?=failed to compile JSON schema|invalid regex)")
 _IGNORABLE = re.compile("Unimplemented keys|Unknown format")
@@ -26,8 +29,52 @@ def index_tokens(options: EngineOptions, model: ModelConfig) -> LLTokenizer:
     ends = sorted(token for token in end_tokens(model, tokenizer) if token < tokenizer.vocab_size)
     if not ends:
         raise RequestError(f"{model.name} has no end-of-sequence token; set eos_token_id in its config.json")
-    size = max(model.vocab_size, tokenizer.vocab_size)
-    return LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=ends)
+    vocabulary = _Vocabulary(tokenizer, max(model.vocab_size, tokenizer.vocab_size), ends[0])
+    return LLTokenizer(vocabulary, eos_token=ends)
+
+
+class _Vocabulary(TokenizerWrapper):
+    """The tokens as answers spell them. llguidance's reader of tokenizer.json passes added tokens by the decoder."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_token_id: int) -> None:
+        self._tokenizer = tokenizer
+        self.is_tokenizer_wrapper = True
+        self.bos_token_id, self.eos_token_id = tokenizer.bos_token_id, eos_token_id
+        self.special_token_ids = []
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        for token, added in tokenizer.backend.get_added_tokens_decoder().items():
+            # Markers such as <tool_call> are seldom flagged as special, but grammars name them too.
+            if token < size and (added.special or (added.content[0], added.content[-1]) == ("<", ">")):
+                self.tokens[token] = _SPECIAL_MARK + added.content.encode()
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokens that spell exactly this text, which a grammar forces in the middle of an answer."""
+        wanted = text.encode()
+        # Many tokenizers put a space before a text. After a line break, they do not.
+        for lead in ("", "\n"):
+            tokens = self._tokenizer.encode(lead + text, add_special_tokens=False)
+            start, length = len(tokens), 0
+            while start and length < len(wanted):
+                start -= 1
+                length += len(self.tokens[tokens[start]])
+            if b"".join(self.tokens[token] for token in tokens[start:]) == wanted:
+                return tokens[start:]
+        return self._longest_first(wanted)
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        """For text that encoding would change, as by normalizing it. It ends where no token fits."""
+        tokens, start = [], 0
+        while start < len(text):
+            pieces = (text[start : start + length] for length in range(_LONGEST_PIECE, 0, -1))
+            if not (piece := next((piece for piece in pieces if piece in self._ids), None)):
+                break
+            tokens.append(self._ids[piece])
+            start += len(piece)
+        return tokens
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {spelling: token for token, spelling in enumerate(self.tokens)}
 
 
 def compile_grammar(tokens: LLTokenizer, grammar: str) -> LLMatcher:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -62,8 +61,10 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Ids that the tokenizer does not know decode to nothing."""
-        representable = [token_id for token_id in map(int, ids) if token_id in _BACKEND_IDS]
-        return self.backend.decode(representable, skip_special_tokens=skip_special_tokens)
+        # The library skips by text, and so misses a special token that its normalizer has changed.
+        skipped = self.special_ids if skip_special_tokens else ()
+        kept = [token for token in map(int, ids) if token in _BACKEND_IDS and token not in skipped]
+        return self.backend.decode(kept, skip_special_tokens=False)
 
     def apply_chat_template(
         self,
@@ -81,19 +82,44 @@ class Tokenizer:
         )
         return self.encode(text, add_special_tokens=False) if tokenize else text
 
-    def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to the UTF-8 of a text, which may be part of a character."""
-        token: str | None = self.backend.id_to_token(token_id) if int(token_id) in _BACKEND_IDS else None
+    def token_bytes(self, token_id: int, first: bool = False, last: bool = False) -> bytes:
+        """What the token adds to the UTF-8 of a text, which may be part of a character.
+
+        Decoders treat the `first` and the `last` token of a text apart, mostly to drop a space.
+        """
+        token = self.token_name(token_id)
         if token is None:
             return b""
-        if token_id in self._added_ids:
-            return token.encode()
-        if "ByteLevel" in self._decoder_steps:
-            alphabet = _byte_level_alphabet()
-            return b"".join(alphabet.get(character) or character.encode() for character in token)
-        if "ByteFallback" in self._decoder_steps and (match := _BYTE_TOKEN.fullmatch(token)):
+        # The decoder itself is asked, with a plain word on each side where the token has a neighbour.
+        text = self._join(["a"] * (not first) + [token] + ["b"] * (not last))
+        if "\ufffd" in text and (raw := self._raw_bytes(token)):
+            return raw
+        return text[0 if first else 1 : None if last else -self._next_word_length].encode()
+
+    def token_name(self, token_id: int) -> str | None:
+        """The token as the vocabulary writes it, or None if there is no such token."""
+        return self.backend.id_to_token(token_id) if int(token_id) in _BACKEND_IDS else None
+
+    def _raw_bytes(self, token: str) -> bytes | None:
+        """The bytes of a token that stands for some. A decoder gives only whole characters."""
+        if self.has_byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        return token.replace("▁", " ").encode()
+        alphabet = _byte_level_alphabet()
+        if "ByteLevel" in self._decoder_steps and all(character in alphabet for character in token):
+            return b"".join(alphabet[character] for character in token)
+        return None
+
+    @cached_property
+    def has_byte_fallback(self) -> bool:
+        return "ByteFallback" in self._decoder_steps
+
+    @cached_property
+    def _join(self) -> Callable[[list[str]], str]:
+        return self.backend.decoder.decode if self.backend.decoder else " ".join
+
+    @cached_property
+    def _next_word_length(self) -> int:
+        return len(self._join(["a", "b"])) - 1
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -101,15 +127,11 @@ class Tokenizer:
         return frozenset(i for i, token in self.backend.get_added_tokens_decoder().items() if token.special)
 
     @cached_property
-    def _added_ids(self) -> frozenset[int]:
-        return frozenset(self.backend.get_added_tokens_decoder())
-
-    @cached_property
     def _decoder_steps(self) -> frozenset[str]:
         if self.backend.decoder is None:
             return frozenset()
-        decoder = json.loads(self.backend.decoder.__getstate__())
-        return frozenset(step["type"] for step in decoder.get("decoders", [decoder]))
+        # Sequences of steps may nest.
+        return frozenset(re.findall(r'"type":"(\w+)"', self.backend.decoder.__getstate__().decode()))
 
 
 @cache
