@@ -9,6 +9,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 MODEL = "acme/tiny"
 GATED_MODEL = "acme/gated"
+LISTING = "the list of files"
 
 
 class MockHub(ThreadingHTTPServer):
@@ -19,15 +20,22 @@ class MockHub(ThreadingHTTPServer):
         self.refs = {}
         self.requests = []
         self.files_requested = set()
+        self.faults = {}
+        """By LISTING, a file's name or (method, name): the HTTP statuses of its next answers."""
+        self.answering = threading.Event()
+        self.answering.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, files, refs=("main", "master")):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[commit] = {name: text.encode() for name, text in files.items()}
+        self.commits[commit] = {
+            name: data if isinstance(data, bytes) else data.encode() for name, data in files.items()
+        }
         self.refs.update(dict.fromkeys((*refs, commit), commit))
         return commit
 
     def stop(self):
+        self.answering.set()
         self.shutdown()
         self.server_close()
 
@@ -35,10 +43,13 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.server.answering.wait()
         url = urlsplit(self.path)
         query = {key: values[0] for key, values in parse_qs(url.query).items()}
         if match := re.fullmatch(r"/api/models/(.+)/revision/(.+)", url.path):
             self.answer(match[1], unquote(match[2]), self.list_as_hugging_face)
+        elif match := re.fullmatch(r"/api/models/(.+)/tree/(.+)", url.path):
+            self.answer(match[1], unquote(match[2]), self.list_as_tree)
         elif match := re.fullmatch(r"/(.+)/resolve/([^/]+)/(.+)", url.path):
             self.answer(match[1], unquote(match[2]), self.send_file, unquote(match[3]))
         elif match := re.fullmatch(r"/api/v1/models/(.+)/repo/files", url.path):
@@ -51,7 +62,10 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def answer(self, model, revision, respond, *args):
-        if model == GATED_MODEL and respond == self.send_file:
+        faults = self.server.faults
+        if statuses := faults.get(args[0] if args else LISTING) or faults.get((self.command, *args)):
+            self.refuse(statuses.pop(0), "Refused")
+        elif model == GATED_MODEL and respond == self.send_file:
             self.refuse(403, "GatedRepo")
         elif model not in (MODEL, GATED_MODEL):
             self.refuse(404, "RepoNotFound")
@@ -64,16 +78,31 @@ class _Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": name} for name in self.server.commits[commit]]
         self.send(200, json.dumps({"id": MODEL, "sha": commit, "siblings": siblings}).encode())
 
+    def list_as_tree(self, commit):
+        files = self.server.commits[commit].items()
+        entries = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files]
+        self.send(200, json.dumps(entries).encode())
+
     def list_as_modelscope(self, commit):
-        files = self.server.commits[commit]
-        entries = [{"Path": name, "Size": len(data), "Type": "blob"} for name, data in files.items()]
+        commits = list(self.server.commits.items())
+        entries = []
+        for name, data in self.server.commits[commit].items():
+            # An entry names the commit that brought its contents.
+            date = next(date for date, (_, files) in enumerate(commits) if files.get(name) == data)
+            entry = {
+                "Path": name,
+                "Type": "blob",
+                "Size": len(data),
+                "Sha256": hashlib.sha256(data).hexdigest(),
+            }
+            entries.append(entry | {"Revision": commits[date][0], "CommittedDate": date})
         self.send(200, json.dumps({"Code": 200, "Success": True, "Data": {"Files": entries}}).encode())
 
     def send_file(self, commit, name):
         self.server.files_requested.add(name)
         data = self.server.commits[commit].get(name)
         if data is None:
-            self.refuse(404, "EntryNotFound")
+            self.send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         else:
             self.send(200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'})
 

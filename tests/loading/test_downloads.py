@@ -2,19 +2,28 @@
 
 import json
 import os
+import pickle
 import shutil
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
+from jumar import LLM, SamplingParams, StructuredOutputsParams
+from jumar.config.options import EngineOptions
 from jumar.errors import ModelError
+from jumar.loading import huggingface, repository
 from jumar.loading.hub import ModelSource
-from tests.loading.folders import index_of
-from tests.loading.mock_hub import GATED_MODEL, MODEL, MockHub
+from jumar.loading.model_config import load_model_config
+from jumar.loading.revisions import on_latest_revisions, resolve_revisions
+from tests.checkpoints import save_tiny
+from tests.loading.folders import index_of, write_folder
+from tests.loading.mock_hub import GATED_MODEL, LISTING, MODEL, MockHub
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
@@ -27,7 +36,13 @@ FILES = {
     "original/model.safetensors": "duplicate",
     "pytorch_model.bin": "duplicate",
 }
-NEWER_FILES = FILES | {"config.json": "{}", SHARDS[0]: "newer"}
+# Every file keeps its size, as retrained weights do.
+NEWER_FILES = FILES | {
+    "config.json": FILES["config.json"].replace("8", "9"),
+    SHARDS[0]: "newer",
+    SHARDS[1]: "latest",
+}
+OLD, NEW = ["first", "second"], ["newer", "latest"]
 
 hugging_face_only = pytest.mark.parametrize("hub", ["huggingface"], indirect=True)
 modelscope_only = pytest.mark.parametrize("hub", ["modelscope"], indirect=True)
@@ -60,9 +75,8 @@ def hub(request, tmp_path, monkeypatch):
         "MODELSCOPE_ENDPOINT": server.url,
         "MODELSCOPE_CACHE": str(tmp_path / "cache"),
         "MODELSCOPE_HOME": str(tmp_path / "home"),
-        # Keeps the client from probing for a cloud region, and from retrying a closed port.
+        # Keeps the client from probing for a cloud region.
         "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
-        "MODELSCOPE_REPO_TREE_PAGE_MAX_ATTEMPTS": "1",
         "no_proxy": "127.0.0.1",
     }
     for name, value in environment.items():
@@ -76,12 +90,35 @@ def hub(request, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("modelscope_hub._legacy_api.REPO_TREE_PAGE_RETRY_MAX_DELAY_SECONDS", 0)
+    monkeypatch.setattr(huggingface, "_RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(repository, "_DEADLINE_SECONDS", 60)
     yield server
     server.stop()
 
 
 def contents(paths):
     return [path.read_text() for path in paths]
+
+
+def start(revision=None):
+    """What an engine reads."""
+    source = ModelSource(MODEL, revision)
+    vocab_size = json.loads(source.file("config.json").read_text())["vocab_size"]
+    weights = contents(source.weight_files())
+    assert (vocab_size, weights) in [(8, OLD), (9, NEW)], "two versions are mixed"
+    return weights
+
+
+def download_with_the_client(*names):
+    for name in names:
+        if os.environ["VLLM_USE_MODELSCOPE"] == "True":
+            from modelscope.hub.file_download import model_file_download
+
+            model_file_download(MODEL, name, revision="master")
+        else:
+            with suppress(EntryNotFoundError):
+                hf_hub_download(MODEL, name)
 
 
 def test_weights_are_fetched_only_when_asked_for_and_without_duplicates(hub, caplog):
@@ -107,61 +144,218 @@ def test_of_replicas_that_start_together_one_downloads(hub, caplog):
     assert caplog.text.count("downloading model-") == len(SHARDS)
 
 
-def test_a_cached_model_needs_no_request_and_no_heavy_import(hub):
-    script = f"""
-import sys
-from jumar.loading import hub, model_config, tokenizer
-source = hub.ModelSource({MODEL!r})
-assert model_config.load_model_config(source).vocab_size == 8
-assert len(source.weight_files()) == 2
-heavy = "torch transformers modelscope requests http.client huggingface_hub.hf_api jinja2 tokenizers"
-print(*(name for name in heavy.split() if name in sys.modules))
-"""
-
-    def start():
-        hub.requests.clear()
-        command = [sys.executable, "-c", script]
-        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
-
-    start()
-    assert hub.requests
-    assert start() == []
-    assert hub.requests == []
+def test_a_cached_model_costs_one_request_and_a_cached_commit_none(hub):
+    commit = hub.refs["main"]
+    assert start() == start(commit) == OLD
+    hub.requests.clear()
+    assert start(commit) == OLD and hub.requests == []
+    assert start() == OLD and len(hub.requests) == 1
 
 
 def test_a_partial_cache_resumes(hub):
     ModelSource(MODEL).file("config.json")
-    assert contents(ModelSource(MODEL).weight_files()) == ["first", "second"]
+    assert start() == OLD
 
 
-@hugging_face_only
-def test_all_files_come_from_one_commit_while_the_branch_moves(hub):
-    source = ModelSource(MODEL)
-    source.file("config.json")
-    hub.publish(NEWER_FILES)
-    assert source.file(SHARDS[0]).read_text() == "first"
-    source.file(SHARDS[0]).unlink()
-    assert contents(ModelSource(MODEL).weight_files()) == ["first", "second"]
-
-
-@hugging_face_only
-def test_a_cached_commit_that_the_hub_dropped_names_the_way_out(hub, tmp_path):
-    ModelSource(MODEL).file("config.json")
-    hub.refs.clear()
-    hub.publish(NEWER_FILES)
-    ref = tmp_path / "cache" / "models--acme--tiny" / "refs" / "main"
-    with pytest.raises(ModelError, match=f"Delete {ref}"):
-        ModelSource(MODEL).weight_files()
-    ref.unlink()
-    assert contents(ModelSource(MODEL).weight_files()) == ["newer", "second"]
+def test_a_moved_branch_is_followed_and_the_commit_logged(hub, caplog):
+    old = hub.refs["main"]
+    assert start() == OLD and f"is commit {old}" in caplog.text
+    new = hub.publish(NEWER_FILES)
+    assert start() == NEW and f"is commit {new}, updated from {old}" in caplog.text
+    hub.stop()
+    assert start() == NEW and "using the cached copy" in caplog.text
 
 
 @modelscope_only
-def test_a_branch_that_moved_under_a_partial_cache_is_noticed(hub):
-    ModelSource(MODEL).file("config.json")
+def test_an_update_downloads_only_what_changed(hub):
+    start()
+    hub.publish(FILES | {SHARDS[0]: "newer"})
+    hub.files_requested.clear()
+    assert contents(ModelSource(MODEL).weight_files()) == ["newer", "second"]
+    assert hub.files_requested == {SHARDS[0]}
+
+
+def test_all_files_come_from_one_commit_while_the_branch_moves(hub):
+    source = ModelSource(MODEL)
+    source.file(SHARDS[0])
     hub.publish(NEWER_FILES)
-    with pytest.raises(ModelError, match=r"config\.json .* has changed"):
-        ModelSource(MODEL).weight_files()
+    assert contents(source.weight_files()) == OLD
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_branch_that_moved_under_a_partial_cache(hub, dropped):
+    source = ModelSource(MODEL)
+    assert source.file("config.json") and source.file(SHARDS[0])
+    if dropped:
+        hub.refs.clear()
+        hub.commits.clear()
+    hub.publish(NEWER_FILES)
+    assert start() == NEW
+
+
+def test_an_interrupted_update_leaves_the_old_version_for_an_offline_start(hub):
+    start()
+    hub.publish(NEWER_FILES)
+    hub.faults[SHARDS[1]] = [403] * 9
+    with pytest.raises(ModelError, match="denies access"):
+        start()
+    assert SHARDS[0] in hub.files_requested
+    hub.stop()
+    assert start() == OLD
+
+
+def test_an_update_keeps_the_files_that_only_another_start_read(hub):
+    hub.publish(FILES | {"tokenizer.json": "old"})
+    assert start() == OLD and ModelSource(MODEL).file("tokenizer.json")
+    hub.publish(NEWER_FILES | {"tokenizer.json": "new"})
+    assert start() == NEW
+    hub.stop()
+    assert ModelSource(MODEL).file("tokenizer.json").read_text() == "new"
+
+
+def test_an_update_that_may_not_be_downloaded_leaves_the_cached_version_in_use(hub, caplog):
+    start()
+    hub.publish(NEWER_FILES)
+    hub.faults["config.json"] = [403] * 9
+    assert start() == OLD and "denies access" in caplog.text
+
+
+def test_a_hub_that_hangs_is_not_waited_for(hub, monkeypatch, caplog):
+    start()
+    hub.publish(NEWER_FILES)
+    hub.answering.clear()
+    monkeypatch.setattr(repository, "_DEADLINE_SECONDS", 0.05)
+    assert start() == OLD and "did not say within" in caplog.text
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("refused", [LISTING, "generation_config.json", ("GET", "generation_config.json")])
+def test_a_busy_hub_is_asked_again(hub, refused, status):
+    hub.publish(FILES | {"generation_config.json": "stops"})
+    download_with_the_client("config.json")
+    hub.faults[refused] = [status]
+    assert ModelSource(MODEL).file("generation_config.json").read_text() == "stops"
+    assert hub.faults[refused] == []
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_hub_that_stays_busy(hub, status):
+    hub.faults[LISTING] = [status] * 99
+    with pytest.raises(ModelError, match=rf"busy \(HTTP {status}"):
+        start()
+    assert 1 < len(hub.requests) < 9
+
+
+def test_a_file_that_the_hub_may_have_is_not_taken_for_absent(hub):
+    hub.publish(FILES | {"generation_config.json": "stops"})
+    download_with_the_client("config.json", INDEX, *SHARDS)
+    hub.faults[LISTING] = [503] * 99
+    with pytest.raises(ModelError, match=r"no generation_config\.json, and only the hub can tell.*503"):
+        ModelSource(MODEL).file("generation_config.json")
+
+
+@hugging_face_only
+@pytest.mark.parametrize("whole", [False, True])
+def test_what_the_client_knows_to_be_absent_is_absent_offline(hub, whole):
+    if whole:
+        snapshot_download(MODEL)
+    else:
+        download_with_the_client("config.json", "generation_config.json")
+    hub.stop()
+    assert ModelSource(MODEL).file("generation_config.json") is None
+
+
+@pytest.mark.parametrize("refused", [LISTING, "config.json"])
+def test_a_403_is_not_blamed_on_the_network(hub, refused):
+    hub.faults[refused] = [403] * 9
+    with pytest.raises(ModelError, match=r"denies access.*HTTP 403") as raised:
+        start()
+    assert "network" not in str(raised.value)
+
+
+@modelscope_only
+def test_a_cache_in_the_older_layout_is_used_only_where_its_hashes_match(hub, tmp_path):
+    hub.publish(NEWER_FILES, refs=["v2"])
+    write_folder(
+        tmp_path / "cache" / "models" / MODEL, {name: FILES[name] for name in ("config.json", SHARDS[0])}
+    )
+    assert start() == OLD and hub.files_requested == {INDEX, SHARDS[1]}
+    assert start("v2") == NEW
+    hub.stop()
+    assert (start(), start("v2")) == (OLD, NEW)
+    with pytest.raises(ModelError, match="Cannot list"):
+        start("v1")
+
+
+def test_a_stale_part_that_another_program_downloaded_is_not_mixed_in(hub):
+    download_with_the_client("config.json", SHARDS[0])
+    hub.publish(NEWER_FILES)
+    assert start() == NEW
+
+
+def test_resolved_options_name_the_same_files_later_and_on_another_host(hub, tmp_path):
+    draft = {"model": MODEL, "num_speculative_tokens": 2}
+    options = resolve_revisions(EngineOptions(MODEL, tokenizer=MODEL, speculative_config=draft))
+    assert len(hub.requests) == 1
+    hub.publish(NEWER_FILES)
+    assert start() == NEW
+    options = replace(pickle.loads(pickle.dumps(options)), seed=1)
+    for revision in (options.revision, options.tokenizer_revision, options.speculation.revision):
+        for cache in (None, tmp_path / "other host"):
+            assert contents(ModelSource(MODEL, revision, cache).weight_files()) == OLD
+    hub.stop()
+    assert start() == NEW
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_start_up_begins_on_the_cache_before_the_hub_answers(hub, moved):
+    start()
+    if moved:
+        hub.publish(NEWER_FILES)
+    hub.answering.clear()
+    events = []
+
+    @contextmanager
+    def begin(options):
+        events.append(start(options.revision))
+        hub.answering.set()
+        yield events[-1]
+        events.append("exit")
+
+    with on_latest_revisions(EngineOptions(MODEL), begin) as weights:
+        assert weights == (NEW if moved else OLD)
+    assert events == ([OLD, "exit", NEW, "exit"] if moved else [OLD, "exit"])
+
+
+def test_a_cached_version_that_fails_gives_way_to_its_repair(hub):
+    @contextmanager
+    def begin(options):
+        yield load_model_config(ModelSource(MODEL, options.revision))
+
+    hub.publish(FILES | {"config.json": "{}"})
+    for _ in range(2):
+        with pytest.raises(ModelError, match="config"), on_latest_revisions(EngineOptions(MODEL), begin):
+            pass
+    hub.publish(NEWER_FILES)
+    with on_latest_revisions(EngineOptions(MODEL), begin) as model:
+        assert model.vocab_size == 9
+
+
+@hugging_face_only
+def test_an_engine_follows_the_branch_and_asks_once_for_all_its_parts(hub, tmp_path):
+    files = {file.name: file.read_bytes() for file in save_tiny(tmp_path / "tiny").iterdir()}
+    draft = {"model": MODEL, "num_speculative_tokens": 2}
+    choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes"]))
+    for most_tokens in (3, 5):
+        hub.publish(
+            files | {"generation_config.json": json.dumps({"max_new_tokens": most_tokens, "top_k": 1})}
+        )
+        hub.requests.clear()
+        with closing(LLM(MODEL, tokenizer=MODEL, speculative_config=draft, max_model_len=64)) as llm:
+            hub.publish(NEWER_FILES)
+            assert len(llm.generate("Hello")[0].outputs[0].token_ids) == most_tokens
+            assert llm.generate("Hello", choice)[0].outputs[0].text == "yes"
+        assert sum("/revision/" in request for request in hub.requests) == 1
 
 
 def test_revisions_are_kept_apart(hub):
@@ -180,16 +374,11 @@ def test_a_download_dir_works_after_a_move_to_a_machine_with_no_network(hub, tmp
 
 
 def test_a_cache_filled_by_another_program_works_offline(hub):
-    if os.environ["VLLM_USE_MODELSCOPE"] == "True":
-        from modelscope.hub.file_download import model_file_download
-
-        model_file_download(MODEL, "config.json", revision="master")
-    else:
-        hf_hub_download(MODEL, "config.json", endpoint=hub.url)
+    download_with_the_client("config.json")
     hub.stop()
     source = ModelSource(MODEL)
     assert source.file("config.json").read_text() == FILES["config.json"]
-    assert source.file("generation_config.json") is None
+    assert source.file("added_tokens.json") is None
     with pytest.raises(ModelError, match=r"(?s)cached copy .* no safetensors weights.*Check the network"):
         source.weight_files()
 
@@ -231,6 +420,15 @@ def test_offline_mode(hub, monkeypatch):
     assert hub.requests == []
 
 
+@hugging_face_only
+def test_offline_mode_uses_the_cache_without_a_warning(hub, monkeypatch, caplog):
+    start()
+    hub.publish(NEWER_FILES)
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert start() == OLD and hub.requests == [] and "WARNING" not in caplog.text
+
+
 @modelscope_only
 @pytest.mark.parametrize(
     ("value", "chosen"), [("1", True), ("true", True), ('"True"', True), ("0", False), ("", False)]
@@ -243,20 +441,11 @@ def test_spellings_of_the_modelscope_switch(hub, monkeypatch, value, chosen):
 
 @modelscope_only
 def test_only_a_download_needs_the_modelscope_package(hub, tmp_path, monkeypatch):
-    for module in ("modelscope.hub.api", "modelscope.hub.snapshot_download"):
+    for module in ("modelscope_hub", "modelscope_hub.compat"):
         monkeypatch.setitem(sys.modules, module, None)
     assert ModelSource(tmp_path).filenames() == []
-    with pytest.raises(ModelError, match="pip install modelscope"):
+    with pytest.raises(ModelError, match="pip install -U modelscope"):
         ModelSource(MODEL).file("config.json")
-
-
-@modelscope_only
-@pytest.mark.parametrize("removed", [INDEX, SHARDS[1]])
-def test_a_file_removed_from_the_hub_under_a_partial_cache(hub, removed):
-    ModelSource(MODEL).file("config.json")
-    hub.publish({name: text for name, text in FILES.items() if name != removed})
-    with pytest.raises(ModelError, match=f"no {removed}"):
-        ModelSource(MODEL).weight_files()
 
 
 @modelscope_only

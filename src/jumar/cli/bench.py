@@ -16,6 +16,7 @@ from jumar.cli.flags import add_engine_flags, engine_keywords
 from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError, EngineError, JumarError
+from jumar.loading.revisions import resolve_revisions
 from jumar.logs import format_bytes, log
 
 
@@ -104,7 +105,7 @@ def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]
     from jumar.executor.spec import make_spec
     from jumar.executor.startup import Startup
 
-    options = EngineOptions(**keywords)
+    options = resolve_revisions(EngineOptions(**keywords))
     startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
     with closing(startup):
         stages = [survey.footprint for survey in startup.survey()]

@@ -14,6 +14,7 @@ from jumar.config.server import ServerOptions
 from jumar.engine.startup import check_room_for_replicas, describe_replicas, load_chosen_config, model_source
 from jumar.engine.traces import open_tracer
 from jumar.errors import JumarError
+from jumar.loading.revisions import resolve_revisions
 from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.logs import format_bytes
 
@@ -78,6 +79,7 @@ def _check(args: argparse.Namespace) -> "Verdict":
         with open_tracer(options) as tracer:
             if tracer:
                 verdict.not_checked.append("Whether the collector of traces answers.")
+        options = resolve_revisions(options)
         source = model_source(options)
         model = load_chosen_config(options, source)
     except JumarError as error:

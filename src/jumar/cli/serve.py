@@ -4,8 +4,12 @@ import argparse
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from jumar.cli.flags import add_engine_flags, add_flags, engine_keywords, keywords
+from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
@@ -13,7 +17,8 @@ from jumar.engine.startup import load_chosen_config, model_source
 from jumar.engine.traces import open_tracer
 from jumar.errors import ConfigError
 from jumar.loading.chat_template import ChatTemplate
-from jumar.loading.tokenizer import load_chosen_tokenizer
+from jumar.loading.revisions import on_latest_revisions
+from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
 from jumar.server.listener import listen
 
 
@@ -30,24 +35,34 @@ def run(args: argparse.Namespace) -> None:
     options = EngineOptions(**engine_keywords(args))
     check_tool_flags(server.enable_auto_tool_choice, options)
     template = chat_template(server)
-    with listen(server) as listener, open_tracer(options) as tracer:
-        source = model_source(options)
-        model = load_chosen_config(options, source)
-        processes, grace = EngineProcesses(options, model, source), 0.0
-        try:
-            tokenizer = load_chosen_tokenizer(options, source)
-            if tokenizer and template:
-                tokenizer.chat_template = ChatTemplate(template, tokenizer.special_tokens)
+    with (
+        listen(server) as listener,
+        open_tracer(options) as tracer,
+        on_latest_revisions(options, partial(_start_engines, template)) as (processes, model, tokenizer),
+    ):
+        import asyncio
 
-            import asyncio
+        from jumar.engine.client import EngineClient
+        from jumar.server.lifecycle import serve
 
-            from jumar.engine.client import EngineClient
-            from jumar.server.lifecycle import serve
+        asyncio.run(serve(EngineClient(processes, model, tokenizer), server, listener, started, tracer))
+        processes.stop(CLOSING_SECONDS)
 
-            asyncio.run(serve(EngineClient(processes, model, tokenizer), server, listener, started, tracer))
-            grace = CLOSING_SECONDS
-        finally:
-            processes.stop(grace)
+
+@contextmanager
+def _start_engines(
+    template: str | None, options: EngineOptions
+) -> Iterator[tuple[EngineProcesses, ModelConfig, Tokenizer | None]]:
+    source = model_source(options)
+    model = load_chosen_config(options, source)
+    processes = EngineProcesses(options, model, source)
+    try:
+        tokenizer = load_chosen_tokenizer(options, source)
+        if tokenizer and template:
+            tokenizer.chat_template = ChatTemplate(template, tokenizer.special_tokens)
+        yield processes, model, tokenizer
+    finally:
+        processes.stop()
 
 
 def check_tool_flags(auto_tool_choice: bool, options: EngineOptions) -> None:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from jumar.config.model import ModelConfig
@@ -16,7 +16,10 @@ from jumar.engine.startup import load_config_and_tokenizer, model_source, start_
 from jumar.engine.traces import open_tracer
 from jumar.engine.traces.offline import TracedCall
 from jumar.errors import EngineError
+from jumar.executor import torch_imported
 from jumar.loading.hub import ModelSource
+from jumar.loading.revisions import on_latest_revisions
+from jumar.loading.tokenizer import Tokenizer
 from jumar.logs import log
 from jumar.outputs import CompletionOutput, RequestOutput
 
@@ -33,9 +36,8 @@ class OfflineEngine:
         started = time.perf_counter()
         with ExitStack() as opened:
             self._tracer = opened.enter_context(open_tracer(options))
-            source = model_source(options)
-            self.model, self.tokenizer = load_config_and_tokenizer(options, source)
-            self._core = _start(options, self.model, source)
+            with on_latest_revisions(options, _prepare) as (options, source, self.model, self.tokenizer):
+                self._core = _start(options, self.model, source)
             self._close_tracer = opened.pop_all().close
         self.capacity = self._core.capacity
         self.inputs = InputProcessor(options, self.model, self.tokenizer, self.capacity.max_model_len)
@@ -139,6 +141,17 @@ class OfflineEngine:
     def _check_open(self) -> None:
         if self._closed:
             raise EngineError("this LLM is closed; make a new one")
+
+
+@contextmanager
+def _prepare(
+    options: EngineOptions,
+) -> Iterator[tuple[EngineOptions, ModelSource, ModelConfig, Tokenizer | None]]:
+    """The part of start-up that runs while the hub is asked for newer commits."""
+    source = model_source(options)
+    model, tokenizer = load_config_and_tokenizer(options, source)
+    with torch_imported(options, model) if options.data_parallel_size == 1 else nullcontext():
+        yield options, source, model, tokenizer
 
 
 def _start(options: EngineOptions, model: ModelConfig, source: ModelSource) -> "EngineCore | ThreadedPool":

@@ -24,16 +24,32 @@ def start_executor(
     restart: bool = False,
 ) -> "Executor":
     """Check the model against the machine, fetch and load its weights, and capture its graphs."""
+    with torch_imported(options, model):
+        from jumar.executor.replica import PipelineExecutor, ReplicaExecutor
+
+        executor = PipelineExecutor if options.pipeline_parallel_size > 1 else ReplicaExecutor
+        return executor(options, model, source, replica, restart)
+
+
+@contextmanager
+def torch_imported(options: "EngineOptions", model: "ModelConfig") -> Iterator[None]:
+    """Imports torch. What the back ends prepare meanwhile lasts until the exit, so load the model inside."""
     with ExitStack() as starting:
         if "torch" not in sys.modules:
             with _collecting_once():
                 for head_start in platform_attributes("while_torch_loads"):
                     starting.enter_context(head_start(options, model))
                 importlib.import_module("jumar.executor.replica")
-        from jumar.executor.replica import PipelineExecutor, ReplicaExecutor
+        yield
 
-        executor = PipelineExecutor if options.pipeline_parallel_size > 1 else ReplicaExecutor
-        return executor(options, model, source, replica, restart)
+
+def runs_in_this_process(options: "EngineOptions") -> bool:
+    """Whether these options put the whole model in the caller's own memory."""
+    if options.data_parallel_size > 1 or options.workers_are_children:
+        return False
+    from jumar.ops.backend import find_backend
+
+    return not find_backend(options.device).isolated
 
 
 def prepare_replicas(options: "EngineOptions") -> dict[str, str]:

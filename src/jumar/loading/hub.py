@@ -31,7 +31,7 @@ class ModelSource:
         download_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self.name = os.fspath(name)
-        self._repository = _open_repository(name, revision, download_dir)
+        self._repository = open_repository(name, revision, download_dir)
 
     def filenames(self, folder: str = "") -> list[str]:
         """The sorted names of the files at the top level, or directly inside `folder`."""
@@ -54,10 +54,11 @@ class ModelSource:
             folder, name = posixpath.split(shard)
             if name not in self.filenames(folder):
                 raise self._lacks_shard(shard)
-        if all(map(self._repository.on_disk, shards)):
-            return self._fetch_shards(shards)
-        with _one_at_a_time(self._repository.on_disk("config.json")):
-            return self._fetch_shards(shards)
+        cached = all(map(self._repository.on_disk, shards))
+        with _one_at_a_time(None if cached else self._repository.on_disk("config.json")):
+            paths = self._fetch_shards(shards)
+        self._repository.mark_complete()
+        return paths
 
     def _fetch_shards(self, shards: list[str]) -> list[Path]:
         paths = []
@@ -140,7 +141,7 @@ def _with_missing_shards(names: list[str]) -> list[str]:
     return sorted(expected)
 
 
-def _open_repository(
+def open_repository(
     name: str | os.PathLike[str], revision: str | None, download_dir: str | os.PathLike[str] | None
 ) -> Repository:
     if not os.fspath(name):

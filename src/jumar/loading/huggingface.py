@@ -2,107 +2,160 @@
 
 import contextlib
 import json
-import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from jumar.errors import ModelError
 from jumar.loading.files import read_json
-from jumar.loading.repository import Hub, remember
+from jumar.loading.repository import COMMIT, Hub, Version, http_failure, remember
+from jumar.logs import log
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+T = TypeVar("T")
+
 _LISTING_TIMEOUT_SECONDS = 10
+_RETRY_SECONDS = (1, 2, 4, 8)
+_BUSY = (429, 500, 502, 503, 504)
 
 
 class HuggingFace(Hub):
-    """The revision is resolved to a commit once, from the cache if possible, and all files come from it."""
-
     def __init__(self, name: str, revision: str | None, download_dir: Path | None) -> None:
-        # Unlike the rest of the package, this module does not import the HTTP stack.
         from huggingface_hub import constants
 
-        super().__init__()
-        self._name = name
-        self._revision = revision or "main"
+        super().__init__(name, revision or "main")
         self._cache = download_dir or Path(constants.HF_HUB_CACHE)
-        self._storage = self._cache / f"models--{name.replace('/', '--')}"
-        self._ref = self._storage / "refs" / self._revision
-        self._commit: str | None = None
-        if _COMMIT.fullmatch(self._revision):
-            self._pin(self._revision)
-        else:
-            with contextlib.suppress(OSError):
-                self._pin(self._ref.read_text().strip())
 
-    def _pin(self, commit: str) -> None:
-        if _COMMIT.fullmatch(commit):
-            self._commit = commit
-            self._snapshot = self._storage / "snapshots" / commit
+    def cached_version(self) -> Version | None:
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-    def _saved_listing(self) -> list[str] | None:
-        # Recent clients keep a listing of their own, under "trees".
-        for folder in ("jumar", "trees"):
-            with contextlib.suppress(ModelError, KeyError, TypeError):
-                return list(read_json(self._storage / folder / f"{self._commit}.json")["files"])
+        if (folder := self._find(self.revision)) is None:
+            return None
+        with contextlib.suppress(ModelError, KeyError, TypeError):
+            return Version(folder.name, dict.fromkeys(read_json(_listing(folder))["files"]))
+        with contextlib.suppress(CachedRepoTreeNotFoundError):  # `hf download` leaves one
+            tree = get_cached_repo_tree(self.name, revision=folder.name, cache_dir=self._cache)
+            return Version(folder.name, dict.fromkeys(file.path for file in tree))
+        return Version.found_in(folder, folder.name)
+
+    def connect(self) -> bool:
+        from huggingface_hub import get_session, is_offline_mode
+
+        with contextlib.suppress(Exception):  # the request will report a bad proxy or certificate
+            get_session()
+        return not is_offline_mode()
+
+    def request_version(self, retry: bool = True) -> Version:
+        from huggingface_hub import HfApi
+
+        with self._explained(f"list the files of {self.name}"):
+            info = _retried(
+                lambda: HfApi().model_info(
+                    self.name, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS
+                ),
+                _RETRY_SECONDS if retry else (),
+            )
+        if not (info.sha and COMMIT.fullmatch(info.sha)):
+            raise ModelError(f"The hub named no commit for {self.name}. Check HF_ENDPOINT.")
+        return Version(info.sha, dict.fromkeys(sibling.rfilename for sibling in info.siblings or ()))
+
+    def _folder(self, version: Version) -> Path | None:
+        return self._find(version.commit)
+
+    def _find(self, revision: str) -> Path | None:
+        from huggingface_hub import snapshot_download
+
+        # The client refuses a malformed name with a ValueError, which the next request explains.
+        with contextlib.suppress(OSError, ValueError):
+            return Path(
+                snapshot_download(
+                    self.name,
+                    revision=revision,
+                    cache_dir=self._cache,
+                    local_files_only=True,
+                    allow_patterns=[],
+                )
+            )
         return None
 
-    def _request_listing(self) -> list[str]:
+    def _known_absent(self, version: Version, path: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.name, path, self._cache, version.commit) is not None
+
+    def _download(self, version: Version, path: str) -> Path:
         from huggingface_hub import HfApi
 
-        with self._explained(f"list the files of {self._name}"):
-            revision = self._commit or self._revision
-            info = HfApi().model_info(self._name, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
-        self._pin(self._commit or info.sha or "")
-        if self._commit is None:
-            raise ModelError(f"The hub named no commit for {self._name}. Check HF_ENDPOINT.")
-        paths = [sibling.rfilename for sibling in info.siblings or ()]
-        if self._storage.is_dir():
-            self._save_listing(paths)
-        return paths
+        with self._explained(f"download {path} of {self.name}"):
+            download = partial(HfApi().hf_hub_download, revision=version.commit, cache_dir=self._cache)
+            return Path(_retried(lambda: download(self.name, path), _RETRY_SECONDS))
 
-    def _save_listing(self, paths: list[str]) -> None:
-        remember(self._storage / "jumar" / f"{self._commit}.json", json.dumps({"files": paths}))
-
-    def _download(self, path: str) -> Path:
-        from huggingface_hub import HfApi
-
-        with self._explained(f"download {path} of {self._name}"):
-            file = HfApi().hf_hub_download(self._name, path, revision=self._commit, cache_dir=self._cache)
-        self._save_listing(self._live_paths)
-        # The client was given a commit, so it cannot record which branch that came from.
-        if self._commit and self._commit != self._revision:
-            remember(self._ref, self._commit)
-        return Path(file)
+    def _record(self, version: Version) -> None:
+        if folder := self._folder(version):
+            remember(_listing(folder), json.dumps({"files": list(version.files)}))
+            # The client's own calls can only set a ref to the hub's latest commit, before it is downloaded.
+            if self.revision != version.commit:
+                remember(folder.parents[1] / "refs" / self.revision, version.commit)
 
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:
-        from huggingface_hub import constants, errors
+        from huggingface_hub import constants, errors, is_offline_mode
 
         try:
             yield
         except errors.GatedRepoError as error:
             raise ModelError(
-                f"{self._name} is gated. Ask for access on its Hugging Face page, then set HF_TOKEN."
+                f"{self.name} is gated. Ask for access on its Hugging Face page, then set HF_TOKEN."
             ) from error
         except errors.RepositoryNotFoundError as error:
             raise ModelError(
-                f"{self._name} is neither a folder nor a model on Hugging Face. Check the spelling; "
+                f"{self.name} is neither a folder nor a model on Hugging Face. Check the spelling; "
                 "set HF_TOKEN if it is private, or VLLM_USE_MODELSCOPE=True if it is on ModelScope."
             ) from error
         except errors.RevisionNotFoundError as error:
-            if self._commit in (None, self._revision):
-                remedy = f"{self._revision!r}. Give one of its branches, tags or commits."
-            else:
-                remedy = f"{self._commit} any more. Delete {self._ref} to get the current one."
-            raise ModelError(f"{self._name} has no revision {remedy}") from error
-        except errors.OfflineModeIsEnabled as error:
             raise ModelError(
-                f"Cannot {action}: HF_HUB_OFFLINE is set, and the model is not complete in {self._cache}. "
-                "Unset it, or give the path of a folder."
+                f"{self.name} has no revision {self.revision!r}. Give one of its branches, tags or commits."
             ) from error
         except Exception as error:  # The client's HTTP library, and so its errors, differ between versions.
-            raise ModelError(
-                f"Cannot {action} from {constants.ENDPOINT} ({error}). Check the network and that "
-                f"{self._cache} can be written, set HF_ENDPOINT to a mirror, set VLLM_USE_MODELSCOPE=True, "
-                "or give the path of a folder."
-            ) from error
+            status, message = http_failure(error)
+            if is_offline_mode():
+                why = f"HF_HUB_OFFLINE is set. Unset it to complete {self._cache}, or give the path of a folder."
+            elif status in (401, 403):
+                why = (
+                    f"{constants.ENDPOINT} denies access (HTTP {status}: {message}). Check that HF_TOKEN is "
+                    "valid and may read this model; a fine-grained token needs a permission for gated ones."
+                )
+            elif status in _BUSY:
+                why = (
+                    f"{constants.ENDPOINT} is busy (HTTP {status}). Try again later, set HF_TOKEN for a "
+                    "higher rate limit, or set HF_ENDPOINT to a mirror."
+                )
+            else:
+                why = (
+                    f"{error.__cause__ or error}. Check the network to {constants.ENDPOINT} and that "
+                    f"{self._cache} can be written, set HF_ENDPOINT to a mirror, set "
+                    "VLLM_USE_MODELSCOPE=True, or give the path of a folder."
+                )
+            raise ModelError(f"Cannot {action}: {why}") from error
+
+
+def _listing(snapshot: Path) -> Path:
+    """Jumar's list of a commit's files, which tells one that does not exist from one that was not fetched."""
+    return snapshot.parents[1] / "jumar" / f"{snapshot.name}.json"
+
+
+def _retried(request: Callable[[], T], pauses: tuple[int, ...]) -> T:
+    """The client retries neither a listing nor a transfer that gets a 5xx."""
+    for seconds in pauses:
+        try:
+            return request()
+        except Exception as error:
+            # It wraps the error of a request that it has retried itself, and a wrapper has no response.
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status not in _BUSY:
+                raise
+            log.warning("Hugging Face answered HTTP %d; trying again in %d s", status, seconds)
+            time.sleep(seconds)
+    return request()

@@ -177,18 +177,15 @@ def _portable_spec(spec: WorkerSpec) -> WorkerSpec:
 
 
 def _portable(options: EngineOptions) -> EngineOptions:
-    """Names that mean the same files elsewhere: folders from the root, and a branch's commit as it is cached here."""
+    """Names that mean the same files elsewhere: folders from the root. Revisions are resolved already."""
 
     def from_root(name: str) -> str:
         path = Path(name).expanduser()
         return str(path.absolute()) if path.is_dir() else name
 
-    config = ModelSource(options.model, options.revision, options.download_dir).file("config.json")
-    in_hub_cache = config and config.parent.parent.name == "snapshots"
     return replace(
         options,
         model=from_root(options.model),
-        revision=config.parent.name if config and in_hub_cache else options.revision,
         tokenizer=options.tokenizer and from_root(options.tokenizer),
         download_dir=options.download_dir and from_root(options.download_dir),
     )
