@@ -68,6 +68,14 @@ def test_the_cache_tells_images_apart_and_may_end_inside_one(llm, tower_runs):
     assert (cached(follow_up), tower_runs) == (96, [])
 
 
+def test_salts_share_no_run_of_the_tower(llm, tower_runs):
+    engine = llm._engine
+    encoded = engine.inputs.encode(prompt("#?", noise(56, 56, 7)))
+    for salt in "ab":
+        engine.run([engine.inputs.check(encoded.salted(salt), ANSWERED)])
+    assert len(tower_runs) == 2
+
+
 def test_the_same_bytes_in_another_shape_are_another_image(llm):
     flat = noise(1, 1).resize((224, 112))
     prompts = [prompt("# and then?", image) for image in (flat, flat.rotate(90, expand=True))]

@@ -1,9 +1,11 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
 from jumar import ConfigError, JumarError
+from jumar.cli.main import main
 from jumar.config.deadlines import call_deadline
 from jumar.config.server import ServerOptions
 from jumar.server.template_option import read_chat_template
@@ -13,7 +15,12 @@ TEMPLATE = "{% for m in messages %}\n« {{ m.content }}\n{% endfor %}"
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"port": 65536}, {"host": ""}, {"api_key": [""]}, {"api_key": ["a", " "]}, {"served_model_name": [""]}],
+    [
+        {"port": 65536},
+        {"host": ""},
+        *({"api_key": empty} for empty in ("", [], [""], ["a", " "])),
+        {"served_model_name": [""]},
+    ],
 )
 def test_a_wrong_option_is_refused_by_name(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):
@@ -25,8 +32,26 @@ def test_the_flag_replaces_the_key_in_the_environment(monkeypatch):
     assert ServerOptions().api_key == ["exported"]
     assert ServerOptions(api_key="typed").api_key == ["typed"]
     assert "exported" not in repr(ServerOptions())
-    monkeypatch.setenv("VLLM_API_KEY", "")
+    monkeypatch.delenv("VLLM_API_KEY")
     assert ServerOptions().api_key is None
+
+
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_an_empty_key_stops_the_start_wherever_it_comes_from(monkeypatch, capsys, tmp_path, empty):
+    def refusal(*flags):
+        with pytest.raises(SystemExit, match="[12]"):
+            sys.exit(main(["serve", str(tmp_path), "--port", "0", *flags]))
+        return capsys.readouterr().err
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setenv("VLLM_API_KEY", empty)
+    assert "VLLM_API_KEY is empty" in refusal()
+    assert ServerOptions(api_key="typed").api_key == ["typed"]
+    monkeypatch.setenv("VLLM_API_KEY", "exported")
+    assert "key is empty" in refusal("--api-key", empty)
+    for value in (empty, [empty], []):
+        (config := tmp_path / "launch.yaml").write_text(json.dumps({"api-key": value}))
+        assert "key is empty" in refusal("--config", str(config))
 
 
 def test_the_rpc_timeout_is_in_milliseconds(monkeypatch):

@@ -4,7 +4,7 @@
 # ruff: noqa: RUF009
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ def _upper(value: Any) -> Any:
     return value.upper() if isinstance(value, str) else value
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class _Choices:
     """What both a request and the engine's options may set. None leaves the choice to the next in line."""
 
@@ -33,7 +33,7 @@ class _Choices:
     returned_token_ids: list[int] | None = option(None, "Keep only these columns of each token's values.")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class PoolingParams(_Choices):
     """How to pool a prompt, with vLLM's names. A wrong value raises `RequestError`."""
 
@@ -51,7 +51,7 @@ class PoolingParams(_Choices):
         return replace(self)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class PoolerConfig(_Choices):
     """The option `pooler_config`: which positions are pooled, and the defaults of `PoolingParams`."""
 
@@ -73,7 +73,7 @@ class PoolerConfig(_Choices):
 
 
 def pooler_keywords(value: Any) -> Any:
-    return dict(vars(value)) if isinstance(value, PoolerConfig) else value
+    return asdict(value) if isinstance(value, PoolerConfig) else value
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,9 @@ def _as_list(value: Any) -> Any:
 
 
 def _keys_or_environment(value: Any) -> Any:
-    return _as_list(value or os.environ.get("VLLM_API_KEY") or None)
+    if value is None and (value := os.environ.get("VLLM_API_KEY")) is not None and not value.strip():
+        raise ConfigError("VLLM_API_KEY is empty; give it a value, or unset it to serve without a key")
+    return _as_list(value)
 
 
 @dataclass(frozen=True, repr=False)  # a repr would show the keys
@@ -58,5 +60,6 @@ class ServerOptions:
         if not self.host.strip():
             raise ConfigError("host is empty; give an address, such as 0.0.0.0 for every interface")
         for name in ("api_key", "served_model_name"):
-            if not all(text.strip() for text in getattr(self, name) or ()):
+            texts = getattr(self, name)
+            if texts is not None and not (texts and all(text.strip() for text in texts)):
                 raise ConfigError(f"{name} is empty; give a value, or leave it out")

@@ -78,7 +78,8 @@ def checked_constraint(given: Any) -> StructuredOutputsParams:
     stated = {name: value for name, value in given.items() if value is not None}
     for name in stated:
         if name not in known:
-            raise RequestError(f"{FIELD} has no field {brief(name)}{suggestion(str(name), known)}", FIELD)
+            hint = suggestion(str(name), known) or f"; it takes one of {', '.join(_KINDS)}"
+            raise RequestError(f"{FIELD} has no field {brief(name)}{hint}", FIELD)
     return StructuredOutputsParams(**stated)
 
 

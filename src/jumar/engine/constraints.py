@@ -42,7 +42,7 @@ class ConstraintMaker:
         self.close = self._checker.close
         self._last_spelt: tuple[list[str], Spellings] = [], ()  # the prompts of a batch share their words
 
-    def begin(self, params: SamplingParams) -> PendingConstraint | None:
+    def begin(self, params: SamplingParams, salt: bytes) -> PendingConstraint | None:
         """Returns at once. None if the request is free."""
         shape, allowed = params.structured_outputs, params.allowed_token_ids
         if not (shape or allowed or params.bad_words):
@@ -59,7 +59,7 @@ class ConstraintMaker:
         opening = self._one_token(shape.opening_token, "opening_token")
         constraint = replace(constraint, after_token=after, opening_token=opening, shunned=shunned)
         source = grammar_source(replace(shape, **self._defaults) if self._defaults else shape)
-        return PendingConstraint(constraint, self._checker.check(source))
+        return PendingConstraint(constraint, self._checker.check(source._replace(salt=salt)))
 
     def _one_token(self, given: int | str | None, name: str) -> int | None:
         if given is None:

@@ -32,6 +32,8 @@ class Source(NamedTuple):
     language: Literal["lark", "regex", "grammar"]
     """The last is Lark or GBNF."""
     text: str
+    salt: bytes = b""
+    """Becomes part of the grammar's text, by which every cache of grammars is keyed."""
 
 
 class Verdict(NamedTuple):
@@ -102,7 +104,7 @@ def _stop_all(children: set[Child]) -> None:
 
 
 def _judge_all(options: EngineOptions, model: ModelConfig, connection: Connection) -> None:
-    from llguidance import grammar_from
+    from llguidance import grammar_from, regex_to_lark
 
     from jumar.loading.grammars import compile_grammar, index_tokens
 
@@ -112,7 +114,10 @@ def _judge_all(options: EngineOptions, model: ModelConfig, connection: Connectio
         try:
             index = tokens()
             signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
-            grammar = grammar_from(*source)
+            language, text, salt = source
+            lark = f"start: /{regex_to_lark(text)}/" if language == "regex" else grammar_from(language, text)
+            # An empty salt is written too, or a user's own comment could pass for another's salt.
+            grammar = f"{lark}\n// {salt.hex()}"
             compile_grammar(index, grammar)
         except Exception as error:
             return Verdict(problem=str(error)[:500] or type(error).__name__)

@@ -89,7 +89,7 @@ class InputProcessor(PromptEncoder):
         params.prompt_logprobs = self._logprob_count(params.prompt_logprobs, "prompt_logprobs")
         params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)
-        constraint = self._constraints.begin(params)
+        constraint = self._constraints.begin(params, prompt.salt)
         if constraint and wait:
             constraint.settled()
         return CheckedRequest(prompt, params, constraint=constraint)

@@ -40,11 +40,14 @@ class EncodedPrompt:
     plan: AnswerPlan | None = None
     """For a conversation: how its answers are read."""
     images: tuple[PlacedImage, ...] = ()
+    salt: bytes = b""
 
     def salted(self, salt: str) -> "EncodedPrompt":
-        """The same prompt, which shares cached blocks only with prompts of the same salt."""
+        """The same prompt, which shares cached blocks, images and grammars only with prompts of the same salt."""
+        key = hashlib.sha256(salt.encode()).digest()
+        images = tuple(replace(i, digest=hashlib.sha256(key + i.digest).digest()) for i in self.images)
         # Block hashes are chained, so a key on the first position reaches them all.
-        return replace(self, cache_keys=(*self.cache_keys, (0, 1, hashlib.sha256(salt.encode()).digest())))
+        return replace(self, cache_keys=(*self.cache_keys, (0, 1, key)), images=images, salt=key)
 
 
 class PromptEncoder:

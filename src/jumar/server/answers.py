@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
@@ -64,7 +63,7 @@ class AnswerResponse(Response):
         self._writer = writer
         self._arrived = arrived
         self._head: Json = {
-            "id": f"{writer.id_prefix}-{uuid.uuid4().hex}",
+            "id": body.response_id(writer.id_prefix),
             "object": writer.chunk_object if body.stream else writer.whole_object,
             "created": int(time.time()),
             "model": served.names[0],
@@ -99,7 +98,7 @@ class AnswerResponse(Response):
         try:
             async for batch in generation.deltas():
                 head: Json = self._head
-                if options.include_usage:
+                if options.include_usage or options.continuous_usage_stats:
                     head = head | {"usage": _usage(generation) if options.continuous_usage_stats else None}
                 events = []
                 for delta in batch:

@@ -4,12 +4,15 @@ import hashlib
 import hmac
 import os
 from collections.abc import Sequence
+from typing import Annotated
 
+from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jumar.server.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics")
+_TENANT = "jumar.tenant"
 
 
 class RequireApiKey:
@@ -18,16 +21,28 @@ class RequireApiKey:
         self._digests = [_digest(os.fsencode(key)) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or self._has_key(scope):
+        if scope["path"] in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        if (index := self._key_index(scope)) is not None:
+            scope[_TENANT] = index
             return await self._app(scope, receive, send)
         message = "The API key is missing or wrong; send it as Authorization: Bearer KEY."
         refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         return await refusal.response()(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _key_index(self, scope: Scope) -> int | None:
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         offered = _digest(token)
-        return scheme.lower() == b"bearer" and any(hmac.compare_digest(offered, d) for d in self._digests)
+        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
+        return matches.index(True) if scheme.lower() == b"bearer" and any(matches) else None
+
+
+async def _tenant(request: Request) -> int:
+    return request.scope.get(_TENANT, 0)
+
+
+Tenant = Annotated[int, Depends(_tenant)]
+"""The place of the request's key among the server's. Tenants share nothing that is cached."""
 
 
 def _digest(key: bytes) -> bytes:

@@ -8,13 +8,14 @@ from fastapi import APIRouter, Response
 
 from jumar.engine.assembly import OutputAssembler
 from jumar.engine.inputs import CheckedRequest
+from jumar.engine.prompts import EncodedPrompt
 from jumar.errors import RequestError
 from jumar.loading.messages import message_text
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.parsers.answer import AnswerParser
-from jumar.parsers.plan import AnswerPlan
 from jumar.server.answers import AnswerResponse, Writer
+from jumar.server.auth import Tenant
 from jumar.server.bodies import StrictRoute
 from jumar.server.encoding import Json
 from jumar.server.logprobs import LogprobWriter, prompt_logprobs
@@ -27,17 +28,16 @@ router = APIRouter(route_class=StrictRoute)
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatBody, served: Served) -> Response:
+async def create_chat_completion(body: ChatBody, served: Served, tenant: Tenant) -> Response:
     """Answer a conversation, written out by the chat template."""
     arrived = time.monotonic()
     served.check_generation(body, prompts=1)
-    requests = await served.readers.run(body.messages, partial(_make_requests, served, body))
-    plan = requests[0].prompt.plan
-    assert plan
-    return AnswerResponse(served, body, requests, _ChatWriter(body, plan, served.engine.tokenizer), arrived)
+    requests = await served.readers.run(body.messages, partial(_make_requests, served, body, tenant))
+    writer = _ChatWriter(body, requests[0].prompt, served.engine.tokenizer)
+    return AnswerResponse(served, body, requests, writer, arrived)
 
 
-def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
+def _make_requests(served: ServedModel, body: ChatBody, tenant: int) -> list[CheckedRequest]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     may_call = isinstance(body.tools, list) and body.tools and body.tool_choice in (None, "auto")
@@ -47,8 +47,7 @@ def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
             'and --tool-call-parser; here it can be "none", "required" or a function',
             "tool_choice",
         )
-    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    names = {"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": limit}
+    names = {"prompt": "messages", "logprobs": "top_logprobs"}
     with fields_named(names):
         prompt = served.inputs.encode_chat(
             body.messages,
@@ -63,7 +62,7 @@ def _make_requests(served: ServedModel, body: ChatBody) -> list[CheckedRequest]:
         return served.make_requests(
             body,
             [prompt],
-            getattr(body, limit),
+            tenant,
             served.engine.model.sampling_defaults.get("max_tokens"),
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
@@ -81,8 +80,10 @@ class _ChatWriter(Writer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, plan: AnswerPlan, tokenizer: Tokenizer | None) -> None:
-        self._plan = plan
+    def __init__(self, body: ChatBody, prompt: EncodedPrompt, tokenizer: Tokenizer | None) -> None:
+        assert prompt.plan
+        self._plan = prompt.plan
+        self._prompt_text = {"prompt_text": prompt.text} if body.return_prompt_text else {}
         self._body = body
         self._logprobs = LogprobWriter(tokenizer, body.top_logprobs, body.return_tokens_as_token_ids)
         self._echo = _unfinished_text(body) if body.echo else ""
@@ -91,7 +92,10 @@ class _ChatWriter(Writer):
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         (output,) = outputs
-        whole: Json = {"choices": [self._whole_choice(answer) for answer in output.outputs]}
+        whole: Json = {
+            "choices": [self._whole_choice(answer) for answer in output.outputs],
+            **self._prompt_text,
+        }
         tokens, count = output.prompt_token_ids, self._body.prompt_logprobs
         if count is not None:
             whole["prompt_logprobs"] = prompt_logprobs(tokens, output.prompt_logprobs or (), count)
@@ -104,6 +108,8 @@ class _ChatWriter(Writer):
         # The openai client files choices in the order in which they first appear.
         while len(self._parsers) <= index:
             chunks.append(_bare_chunk(len(self._parsers), {"role": _ROLE, "content": self._echo}))
+            if not self._parsers:
+                chunks[-1] |= self._prompt_text
             if self._body.return_token_ids:
                 chunks[-1]["prompt_token_ids"] = assembler.request.prompt.token_ids
             self._parsers.append(self._parser())

@@ -15,6 +15,7 @@ from jumar.errors import RequestError
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.answers import AnswerResponse, Writer
+from jumar.server.auth import Tenant
 from jumar.server.bodies import StrictRoute
 from jumar.server.encoding import Json
 from jumar.server.logprobs import AnswerOffsets, LogprobWriter, Table, prompt_logprobs, prompt_offsets
@@ -27,12 +28,12 @@ router = APIRouter(route_class=StrictRoute)
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionBody, served: Served) -> Response:
+async def create_completion(body: CompletionBody, served: Served, tenant: Tenant) -> Response:
     """Continue one prompt or several, each given as text or as token ids."""
     arrived = time.monotonic()
     prompts = _as_list(body.prompt)
     served.check_generation(body, len(prompts))
-    requests = await asyncio.to_thread(_make_requests, served, body, prompts)
+    requests = await asyncio.to_thread(_make_requests, served, body, prompts, tenant)
     return AnswerResponse(served, body, requests, _CompletionWriter(body, served.engine.tokenizer), arrived)
 
 
@@ -41,7 +42,9 @@ def _as_list(prompt: Any) -> list[Any]:
     return prompt if is_batch else [prompt]
 
 
-def _make_requests(served: ServedModel, body: CompletionBody, prompts: list[Any]) -> list[CheckedRequest]:
+def _make_requests(
+    served: ServedModel, body: CompletionBody, prompts: list[Any], tenant: int
+) -> list[CheckedRequest]:
     def encode(prompt: Any) -> EncodedPrompt:
         if isinstance(prompt, str):
             return served.inputs.encode_text(prompt, body.add_special_tokens)
@@ -51,11 +54,11 @@ def _make_requests(served: ServedModel, body: CompletionBody, prompts: list[Any]
 
     scored = body.prompt_logprobs
     # The engine runs a prompt without answering it only in order to score it.
-    if body.echo and (body.logprobs is not None or body.max_tokens == 0):
+    if body.echo and (body.logprobs is not None or getattr(body, body.limit_field()) == 0):
         scored = max(scored or 0, body.logprobs or 0)
     encoded = [encode(prompt) for prompt in prompts]
     return served.make_requests(
-        body, encoded, body.max_tokens, _DEFAULT_MAX_TOKENS, logprobs=body.logprobs, prompt_logprobs=scored
+        body, encoded, tenant, _DEFAULT_MAX_TOKENS, logprobs=body.logprobs, prompt_logprobs=scored
     )
 
 

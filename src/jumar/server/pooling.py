@@ -3,14 +3,13 @@
 import asyncio
 import base64
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, SkipValidation
+from pydantic import SkipValidation
 from pydantic_core import to_json
 
 from jumar.config.pooling import PoolingParams
@@ -18,10 +17,12 @@ from jumar.engine.assembly import OutputAssembler
 from jumar.engine.inputs import CheckedRequest
 from jumar.engine.pooling import PoolingInputs
 from jumar.errors import RequestError
+from jumar.server.auth import Tenant
 from jumar.server.bodies import StrictRoute
 from jumar.server.encoding import Json, encode
 from jumar.server.errors import ApiError
-from jumar.server.schemas import Message, TemplateFields
+from jumar.server.fields import CLASSIFY, EMBEDDINGS, POOLING
+from jumar.server.schemas import Message, RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
 from jumar.server.submission import submitted
 from jumar.server.traces import note_answer
@@ -35,20 +36,26 @@ _BYTE_ORDERS: dict[str, Literal["=", "<", ">"]] = {"native": "=", "little": "<",
 router = APIRouter(route_class=StrictRoute)
 
 
-class ClassifyBody(TemplateFields):
+class ClassifyBody(TemplateFields, RunFields):
+    route = CLASSIFY
+
     input: SkipValidation[str | list[str] | list[int] | list[list[int]] | None] = None
     messages: SkipValidation[list[Message] | None] = None
     add_generation_prompt: bool = False
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["right"] = "right"
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    task: str | None = None
     use_activation: bool | None = None
     activation: bool | None = None
     softmax: bool | None = None
+    step_tag_id: int | None = None
+    returned_token_ids: SkipValidation[list[int] | None] = None
 
 
 class EmbeddingBody(ClassifyBody):
+    route = EMBEDDINGS
+
     dimensions: int | None = None
     normalize: bool | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -57,21 +64,23 @@ class EmbeddingBody(ClassifyBody):
 
 
 class PoolingBody(EmbeddingBody):
-    task: str | None = None
+    route = POOLING
 
 
 @router.post("/v1/embeddings")
-async def create_embeddings(body: EmbeddingBody, served: Served, request: Request) -> Response:
+async def create_embeddings(
+    body: EmbeddingBody, served: Served, tenant: Tenant, request: Request
+) -> Response:
     """One vector for each input."""
 
     def item(values: Pooled) -> bytes:
         return b'"object":"embedding","embedding":%b' % _encoded(values, body)
 
-    return await _respond(served, request, body, "embed", "embd", item)
+    return await _respond(served, tenant, request, body, "embed", "embd", item)
 
 
 @router.post("/classify")
-async def classify(body: ClassifyBody, served: Served, request: Request) -> Response:
+async def classify(body: ClassifyBody, served: Served, tenant: Tenant, request: Request) -> Response:
     """Each input's likeliest label, and the probability of every class."""
 
     def item(values: Pooled) -> bytes:
@@ -79,21 +88,22 @@ async def classify(body: ClassifyBody, served: Served, request: Request) -> Resp
         label = encode(served.engine.model.pooling.labels[int(values.argmax())])
         return b'"label":%b,"probs":%b,"num_classes":%d' % (label, _as_json(values), len(values))
 
-    return await _respond(served, request, body, "classify", "classify", item)
+    return await _respond(served, tenant, request, body, "classify", "classify", item)
 
 
 @router.post("/pooling")
-async def pool(body: PoolingBody, served: Served, request: Request) -> Response:
+async def pool(body: PoolingBody, served: Served, tenant: Tenant, request: Request) -> Response:
     """Whatever the model's task gives: a vector for each input, or for each of its tokens."""
 
     def item(values: Pooled) -> bytes:
         return b'"object":"pooling","data":%b' % _encoded(values, body)
 
-    return await _respond(served, request, body, body.task, "pool", item)
+    return await _respond(served, tenant, request, body, body.task, "pool", item)
 
 
 async def _respond(
     served: ServedModel,
+    tenant: int,
     request: Request,
     body: ClassifyBody,
     task: str | None,
@@ -102,6 +112,8 @@ async def _respond(
 ) -> Response:
     arrived = time.monotonic()
     served.check_name(body)
+    if body.task not in (None, task):
+        raise RequestError(f"task can only be {task} here; leave it out, or use {POOLING}", "task")
     inputs = PoolingInputs(served.inputs, served.engine.model, task)
     if (body.input is None) == (body.messages is None):
         raise RequestError("give either input or messages", "input")
@@ -113,8 +125,8 @@ async def _respond(
             "input",
         )
     served.check_room(len(prompts))
-    requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts)
-    response_id = f"{id_prefix}-{uuid.uuid4().hex}"
+    requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts, tenant)
+    response_id = body.response_id(id_prefix)
     with submitted(served, requests, arrived, request.receive) as generation:
         note_answer(request.scope, response_id, generation)
         await generation.finished()
@@ -129,7 +141,7 @@ async def _respond(
 
 
 def _make_requests(
-    served: ServedModel, inputs: PoolingInputs, body: ClassifyBody, prompts: list[Any]
+    served: ServedModel, inputs: PoolingInputs, body: ClassifyBody, prompts: list[Any], tenant: int
 ) -> list[CheckedRequest]:
     params = PoolingParams(**{field.name: getattr(body, field.name, None) for field in fields(PoolingParams)})
     is_chat = body.messages is not None
@@ -147,8 +159,7 @@ def _make_requests(
                 raise RequestError(
                     f"the response would hold more than {MAX_VALUES} numbers; send less at a time", "prompt"
                 )
-            salt = body.cache_salt
-            requests.append(replace(checked, prompt=checked.prompt.salted(salt)) if salt else checked)
+            requests.append(replace(checked, prompt=body.salted(checked.prompt, tenant)))
     return requests
 
 

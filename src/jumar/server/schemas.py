@@ -1,16 +1,20 @@
 """The bodies of requests, with OpenAI's fields and vLLM's. Null always stands for the default.
 
+A field that is declared here is applied; `fields.py` decides what becomes of any other.
 A field under `SkipValidation` is checked by the code that reads it, which stops at the first fault and names
 it. pydantic would collect one error for each item of a huge list, times each member of a union.
 """
 
-from typing import Annotated, Any, Literal
+import uuid
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 from typing_extensions import NotRequired, TypedDict
 
+from jumar.engine.prompts import EncodedPrompt
 from jumar.server.constraints import ConstraintFields
-from jumar.server.unsupported import refuse_unsupported
+from jumar.server.fields import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, applied_fields, log_unknown
 
 Count = Annotated[int, Field(ge=0)]
 
@@ -18,14 +22,33 @@ Count = Annotated[int, Field(ge=0)]
 class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
 
+    route: ClassVar[str]
+
     model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _only_applied(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        applied: Collection[str] = cls.model_fields
+        if given.get("messages") is None and cls.route != CHAT:
+            applied = [name for name in applied if name not in _FOR_MESSAGES]
+        return applied_fields(given, cls.route, applied)
+
+
+class RunFields(BaseModel):
+    """Those of every route that runs the model."""
+
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    request_id: Annotated[str, Field(max_length=256, coerce_numbers_to_str=True)] | None = None
+
+    def salted(self, prompt: EncodedPrompt, tenant: int) -> EncodedPrompt:
+        """The tenant comes first, so that no choice of salt reaches another's cache."""
+        return prompt.salted(f"{tenant}:{self.cache_salt or ''}") if tenant or self.cache_salt else prompt
+
+    def response_id(self, prefix: str) -> str:
+        return f"{prefix}-{self.request_id or uuid.uuid4().hex}"
 
 
 class SamplingFields(Body):
@@ -59,26 +82,32 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _log_unknown(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            log_unknown(given, "stream_options", cls.model_fields)
+        return given
 
-class GenerationBody(SamplingFields, ConstraintFields):
+
+class GenerationBody(SamplingFields, ConstraintFields, RunFields):
     max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _only_supported(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            refuse_unsupported(given)
-        return given
+    def limit_field(self) -> str:
+        """The field that limits the answer's length."""
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
 
 
 class CompletionBody(GenerationBody):
+    route = COMPLETIONS
+
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     logprobs: Count | None = None
     add_special_tokens: bool = True
@@ -114,14 +143,20 @@ class TemplateFields(Body):
     tools: SkipValidation[list[dict[str, Any]] | None] = None
     documents: SkipValidation[list[dict[str, str]] | None] = None
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 
 
+_FOR_MESSAGES = TemplateFields.model_fields.keys() - {"model", "add_generation_prompt", "mm_processor_kwargs"}
+
+
 class ChatBody(GenerationBody, TemplateFields):
+    route = CHAT
+
     messages: SkipValidation[list[Message]]
-    max_completion_tokens: Count | None = None
+    return_prompt_text: bool = False
     logprobs: bool = False
     top_logprobs: Count = 0
     add_special_tokens: bool = False
@@ -131,6 +166,8 @@ class ChatBody(GenerationBody, TemplateFields):
 
 
 class TokenizeBody(TemplateFields):
+    route = TOKENIZE
+
     prompt: str | None = None
     messages: SkipValidation[list[Message] | None] = None
     add_special_tokens: bool | None = None
@@ -138,4 +175,7 @@ class TokenizeBody(TemplateFields):
 
 
 class DetokenizeBody(Body):
+    route = DETOKENIZE
+
     tokens: Annotated[list[Count], Field(fail_fast=True)]
+    skip_special_tokens: bool = False

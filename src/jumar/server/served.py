@@ -88,7 +88,7 @@ class ServedModel:
                 "a request may bring a chat_template only under --trust-request-chat-template",
                 "chat_template",
             )
-        named = {"documents": fields.documents, "reasoning_effort": fields.reasoning_effort}
+        named = {name: getattr(fields, name) for name in ("documents", "reasoning_effort", "enable_thinking")}
         return {
             "chat_template": fields.chat_template,
             "chat_template_kwargs": {
@@ -105,31 +105,31 @@ class ServedModel:
         self,
         body: GenerationBody,
         prompts: Sequence[EncodedPrompt],
-        max_tokens: int | None,
+        tenant: int,
         default_max_tokens: int | None,
         **scoring: int | None,
     ) -> list[CheckedRequest]:
         """The lengths that the client gave must fit in the context. A default is cut to fit."""
         keywords = {**self.engine.model.sampling_defaults, **body.sampling_keywords(), **scoring}
         longest = max(len(prompt.token_ids) for prompt in prompts)
-        if max_tokens is not None:
+        limit = body.limit_field()
+        if (max_tokens := getattr(body, limit)) is not None:
             keywords["max_tokens"] = max_tokens
-            self._check_fit(longest, "max_tokens", max_tokens)
+            self._check_fit(longest, limit, max_tokens)
         elif default_max_tokens is None:
             keywords["max_tokens"] = None
         else:
             keywords["max_tokens"] = max(default_max_tokens, body.min_tokens)
         self._check_fit(longest, "min_tokens", body.min_tokens)
-        params = SamplingParams(**keywords, structured_outputs=body.constraint())
+        with fields_named({"max_tokens": limit}):
+            params = SamplingParams(**keywords, structured_outputs=body.constraint())
         field = body.constraint_field() or FIELD
         if len(prompts) > 1 and len(prompts) * len(repr(params.structured_outputs)) > MAX_CONSTRAINT_COPIES:
             raise RequestError(
                 f"{field} may have {MAX_CONSTRAINT_COPIES} characters, counted once for each prompt", field
             )
-        if body.cache_salt:
-            prompts = [prompt.salted(body.cache_salt) for prompt in prompts]
         with fields_named({FIELD: field}):
-            return [self.inputs.check(prompt, params, wait=False) for prompt in prompts]
+            return [self.inputs.check(body.salted(prompt, tenant), params, wait=False) for prompt in prompts]
 
     async def settle_constraints(self, body: GenerationBody, requests: Sequence[CheckedRequest]) -> None:
         """Wait for the verdict on a grammar without holding a thread, which other requests may need."""

@@ -47,7 +47,7 @@ def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
 
 @router.post("/detokenize")
 def detokenize(body: DetokenizeBody, served: Served) -> Response:
-    """The text of token ids, special tokens included."""
+    """The text of token ids, by default with special tokens."""
     served.check_name(body)
     with fields_named({"prompt": "tokens"}):
         tokenizer = served.inputs.require_tokenizer()
@@ -56,4 +56,6 @@ def detokenize(body: DetokenizeBody, served: Served) -> Response:
     size = max(served.engine.model.vocab_size, tokenizer.vocab_size)
     if (largest := max(body.tokens, default=0)) >= size:
         raise RequestError(f"tokens holds {brief(largest)}, but the vocabulary is 0 to {size - 1}", "tokens")
-    return JsonResponse({"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)})
+    return JsonResponse(
+        {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=body.skip_special_tokens)}
+    )
