@@ -24,6 +24,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unpadded_model(tmp_path_factory):
+    """For exact cache sizes. A CPU build pads values to its panel of 8, 16 or 32, so none pads heads of 32."""
+    return save_tiny(tmp_path_factory.mktemp("unpadded"), head_dim=32)
+
+
+@pytest.fixture(scope="session")
 def smollm():
     from jumar import LLM
 

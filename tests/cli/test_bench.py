@@ -14,8 +14,8 @@ def test_each_workload_counts_the_tokens_that_it_is_about():
     assert counted == {"prefill": 512, "decode": 128, "16-way": 1024}
 
 
-def test_a_folder_with_only_a_config(tiny_model, tmp_path, capsys):
-    config = AutoConfig.from_pretrained(tiny_model)
+def test_a_folder_with_only_a_config(unpadded_model, tmp_path, capsys):
+    config = AutoConfig.from_pretrained(unpadded_model)
     config.save_pretrained(tmp_path)
     flags = "--load-format dummy --dtype float32 --repeats 1 --json"
     assert main(["bench", str(tmp_path), *flags.split()]) == 0

@@ -28,17 +28,17 @@ def verdict(capsys, *argv):
     return found
 
 
-def test_it_predicts_what_the_engine_does_without_the_weights(capsys, tiny_model, tmp_path):
-    shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+def test_it_predicts_what_the_engine_does_without_the_weights(capsys, unpadded_model, tmp_path):
+    shutil.copytree(unpadded_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     config = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2, 4]}
     flags = "--kv-cache-memory-bytes", 500_000, "--dtype", "half", "--compilation-config", json.dumps(config)
     found = verdict(capsys, tmp_path / "model", *flags)
-    with LLM(tiny_model, kv_cache_memory_bytes=500_000, dtype="half", compilation_config=config) as llm:
+    with LLM(unpadded_model, kv_cache_memory_bytes=500_000, dtype="half", compilation_config=config) as llm:
         assert found["graphs"] == llm.graph_report()
-    # 2 layers of 2 heads, with keys and values of 16 halves, in whole blocks of 16 tokens.
+    # 2 layers of 2 heads, with keys and values of 32 halves, in whole blocks of 16 tokens.
     assert (found["dtype"], found["kv_cache_tokens"]) == (
         "float16",
-        500_000 // (2 * 2 * 2 * 16 * 2) // 16 * 16,
+        500_000 // (2 * 2 * 2 * 32 * 2) // 16 * 16,
     )
     assert "shortened" in found["notes"][0]
     assert any("accelerator" in line for line in found["not_checked"])

@@ -135,12 +135,12 @@ def test_a_stage_that_has_given_up_its_graphs_shows_in_the_report():
 
 
 def test_check_predicts_the_engine(capsys, tmp_path, forked_ranks):
-    save_tiny(tmp_path, num_hidden_layers=5)
+    save_tiny(tmp_path, num_hidden_layers=5, head_dim=32)  # which no CPU build pads
     found = verdict(capsys, tmp_path, "-pp", 2, "--kv-cache-memory-bytes", 5_000_000)
     with LLM(tmp_path, pipeline_parallel_size=2, kv_cache_memory_bytes=5_000_000) as llm:
         assert found["graphs"] == llm.graph_report() and found["graphs"]["verified"]
-    # The longer stage has 3 layers of 2 heads, with keys and values of 16 floats, in blocks of 16 tokens.
-    assert found["kv_cache_tokens"] == 5_000_000 // (3 * 2 * 2 * 16 * 4) // 16 * 16
+    # The longer stage has 3 layers of 2 heads, with keys and values of 32 floats, in blocks of 16 tokens.
+    assert found["kv_cache_tokens"] == 5_000_000 // (3 * 2 * 2 * 32 * 4) // 16 * 16
     assert "2 stages with 3, 2 layers" in found["notes"][0]
 
 

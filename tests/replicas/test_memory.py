@@ -24,9 +24,9 @@ def host(monkeypatch):
     return has
 
 
-def test_check_counts_every_replica_and_says_that_they_share_nothing(capsys, host, tiny_model):
+def test_check_counts_every_replica_and_says_that_they_share_nothing(capsys, host, unpadded_model):
     host(total=8, free=6)
-    alone, together = verdict(capsys, tiny_model), verdict(capsys, tiny_model, "-dp", 2)
+    alone, together = verdict(capsys, unpadded_model), verdict(capsys, unpadded_model, "-dp", 2)
     assert (alone["replicas"], together["replicas"]) == (1, 2)
     assert (alone["free_memory_bytes"], together["free_memory_bytes"]) == (6 * GIB, 3 * GIB)
     assert alone["kv_cache_bytes"] == 2 * together["kv_cache_bytes"]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from jumar import LLM, ConfigError, JumarError, SamplingParams
 from jumar.config.options import EngineOptions
@@ -62,14 +63,18 @@ def test_a_pooling_model_is_refused(tiny_model):
         LLM(tiny_model, task="embed", speculative_config=ngram())
 
 
-def test_check_counts_the_draft_model(capsys, tiny_model, small_draft):
+def test_check_counts_the_draft_model(capsys, unpadded_model, tmp_path):
+    shape = {"head_dim": 32, "num_hidden_layers": 1, "num_key_value_heads": 1}
+    small_draft = save_tiny(tmp_path, "llama", torch.bfloat16, **shape)
     cache, config = ("--kv-cache-memory-bytes", 1_000_000), draft_model(small_draft)
-    target, draft = (verdict(capsys, model, *cache, "--enforce-eager") for model in (tiny_model, small_draft))
-    both = verdict(capsys, tiny_model, *cache, "--speculative-config", json.dumps(config))
+    target, draft = (
+        verdict(capsys, model, *cache, "--enforce-eager") for model in (unpadded_model, small_draft)
+    )
+    both = verdict(capsys, unpadded_model, *cache, "--speculative-config", json.dumps(config))
     assert both["weight_bytes"] == target["weight_bytes"] + draft["weight_bytes"]
-    # Keys and values of 16: two layers of two heads in fp32, and one of one in bf16.
-    assert both["kv_cache_bytes"] == both["kv_cache_tokens"] * 32 * (4 * 4 + 2) <= 1_000_000
-    with LLM(tiny_model, kv_cache_memory_bytes=1_000_000, speculative_config=config) as llm:
+    # Keys and values of 32: two layers of two heads in fp32, and one of one in bf16.
+    assert both["kv_cache_bytes"] == both["kv_cache_tokens"] * 64 * (4 * 4 + 2) <= 1_000_000
+    with LLM(unpadded_model, kv_cache_memory_bytes=1_000_000, speculative_config=config) as llm:
         assert both["graphs"] == llm.graph_report()
     assert both["graphs"]["draft"]["verified"]
 

@@ -126,14 +126,14 @@ def test_slots_fit_in_32_bits():
 
 
 @pytest.mark.parametrize(
-    "limit", [{"kv_cache_memory_bytes": 40_000}, {"num_gpu_blocks_override": 4}], ids=str
+    "limit", [{"kv_cache_memory_bytes": 80_000}, {"num_gpu_blocks_override": 4}], ids=str
 )
-def test_an_engine_serves_the_whole_of_a_shortened_or_suggested_context(tiny_model, limit):
+def test_an_engine_serves_the_whole_of_a_shortened_or_suggested_context(unpadded_model, limit):
     with pytest.raises(ConfigError) as caught:
-        LLM(tiny_model, max_model_len=1000, **limit)
+        LLM(unpadded_model, max_model_len=1000, **limit)
     assert suggested_length(caught.value) == 64
     for length in (64, None):
-        with LLM(tiny_model, max_model_len=length, **limit) as llm:
+        with LLM(unpadded_model, max_model_len=length, **limit) as llm:
             outputs = llm.generate(
                 [[1] * 9, [2] * 63], SamplingParams(max_tokens=None, ignore_eos=True), use_tqdm=False
             )

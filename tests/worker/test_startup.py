@@ -96,15 +96,15 @@ def test_options_that_cannot_work(start, options, message):
         start(**options)
 
 
-def test_the_log(tiny_model, caplog, monkeypatch):
+def test_the_log(unpadded_model, caplog, monkeypatch):
     monkeypatch.setenv("JUMAR_NUM_THREADS", "2")
     monkeypatch.delenv("JUMAR_CPU_ISA", raising=False)
     with caplog.at_level(logging.INFO, "jumar"):
-        LLM(tiny_model, kv_cache_dtype="bfloat16", kv_cache_memory_bytes=3 << 20).close()
+        LLM(unpadded_model, kv_cache_dtype="bfloat16", kv_cache_memory_bytes=3 << 20).close()
     assert caplog.messages[:-1] == [
         f"device: cpu ({runnable_builds()[0]}, 2 threads)",
-        "weights: 0.4 MiB in float32",
-        "KV cache: 12,288 tokens (3.0 MiB in bfloat16), enough for 6.0 requests of 2,048 tokens",
+        "weights: 0.5 MiB in float32",
+        "KV cache: 6,144 tokens (3.0 MiB in bfloat16), enough for 3.0 requests of 2,048 tokens",
         "graphs: FULL, size 1024, verified",
     ]
     assert re.fullmatch(r"ready in \d+\.\d s", caplog.messages[-1])

@@ -109,10 +109,11 @@ def test_kv_memory_is_touched_only_as_it_is_used(tmp_path):
     if resident_bytes(torch.frombuffer(mmap.mmap(-1, 1 << 20), dtype=torch.uint8)):
         pytest.skip("this kernel calls every mapped page resident")
     shape = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
-    token_bytes, huge_page = 8 * 2 * 128 * torch.float32.itemsize, 2 << 20
+    # Slots are interleaved in shelves of up to 512, by the build. These fill whole shelves and whole huge pages.
+    tokens, token_bytes = 1024, 8 * 2 * 128 * torch.float32.itemsize
     with LLM(save_tiny(tmp_path, **shape), kv_cache_memory_bytes=256 << 20) as llm:
         (layer,) = llm._engine._core._executor.workers.worker._step.attention.values()
         (memory,) = layer.cache.data
         assert resident_bytes(memory) == 0
-        llm.generate([3] * 600, SCORED, use_tqdm=False)
-        assert 600 * token_bytes <= resident_bytes(memory) <= 608 * token_bytes + huge_page
+        llm.generate([3] * tokens, SamplingParams(max_tokens=1), use_tqdm=False)
+        assert resident_bytes(memory) == tokens * token_bytes
