@@ -1,20 +1,22 @@
 """Start-up without the weights: the real model is measured, and a shrunken one is audited and captured."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from jumar.config.graphs import GraphMode, graph_report, merge_stage_reports
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.errors import ConfigError, JumarError
+from jumar.errors import ConfigError, JumarError, ModelError
 from jumar.executor.site import Site
 from jumar.executor.spec import make_spec
 from jumar.executor.startup import Startup
 from jumar.executor.summary import describe_stages, option_notes
 from jumar.graphs.findings import Findings
+from jumar.loading.hub import ModelSource
 from jumar.models.shrink import shrink
 from jumar.ops.backend import Memory, TooFewDevices, find_backend
 from jumar.ops.group import Seat
@@ -67,11 +69,13 @@ def rehearse(
             _review_cluster(spec, verdict)
         whole = _start_here(spec)
         with closing(whole):
+            if files := _weights_at_hand(options):
+                whole.untie(files)
             capacity, kinds = _measure(whole, verdict)
             if planned:
                 _plan_shrunken(whole, capacity, kinds, verdict)
         if not planned:
-            _capture_shrunken(spec, capacity, kinds, verdict)
+            _capture_shrunken(whole.spec, capacity, kinds, verdict)
     except JumarError as error:
         if on_cluster and isinstance(error, TooFewDevices):
             verdict.not_checked.append(
@@ -93,6 +97,14 @@ def rehearse(
             "Any accelerator: whether its driver can capture, its streams and memory, and host reads inside "
             "its own operators. Run `jumar check` on that machine."
         )
+
+
+def _weights_at_hand(options: EngineOptions) -> list[Path]:
+    """A folder's, if it has more than a config. None are fetched."""
+    with suppress(ModelError):
+        if options.load_format != "dummy" and Path(options.model).expanduser().is_dir():
+            return ModelSource(options.model).weight_files()
+    return []
 
 
 def _review_cluster(spec: WorkerSpec, verdict: Verdict) -> None:

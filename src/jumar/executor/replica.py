@@ -38,6 +38,11 @@ class ReplicaExecutor(Executor):
                 _announce(startup, surveys, sizing)
             startup.probe()
             files = None if options.load_format == "dummy" else startup.site.weight_files(options, source)
+            if files is not None and startup.untie(files, startup.draft_files):
+                surveys = startup.survey(restart)
+                sizing = startup.fit(surveys)
+                if not startup.measures_memory:
+                    _announce(startup, surveys, sizing)
             if startup.measures_memory:
                 sizing = startup.load_and_fit(files, surveys, sizing.capacity)
                 _announce(startup, surveys, sizing)

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from jumar.executor.probe import probe
 from jumar.executor.site import Site, find_site
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan, Planner, largest_size
+from jumar.logs import log
 from jumar.ops.backend import Memory
 from jumar.steps import Capacity
 from jumar.worker.measure import with_scratch_cache
@@ -26,7 +28,7 @@ from jumar.worker.survey import Survey
 
 
 class Startup:
-    """The stages in order: `survey`, `probe`, `load` or `load_and_fit`, `capture`. The caller closes it."""
+    """The stages in order: `survey`, `probe`, `untie`, `load` or `load_and_fit`, `capture`. The caller closes it."""
 
     def __init__(self, spec: WorkerSpec, replica: int = 0, site: Site | None = None) -> None:
         self.spec = spec
@@ -78,12 +80,39 @@ class Startup:
             self._refuse([self._no_graphs] if self._no_graphs else [])
         return self._no_graphs
 
+    def untie(self, files: Iterable[Path], draft_files: Iterable[Path] | None = None) -> bool:
+        """Lay the model out again if its checkpoint has a head that config.json ties away, as transformers does.
+
+        If so, or if the draft model's has, earlier surveys are out of date.
+        """
+        original = self.spec
+        while True:
+            spec = self.spec
+            if self._must_untie("must_untie", files, spec):
+                self.spec = self.spec.untied()
+            if spec.draft and draft_files and self._must_untie("must_untie_draft", draft_files, spec.draft):
+                self.spec = replace(self.spec, draft=spec.draft.untied())
+            if self.spec is spec:
+                return spec is not original
+            self._restart_workers()
+
+    def _must_untie(self, method: str, files: Iterable[Path], spec: WorkerSpec) -> bool:
+        if differs := any(self.workers.call(method, files, timeout=self._load_deadline)):
+            log.warning(
+                "%s sets tie_word_embeddings, but its checkpoint has a different output head. Both are loaded.",
+                spec.model.name,
+            )
+        return differs
+
+    @cached_property
+    def draft_files(self) -> Iterable[Path] | None:
+        draft = self.spec.draft
+        return self.site.weight_files(draft.options, draft_source(draft.options)) if draft else None
+
     def load(self, files: Iterable[Path] | None, capacity: Capacity) -> None:
         self._files, self._capacity = files, capacity
-        if draft := self.spec.draft:
-            own = (
-                None if files is None else self.site.weight_files(draft.options, draft_source(draft.options))
-            )
+        if self.spec.draft:
+            own = None if files is None else self.draft_files
             self.workers.call("load_draft", own, capacity, timeout=self._load_deadline)
         self.workers.call("load", files, capacity, timeout=self._load_deadline)
 
@@ -154,10 +183,13 @@ class Startup:
         return self.workers.call("graph_support", findings, timeout=self._deadline)[0]
 
     def _replace_workers(self) -> None:
+        self._restart_workers()
+        self.load(self._files, self._capacity)
+
+    def _restart_workers(self) -> None:
         self.workers.close()
         gc.collect()  # a worker inside this process must give up its weights before the next one loads them
         self.workers = self.site.start_workers(self.spec)
-        self.load(self._files, self._capacity)
 
     def _attempt(self, plan: GraphPlan, findings: Findings) -> CaptureFailure | None:
         try:

@@ -141,7 +141,37 @@ class Checkpoint(Weights):
         tensor = torch.empty(stored.end - stored.start, dtype=torch.uint8)
         with stored.path.open("rb") as file:
             self._read_bytes(stored, file, 0, tensor.numpy().data)
-        return tensor.view(dtype).view(stored.shape)
+        tensor = tensor.view(dtype).view(stored.shape)
+        if dtype.is_floating_point and tensor.isnan().any():  # infinity is legal in a mask or a bound
+            raise ModelError(f"Tensor {name!r} holds NaN. Download or export the checkpoint again.")
+        return tensor
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both tensors are stored, with different values."""
+        if not (self.has(first) and self.has(second)):
+            return False
+        shape = self._tensors[first].shape
+        if shape != self._tensors[second].shape or self.is_float(first) != self.is_float(second):
+            return True
+        (one, one_type), (other, other_type) = self._take(first, shape), self._take(second, shape)
+        with one.path.open("rb") as one_file, other.path.open("rb") as other_file:
+            for chunk in _chunks(range(math.prod(shape)), 2 * max(one_type.itemsize, other_type.itemsize)):
+                pair = self._read_flat(one, one_file, chunk), self._read_flat(other, other_file, chunk)
+                if one_type == other_type and pair[0] == pair[1]:
+                    continue
+                values = (
+                    torch.frombuffer(pair[0], dtype=one_type),
+                    torch.frombuffer(pair[1], dtype=other_type),
+                )
+                if (values[0] != values[1]).any():
+                    return True
+        return False
+
+    def _read_flat(self, stored: _Stored, file: BinaryIO, span: range) -> bytearray:
+        size = _DTYPES[stored.dtype].itemsize
+        data = bytearray(len(span) * size)
+        self._read_bytes(stored, file, span.start * size, memoryview(data))
+        return data
 
     def row_chunks(
         self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False

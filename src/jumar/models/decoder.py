@@ -41,6 +41,10 @@ class CausalLM(nn.Module, ABC):
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         load_weights(self, self.context, checkpoint, names_in(checkpoint, self.checkpoint_name))
 
+    def must_untie(self, checkpoint: Checkpoint) -> bool:
+        """Whether config.json ties the output head to the embedding, but the checkpoint has a different one."""
+        return False
+
     def add_tower(self, images: ImageSettings) -> None:
         """Build the `Tower` that embeds images. It is asked for only where prompts may have some."""
         raise ModelError(f"{type(self).__name__} takes no images. Set limit_mm_per_prompt to {{'image': 0}}.")
@@ -136,6 +140,12 @@ class DecoderLM(CausalLM):
 
     def build_mlp(self, index: int, **features: Any) -> nn.Module:
         return GatedMLP(self.context, self.hidden_size, self.config.size("intermediate_size"), **features)
+
+    def must_untie(self, checkpoint: Checkpoint) -> bool:
+        embedding = names_in(checkpoint, self.checkpoint_name)("model.embed_tokens")
+        return self.config.flag("tie_word_embeddings") and checkpoint.differ(
+            f"{embedding}.weight", "lm_head.weight"
+        )
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.embed_tokens(ids)

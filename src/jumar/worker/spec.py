@@ -1,6 +1,6 @@
 """What a worker is told to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -35,6 +35,10 @@ class WorkerSpec:
     @property
     def stored_as(self) -> torch.dtype:
         return DTYPES.get(self.model.hf["dtype"], torch.float32)
+
+    def untied(self) -> "WorkerSpec":
+        """The same model with an output head of its own."""
+        return replace(self, model=replace(self.model, hf=self.model.hf | {"tie_word_embeddings": False}))
 
     def build(self, ops: Operators, dtype: torch.dtype, group: Group, stage: Stage | None = None) -> CausalLM:
         """One rank's model, without weights."""

@@ -87,6 +87,9 @@ class Worker:
     def layer_kinds(self) -> dict[str, int]:
         return layer_kinds(self._step.model)
 
+    def must_untie(self, files: Iterable[Path]) -> bool:
+        return self._step.model.must_untie(Checkpoint(files))
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def load(self, files: Iterable[Path] | None, capacity: Capacity) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from jumar.errors import JumarError
+from jumar.errors import JumarError, ModelError
 from jumar.layers import LayerContext, PagedAttention, Rotary
 from jumar.layers.moe import Experts
 from jumar.loading.model_loader import load_weights
@@ -79,6 +79,18 @@ class TransformersLM(CausalLM):
         experts = {path for path, module in self.transformers.named_modules() if isinstance(module, Experts)}
         weights = StoredWeights(checkpoint, self._layout, experts)
         load_weights(self, self.context, weights, self.checkpoint_name)
+
+    def must_untie(self, checkpoint: Checkpoint) -> bool:
+        for first, second in StoredWeights(checkpoint, self._layout, ()).copies:
+            if not checkpoint.differ(first, second):
+                continue
+            if self.config.get("tie_word_embeddings") is False:
+                raise ModelError(
+                    f"The model's code ties {second} to {first}, but the checkpoint has different values for "
+                    "them. Check that the code and the weights belong together."
+                )
+            return True
+        return False
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.transformers.get_input_embeddings()(ids)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -74,6 +73,8 @@ class StoredWeights(Weights):
         self._conversions: dict[str, tuple[str, Any, list[tuple[str, str]]]] = {}
         """By the tensor made: the rule's first target, the rule, and its inputs with the patterns they matched."""
         self._converted: dict[str, Any] = {}
+        self.copies: list[tuple[str, str]] = []
+        """Pairs of stored tensors that the model ties. Only the first of each is read."""
         rules = copy.deepcopy(layout.rules)  # some keep state
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -109,18 +110,9 @@ class StoredWeights(Weights):
         if not (present := [name for name in names if name in self._stored]):
             return
         for name in present[1:]:
-            if not torch.equal(self._first_row(present[0]), self._first_row(name)):
-                raise ModelError(
-                    f"config.json ties {name} to {present[0]}, but the checkpoint has different values for them. "
-                    "Set tie_word_embeddings to false with hf_overrides."
-                )
+            self.copies.append((self._stored[present[0]], self._stored[name]))
+            self.discard(name)
         self._stored |= dict.fromkeys(names, self._stored[present[0]])
-
-    def _first_row(self, name: str) -> Tensor:
-        shape = tuple(self._layout.tensors[name].shape)
-        return next(
-            self._checkpoint.row_chunks(self._stored[name], shape, range(1), range(shape[-1]))
-        ).clone()
 
     def _convert(self, name: str) -> Tensor:
         if name not in self._converted:

@@ -70,6 +70,9 @@ class DraftModelWorker(Worker):
         draft = {f"{DRAFT}.{name}": count for name, count in self._draft.layer_kinds().items()}
         return super().layer_kinds() | draft
 
+    def must_untie_draft(self, files: Iterable[Path]) -> bool:
+        return self._draft.must_untie(files)
+
     def load_draft(self, files: Iterable[Path] | None, capacity: Capacity) -> None:
         self._draft.load(files, with_scratch_cache(capacity))
 
