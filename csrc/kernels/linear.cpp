@@ -1,5 +1,6 @@
 // Linear layers, dense or by expert: with float weights, with int8 weights, and wholly in integers.
 // All three take the same leading arguments; `Groups` explains starts, count and sources.
+#include <cmath>
 #include <string>
 
 #include "kernels/groups.h"
@@ -147,7 +148,8 @@ void quantize(const float* x, Index depth, float scale, float offset, float most
 }
 
 // Inputs are quantized with the matrix's own scale and offset if it has them, and otherwise row by row, so
-// that the largest magnitude becomes `levels`. Sums are exact.
+// that the largest magnitude becomes `levels`. Sums are exact. No level stands for NaN or infinity, so
+// the row's scale carries them.
 template <class Storage>
 void integer_product(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts,
                      Index count, const int32_t* sources, const void* matrices, const float* biases,
@@ -162,12 +164,13 @@ void integer_product(Team& team, Index rows, const float* x, Index x_stride, con
   groups.pack_inputs(
       team, words, packed, buffers, [&](const Group& group, Index row, Index source, float* buffer) {
         const float* values = x + source * x_stride;
+        const float peak = largest_magnitude(values, depth);
         if (input_scales) {
-          row_scales[row] = 1;
+          row_scales[row] = std::isfinite(peak) ? 1 : NAN;
           quantize<Storage>(values, depth, input_scales[group.matrix], input_offsets[group.matrix], most,
                             buffer);
         } else {
-          row_scales[row] = largest_magnitude(values, depth) / float(levels);
+          row_scales[row] = peak / float(levels);
           quantize<Storage>(values, depth, row_scales[row] > 0 ? row_scales[row] : 1, 0, most, buffer);
         }
         return buffer;

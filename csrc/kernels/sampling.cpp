@@ -6,6 +6,8 @@
 namespace jumar {
 namespace {
 
+constexpr int32_t NO_TOKEN = -1;  // as in src/jumar/ops/sampling.py
+
 struct Candidate {
   float value;
   int32_t token;
@@ -102,7 +104,19 @@ int32_t race(const float* weights, Index count, float floor, uint64_t key) {
   return winner;
 }
 
-// Tokens that tie at a cut are all kept. Whatever the logits, the result is a valid token id.
+// The largest logit, where NaN counts as infinity.
+float peak_of(const float* logits, Index count) {
+  Vec best = splat(-INF);
+  for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA {
+    const Vec values = load(logits + i, n, -INF);
+    best = max(values == values ? values : splat(INF), best);
+  });
+  float lanes[LANES];
+  store(lanes, best);
+  return *std::max_element(lanes, lanes + LANES);
+}
+
+// Tokens that tie at a cut are all kept. A row with NaN, +inf or nothing but -inf gives NO_TOKEN.
 void sample(Team& team, Index rows, const float* logits, Index stride, Index vocabulary,
             const float* temperatures, const int32_t* top_ks, const float* top_ps, const float* min_ps,
             const uint64_t* keys, int32_t* out) {
@@ -110,9 +124,10 @@ void sample(Team& team, Index rows, const float* logits, Index stride, Index voc
   float* scratch = team.scratch(team.size() * thread_floats);
   team.parallel_for(rows, [&](Index row, Index thread) {
     const float* scores = logits + row * stride;
-    const float peak = largest(scores, vocabulary);
+    const float peak = peak_of(scores, vocabulary);
+    if (!std::isfinite(peak)) return void(out[row] = NO_TOKEN);
     if (temperatures[row] == 0) {
-      out[row] = int32_t((std::find(scores, scores + vocabulary, peak) - scores) % vocabulary);
+      out[row] = int32_t(std::find(scores, scores + vocabulary, peak) - scores);
       return;
     }
     float* weights = scratch + thread * thread_floats;  // probabilities, scaled so that the largest is 1

@@ -99,13 +99,15 @@ inline float largest(const float* values, Index count) {
   return result;
 }
 
+// NaN if any value is: compared as integers, magnitudes keep their order and NaN is above infinity.
 inline float largest_magnitude(const float* values, Index count) {
-  Vec best = splat(0);
-  for_vectors(count, [&](Index i, Index n)
-                         INLINE_LAMBDA { best = max((Vec)((Bits)load(values + i, n) & 0x7fffffff), best); });
-  float lanes[LANES];
-  store(lanes, best);
-  return *std::max_element(lanes, lanes + LANES);
+  Ints best{};
+  for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA {
+    const Ints magnitude = (Ints)load(values + i, n) & 0x7fffffff;
+    best = magnitude > best ? magnitude : best;
+  });
+  for (int i = 1; i < LANES; ++i) best[0] = std::max<int32_t>(best[0], best[i]);
+  return ((Vec)best)[0];
 }
 
 // Within about one unit in the last place; exactly 1 at 0, and exactly 0 below -87.

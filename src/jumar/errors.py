@@ -27,3 +27,7 @@ class GraphError(JumarError, RuntimeError):
 
 class EngineError(JumarError, RuntimeError):
     """The engine is closed, or one of its processes died or stopped answering."""
+
+
+class NonFiniteError(EngineError):
+    """The model computed NaN or infinity for one request. The engine and all other requests are unharmed."""

@@ -31,9 +31,11 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token, by token id: that token first, then the likeliest ones."""
     finish_reason: str | None = None
-    """Either "stop" or "length"."""
+    """One of "stop", "length" and "error"."""
     stop_reason: int | str | None = None
-    """The stop string or stop token id that ended the answer; None for end of sequence and for length."""
+    """The stop string or stop token id that ended the answer; None for end of sequence and for length.
+
+    After an error, its cause."""
     lora_request: None = None
     message: dict[str, Any] | None = field(default=None, compare=False)
     """From `chat`: the answer as the conversation's next message, with its reasoning and tool calls apart."""

@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 Pooled: TypeAlias = "NDArray[np.float32]"
 """One vector, or one for each of some tokens."""
 
+NOT_FINITE = (
+    "The model's values for this input are not finite. If it runs in float16, use bfloat16; otherwise check "
+    "its weights."
+)
+"""The failure of a sequence for which the model computed NaN or infinity."""
+
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
@@ -93,7 +99,9 @@ class TokenScores:
 @dataclass(slots=True)
 class StepResult:
     tokens: list[list[int]]
-    """For each chunk: nothing if it did not sample, else the accepted draft tokens and one more."""
+    """For each chunk: nothing if it did not sample, else the accepted draft tokens and one more.
+
+    Also nothing if the sequence failed, or must run again without its draft."""
     scores: dict[int, list[TokenScores]] = field(default_factory=dict)
     """By seq_id, one for each of its `tokens`, where the sequence asked for logprobs."""
     prompt_scores: dict[int, list[TokenScores]] = field(default_factory=dict)
@@ -106,4 +114,4 @@ class StepResult:
     grammars: Sequence[str] = ()
     """Those that are ready."""
     failures: dict[int, str] = field(default_factory=dict)
-    """By seq_id, why a constraint cannot go on. The sequence's tokens from this step are void."""
+    """By seq_id, why a sequence cannot go on. Its tokens and its KV from this step are void."""

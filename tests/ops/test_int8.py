@@ -118,6 +118,17 @@ def test_rows_do_not_depend_on_their_batch(ops, twin, scheme):
         assert_same(ops.linear(batch, matrix, bias)[-rows:], alone[:rows])
 
 
+@pytest.mark.parametrize("scheme", ["static", "dynamic"])
+@pytest.mark.parametrize("value", [NAN, torch.inf])
+def test_quantizing_hides_no_input_that_is_not_finite(ops, reference, scheme, value):
+    x, weight, scaling = torch.randn(4, 1101), random_levels(19, 1101), random_scaling(scheme, 19, 1101)
+    x[[0, 1, 2], [0, 530, 1100]] = value
+    for each in (ops, reference):
+        out = linear(each, x, weight, scaling)
+        assert not out[:3].isfinite().any() and out[3].isfinite().all()
+        assert each.quantize_rows(x.cpu())[1].isfinite().tolist() == [False, False, False, True]
+
+
 @pytest.mark.parametrize("depth", [1, 6, 37])
 def test_a_matrix_can_be_written_in_pieces_of_any_layout(ops, depth):
     weight = random_levels(40, depth).cpu()

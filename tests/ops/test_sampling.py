@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from jumar.ops.operators import Operators
+from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.types import Draws
 from tests.ops.helpers import NAN, ROUNDING, assert_same, assert_within, ints, strided
 
@@ -125,13 +126,29 @@ def test_a_banned_token_is_never_drawn(ops):
 
 @pytest.mark.parametrize("value", [NAN, torch.inf, -torch.inf, 3e38])
 @pytest.mark.parametrize("share", [0.02, 0.9, 1])
-def test_broken_logits_still_give_valid_tokens(ops, value, share):
+def test_broken_rows_give_no_token_and_leave_the_others_alone(ops, reference, value, share):
     draws = mixed_draws(301)
     logits = torch.randn(len(draws.key), 301)
-    logits[torch.rand_like(logits) < share] = value
+    before = ops.sample(logits, draws)
+    logits[::2][torch.rand_like(logits[::2]) < share] = value
+    broken = logits.isnan().any(1) | logits.isposinf().any(1) | logits.isneginf().all(1)
     tokens = ops.sample(logits, draws)
-    for ids in (tokens, ops.score(logits, tokens, 20).top_tokens):
+    assert_same(tokens[1::2], before[1::2])
+    for drawn in (tokens, reference.sample(logits, draws)):
+        assert_same(drawn == NO_TOKEN, broken)
+    for ids in (tokens[~broken], ops.score(logits, tokens.clamp(min=0), 20).top_tokens):
         assert ids.min() >= 0 and ids.max() < 301
+
+
+@pytest.mark.parametrize("value", [NAN, torch.inf])
+def test_one_broken_logit_anywhere_shows_in_draws_and_scores(ops, value):
+    places = [0, 17, 4095, 4096, 4200] * 2
+    logits = torch.randn(len(places), 4201)
+    logits[range(len(places)), places] = value
+    draws = Draws._make(column[:10].clone() for column in mixed_draws(4201))
+    draws.temperature[:5], draws.temperature[5:] = 0, 1
+    assert ops.sample(logits, draws).tolist() == [NO_TOKEN] * 10
+    assert ops.score(logits, ints([1] * 10), 2).logprob.isnan().all()
 
 
 @pytest.mark.parametrize(

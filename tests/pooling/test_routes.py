@@ -153,4 +153,4 @@ def test_rewards_and_values_that_json_cannot_hold(tiny_model, tmp_path):
     assert_all_near(
         [item["data"] for item in items], [hidden_states(tiny_model, prompt) for prompt in PROMPTS]
     )
-    assert broken.status == 500 and "input 1 are not finite" in broken.error["message"]
+    assert broken.status == 500 and "Input 1: The model's values" in broken.error["message"]

@@ -14,8 +14,9 @@ from jumar.engine.observer import Observer, Progress
 from jumar.engine.process import EngineProcesses
 from jumar.engine.replicas.blame import FatalRequestError
 from jumar.engine.replicas.pool import Pool
-from jumar.errors import EngineError, RequestError
+from jumar.errors import EngineError, NonFiniteError, RequestError
 from jumar.loading.tokenizer import Tokenizer
+from jumar.steps import NOT_FINITE
 
 
 @dataclass(slots=True)
@@ -122,7 +123,10 @@ class EngineClient:
         if self.observer:
             self.observer.advanced(live.progress, len(delta.token_ids), now)
         live.progress.advance(len(delta.token_ids), now)
-        if update.error:
+        if update.error == NOT_FINITE:
+            which = f"Input {live.prompt_index}: " if len(live.generation.assemblers) > 1 else ""
+            live.generation.fail(which + NOT_FINITE, NonFiniteError)
+        elif update.error:
             live.generation.fail(update.error, RequestError)
         else:
             live.generation.grew(live.prompt_index)

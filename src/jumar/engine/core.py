@@ -68,8 +68,9 @@ class EngineCore:
                 return []
             plan = self._in_flight.popleft()
             result = self._executor.collect()
-            updates = self._scheduler.update(plan, result)
-            if self._gate.busy or result.failures:
+            updates = self._scheduler.fail(result.failures) if result.failures else []
+            updates += self._scheduler.update(plan, result)
+            if self._gate.busy:
                 self._follow_constraints(result, updates)
             if self._speculation:
                 self._speculation.update(plan, result, updates)
@@ -121,10 +122,6 @@ class EngineCore:
 
     def _follow_constraints(self, result: StepResult, updates: list[SequenceUpdate]) -> None:
         for update in updates:
-            if error := result.failures.get(update.seq_id):
-                self._scheduler.abort(update.seq_id)
-                update.tokens, update.scores, update.stop_token = [], None, None
-                update.finish_reason, update.error = "error", error
             if update.finish_reason:
                 self._gate.forget(update.seq_id)
         for request in self._gate.open(result.grammars):

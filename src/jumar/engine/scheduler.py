@@ -59,6 +59,18 @@ class Scheduler:
         self._waiting.pop(seq_id, None)
         self._sequences.pop(seq_id, None)
 
+    def fail(self, failures: dict[int, str]) -> list[SequenceUpdate]:
+        """End sequences with an error each. Before `update`, so that their step's blocks are never cached."""
+        updates = []
+        for seq_id, error in failures.items():
+            if seq := self._sequences.get(seq_id):
+                cached = seq.cached_tokens or 0
+                updates.append(
+                    SequenceUpdate(seq_id, [], finish_reason="error", cached_tokens=cached, error=error)
+                )
+                self.abort(seq_id)
+        return updates
+
     def propose(self, seq_id: int, draft: Iterable[int]) -> None:
         """Guess the tokens that follow those reported so far; the next chunk that samples verifies them.
 
@@ -112,6 +124,8 @@ class Scheduler:
             confirmed = chunk.start + chunk.count - rejected
             if not drawn and confirmed < seq.max_len:
                 self._tables.publish(seq, confirmed)
+                if chunk.draft:
+                    seq.draft = []
                 continue
             update = seq.advance(drawn, result.scores.get(seq.seq_id))
             update.pooled = result.pooled.get(seq.seq_id)

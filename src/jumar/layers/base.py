@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from jumar.config.quantization import Quantization
+from jumar.errors import ModelError
 from jumar.graphs.guard import Announces
 from jumar.ops.group import Group, Share
 from jumar.ops.operators import Operators
@@ -47,6 +48,20 @@ class Weights(ABC):
     def discard_under(self, prefix: str) -> None: ...
 
 
+def require_finite(name: str, values: Tensor, dtype: torch.dtype = torch.float32) -> None:
+    """Refuse weights that hold NaN or infinity, or that would once they are stored as `dtype`."""
+    if not (values.is_floating_point() and values.numel()):
+        return
+    extremes = torch.stack(values.aminmax())
+    if not extremes.isfinite().all():
+        raise ModelError(f"Tensor {name!r} holds NaN or infinity. Download or export the checkpoint again.")
+    if not extremes.to(dtype).isfinite().all():
+        raise ModelError(
+            f"Tensor {name!r} holds a value of magnitude {float(extremes.abs().max()):g}, which overflows "
+            f"{str(dtype).removeprefix('torch.')}. Use a dtype of wider range, such as bfloat16."
+        )
+
+
 class Part(NamedTuple):
     """The rows that this rank takes of one layer's matrix."""
 
@@ -55,6 +70,8 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     rows: range
     """Any past the tensor's end are padding."""
+    is_lookup: bool = False
+    """Whether its rows are only looked up. One that is not finite then harms only the prompts that have it."""
 
     @classmethod
     def of(cls, layer: str, rows: Share, in_features: int) -> "Part":

@@ -94,7 +94,7 @@ class Embedding(Layer):
     def load(self, weights: Weights, name: str) -> None:
         if self.tied_to and weights.has(f"{self.tied_to}.weight") and not weights.has(f"{name}.weight"):
             name = self.tied_to
-        part = Part.of(name, self.vocabulary, self.columns.total)
+        part = Part.of(name, self.vocabulary, self.columns.total)._replace(is_lookup=not self.tied_to)
         self.weight = load_matrix(self._storage, weights, [part], self.columns).matrix
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jumar.config.quantization import Scheme
 from jumar.errors import ModelError
-from jumar.layers.base import LayerContext, Part, Weights
+from jumar.layers.base import LayerContext, Part, Weights, require_finite
 from jumar.layers.scalings import read_scaling
 from jumar.ops.group import Share
 from jumar.ops.types import MOST_INPUT_LEVELS, DynamicInt8, Int8Scaling, Matrix, StaticInt8, join_scalings
@@ -94,8 +94,11 @@ def _load_part(
     stored_as_int8 = scheme not in (Scheme.FLOAT, Scheme.CONVERTED)
     by_row = []  # scales, or the sums with which a static scheme corrects for its inputs' zero point
     for chunk in weights.row_chunks(part.tensor, part.shape, part.stored_rows, columns.own, stored_as_int8):
-        if scheme is Scheme.CONVERTED:
+        if scheme is Scheme.FLOAT and not part.is_lookup:
+            require_finite(part.tensor, chunk, context.dtype)
+        elif scheme is Scheme.CONVERTED:
             chunk, scales = ops.quantize_rows(chunk)
+            require_finite(part.tensor, scales)  # a row's scale is finite only if all of the row is
             by_row.append(scales)
         elif scheme is Scheme.STATIC and context.quantization.format != "ascend":
             by_row.append(chunk.sum(1, dtype=torch.int32))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jumar.config.quantization import Quantization, Scheme
 from jumar.errors import ModelError
-from jumar.layers.base import Part, Weights
+from jumar.layers.base import Part, Weights, require_finite
 from jumar.ops.group import Share
 from jumar.ops.types import DynamicInt8, Int8Scaling, StaticInt8, WeightInt8
 
@@ -26,6 +26,7 @@ def read_scaling(
         # quant_bias corrects for the whole row, so one rank adds it.
         sum_bias = tensors.by_row("quant_bias").int() * (columns.own.start == 0)
         scale = _decode_scale(tensors.by_row("deq_scale"))
+        require_finite(f"{part.layer}.deq_scale", scale)
         return StaticInt8(scale, sum_bias, tensors.number("input_scale"), tensors.number("input_offset"))
 
     scale = tensors.by_row("weight_scale").float()
@@ -87,6 +88,7 @@ class _Companions:
     def table(self, suffix: str) -> Tensor:
         """[this rank's rows, spans], from a value a tensor, a row or a span of a row."""
         values, total = self._weights.read(f"{self.layer}.{suffix}"), self._part.total_rows
+        require_finite(f"{self.layer}.{suffix}", values)
         if values.numel() == 1:
             values = values.reshape(1).expand(total)
         if len(values) != total or values.dim() > 2:

@@ -267,7 +267,7 @@ class Operators:
         return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """One int32 token a row."""
+        """One int32 token a row, or `NO_TOKEN` for a row with NaN, +inf or nothing but -inf."""
         return sampling.sample(logits.float(), draws)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from jumar.ops.types import Draws
 
+NO_TOKEN = -1
+"""The draw from a row that is no distribution: it holds NaN or +inf, or nothing but -inf."""
+
 _WORD = 0xFFFFFFFF
 
 
@@ -28,7 +31,8 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     """
     vocabulary = logits.shape[-1]
     temperature, top_k, top_p, min_p = (column.unsqueeze(-1) for column in draws[:4])
-    weights = ((logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
+    below_peak = logits - logits.amax(-1, keepdim=True)  # NaN somewhere in just those rows that give NO_TOKEN
+    weights = (below_peak / temperature.clamp(min=1e-30)).exp()
 
     ordered = weights.sort(descending=True).values
     floor = torch.maximum(min_p, ordered.gather(-1, (top_k.long() - 1) % vocabulary))
@@ -37,4 +41,5 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     floor = torch.where(top_p < 1, torch.maximum(floor, ordered.gather(-1, last)), floor)
 
     drawn = (weights * (weights >= floor) / _waiting_times(draws.key, vocabulary)).argmax(-1)
-    return torch.where(draws.temperature == 0, logits.argmax(-1), drawn).int()
+    tokens = torch.where(draws.temperature == 0, logits.argmax(-1), drawn).int()
+    return tokens.masked_fill((below_peak != below_peak).any(-1), NO_TOKEN)

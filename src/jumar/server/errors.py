@@ -12,7 +12,7 @@ from starlette.responses import Response
 from jumar.config.declarations import brief
 from jumar.engine.prompts import PromptTooLongError
 from jumar.engine.replicas.blame import FatalRequestError
-from jumar.errors import EngineError, RequestError
+from jumar.errors import EngineError, NonFiniteError, RequestError
 from jumar.server.encoding import Json, JsonResponse
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -65,6 +65,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.field, code)
         case FatalRequestError():  # OpenAI's clients would otherwise send it again
             return ApiError(500, str(error), code="fatal_request", headers={"X-Should-Retry": "false"})
+        case NonFiniteError():
+            return ApiError(500, str(error), code="non_finite_output", headers={"X-Should-Retry": "false"})
         case EngineError():
             return ApiError(503, str(error))
     return ApiError(500, "The server failed on this request; its log says why.")

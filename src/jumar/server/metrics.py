@@ -11,6 +11,7 @@ from jumar.engine.channel import Step
 from jumar.engine.client import EngineClient
 from jumar.engine.messages import DraftStats
 from jumar.engine.observer import Progress
+from jumar.steps import NOT_FINITE
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
 _FINISH_REASONS = ("stop", "length", "abort", "error")
@@ -32,7 +33,7 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-        self._prompt_tokens = self._generation_tokens = 0
+        self._prompt_tokens = self._generation_tokens = self._corrupted = 0
         labels = [*self._labels, "finished_reason"]
         ended = Counter("vllm:request_success", "Requests that ended.", labels, registry=self._registry)
         self._ended = {reason: ended.labels(*self._labels.values(), reason) for reason in _FINISH_REASONS}
@@ -70,6 +71,7 @@ class Metrics(Collector):
     def stepped(self, step: Step) -> None:
         if step.tokens_run:
             self._step_tokens.observe(step.tokens_run)
+        self._corrupted += sum(update.error == NOT_FINITE for update in step.updates)
 
     def advanced(self, progress: Progress, tokens: int, now: float) -> None:
         self._generation_tokens += tokens
@@ -121,6 +123,7 @@ class Metrics(Collector):
                 self._prompt_tokens,
             ),
             ("generation_tokens", "Tokens generated.", self._generation_tokens),
+            ("corrupted_requests", "Requests for which the model computed NaN or infinity.", self._corrupted),
             (
                 "num_preemptions",
                 "Times that a request lost its KV blocks to an older one.",

@@ -171,7 +171,8 @@ class InputBuffers:
     def carry(self, carried: Carried) -> None:
         """After `fill` and any replacements."""
         rows, samples = self._transfers.upload(np.array([carried.rows, carried.samples], np.int64))
-        self._device["tokens"].index_copy_(0, rows, carried.drawn.index_select(0, samples))
+        tokens = carried.drawn.index_select(0, samples).clamp(min=0)  # no embedding has a row for NO_TOKEN
+        self._device["tokens"].index_copy_(0, rows, tokens)
 
     def replace_embeddings(self, first_row: int, embeddings: Tensor) -> None:
         """After `fill`: feed these rows to the model in place of their tokens."""

@@ -7,6 +7,7 @@ from functools import partial
 from torch import nn
 
 from jumar.config.graphs import CaptureFailure, GraphKind, GraphSupport, Hazard
+from jumar.errors import ModelError
 from jumar.graphs.findings import Excuse, Findings, Stack, audit_pass, merge_findings
 from jumar.graphs.guard import Guard
 from jumar.graphs.plan import GraphKey, GraphPlan
@@ -88,6 +89,9 @@ class Capturer:
         """Install the plan's graphs, or leave the rank eager and say why they failed."""
         self._dispatcher.install(plan if not plan.graphs else GraphPlan(), {}, Guard({}), verified=False)
         self._step.skips_padding = plan.support.skips_padding
+        if not (plan.graphs and verify):  # verification does this on its way
+            shape = self._trials.shapes(False)[0]
+            self._trials.require_finite(self._trials.make(shape, self._capacity.max_num_batched_tokens))
         if not plan.graphs or findings is None:
             self._trials.clear_cache()  # of what the audit or an earlier attempt left
             return None
@@ -100,6 +104,8 @@ class Capturer:
             # Only now, as a later capture may have damaged an earlier graph's memory.
             for key, shapes in self._to_verify(plan) if verify else []:
                 self._verify(plan, key, graphs[key], shapes)
+        except ModelError:
+            raise  # no graph mode would help
         except Exception as error:
             failure = self._diagnose(error, key, findings, recorder.failed_in)
             # What worked at a larger size and fails at a smaller one has most likely used something up.

@@ -101,10 +101,12 @@ class Runner:
             )
         step = Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
         step.masks = masks
+        if (rows := sum([chunk.count for chunk in chunks])) > len(draws):
+            step.row_probes = self._transfers.download(outputs.hidden[:rows, 0].float().contiguous())
         if scoring:
             self._score(step, outputs)
         if self._proposer and self._proposer.takes_hidden_states:
-            step.hidden = outputs.hidden[: sum(chunk.count for chunk in chunks)].clone()
+            step.hidden = outputs.hidden[:rows].clone()
         if self.pooler:
             step.pooled = self.pooler.pool(chunks, outputs.hidden)
         return step
@@ -139,7 +141,7 @@ class Runner:
         advances, row = [], 0
         for chunk, own, drawn in zip(step.chunks, step.sequences, result.tokens, strict=True):
             # If a later plan has released the sequence, its blocks may be another's by now.
-            if self._sequences.get(chunk.seq_id) is own:
+            if self._sequences.get(chunk.seq_id) is own and (drawn or not chunk.samples):
                 span = chunk.start, chunk.start + chunk.count - chunk.samples + len(drawn)
                 advances.append(
                     Advance(chunk.seq_id, own.tokens, *span, row, own.blocks, own.sampling, chunk.guesses)

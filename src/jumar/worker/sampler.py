@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jumar.config.sampling import SamplingSpec
 from jumar.ops.operators import Operators
+from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import Draws
 from jumar.steps import TokenScores
@@ -118,7 +119,8 @@ class Sampler:
             placed(np.array(min_p, np.float32)),
             placed(np.array(keys, np.uint64).view(np.int32).reshape(-1, 2)),
         )
-        drawn.index_copy_(0, rows.long(), self._ops.sample(copies, draws))
+        broken = drawn.index_select(0, rows) == NO_TOKEN  # an edit may have hidden the cause
+        drawn.index_copy_(0, rows.long(), self._ops.sample(copies, draws).masked_fill(broken, NO_TOKEN))
 
     def _shift(self, logits: Tensor, requests: Sequence[EditedDraw]) -> None:
         placed, vocabulary = self._transfers.upload, logits.shape[1]
@@ -140,7 +142,8 @@ class Sampler:
         self, logits: Tensor, drawn: Tensor, samples: Sequence[int], counts: Sequence[int]
     ) -> PendingScores:
         rows = self._transfers.upload(np.array(samples, np.int32))
-        return self.score(self._ops.take_rows(logits, rows), drawn.index_select(0, rows), counts)
+        tokens = drawn.index_select(0, rows).clamp(min=0)  # NO_TOKEN has no logit
+        return self.score(self._ops.take_rows(logits, rows), tokens, counts)
 
     def score(self, logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> PendingScores:
         """For each token, its logprob in its row of `logits`, and that row's counts[i] best."""

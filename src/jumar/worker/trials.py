@@ -1,12 +1,17 @@
 """Made-up batches on scratch blocks, and the verification of a graph with them."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from jumar.errors import ModelError
 from jumar.graphs.verify import Mismatch, require_same
 from jumar.steps import Capacity
 from jumar.worker.buffers import Draw, InputBuffers, Segment, StepInputs
@@ -28,6 +33,16 @@ class Trial:
     @property
     def rows(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments)
+
+
+def _is_sound(values: Tensor) -> bool:
+    """-inf is how a mask or a logit rules something out."""
+    return not values.is_floating_point() or bool((values.cpu() < math.inf).all())
+
+
+def _is_finite(trial: Trial, outputs: StepOutputs) -> bool:
+    states = [part[: trial.rows].cpu() for part in (outputs.hidden, outputs.residual) if part is not None]
+    return all(part.isfinite().all() for part in states) and _is_sound(outputs.logits[: len(trial.draws)])
 
 
 class Trials:
@@ -89,7 +104,11 @@ class Trials:
     ) -> None:
         """Eager execution with ordinary padding must equal a replay with NaN in every padding row."""
         self.stage(trial)
-        eager = self._observe(trial, self._step(inputs))
+        outputs = self._step(inputs)
+        eager = self._observe(trial, outputs)
+        if not _is_finite(trial, outputs):
+            self.require_finite(trial)
+            raise Mismatch("the results are not finite, so padding or a free block may reach real rows")
         self.stage(trial)
         if padding := min(
             len(inputs.tokens) - trial.rows, _SCRATCH_BLOCKS if self._step.skips_padding else 1 << 31
@@ -103,9 +122,30 @@ class Trials:
             del eager["drawn tokens"]  # a rounding can tip a draw
         for what, expected in eager.items():
             require_same(f"a replay's {what}", expected, replayed[what], tolerance)
-        result = "logits" if eager["logits"].numel() else "hidden states"
-        if not bool(eager[result].isfinite().all()):
-            raise Mismatch(f"the {result} are not finite, so padding or a free block may reach real rows")
+
+    def require_finite(self, trial: Trial) -> None:
+        """Run eagerly, with no padding and no NaN in the cache, so that only the model can be at fault."""
+        contents = {block: 0 if math.isnan(value) else value for block, value in trial.contents.items()}
+        self.stage(replace(trial, contents=contents))
+        sequences = len(trial.segments)
+        inputs = self._buffers.cut(trial.rows, sequences, len(trial.draws), trial.rows == sequences)
+        if _is_finite(trial, self._step(inputs)):
+            return
+        culprits: list[str] = []
+
+        def watch(name: str, module: nn.Module, arguments: object, output: object) -> None:
+            if not all(_is_sound(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)):
+                culprits.append(name)
+
+        with ExitStack() as hooks:
+            for name, module in self._step.modules.items():
+                hooks.enter_context(module.register_forward_hook(partial(watch, name)))
+            self._step(inputs)
+        first = next(filter(None, culprits), "its output")  # the whole model's name is empty
+        remedy = "Check that layer's weights and config.json."
+        if torch.float16 in (self._step.ops.activation_dtype, self._step.model.context.dtype):
+            remedy += " If float16 has overflowed, set dtype to bfloat16 or float32."
+        raise ModelError(f"The model computes NaN or infinity on a trial input, first in {first}. {remedy}")
 
     def _observe(self, trial: Trial, outputs: StepOutputs) -> dict[str, Tensor]:
         seen = {

@@ -1,11 +1,12 @@
 """A model's passes over its own guesses."""
 
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import numpy as np
 from torch import Tensor
 
+from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Download, Transfers
 from jumar.worker.buffers import Carried, InputBuffers, Segment
 from jumar.worker.dispatcher import Dispatcher
@@ -57,4 +58,4 @@ def draw_drafts(
     for members, download in passes:
         for advance, token in zip(members, download()[0], strict=True):
             drafts.setdefault(advance.seq_id, []).append(token)
-    return drafts
+    return {seq_id: list(takewhile(NO_TOKEN.__ne__, draft)) for seq_id, draft in drafts.items()}

@@ -18,7 +18,7 @@ class Quantized(NamedTuple):
 
     low: Tensor
     high: Tensor | None  # only where eight bits do not hold the levels
-    steps: Tensor | None  # only where the scheme is dynamic
+    steps: Tensor | None  # 1 where the scheme is static; NaN for a row that is not finite
 
 
 @triton.jit(do_not_specialize=["rows", "repeats", "first", "held"])
@@ -29,9 +29,11 @@ def _quantize(
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     source = x + (row.to(tl.int32) // repeats).to(tl.int64) * stride + column
     values = (load_gated(source, width, mask) if GATED else tl.load(source, mask, other=0.0)).to(tl.float32)
-    if steps is not None:
-        step = tl.div_rn(tl.max(tl.abs(values), 1)[:, None], levels)
-        tl.store(steps + row, step, row < rows)
+    # `tl.max` would pass over NaN.
+    peak = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
+    step = tl.div_rn(peak, levels) if scales is None else 1.0
+    tl.store(steps + row, step + (peak - peak), row < rows)
+    if scales is None:
         values = tl.div_rn(values, tl.where(step > 0, step, 1.0))
     elif experts is not None:
         expert = tl.load(experts + row, row < rows, other=-1) - first
@@ -68,10 +70,9 @@ def quantize(
     out = Quantized(
         launcher.empty(count, width, dtype=torch.int8),
         launcher.empty(count, width, dtype=torch.int8) if levels >= 128 else None,
-        None if static else launcher.empty(count),
+        launcher.empty(count),
     )
-    # A dynamic step needs the whole row in one program.
-    tile = row_tile(width, 1024) if static else row_tile(width)
+    tile = row_tile(width)  # a step needs the whole row in one program
     launcher.launch(
         _quantize,
         tile_grid(count, width, tile),

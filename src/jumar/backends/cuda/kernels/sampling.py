@@ -12,11 +12,13 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded
+from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.types import Draws
 
 _CHUNK = 4096
 _PASSES = {torch.bfloat16: 4, torch.float16: 5}  # their values differ only in the first bits of an fp32
 _SIGN = tl.constexpr(-(2**31))
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 _STEP_INPUTS = ["temperatures", "top_ks", "top_ps", "min_ps", "keys", "rows"]
 
 
@@ -165,6 +167,8 @@ def _race(
     row, token, places, mask = _chunk(logits, stride, rows, vocabulary, ROWS, COLUMNS)
     temperature, top_k, top_p, floor = _settings(temperatures, top_ks, top_ps, min_ps, row, rows)
     values = tl.load(places, mask, other=0.0).to(tl.float32)
+    # A logit that is not finite is its own score, with NaN as +inf, so the best score shows a broken row.
+    values = tl.where(values == values, values, float("inf"))
     random = temperature > 0
     if _any(random):
         peak = _peak(peaks, row, random, CHUNKS)
@@ -179,8 +183,9 @@ def _race(
         high = tl.load(keys + 2 * row + 1, random, other=0).to(tl.uint32, bitcast=True)
         noise = _scramble(_scramble(token.to(tl.uint32) + low) ^ high) >> 1
         wait = -libdevice.log1p((noise.to(tl.float32) + 0.5) * -(2.0**-31))
-        values = tl.where(random, tl.where(weights >= floor, weights / wait, 0.0), values)
-    score, winner = _best(tl.where(mask & (values == values), values, -float("inf")), token)
+        races = random & (tl.abs(values) < float("inf"))
+        values = tl.where(races, tl.where(weights >= floor, weights / wait, 0.0), values)
+    score, winner = _best(tl.where(mask, values, -float("inf")), token)
     place = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(scores + place, score, row < rows)
     tl.store(winners + place, winner, row < rows)
@@ -190,8 +195,8 @@ def _race(
 def _pick(scores, winners, rows, chunks, out, ROWS: tl.constexpr, CHUNKS: tl.constexpr):
     row, chunk, places, mask = _chunk(scores, chunks, rows, chunks, ROWS, CHUNKS)
     tokens = tl.load(winners + row * chunks + chunk, mask, other=0x7FFFFFFF)
-    _, winner = _best(tl.load(places, mask, other=-float("inf")), tokens)
-    tl.store(out + row, winner, row < rows)
+    score, winner = _best(tl.load(places, mask, other=-float("inf")), tokens)
+    tl.store(out + row, tl.where(tl.abs(score) < float("inf"), winner, _NO_TOKEN), row < rows)
 
 
 def sample(launcher: Launcher, logits: Tensor, draws: Draws) -> Tensor:
