@@ -23,6 +23,8 @@ from multiprocessing.connection import Connection
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
+from jumar.forks import close_after_fork
+
 _START = "import sys; sys.path[:] = sys.argv[2:]; from jumar.processes import _child_main; _child_main()"
 _LONGEST_POLL_SECONDS = 2**31 // 1000
 
@@ -97,6 +99,7 @@ class Interpreter:
             env=environment,
         )
         self.pid = self._process.pid
+        close_after_fork(self._process.stdin)
 
     def wait(self) -> None:
         self._process.wait()
@@ -140,6 +143,7 @@ class Child(Interpreter):
         with theirs:
             super().__init__(theirs, None, sys.path)
         self.connection = Connection(ours.detach())
+        close_after_fork(self.connection)
         self.connection.send_bytes(message)
 
     def stop(self, grace: float = 1.0) -> None:

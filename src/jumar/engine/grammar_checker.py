@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import EngineError
+from jumar.forks import after_fork
 from jumar.processes import Child
 
 COMPILE_SECONDS = 5.0
@@ -47,12 +48,17 @@ class GrammarChecker:
 
     def __init__(self, options: EngineOptions, model: ModelConfig) -> None:
         self._main = partial(_judge_all, options, model)
+        self._children: set[Child] = set()
+        self.close = weakref.finalize(self, _stop_all, self._children)
+        self._start()
+        after_fork(self, GrammarChecker._start)
+
+    def _start(self) -> None:
+        self._children.clear()  # after a fork, they are the parent's
         self._threads = ThreadPoolExecutor(_MOST_CHILDREN, "jumar-grammar-check")
         self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
-        self._children: set[Child] = set()
         self._verdicts: OrderedDict[Source, Future[Verdict]] = OrderedDict()
         self._lock = threading.Lock()
-        self.close = weakref.finalize(self, _stop_all, self._children)
 
     def check(self, source: Source) -> Future[Verdict]:
         """Callers with the same grammar share the future, so none may cancel it."""

@@ -13,6 +13,7 @@ from jumar.engine.constraints import ConstraintMaker, PendingConstraint
 from jumar.engine.messages import SequenceRequest
 from jumar.engine.prompts import EncodedPrompt, PromptEncoder
 from jumar.errors import ModelError, RequestError
+from jumar.forks import after_fork, fork_number
 from jumar.loading.tokenizer import Tokenizer, end_tokens
 
 _ENTRANCES = {
@@ -57,6 +58,7 @@ class InputProcessor(PromptEncoder):
         self._constraints = ConstraintMaker(options, model, tokenizer)
         self.close = self._constraints.close
         self._seeds = random.Random(None if options.seed is None else options.seed % 2**64)
+        after_fork(self._seeds, random.Random.seed if options.seed is None else _branch_off)
         self._request_ids = itertools.count()
         self._seq_ids = itertools.count()
 
@@ -153,3 +155,8 @@ class InputProcessor(PromptEncoder):
                 field,
             )
         return count
+
+
+def _branch_off(seeds: random.Random) -> None:
+    """Gives a forked child seeds of its own, which are the same in each run of the script."""
+    seeds.seed(fork_number() << 64 | seeds.getrandbits(64))

@@ -17,6 +17,7 @@ from jumar.engine.traces import open_tracer
 from jumar.engine.traces.offline import TracedCall
 from jumar.errors import EngineError
 from jumar.executor import torch_imported
+from jumar.forks import after_fork
 from jumar.loading.hub import ModelSource
 from jumar.loading.revisions import on_latest_revisions
 from jumar.loading.tokenizer import Tokenizer
@@ -43,6 +44,10 @@ class OfflineEngine:
         self.inputs = InputProcessor(options, self.model, self.tokenizer, self.capacity.max_model_len)
         self._lock = threading.Lock()
         self._closed = False
+        self._is_self_contained = _is_self_contained(options)
+        self._lost_in_fork: str | None = None
+        """In a forked child, why the engine is of use only to the parent."""
+        after_fork(self, OfflineEngine._forked)
         log.info("ready in %.1f s", time.perf_counter() - started)
 
     def run(
@@ -93,13 +98,20 @@ class OfflineEngine:
     def close(self) -> None:
         """Never waits, so a signal handler may call it: a turn in progress closes the core as it ends."""
         self._closed = True
-        if self._lock.acquire(blocking=False):
+        if not self._lost_in_fork and self._lock.acquire(blocking=False):
             try:
                 self._core.close()
                 self.inputs.close()
                 self._close_tracer()
             finally:
                 self._lock.release()
+
+    def _forked(self) -> None:
+        if not self._is_self_contained:
+            self._lost_in_fork = "its workers belong to the parent process"
+        elif self._lock.locked():
+            self._lost_in_fork = "the parent process was in the middle of a call to it"
+        self._lock = threading.Lock()
 
     def _step(
         self, running: dict[int, OutputAssembler], on_delta: DeltaCallback | None, traced: TracedCall | None
@@ -141,6 +153,10 @@ class OfflineEngine:
     def _check_open(self) -> None:
         if self._closed:
             raise EngineError("this LLM is closed; make a new one")
+        if self._lost_in_fork:
+            raise EngineError(
+                f"this LLM cannot be used after the fork, as {self._lost_in_fork}; make a new one"
+            )
 
 
 @contextmanager
@@ -152,6 +168,15 @@ def _prepare(
     model, tokenizer = load_config_and_tokenizer(options, source)
     with torch_imported(options, model) if options.data_parallel_size == 1 else nullcontext():
         yield options, source, model, tokenizer
+
+
+def _is_self_contained(options: EngineOptions) -> bool:
+    """Whether the model is in this process's own memory, so that a fork makes a whole copy of the engine."""
+    if options.data_parallel_size > 1 or options.workers_are_children:
+        return False
+    from jumar.ops.backend import find_backend
+
+    return not find_backend(options.device).isolated
 
 
 def _start(options: EngineOptions, model: ModelConfig, source: ModelSource) -> "EngineCore | ThreadedPool":

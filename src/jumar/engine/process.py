@@ -34,6 +34,7 @@ from jumar.engine.replicas.witness import Witness
 from jumar.engine.startup import check_room_for_replicas, core_over, describe_replicas
 from jumar.errors import EngineError, JumarError
 from jumar.executor import prepare_replicas, start_executor
+from jumar.forks import close_after_fork
 from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.models.registry import ModelRegistry
@@ -64,6 +65,7 @@ class EngineProcess:
     def __init__(self, recipe: _Recipe, replica: int, restart: bool) -> None:
         self._child = Child(partial(_main, recipe, replica, restart))
         self.channel = _as_socket(self._child.connection)
+        close_after_fork(self.channel)
 
     def fate(self) -> str:
         return self._child.fate()

@@ -43,15 +43,6 @@ def torch_imported(options: "EngineOptions", model: "ModelConfig") -> Iterator[N
         yield
 
 
-def runs_in_this_process(options: "EngineOptions") -> bool:
-    """Whether these options put the whole model in the caller's own memory."""
-    if options.data_parallel_size > 1 or options.workers_are_children:
-        return False
-    from jumar.ops.backend import find_backend
-
-    return not find_backend(options.device).isolated
-
-
 def prepare_replicas(options: "EngineOptions") -> dict[str, str]:
     """For the parent of engines: the environment variables that they need in order to share its devices."""
     if options.distributed_executor_backend != "ray":

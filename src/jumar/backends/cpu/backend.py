@@ -10,6 +10,7 @@ from jumar.backends.cpu.operators import CpuOperators
 from jumar.backends.cpu.pages import current_stock
 from jumar.backends.cpu.tape import TapePool
 from jumar.config.graphs import GraphSupport
+from jumar.forks import after_fork
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
@@ -32,6 +33,8 @@ class CpuBackend(Backend):
         self._launcher = Launcher(Kernels(choose_build(), threads_per_rank(sharing)))
         if sharing > 1:  # then this process is ours, and has only its share
             torch.set_num_threads(self._launcher.kernels.threads)
+        # OpenMP would wait for ever for the threads that the parent has used.
+        after_fork(self, lambda _: torch.set_num_threads(1))
 
     @classmethod
     def cluster_share(cls) -> int | None:

@@ -25,6 +25,7 @@ from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
 from jumar.engine.replicas.blame import Loss
 from jumar.engine.replicas.totals import NO_STATS, after_restart, counters_only, total_stats
 from jumar.errors import EngineError, JumarError
+from jumar.forks import close_after_fork
 from jumar.logs import log
 
 _READ_BYTES = 2**16
@@ -115,7 +116,9 @@ class Replica:
             raise first.error
         assert isinstance(first, Ready)
         # A failed write closes its transport. Were that the reader's, a dead engine's last words would be lost.
-        _, self._writer = await asyncio.open_connection(sock=channel.dup())
+        outbound = channel.dup()
+        close_after_fork(outbound)
+        _, self._writer = await asyncio.open_connection(sock=outbound)
         self._writer.transport.pause_reading()  # type: ignore[attr-defined]
         self._streams.append(self._writer)
         self.capacity = first.capacity

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from multiprocessing.util import Finalize
 
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, Status, StatusCode
@@ -11,12 +12,39 @@ from jumar.config.traces import Collector
 from jumar.engine.observer import Progress
 from jumar.engine.traces.attributes import Attributes, describe
 from jumar.engine.traces.export import Export, muffled
+from jumar.forks import after_fork
+from jumar.logs import log
 
 
 class Tracer:
     def __init__(self, collector: Collector) -> None:
-        self._export = Export(collector)
-        self.close = self._export.close
+        self._collector = collector
+        self._export: Export | None = Export(collector)
+        self._inherited: list[Export] = []
+        after_fork(self, Tracer._disown)
+
+    def close(self) -> None:
+        if self._export and self._export not in self._inherited:
+            self._export.close()
+
+    def _disown(self) -> None:
+        """The export's connection is the parent's, so a forked child neither uses nor frees it."""
+        if self._export:
+            self._inherited.append(self._export)
+
+    def _own_export(self) -> Export | None:
+        if self._export not in self._inherited:
+            return self._export
+        if self._collector.protocol == "grpc":
+            log.warning(
+                "a forked process sends no spans, as gRPC does not survive a fork; "
+                "set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL to http/protobuf"
+            )
+            self._export = None
+        else:
+            self._export = Export(self._collector)
+            Finalize(None, self._export.close, exitpriority=0)  # multiprocessing's children skip `atexit`
+        return self._export
 
     def record(
         self,
@@ -30,6 +58,8 @@ class Tracer:
 
         `error` names a kind of failure. Its message stays out, as that may quote the request.
         """
+        if (export := self._own_export()) is None:
+            return
         now, epoch = time.monotonic(), time.time_ns()
 
         def stamp(moment: float) -> int:
@@ -37,9 +67,7 @@ class Tracer:
 
         with muffled():  # any client could fill the log with bad headers
             parent = None if headers is None else TraceContextTextMapPropagator().extract(headers, Context())
-        span = self._export.tracer.start_span(
-            "llm_request", parent, SpanKind.SERVER, start_time=stamp(arrived)
-        )
+        span = export.tracer.start_span("llm_request", parent, SpanKind.SERVER, start_time=stamp(arrived))
         if not span.is_recording():
             return
         with muffled():  # nor need limits that the variables set be reported for each span
@@ -54,4 +82,4 @@ class Tracer:
         with muffled() as complaints:
             span.end(epoch)
         if complaints:
-            self._export.warn(complaints[0])
+            export.warn(complaints[0])

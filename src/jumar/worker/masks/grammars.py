@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.forks import after_fork
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -25,9 +26,13 @@ class Grammars:
         self._options = options
         self._model = model
         self._most_kept = most_in_use + _SPARE
+        self._tokens: LLTokenizer | None = None
+        self._start()
+        after_fork(self, Grammars._start)
+
+    def _start(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "jumar-grammar")
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()  # the least recently used first
-        self._tokens: LLTokenizer | None = None
         self._tokens_lock = threading.Lock()
 
     def index_if_expected(self) -> None:
