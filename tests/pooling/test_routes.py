@@ -16,7 +16,9 @@ FLAGS = "-O.cudagraph_capture_sizes=[32]", "--max-model-len", 256
 
 @pytest.fixture(scope="module")
 def server(backbone):
-    with Server(backbone, *FLAGS, "--api-key", "key", "--max-num-queued-reqs", 1100, key="key") as server:
+    with Server(
+        backbone, *FLAGS, "--api-key", "key", "other", "--max-num-queued-reqs", 1100, key="key"
+    ) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -71,6 +73,23 @@ def test_a_salt_keeps_cached_prefixes_apart(server):
     assert [bool(cached(salt)) for salt in "aab"] == [False, True, False]
 
 
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/pooling"])
+def test_keys_share_no_prefix(server, path):
+    def cached(key):
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+        reply = server.request(path, {"input": path * 15}, headers).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [bool(cached(key)) for key in ("key", "other", "key", "other")] == [False, False, True, True]
+
+
+def test_columns_and_an_id_may_be_chosen(server):
+    body = {"input": "abc", "task": "token_embed", "normalize": False}
+    rows = server.request("/pooling", body).json()["data"][0]["data"]
+    reply = server.request("/pooling", body | {"returned_token_ids": [3], "request_id": "mine"}).json()
+    assert (reply["id"], reply["data"][0]["data"]) == ("pool-mine", [[row[3]] for row in rows])
+
+
 def test_each_input_counts_in_the_metrics(server):
     def counts():
         finished = server.metric("vllm:request_success_total", finished_reason="stop")
@@ -109,6 +128,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_makes_room(server):
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions", "at least 1"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format", "base64"),
         ("/v1/embeddings", {"input": "a", "truncation_side": "left"}, "truncation_side", "right"),
+        ("/v1/embeddings", {"input": "a", "task": "token_embed"}, "task", "use /pooling"),
         ("/pooling", {"input": "a", "task": "plugin"}, "task", "one of"),
         (
             "/pooling",
