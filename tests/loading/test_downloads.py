@@ -6,6 +6,7 @@ import pickle
 import shutil
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -95,6 +96,10 @@ def hub(request, tmp_path, monkeypatch):
     monkeypatch.setattr(repository, "_DEADLINE_SECONDS", 60)
     yield server
     server.stop()
+    # A lookup that missed its deadline must not outlive the settings that keep it on loopback.
+    for thread in threading.enumerate():
+        if thread.name == "hub-lookup":
+            thread.join()
 
 
 def contents(paths):

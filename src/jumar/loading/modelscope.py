@@ -76,7 +76,7 @@ class ModelScope(Hub):
         with contextlib.suppress(Exception):  # it may not be installed, and has several errors for a miss
             from modelscope_hub.compat import model_file_download
 
-            cache_dir = self._download_dir and str(self._download_dir)
+            cache_dir = str(self._download_dir) if self._download_dir else None
             config = model_file_download(
                 self.name, "config.json", self.revision, cache_dir=cache_dir, local_files_only=True
             )

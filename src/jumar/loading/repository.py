@@ -204,7 +204,7 @@ class Lookup:
         # Importing the client on the thread could deadlock with the caller's own imports.
         if self.guess and not COMMIT.fullmatch(hub.revision) and hub.connect():
             self._answer, self._deadline = Future(), time.monotonic() + _DEADLINE_SECONDS
-            threading.Thread(target=self._ask, args=(self._answer,), daemon=True).start()
+            threading.Thread(target=self._ask, args=(self._answer,), name="hub-lookup", daemon=True).start()
 
     def result(self) -> ResolvedRevision:
         hub, cached = self._hub, self._cached
