@@ -6,6 +6,7 @@ from typing import Any
 from jumar.config.images import ImageSettings
 from jumar.config.pooling import Pooling
 from jumar.config.quantization import Quantization
+from jumar.config.reads import Key
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,7 @@ class ModelConfig:
     """None for a model that generates."""
     images: ImageSettings | None = None
     """None for a model that takes only text."""
+    overridden: tuple[Key, ...] = ()
+    """The keys that `hf_overrides` has changed or added."""
+    keys_read: frozenset[Key] = frozenset()
+    """Those that were read from `hf` for the fields above."""

@@ -1,7 +1,10 @@
 """The order in which an engine starts: whatever is cheap and can fail comes before torch and the weights."""
 
+from dataclasses import replace
+
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.config.reads import noting_reads
 from jumar.engine.core import EngineCore
 from jumar.errors import ConfigError
 from jumar.executor import start_executor
@@ -22,8 +25,10 @@ def model_source(options: EngineOptions) -> ModelSource:
 
 
 def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConfig:
-    model = with_task(load_model_config(source, options.hf_overrides), source, options)
-    return with_images(model, source, options)
+    with noting_reads() as reads:
+        model = with_task(load_model_config(source, options.hf_overrides), source, options)
+        model = with_images(model, source, options)
+    return replace(model, keys_read=frozenset(reads))
 
 
 def load_config_and_tokenizer(

@@ -8,6 +8,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError
 from jumar.executor.draft import describe_draft
+from jumar.executor.overrides import check_overrides
 from jumar.executor.pipeline import with_stages
 from jumar.loading.quantization import choose_quantization
 from jumar.models.general.origin import choose_model_class
@@ -34,6 +35,7 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
         spec = with_stages(spec)
     if options.tensor_parallel_size > 1:
         _check_ranks(spec, options.tensor_parallel_size)
+    check_overrides(spec)
     return _with_draft(spec)
 
 

@@ -1,10 +1,11 @@
 """config.json in transformers 5's spelling, whichever spelling the file and the user's overrides have."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from jumar.config.reads import Key, holds_settings
 from jumar.errors import ConfigError, ModelError
 
 Config = dict[str, Any]
@@ -39,6 +40,19 @@ def apply_overrides(config: Config, overrides: Overrides) -> Config:
     if not isinstance(returned, _ConfigView | None):
         raise ConfigError(f"The hf_overrides function must return the config it was given, not {returned!r}.")
     return _merge(config, (returned or view).changes_from(_ConfigView.of(config)), "hf_overrides")
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], place: Key = ()) -> Iterator[Key]:
+    for name, value in after.items():
+        key = (*place, name)
+        if name in before and before[name] == value:
+            continue
+        if not holds_settings(key, value):
+            yield key
+        elif isinstance(before.get(name), Mapping):
+            yield from changed_keys(before[name], value, key)
+        else:  # but for what `normalize` adds
+            yield from changed_keys(normalize({}, "hf_overrides"), value, key)
 
 
 def _is_subconfig(key: str, value: Any) -> bool:

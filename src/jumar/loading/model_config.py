@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from jumar.config.model import ModelConfig
+from jumar.config.reads import Key, Watched
 from jumar.errors import ModelError
 from jumar.loading.files import read_json
-from jumar.loading.hf_config import Overrides, apply_overrides, normalize
+from jumar.loading.hf_config import Overrides, apply_overrides, changed_keys, normalize
 from jumar.loading.hub import ModelSource
 from jumar.loading.image_config import flat_config, takes_images
 from jumar.loading.quantization import detect_quantization
@@ -66,13 +67,14 @@ def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None
     if path is None:
         raise source.lacks("config.json", "Give a model in the format that transformers saves.")
     origin = str(path)
-    hf = normalize(read_json(path), origin)
-    if takes_images(hf):
-        hf = flat_config(hf, hf_overrides)
-    elif hf_overrides:
-        hf = apply_overrides(hf, hf_overrides)
+    stored = normalize(read_json(path), origin)
+    override = flat_config if takes_images(stored) else apply_overrides
+    hf = flat_config(stored, None) if takes_images(stored) else stored
+    overridden: tuple[Key, ...] = ()
     if hf_overrides:
         origin += " with hf_overrides"
+        changed = override(stored, hf_overrides)
+        hf, overridden = Watched(changed), tuple(changed_keys(hf, changed))
     config = _Fields(hf, origin)
     # A multimodal model keeps its language model's settings one level down.
     text = _Fields(hf["text_config"], origin) if isinstance(hf.get("text_config"), dict) else config
@@ -92,6 +94,7 @@ def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None
         eos_token_ids=_eos_token_ids(config, text, generation),
         sampling_defaults=_sampling_defaults(generation),
         quantization=detect_quantization(source, hf),
+        overridden=overridden,
     )
 
 
@@ -107,7 +110,9 @@ def _max_model_len(config: _Fields) -> int:
         length = _LENGTH_IF_UNSTATED
 
     rope = _Fields(config.values["rope_parameters"], config.origin)
-    rope.number("rope_theta")
+    _Fields(dict(rope.values), config.origin).number(
+        "rope_theta"
+    )  # checked on a copy, as this is no use of it
     method, factor = rope.values["rope_type"], rope.number("factor")
     if not isinstance(method, str):
         raise rope.wrong("rope_type", "a name")

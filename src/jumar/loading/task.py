@@ -182,9 +182,9 @@ def _size(model: ModelConfig, key: str, most: int, default: int | None = None) -
 
 
 def _matryoshka(model: ModelConfig) -> tuple[int, ...] | None:
-    sizes = model.hf.get("matryoshka_dimensions")
+    sizes, is_matryoshka = model.hf.get("matryoshka_dimensions"), model.hf.get("is_matryoshka")
     if not sizes:
-        return () if model.hf.get("is_matryoshka") is False else None
+        return () if is_matryoshka is False else None
     if not isinstance(sizes, list | tuple) or any(type(size) is not int for size in sizes):
         raise ModelError(f"matryoshka_dimensions in config.json must be a list of sizes, not {brief(sizes)}.")
     return tuple(sizes)

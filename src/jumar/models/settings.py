@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from jumar.config.reads import Watched
 from jumar.errors import ModelError
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -43,9 +44,10 @@ class Settings:
         )
 
     def rope(self) -> dict[str, Any]:
-        given = {key: value for key, value in self.hf["rope_parameters"].items() if value is not None}
+        stated = {key: value for key, value in self.hf["rope_parameters"].items() if value is not None}
         trained = self.get("original_max_position_embeddings", self.get("max_position_embeddings"))
-        return {"rope_theta": 10000.0, "original_max_position_embeddings": trained} | given
+        defaults = {"rope_theta": 10000.0, "original_max_position_embeddings": trained}
+        return Watched(defaults | stated, ("rope_parameters",))
 
     def window(self, layer: int) -> int | None:
         """The sliding window of a layer, as the Qwen family declares it."""

@@ -1,12 +1,14 @@
 """transformers' own model for a config, without its weights."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from jumar.config.reads import Watched, holds_settings, is_noting, note_read
 from jumar.loading.hf_config import Config, normalize
 from jumar.models.general.origin import Origin, Unsupported
 
@@ -26,11 +28,40 @@ def build_skeleton(origin: Origin, settings: Config) -> Any:
         raise Unsupported("it has parts other than a text decoder")
     config.update({key: value for key, value in _PLAIN_OUTPUTS.items() if getattr(config, key, False)})
     config.return_dict = True
+    if is_noting():
+        _watch(config, values, _changes(origin.config, settings))
     with torch.random.fork_rng(devices=[]):
         model = model_class._from_config(
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
     return model.eval()
+
+
+def _watch(config: Any, values: Config, changed: Iterable[str]) -> None:
+    """Note what the config's class has made use of, and from now on what the model reads."""
+    made = config.to_dict()
+    for name in values.keys() & changed:
+        # A class may turn a key into others, and never look at it again.
+        others = copy.deepcopy({key: value for key, value in values.items() if key != name})
+        try:
+            without = config.from_dict(config._decode_special_floats(others)).to_dict()
+        except Exception:  # whichever its validation raises
+            without = {}
+        if without | {name: None} != made | {name: None}:
+            note_read(name)
+    for name, value in vars(config).items():
+        if holds_settings((name,), value):
+            vars(config)[name] = Watched(value, (name,))
+
+    original = type(config)
+
+    def read(self: Any, name: str) -> Any:
+        note_read(name)
+        return original.__getattribute__(self, name)
+
+    # transformers looks classes up by name.
+    members = {"__getattribute__": read, "__module__": original.__module__}
+    config.__class__ = type(original.__name__, (original,), members)
 
 
 def _classes(origin: Origin, values: Config) -> tuple[Any, Any]:
@@ -59,10 +90,14 @@ def _classes(origin: Origin, values: Config) -> tuple[Any, Any]:
     return model_class.config_class, model_class
 
 
+def _changes(file: Config, settings: Config) -> Config:
+    unchanged = normalize(file, "config.json")
+    return {key: value for key, value in settings.items() if (key, value) not in unchanged.items()}
+
+
 def _overridden(file: Config, settings: Config) -> Config:
     """The file with the user's changes, in the file's own spelling."""
-    unchanged = normalize(file, "config.json")
-    changes = {key: value for key, value in settings.items() if (key, value) not in unchanged.items()}
+    changes = _changes(file, settings)
     values = copy.deepcopy(file | changes)
     if "rope_parameters" not in changes:
         return values
