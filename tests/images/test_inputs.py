@@ -169,7 +169,10 @@ BAD_CHATS = {
     "'video_url', but video is not supported": [{"role": "user", "content": [PART]}],
     "is a video": asking(PART["video_url"]["url"]),
     "'input_audio'; use text": [{"role": "user", "content": [{"type": "input_audio"}]}],
-    "images is 1, but the number of placeholders in the prompt is 2": asking(URL, text=MARKER),
+    "images is 1, but the number of placeholders in the prompt is 2": [
+        {"role": "system", "content": MARKER},
+        *asking(URL),
+    ],
 }
 BAD_PROMPTS = {
     "images is 0, but the number of placeholders in the prompt is 1": MARKER,

@@ -5,7 +5,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from jumar.errors import ModelError, RequestError
-from jumar.loading.chat_template import ChatTemplate
+from jumar.frontend.chat.template import ChatTemplate
 from jumar.loading.tokenizer import load_tokenizer
 from tests.loading.folders import as_windows_saves, write_folder
 
@@ -29,9 +29,9 @@ PLAIN = """{{ bos_token }}
 {% endfor %}
 {% if add_generation_prompt %}[assistant]{% if enable_thinking is false %}<no thought>{% endif %}{% endif %}
 """
-FANCY = """{%- set state = namespace(turns=0) %}{{ strftime_now('%Y') | length }} {{ documents is none }}
+FANCY = """{%- set state = namespace(turns=0) %}{{ strftime_now('%Y') | length }} {{ documents is none }} {{ tools }}
 {%- for message in messages %}
-    {%- if message.role == 'system' %}{% continue %}{% endif %}
+    {%- if message.role == 'narrator' %}{% continue %}{% endif %}
     {%- set state.turns = state.turns + 1 %}
     {% generation %}
     ({{ message.reasoning_content }}){{ message.content | trim }}.
@@ -91,9 +91,12 @@ def test_a_string_is_wrapped_only_for_a_template_that_wants_parts():
 
 @pytest.mark.parametrize(("arguments", "printed"), [('{"a":1}', '{"a": 1}'), ("", "{}"), ("{a", '"{a"')])
 def test_a_tool_call_as_openai_clients_send_it(arguments, printed):
-    message = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": arguments}}]}
-    source = "{{ messages[0].content }}{{ messages[0].tool_calls[0].function.arguments | tojson }}"
-    assert render(source, [message]) == printed
+    function = {"name": "f", "arguments": arguments}
+    message = {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
+    source = """{% for m in messages %}{{ m.content }}
+    {%- for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}
+    {%- endfor %}{% endfor %}"""
+    assert render(source, [message]) == f"f{printed}"
 
 
 @pytest.mark.parametrize(

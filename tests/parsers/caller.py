@@ -33,7 +33,7 @@ SCRIPTS = [
 TEMPLATE = (
     "{{ tools | map(attribute='function.name') | join(' ') if tools }}"
     "{% for m in messages %}[{{ m.role }}]{{ m.reasoning_content }}|{{ m.content }}"
-    "{% for call in m.tool_calls %}|{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}"
+    "{% for call in m.tool_calls %}|{{ call.function.name }}({{ call.function.arguments.values() | join }}){% endfor %}"
     "{% endfor %}{% if add_generation_prompt %}"
     "{{ '<|informed|>' if messages[-1].role == 'tool' else '<|asked|>' }}"
     "{{ '<think></think>' if enable_thinking is false else '<think>' if opens_thinking }}{% endif %}"

@@ -11,8 +11,8 @@ from openai.lib.streaming._deltas import accumulate_delta
 
 from jumar.config.declarations import declarations
 from jumar.config.options import EngineOptions
+from jumar.frontend.chat.call_formats import CALL_FORMATS, PLAIN_LIST
 from jumar.parsers.answer import AnswerParser
-from jumar.parsers.formats import CALL_FORMATS, PLAIN_LIST
 from jumar.parsers.plan import AnswerPlan
 from jumar.parsers.reasoning import DEFAULT_STARTS, Start
 from jumar.parsers.tools import ToolUse

@@ -13,10 +13,10 @@ from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingSpec
 from jumar.config.structured import Constraint, StructuredOutputsParams
 from jumar.errors import ConfigError, RequestError
+from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from jumar.parsers.answer import AnswerParser
-from jumar.parsers.formats import CALL_FORMATS
 from jumar.parsers.plan import Planner
 from jumar.parsers.reasoning import Start
 from jumar.worker.masks.masker import Masker

@@ -16,7 +16,7 @@ from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
 from jumar.engine.startup import load_chosen_config, model_source
 from jumar.engine.traces import open_tracer
 from jumar.errors import ConfigError
-from jumar.loading.chat_template import ChatTemplate
+from jumar.frontend.chat.template import ChatTemplate
 from jumar.loading.revisions import on_latest_revisions
 from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
 from jumar.server.listener import listen

@@ -121,6 +121,9 @@ class EngineOptions:
     tool_call_parser: Literal["hermes", "llama3_json", "granite"] | None = option(
         None, "How the model writes its tool calls.", prepare=_unless_none
     )
+    allow_control_tokens: bool = option(
+        False, "Encode the text of a control token in a user's or a tool's message as that token."
+    )
     structured_outputs_config: dict[str, Any] | None = option(
         None, "For all schemas: disable_any_whitespace and disable_additional_properties."
     )

@@ -15,6 +15,7 @@ from jumar.config.images import ImageSettings, PixelRange, PlacedImage, image_li
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
+from jumar.frontend.chat.messages import TEXT_PARTS
 from jumar.loading.image_config import takes_images
 from jumar.loading.media import MediaReader
 
@@ -82,7 +83,7 @@ class ImageInputs:
 
         def marked(part: Any, where: str) -> Any:
             kind = _kind(part)
-            if kind in (None, "text"):
+            if not isinstance(kind, str) or kind in TEXT_PARTS:
                 return part
             if kind in ("video", "video_url"):
                 raise RequestError(f"{where} has type {kind!r}, but {_NO_VIDEO}", "messages")
@@ -194,7 +195,7 @@ def _placeholders(token_ids: list[int], images: int, settings: ImageSettings) ->
     if len(runs) != images:
         raise RequestError(
             f"the number of images is {images}, but the number of placeholders in the prompt is {len(found)}; "
-            f"a prompt has {settings.marker} once for each image, and a message's text never",
+            f"a prompt has {settings.marker} once for each image, and a system or assistant message's text never",
             "prompt",
         )
     return [range(run[0][1], run[-1][1] + 1) for run in runs]

@@ -14,6 +14,7 @@ from jumar.config.sampling import SamplingParams
 from jumar.engine.inputs import CheckedRequest, InputProcessor
 from jumar.engine.prompts import PROBE_CHARS_PER_TOKEN, PROBE_SLACK, EncodedPrompt, PromptTooLongError
 from jumar.errors import RequestError
+from jumar.frontend.chat.control_tokens import ChatText
 
 # vLLM's names for a value per token, and the tasks that can give it.
 _PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
@@ -47,12 +48,10 @@ class PoolingInputs:
 
     def check(
         self,
-        prompt: Prompt,
+        prompt: Prompt | ChatText,
         params: PoolingParams,
         add_special_tokens: bool = True,
-        is_rendered: bool = False,
     ) -> CheckedRequest:
-        """`is_rendered` says that the prompt is a conversation, which the template has written out."""
         if not isinstance(params, PoolingParams):
             raise RequestError(f"expected PoolingParams, got {brief(params)}", "pooling_params")
         params = params.clone()
@@ -65,7 +64,7 @@ class PoolingInputs:
                 "truncate_prompt_tokens",
             )
         try:
-            encoded = self._encode(prompt, add_special_tokens, limit, is_rendered)
+            encoded = self._encode(prompt, add_special_tokens, limit)
         except PromptTooLongError:
             raise PromptTooLongError(
                 f"the prompt is too long: the model's maximum context length is {context} tokens; shorten it, "
@@ -83,32 +82,35 @@ class PoolingInputs:
             return width
         return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))
 
-    def _encode(
-        self, prompt: Any, add_special_tokens: bool, limit: int | None, is_rendered: bool
-    ) -> EncodedPrompt:
+    def _encode(self, prompt: Any, add_special_tokens: bool, limit: int | None) -> EncodedPrompt:
+        if isinstance(prompt, ChatText):
+            return self._inputs.encode(self._encode_text(prompt, add_special_tokens, limit, None))
         given = dict(prompt) if isinstance(prompt, Mapping) else {}
         if not given:
             given["prompt" if isinstance(prompt, str) else "prompt_token_ids"] = prompt
         text, token_ids = given.get("prompt"), given.get("prompt_token_ids")
         if token_ids is None and isinstance(text, str):
-            variables = None if is_rendered else self.pooling.template_variables
-            token_ids = self._encode_text(text, add_special_tokens, limit, variables)
+            token_ids = self._encode_text(text, add_special_tokens, limit, self.pooling.template_variables)
         checkable: Any = given | {"prompt_token_ids": _start_of(token_ids, limit)}
         return self._inputs.encode(checkable)
 
     def _encode_text(
-        self, text: str, add_special_tokens: bool, limit: int | None, variables: dict[str, Any] | None
+        self,
+        text: str | ChatText,
+        add_special_tokens: bool,
+        limit: int | None,
+        variables: dict[str, Any] | None,
     ) -> list[int]:
         """With `variables`, as a user's message, whose template writes the special tokens."""
         special = add_special_tokens and variables is None
 
-        def written(content: str) -> str:
+        def written(content: str | ChatText) -> str | ChatText:
             if variables is None or not content:
                 return content
             message = {"role": "user", "content": content}
             return self._inputs.render_chat(
                 [message], chat_template_kwargs=variables, add_generation_prompt=False
-            )
+            )[0]
 
         if limit is None or not text:
             return self._inputs.tokenize(written(text), special)
@@ -122,7 +124,9 @@ class PoolingInputs:
         return replace(prompt, token_ids=tokens[:end])
 
 
-def _first_tokens(encode: Callable[[str], list[int]], text: str, limit: int) -> list[int]:
+def _first_tokens(
+    encode: Callable[[str | ChatText], list[int]], text: str | ChatText, limit: int
+) -> list[int]:
     """As in transformers, the tokens that close every text stay: the last is often the one that is pooled."""
     size = PROBE_CHARS_PER_TOKEN * (limit + PROBE_SLACK)
     while len(tokens := encode(text[:size])) <= limit + PROBE_SLACK and size < len(text):

@@ -4,6 +4,7 @@ import hashlib
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from jumar.config.declarations import brief
@@ -14,7 +15,8 @@ from jumar.config.prompts import Prompt
 from jumar.engine.images import ImageInputs
 from jumar.engine.messages import CacheKey
 from jumar.errors import RequestError
-from jumar.loading.chat_template import ChatTemplate
+from jumar.frontend.chat.control_tokens import ChatText
+from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
 from jumar.loading.tokenizer import Tokenizer
 from jumar.parsers.plan import AnswerPlan, Planner
 
@@ -80,12 +82,16 @@ class PromptEncoder:
         return self.encode_text(text, True, images, sizes)
 
     def encode_text(
-        self, text: str, add_special_tokens: bool, images: Sequence[Any] = (), mm_processor_kwargs: Any = None
+        self,
+        text: str | ChatText,
+        add_special_tokens: bool,
+        images: Sequence[Any] = (),
+        mm_processor_kwargs: Any = None,
     ) -> EncodedPrompt:
-        prompt = EncodedPrompt(text, self.tokenize(text, add_special_tokens))
+        prompt = EncodedPrompt(str(text), self.tokenize(text, add_special_tokens))
         return self._with_images(prompt, images, mm_processor_kwargs)
 
-    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, text: str | ChatText, add_special_tokens: bool) -> list[int]:
         tokenizer = self.require_tokenizer()
         if not text:
             raise RequestError("the prompt is empty", "prompt")
@@ -107,10 +113,9 @@ class PromptEncoder:
         mm_processor_kwargs: Any = None,
         **settings: Any,
     ) -> EncodedPrompt:
-        messages, images = self.images.of_chat(messages)
-        text = self.render_chat(messages, **settings)
-        variables = {**settings, **(settings.get("chat_template_kwargs") or {})}
-        plan = self._planner.for_chat(text, messages, variables, tool_choice, parallel_tool_calls)
+        text, images = self.render_chat(messages, **settings)
+        variables = with_thinking_switches({**settings, **(settings.get("chat_template_kwargs") or {})})
+        plan = self._planner.for_chat(str(text), messages, variables, tool_choice, parallel_tool_calls)
         return replace(self.encode_text(text, add_special_tokens, images, mm_processor_kwargs), plan=plan)
 
     def render_chat(
@@ -122,7 +127,9 @@ class PromptEncoder:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
-    ) -> str:
+    ) -> tuple[ChatText, list[Any]]:
+        """The conversation's text, with a marker for each of its images, and the images."""
+        messages, images = self.images.of_chat(messages)
         extra = {} if chat_template_kwargs is None else chat_template_kwargs
         if not isinstance(extra, Mapping) or any(not isinstance(k, str) or k == "messages" for k in extra):
             raise RequestError(
@@ -135,7 +142,9 @@ class PromptEncoder:
             "tools": tools,
             **extra,
         }
-        return self._chat_template(chat_template).render(messages, **variables)
+        template = self._chat_template(chat_template)
+        text = self.require_tokenizer().write_chat(messages, variables, template, self._planner.call_format)
+        return text, images
 
     def require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -152,7 +161,7 @@ class PromptEncoder:
     def _chat_template(self, source: str | None) -> ChatTemplate:
         tokenizer = self.require_tokenizer()
         if isinstance(source, str):
-            return ChatTemplate(source, tokenizer.special_tokens)
+            return _given_template(source, tuple(tokenizer.special_tokens.items()))
         if source is not None:
             raise RequestError(f"chat_template must be Jinja text, got {brief(source)}", "chat_template")
         if tokenizer.chat_template is None:
@@ -190,6 +199,12 @@ class PromptEncoder:
             f"max_model_len, {self.max_model_len}; shorten the prompt or raise max_model_len",
             "prompt",
         )
+
+
+@lru_cache(maxsize=8)
+def _given_template(source: str, special_tokens: tuple[tuple[str, str], ...]) -> ChatTemplate:
+    """Kept, since a template is probed before its first use."""
+    return ChatTemplate(source, dict(special_tokens))
 
 
 def _token_id(value: Any) -> int:

@@ -1,132 +1,13 @@
-"""From chat messages to the text of a prompt, with the results of transformers' apply_chat_template."""
+"""Finds a model's chat template, where transformers looks for it."""
 
-import uuid
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jumar.errors import ModelError, RequestError
+from jumar.errors import ModelError
+from jumar.frontend.chat.template import ChatTemplate
 from jumar.loading.files import read_json, read_text
 from jumar.loading.hub import ModelSource
-from jumar.loading.messages import Message, check_messages, plain_copy
 
 _NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
-
-
-class ChatTemplate:
-    """`source` is one Jinja template, or several by name, of which `default` and `tool_use` are used."""
-
-    def __init__(self, source: str | dict[str, str], special_tokens: dict[str, str]) -> None:
-        self.source = source
-        self._special_tokens = special_tokens
-        self._content_forms: dict[str, tuple[bool, bool]] = {}
-
-    def render(
-        self,
-        /,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        **kwargs: Any,
-    ) -> str:
-        """`kwargs` become variables of the template, such as Qwen3's `enable_thinking`."""
-        if add_generation_prompt and continue_final_message:
-            raise RequestError(
-                "continue_final_message extends the last message and add_generation_prompt starts a new "
-                "one. Set add_generation_prompt to false.",
-                "continue_final_message",
-            )
-        conversation = check_messages(messages)
-        tools = plain_copy(tools, "tools")
-        if tools is not None and not (isinstance(tools, list) and all(isinstance(t, dict) for t in tools)):
-            raise RequestError("tools must be a list of objects.", "tools")
-        variables = plain_copy(kwargs, "chat_template_kwargs")
-        variables.update(tools=tools, add_generation_prompt=add_generation_prompt)
-
-        source = self._select(has_tools=tools is not None)
-        self._adapt_content(source, conversation)
-        if continue_final_message:
-            return self._render_unfinished(source, conversation, variables)
-        return self._render(source, conversation, variables)
-
-    def _select(self, has_tools: bool) -> str:
-        if isinstance(self.source, str):
-            return self.source
-        name = "tool_use" if has_tools and "tool_use" in self.source else "default"
-        if name not in self.source:
-            raise RequestError(
-                f"The model has the chat templates {sorted(self.source)}, but no default. "
-                "Pass the text of one as chat_template.",
-                "chat_template",
-            )
-        return self.source[name]
-
-    def _render(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
-        from jinja2 import TemplateSyntaxError
-
-        from jumar.loading.sandbox import compile_template
-
-        context = {
-            "tools": None,
-            "documents": None,
-            **self._special_tokens,
-            **variables,
-            "messages": messages,
-        }
-        try:
-            return compile_template(source).render(context)
-        except TemplateSyntaxError as error:
-            raise RequestError(
-                f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}",
-                "chat_template",
-            ) from error
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(f"The chat template failed on these messages: {error}", "messages") from error
-
-    def _render_unfinished(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
-        """Renders with a marker after the last message's text, and cuts there."""
-        marker = str(uuid.uuid4().int)
-        last = messages[-1]
-        holder, key = (
-            (last["content"][-1], "text") if isinstance(last["content"], list) else (last, "content")
-        )
-        holder[key] += f"{marker} "
-        prompt, found, rest = self._render(source, messages, variables).rpartition(marker)
-        if not found:
-            raise RequestError(
-                "The chat template leaves out the last message, so it cannot be continued.",
-                "continue_final_message",
-            )
-        # A template that trimmed the marker's space would have trimmed the message's own.
-        return prompt if rest.startswith(" ") else prompt.rstrip()
-
-    def _adapt_content(self, source: str, messages: list[Message]) -> None:
-        """Joins text parts or wraps strings, if the template understands only the other form."""
-        if source not in self._content_forms:
-            self._content_forms[source] = self._probe_content_forms(source)
-        takes_strings, takes_parts = self._content_forms[source]
-        for message in messages:
-            content = message["content"]
-            if isinstance(content, list) and not (takes_parts and content):
-                content = "\n".join(part["text"] for part in content)
-            if isinstance(content, str) and takes_parts and not takes_strings:
-                content = [{"type": "text", "text": content}]
-            message["content"] = content
-
-    def _probe_content_forms(self, source: str) -> tuple[bool, bool]:
-        """Whether a user's text comes out intact when given as a string, and as a list of parts."""
-        text = str(uuid.uuid4().int)
-
-        def comes_out(content: Any) -> bool:
-            try:
-                prompt = self._render(source, [{"role": "user", "content": content}], {})
-            except RequestError:
-                return False
-            # A template that expects a string prints the list itself, keys and all.
-            return text in prompt and f"'text': '{text}" not in prompt and f'"text": "{text}' not in prompt
-
-        return comes_out(text), comes_out([{"type": "text", "text": text}])
 
 
 def load_chat_template(

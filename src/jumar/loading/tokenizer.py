@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
-from jumar.loading.chat_template import ChatTemplate, load_chat_template
+from jumar.frontend.chat.call_formats import PLAIN_LIST, CallFormat
+from jumar.frontend.chat.control_tokens import ChatText, ControlTokens
+from jumar.frontend.chat.messages import check_chat
+from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
+from jumar.loading.chat_template import load_chat_template
 from jumar.loading.files import read_json
 from jumar.loading.hub import ModelSource
 
@@ -34,6 +38,7 @@ class Tokenizer:
         self.special_tokens = special_tokens
         """By role, as chat templates name them: `bos_token`, `eos_token` and so on."""
         self.chat_template = chat_template
+        self.allow_control_tokens = False
         self.bos_token_id = self._special_id("bos_token")
         self.eos_token_id = self._special_id("eos_token")
 
@@ -45,7 +50,8 @@ class Tokenizer:
         """Added tokens included. The model's vocabulary is often padded beyond this."""
         return self.backend.get_vocab_size()
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str | ChatText, add_special_tokens: bool = True) -> list[int]:
+        chat, text = text, str(text) if isinstance(text, ChatText) else text
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -54,6 +60,10 @@ class Tokenizer:
                 f"{text[error.start]!a}. Was the text cut in the middle of a character?",
                 "prompt",
             ) from None
+        if isinstance(chat, ChatText) and (
+            ids := chat.control_tokens.encode(chat.broken, add_special_tokens)
+        ):
+            return ids
         if len(text) < _LONG_TEXT:
             return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
         # Only the batch calls release the GIL.
@@ -77,10 +87,29 @@ class Tokenizer:
         """One conversation as text, or as its token ids, which is how scripts for vLLM build their prompts."""
         if self.chat_template is None:
             raise RequestError("This model has no chat template. Pass one to LLM.chat.", "chat_template")
-        text = self.chat_template.render(
-            conversation, add_generation_prompt=add_generation_prompt, **variables
-        )
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        text = self.write_chat(conversation, {"add_generation_prompt": add_generation_prompt, **variables})
+        return self.encode(text, add_special_tokens=False) if tokenize else str(text)
+
+    def write_chat(
+        self,
+        messages: Any,
+        variables: Mapping[str, Any],
+        template: ChatTemplate | None = None,
+        call_format: CallFormat = PLAIN_LIST,
+    ) -> ChatText:
+        """A conversation through `template`, or the model's own. `variables` include `tools` and `documents`."""
+        template = template or self.chat_template
+        assert template
+        variables = with_thinking_switches(variables)
+        chat = check_chat(messages, variables.pop("tools", None), variables.pop("documents", None))
+        control_tokens = self._control_tokens(f"{template.source} {call_format.markers}")
+        if not self.allow_control_tokens:
+            chat = control_tokens.break_in(chat)
+        return ChatText(template.write(chat, variables, call_format), control_tokens)
+
+    @cached_property
+    def _control_tokens(self) -> Callable[[str], ControlTokens]:
+        return lru_cache(maxsize=8)(partial(ControlTokens, self.backend))
 
     def token_bytes(self, token_id: int, first: bool = False, last: bool = False) -> bytes:
         """What the token adds to the UTF-8 of a text, which may be part of a character.
@@ -159,7 +188,9 @@ def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokeni
         name = options.tokenizer or options.model
         revision = options.tokenizer_revision or (options.revision if name == options.model else None)
         source = ModelSource(name, revision, options.download_dir)
-    return load_tokenizer(source)
+    tokenizer = load_tokenizer(source)
+    tokenizer.allow_control_tokens = options.allow_control_tokens
+    return tokenizer
 
 
 def end_tokens(model: ModelConfig, tokenizer: Tokenizer | None) -> frozenset[int]:

@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from jumar.frontend.chat.call_formats import CallFormat
 from jumar.parsers.cursor import WHITESPACE, Cursor, Reading, Sink, Trimmed
-from jumar.parsers.formats import CallFormat
 
 # Models mix these up, whichever they were trained on.
 _ARGUMENT_KEYS = ("arguments", "parameters")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from jumar.config.structured import embedded_schema
-from jumar.parsers.formats import CallFormat
+from jumar.frontend.chat.call_formats import CallFormat
 from jumar.parsers.tools import ToolUse
 
 # Models put an empty line between their thinking and what follows.

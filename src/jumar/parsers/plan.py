@@ -8,9 +8,9 @@ from typing import Any
 from jumar.config.options import EngineOptions
 from jumar.config.structured import FIELD, StructuredOutputsParams
 from jumar.errors import RequestError
-from jumar.loading.messages import message_text
+from jumar.frontend.chat.call_formats import CALL_FORMATS, PLAIN_LIST, CallFormat
+from jumar.frontend.chat.messages import message_text
 from jumar.loading.tokenizer import Tokenizer
-from jumar.parsers.formats import CALL_FORMATS, PLAIN_LIST, CallFormat
 from jumar.parsers.grammar import call_grammar, strict_grammar
 from jumar.parsers.reasoning import DEFAULT_STARTS, END_THINK, THINK, Start, start_after, start_within
 from jumar.parsers.tools import ToolUse, tool_use
@@ -68,6 +68,7 @@ class Planner:
         self._tokenizer = tokenizer
         self._start = DEFAULT_STARTS[options.reasoning_parser] if options.reasoning_parser else None
         self._call_format = CALL_FORMATS[options.tool_call_parser] if options.tool_call_parser else None
+        self.call_format = self._call_format or PLAIN_LIST
 
     def for_tokens(self, prompt: Sequence[int]) -> AnswerPlan:
         """For a prompt that no template of ours wrote."""
@@ -100,7 +101,7 @@ class Planner:
         return self._plan(start, use)
 
     def _plan(self, start: Start, use: ToolUse | None) -> AnswerPlan:
-        form = self._call_format or PLAIN_LIST
+        form = self.call_format
         markers = [*(form.markers if use else ()), *(() if start is Start.ANSWERING else (THINK, END_THINK))]
         assert self._tokenizer
         backend = self._tokenizer.backend

@@ -6,7 +6,7 @@ from typing import Any
 
 from jumar.config.declarations import brief, suggestion
 from jumar.errors import RequestError
-from jumar.loading.messages import plain_copy
+from jumar.frontend.chat.messages import plain_copy
 
 MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256

@@ -10,7 +10,7 @@ from jumar.engine.assembly import OutputAssembler
 from jumar.engine.inputs import CheckedRequest
 from jumar.engine.prompts import EncodedPrompt
 from jumar.errors import RequestError
-from jumar.loading.messages import message_text
+from jumar.frontend.chat.messages import message_text
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.parsers.answer import AnswerParser

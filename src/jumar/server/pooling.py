@@ -148,12 +148,17 @@ def _make_requests(
     special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
     requests, values = [], 0
     with fields_named({"prompt": "messages" if is_chat else "input"}):
-        for prompt in [served.render_chat(body.messages, body)] if is_chat else prompts:
-            if not isinstance(prompt, str | list):
+        if is_chat:
+            text, images = served.render_chat(body.messages, body)
+            if images:
+                raise RequestError("the pooling routes take only text parts", "messages")
+            prompts = [text]
+        for prompt in prompts:
+            if not (is_chat or isinstance(prompt, str | list)):
                 raise RequestError(
                     "input must be a string, a list of token ids, or a list of either", "input"
                 )
-            checked = inputs.check(prompt, params, special, is_rendered=is_chat)
+            checked = inputs.check(prompt, params, special)
             values += inputs.values(checked)
             if values > MAX_VALUES:
                 raise RequestError(

@@ -16,6 +16,8 @@ from jumar.engine.client import EngineClient
 from jumar.engine.inputs import CheckedRequest
 from jumar.engine.prompts import EncodedPrompt, PromptTooLongError
 from jumar.errors import RequestError
+from jumar.frontend.chat.control_tokens import ChatText
+from jumar.frontend.chat.template import with_thinking_switches
 from jumar.server.errors import ApiError
 from jumar.server.images import ImageReaders
 from jumar.server.metrics import Metrics
@@ -78,7 +80,7 @@ class ServedModel:
             message = f"The queue is full: it holds {limit} answers (--max-num-queued-reqs). Try again soon."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
-    def render_chat(self, messages: Any, fields: TemplateFields) -> str:
+    def render_chat(self, messages: Any, fields: TemplateFields) -> tuple[ChatText, list[Any]]:
         return self.inputs.render_chat(messages, **self.template_settings(fields))
 
     def template_settings(self, fields: TemplateFields) -> dict[str, Any]:
@@ -89,16 +91,16 @@ class ServedModel:
                 "chat_template",
             )
         named = {name: getattr(fields, name) for name in ("documents", "reasoning_effort", "enable_thinking")}
+        asked = {name: value for name, value in named.items() if value is not None}
         return {
             "chat_template": fields.chat_template,
             "chat_template_kwargs": {
                 **(self.options.default_chat_template_kwargs or {}),
-                **{name: value for name, value in named.items() if value is not None},
-                **(fields.chat_template_kwargs or {}),
+                **with_thinking_switches(asked | (fields.chat_template_kwargs or {})),
             },
             "add_generation_prompt": fields.add_generation_prompt,
             "continue_final_message": fields.continue_final_message,
-            "tools": fields.tools or None,
+            "tools": fields.tools,
         }
 
     def make_requests(

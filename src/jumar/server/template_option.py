@@ -7,8 +7,8 @@ from jinja2 import TemplateSyntaxError
 
 from jumar.config.declarations import brief
 from jumar.errors import ConfigError
+from jumar.frontend.chat.sandbox import compile_template
 from jumar.loading.files import read_text
-from jumar.loading.sandbox import compile_template
 
 
 def read_chat_template(given: str) -> str:

@@ -30,8 +30,7 @@ def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
     is_chat = body.prompt is None
     with fields_named({"prompt": "messages"} if is_chat else {}):
         tokenizer = served.inputs.require_tokenizer()
-        messages, images = served.inputs.images.of_chat(body.messages)
-        text = served.render_chat(messages, body) if body.prompt is None else body.prompt
+        text, images = served.render_chat(body.messages, body) if body.prompt is None else (body.prompt, [])
         if len(text) > MAX_CHARACTERS:
             raise RequestError(f"the text has more than {MAX_CHARACTERS} characters; split it", "prompt")
         special = not is_chat if body.add_special_tokens is None else body.add_special_tokens

@@ -1,5 +1,6 @@
-"""How each family of models writes its tool calls. The parser and the grammar both follow this table."""
+"""How each family of models writes its tool calls. The parser, the grammar and the prompt all follow this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -23,6 +24,14 @@ class CallFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         return (*self.openers, self.closer) if self.closer else self.openers
+
+    def write(self, calls: Sequence[tuple[str, str]], text: str = "") -> str:
+        """An answer of `text` and then the calls, each given as the JSON of its name and of its arguments."""
+        objects = (f'{{"name": {name}, "{self.arguments_key}": {arguments}}}' for name, arguments in calls)
+        written = "".join((*self.begin, "".join(self.between).join(objects), *self.end))
+        if text and self.openers and not written.startswith(self.openers):
+            written = self.openers[0] + written
+        return f"{text}\n{written}" if text else written
 
 
 CALL_FORMATS = {

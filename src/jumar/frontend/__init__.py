@@ -1,0 +1,1 @@
+"""Text in, text out: what happens to a request before and after the engine."""
