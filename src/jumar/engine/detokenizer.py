@@ -7,7 +7,7 @@ from jumar.loading.tokenizer import Tokenizer
 
 # Byte fallback gives U+FFFD for each byte of a broken character, where "replace" gives one for them all.
 _REPLACE_EACH = "jumar.replace_each_byte"
-codecs.register_error(_REPLACE_EACH, lambda error: ("\ufffd", error.start + 1))  # type: ignore[attr-defined]
+codecs.register_error(_REPLACE_EACH, lambda error: ("\ufffd", error.start + 1))
 
 
 class Detokenizer:

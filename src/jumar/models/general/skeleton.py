@@ -53,7 +53,7 @@ def _watch(config: Any, values: Config, changed: Iterable[str]) -> None:
         if holds_settings((name,), value):
             vars(config)[name] = Watched(value, (name,))
 
-    original = type(config)
+    original: Any = type(config)
 
     def read(self: Any, name: str) -> Any:
         note_read(name)
