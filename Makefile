@@ -8,7 +8,7 @@ PROMPT ?= What is the capital of France?
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
-.PHONY: install run test test-all test-cuda test-gpu test-torch lint format clean
+.PHONY: install run test test-install test-all test-cuda test-gpu test-torch lint format clean
 
 install: $(VENV)/.built
 
@@ -17,6 +17,10 @@ run: install
 
 test: install
 	$(PYTEST)
+
+# Builds the wheel, installs it in a bare environment with only what it declares, and generates and serves from there.
+test-install: install
+	$(BIN)/pytest -q -m heavy tests/test_install.py -k wheel
 
 # The Triton kernels, with no GPU: interpreted, and compiled for sm_80 and sm_90.
 test-cuda: install
