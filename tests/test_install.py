@@ -117,7 +117,8 @@ def programs(request, tmp_path_factory):
         if sys.version_info >= (3, 12):
             pytest.skip("the oldest dependencies have no wheels for this Python")
         source = "wheel"
-        pins = {each.name: bounds(each)[">="] for each in requirements(request.getfixturevalue(source))}
+        declared = requirements(request.getfixturevalue(source))
+        pins = {each.name: bounds(each)[">="] for each in declared if not each.marker}  # extras have markers
     pins["torch"] = metadata.version("torch").split("+")[0]
     folder = tmp_path_factory.mktemp("environment")
     (folder / "pins.txt").write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
