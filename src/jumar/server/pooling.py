@@ -20,7 +20,6 @@ from jumar.errors import RequestError
 from jumar.server.auth import Tenant
 from jumar.server.bodies import StrictRoute
 from jumar.server.encoding import Json, encode
-from jumar.server.errors import ApiError
 from jumar.server.fields import CLASSIFY, EMBEDDINGS, POOLING
 from jumar.server.schemas import Message, RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
@@ -173,11 +172,6 @@ def _render(head: Json, assemblers: Sequence[OutputAssembler], item: Callable[[P
     items = []
     for index, assembler in enumerate(assemblers):
         assert assembler.pooled is not None
-        if not np.isfinite(assembler.pooled).all():
-            raise ApiError(
-                500,
-                f"The model's values for input {index} are not finite. If it runs in float16, use bfloat16.",
-            )
         items.append(b'{"index":%d,%b}' % (index, item(assembler.pooled)))
     tokens = sum(len(assembler.request.prompt.token_ids) for assembler in assemblers)
     usage = {
