@@ -292,6 +292,18 @@ def test_a_cache_in_the_older_layout_is_used_only_where_its_hashes_match(hub, tm
         start("v1")
 
 
+@modelscope_only
+def test_a_list_of_files_with_no_commits_serves_offline_and_gives_way_to_the_hubs(hub, tmp_path):
+    download_with_the_client("config.json", INDEX, *SHARDS)
+    record = json.dumps({"sizes": {name: len(data) for name, data in FILES.items()}})
+    write_folder(tmp_path / "cache" / "jumar", {"acme%2Ftiny%40master.json": record})
+    hub.faults[LISTING] = [503] * 99
+    assert ModelSource(MODEL).file("generation_config.json") is None and start() == OLD
+    hub.faults.clear()
+    hub.publish(NEWER_FILES)
+    assert start() == NEW
+
+
 def test_a_stale_part_that_another_program_downloaded_is_not_mixed_in(hub):
     download_with_the_client("config.json", SHARDS[0])
     hub.publish(NEWER_FILES)

@@ -33,9 +33,13 @@ class ModelScope(Hub):
                 return version
         folder = self._clients_folder()
         # A folder in the older layout does not say which revision it holds.
-        if folder and self.revision in ("master", folder.name):
-            return Version.found_in(folder, "")
-        return None
+        if not folder or self.revision not in ("master", folder.name):
+            return None
+        # Earlier releases used the client's folder, and left a list of its files with no commits.
+        listing = self._cache / "jumar" / f"{quote(f'{self.name}@{self.revision}', safe='')}.json"
+        with contextlib.suppress(ModelError, KeyError, TypeError):
+            return Version("", dict.fromkeys(read_json(listing)["sizes"]))
+        return Version.found_in(folder, "")
 
     def connect(self) -> bool:
         with contextlib.suppress(ImportError):  # the request will report it
@@ -60,7 +64,7 @@ class ModelScope(Hub):
         return Version(str(self.revision) if COMMIT.fullmatch(self.revision) else latest, files)
 
     def _folder(self, version: Version) -> Path | None:
-        if not version.listed:
+        if not version.commit:
             return self._clients_folder()
         return folder if (folder := self._own_folder(version)).is_dir() else None
 
@@ -84,8 +88,11 @@ class ModelScope(Hub):
         return None
 
     def _download(self, version: Version, path: str) -> Path:
-        if not version.listed:
-            raise ModelError(f"{path} of {self.name} is not cached here, and its commit is unknown.")
+        if not version.commit:
+            raise ModelError(
+                f"{path} of {self.name} is not cached here, and the cached copy's commit is unknown. "
+                "Start again once ModelScope answers promptly, or give a commit as the revision."
+            )
         file, folder = version.files[path], self._own_folder(version)
         with self._explained(f"download {path} of {self.name}"):
             from modelscope_hub import HubApi
