@@ -50,6 +50,7 @@ def accept(folder, kind, overrides, **options):
         ("qwen3", {"factor": 2}, "did you mean rope_parameters.factor?"),
         ("qwen3", {"text_config": {"rms_norm_eps": 0.1}}, "did you mean rms_norm_eps?"),
         ("qwen3", {"attention_dropout": 0.5}, "nothing reads attention_dropout"),
+        ("qwen3", {"bos_token_id": 3}, "leave that out"),
         ("qwen3", lambda config: config.update({"hiden_size": 8}), "did you mean hidden_size?"),
         ("qwen2_vl", {"vision_config": {"dept": 1}}, "did you mean depth?"),
         ("qwen2_vl", {"text_config": {"hiden_size": 8}}, "did you mean hidden_size?"),
@@ -86,6 +87,13 @@ def test_keys_that_are_read_pass(tmp_path, kind, overrides):
 def test_the_keys_of_pooling_pass(tmp_path):
     overrides = {"is_matryoshka": True, "matryoshka_dimensions": [8]}
     assert accept(tmp_path, "qwen3", overrides, task="embed")["matryoshka_dimensions"] == [8]
+
+
+def test_a_number_of_labels_beside_their_names(tmp_path):
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"], "id2label": dict(enumerate("abc"))}
+    assert accept(tmp_path, "qwen3", overrides | {"num_labels": 3})["num_labels"] == 3
+    with pytest.raises(ConfigError, match="nothing reads num_labels"):
+        accept(tmp_path, "qwen3", overrides | {"num_labels": 4})
 
 
 def test_the_engine_and_check_refuse_without_weights(tmp_path, capsys):

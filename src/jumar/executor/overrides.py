@@ -17,6 +17,13 @@ _OLDER_SPELLINGS = {("rope_theta",), ("rope_scaling",), ("torch_dtype",), ("rope
 def check_overrides(spec: WorkerSpec) -> None:
     """The layers know what they read, so the way to ask is to lay the model out."""
     known = spec.model.keys_read | _READ_ELSEWHERE
+    hf = spec.model.hf
+    if (
+        ("id2label",) in known
+        and isinstance(hf.get("id2label"), dict)
+        and len(hf["id2label"]) == hf.get("num_labels")
+    ):
+        known |= {("num_labels",)}  # the names count, and this agrees with them
     if known.issuperset(spec.model.overridden):
         return
     with noting_reads() as reads:
@@ -32,5 +39,7 @@ def check_overrides(spec: WorkerSpec) -> None:
 def _remedy(key: Key, known: frozenset[Key]) -> str:
     if elsewhere := sorted(other for other in known if other[-1] == key[-1] and other != key):
         return f"; did you mean {'.'.join(elsewhere[0])}?"
+    if key[-1] in ("bos_token_id", "pad_token_id"):  # no misspellings of eos_token_id
+        return "; leave that out."
     beside = sorted(other[-1] for other in known if other[:-1] == key[:-1] and other != key)
     return suggestion(key[-1], beside) or "; leave that out."

@@ -110,9 +110,8 @@ def _max_model_len(config: _Fields) -> int:
         length = _LENGTH_IF_UNSTATED
 
     rope = _Fields(config.values["rope_parameters"], config.origin)
-    _Fields(dict(rope.values), config.origin).number(
-        "rope_theta"
-    )  # checked on a copy, as this is no use of it
+    # On a copy, so that checking it does not count as a read.
+    _Fields(dict(rope.values), config.origin).number("rope_theta")
     method, factor = rope.values["rope_type"], rope.number("factor")
     if not isinstance(method, str):
         raise rope.wrong("rope_type", "a name")
