@@ -75,6 +75,7 @@ def test_each_child_draws_its_own_samples(tiny_model):
     assert len(set(run(SAMPLES, tiny_model, "null").stdout.splitlines())) == 7
 
 
+@pytest.mark.heavy
 def test_with_a_seed_children_differ_and_the_script_repeats(tiny_model):
     first, second = (run(SAMPLES, tiny_model, 5).stdout.splitlines() for _ in range(2))
     assert first == second and len(set(first)) == 7
@@ -125,6 +126,7 @@ draw()
 """
 
 
+@pytest.mark.heavy
 def test_a_fork_during_another_threads_call_is_refused(tiny_model):
     run(BUSY, tiny_model)
 
@@ -171,6 +173,7 @@ draw()
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_traces(tiny_model, protocol):
     with Collector(protocol) as collector:
