@@ -104,7 +104,7 @@ def test_finite_weights_that_overflow_stop_the_start_at_their_layer(
 # At run time
 
 
-def check_requests(folder, exact=True, ways=WAYS, **options):
+def check_requests(folder, exact=True, **options):
     """Healthy prompts answer alike beside broken ones, after them in their blocks, and with none."""
 
     def healthy(outputs):
@@ -112,21 +112,23 @@ def check_requests(folder, exact=True, ways=WAYS, **options):
         assert [answer.finish_reason for answer in answers] == ["length"] * len(HEALTHY)
         return answers if exact else [answer.token_ids for answer in answers]
 
-    broken = [[*PREFIX, POISON, *range(40)]] * len(ways)  # the poison shares a chunk with the prefix
+    broken = [[*PREFIX, POISON, *range(40)]] * len(WAYS)  # the poison shares a chunk with the prefix
     with LLM(folder, **{"max_num_batched_tokens": 48} | options) as llm:
         expected = healthy(llm.generate(HEALTHY, SCORED, use_tqdm=False))
         llm.reset_prefix_cache()
-        prompts = [*broken, *[[5, POISON]] * len(ways), [5], *HEALTHY]
-        outputs = llm.generate(prompts, [*ways, *ways, DRAWS_POISON, *[SCORED] * 3], use_tqdm=False)
+        prompts = [*broken, *[[5, POISON]] * len(WAYS), [5], *HEALTHY]
+        outputs = llm.generate(prompts, [*WAYS, *WAYS, DRAWS_POISON, *[SCORED] * 3], use_tqdm=False)
         failed = [output.outputs[0] for output in outputs[: -len(HEALTHY)]]
         assert {(answer.finish_reason, answer.stop_reason) for answer in failed} == {("error", NOT_FINITE)}
-        assert [answer.token_ids for answer in failed] == [[]] * 2 * len(ways) + [[POISON]]
+        assert [answer.token_ids for answer in failed] == [[]] * 2 * len(WAYS) + [[POISON]]
         assert healthy(outputs) == expected
 
         llm.reset_prefix_cache()
-        llm.generate(broken[:1], ways[0], use_tqdm=False)
+        llm.generate(broken[:1], WAYS[0], use_tqdm=False)
         outputs = llm.generate(HEALTHY, SCORED, use_tqdm=False)
-        assert outputs[0].num_cached_tokens == 0 and healthy(outputs) == expected
+        # A pipeline cuts prompts finer, so there the first block is full some steps before the poison.
+        assert outputs[0].num_cached_tokens == (16 if "pipeline_parallel_size" in options else 0)
+        assert healthy(outputs) == expected
         assert llm._engine._core.stats().used_blocks == 0
         return llm.graph_report()["fallbacks"]
 

@@ -148,8 +148,8 @@ void quantize(const float* x, Index depth, float scale, float offset, float most
 }
 
 // Inputs are quantized with the matrix's own scale and offset if it has them, and otherwise row by row, so
-// that the largest magnitude becomes `levels`. Sums are exact. No level stands for NaN or infinity, so
-// the row's scale carries them.
+// that the largest magnitude becomes `levels`. Sums are exact. No level stands for NaN, so the row's scale
+// carries it.
 template <class Storage>
 void integer_product(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts,
                      Index count, const int32_t* sources, const void* matrices, const float* biases,
@@ -166,7 +166,7 @@ void integer_product(Team& team, Index rows, const float* x, Index x_stride, con
         const float* values = x + source * x_stride;
         const float peak = largest_magnitude(values, depth);
         if (input_scales) {
-          row_scales[row] = std::isfinite(peak) ? 1 : NAN;
+          row_scales[row] = std::isnan(peak) ? peak : 1;
           quantize<Storage>(values, depth, input_scales[group.matrix], input_offsets[group.matrix], most,
                             buffer);
         } else {

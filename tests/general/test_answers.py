@@ -101,7 +101,7 @@ def test_a_checkpoint_that_disagrees_with_its_config(tmp_path, mistral):
     save_file(
         tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, tmp_path / "model.safetensors"
     )
-    assert_matches(tmp_path, load_oracle(tmp_path))
+    assert_matches(tmp_path, load_oracle(tmp_path), skip_tokenizer_init=True)
     with pytest.raises(ModelError, match=r"unexpected tensors: model\.layers\.1\."):
         LLM(mistral, hf_overrides={"num_hidden_layers": 1})
 

@@ -48,16 +48,29 @@ class Weights(ABC):
     def discard_under(self, prefix: str) -> None: ...
 
 
+def _largest_magnitude(values: Tensor) -> Tensor:
+    """NaN if any value is. In numpy, as torch's threads would spin on the cores that pack the weights.
+
+    Read as integers, floats of one sign sort by magnitude, with NaN last. The signed maximum finds the
+    positive end, and the unsigned one the negative end.
+    """
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.itemsize]
+    bits = values.view(integer).numpy()
+    ends = bits.max(), bits.view(f"u{values.itemsize}").max()
+    magnitude = max(int(end) & torch.iinfo(integer).max for end in ends)
+    return torch.tensor(magnitude, dtype=integer, device="cpu").view(values.dtype)
+
+
 def require_finite(name: str, values: Tensor, dtype: torch.dtype = torch.float32) -> None:
     """Refuse weights that hold NaN or infinity, or that would once they are stored as `dtype`."""
     if not (values.is_floating_point() and values.numel()):
         return
-    extremes = torch.stack(values.aminmax())
-    if not extremes.isfinite().all():
+    peak = _largest_magnitude(values)
+    if not math.isfinite(peak):
         raise ModelError(f"Tensor {name!r} holds NaN or infinity. Download or export the checkpoint again.")
-    if not extremes.to(dtype).isfinite().all():
+    if not math.isfinite(peak.to(dtype)):
         raise ModelError(
-            f"Tensor {name!r} holds a value of magnitude {float(extremes.abs().max()):g}, which overflows "
+            f"Tensor {name!r} holds a value of magnitude {float(peak):g}, which overflows "
             f"{str(dtype).removeprefix('torch.')}. Use a dtype of wider range, such as bfloat16."
         )
 

@@ -23,7 +23,7 @@ def linear(
     if isinstance(scaling, StaticInt8):
         levels = (wide / scaling.input_scale + scaling.input_offset).round().clamp(-128, 127)
         out = (product(levels, weight) + scaling.sum_bias).float() * scaling.scale
-        out = out + (wide - wide).sum(-1, keepdim=True)  # no level stands for NaN or infinity
+        out = out + (levels - levels).sum(-1, keepdim=True)  # an integer product would drop a NaN
     elif isinstance(scaling, DynamicInt8):
         step, most = wide.abs().amax(-1, keepdim=True) / scaling.levels, int(scaling.levels)
         levels = (wide / torch.where(step > 0, step, 1)).round().clamp(-most - 1, most)

@@ -18,7 +18,7 @@ class Quantized(NamedTuple):
 
     low: Tensor
     high: Tensor | None  # only where eight bits do not hold the levels
-    steps: Tensor | None  # 1 where the scheme is static; NaN for a row that is not finite
+    steps: Tensor | None  # 1 where the scheme is static; NaN for a row that holds NaN
 
 
 @triton.jit(do_not_specialize=["rows", "repeats", "first", "held"])
@@ -29,8 +29,9 @@ def _quantize(
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     source = x + (row.to(tl.int32) // repeats).to(tl.int64) * stride + column
     values = (load_gated(source, width, mask) if GATED else tl.load(source, mask, other=0.0)).to(tl.float32)
-    # `tl.max` would pass over NaN.
-    peak = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
+    # No level stands for NaN, so the step carries it. `tl.max` would pass over it, so it counts as infinity.
+    sizes = tl.abs(values) if scales is None else tl.zeros_like(values)
+    peak = tl.max(tl.where(values == values, sizes, float("inf")), 1)[:, None]
     step = tl.div_rn(peak, levels) if scales is None else 1.0
     tl.store(steps + row, step + (peak - peak), row < rows)
     if scales is None:
