@@ -125,6 +125,7 @@ class Trials:
 
     def require_finite(self, trial: Trial) -> None:
         """Run eagerly, with no padding and no NaN in the cache, so that only the model can be at fault."""
+        self.clear_cache()
         contents = {block: 0 if math.isnan(value) else value for block, value in trial.contents.items()}
         self.stage(replace(trial, contents=contents))
         sequences = len(trial.segments)
