@@ -140,7 +140,7 @@ class ModelScope(Hub):
         except ImportError as error:
             raise ModelError(
                 f"VLLM_USE_MODELSCOPE is set, but its client cannot be imported ({error}). "
-                "Run `pip install -U modelscope`, or unset the variable."
+                "Run `pip install -U '.[modelscope]'`, or unset the variable."
             ) from error
         except Exception as error:  # The client's errors differ between versions; HTTP statuses do not.
             status, _ = http_failure(error)
