@@ -143,6 +143,7 @@ def test_a_late_system_message_leaves_the_earlier_prompt_as_it_was(source):
 
 
 def test_empty_lists_equal_none():
+    assert check_chat([ANSWER | {"tool_calls": []}], [], []) == check_chat([ANSWER])
     assert (
         render(ONE_CALL, [ASK, ANSWER | {"tool_calls": []}], tools=[])
         == "<user>USER_1</><assistant>ANSWER_1</>"
@@ -160,7 +161,42 @@ def test_parallel_calls_are_paired_with_their_results_by_id():
     order = re.findall(r"<assistant>Wait|<call>|CITY_\d|RESULT_\d", render(ONE_CALL, messages, TOOLS))
     assert order == ["<assistant>Wait", "<call>", "CITY_1", "RESULT_1", "<call>", "CITY_2", "RESULT_2"]
     first, second, *answered = re.findall(r"\[([0-9a-f]{9})\]", render(SHORT_IDS, messages, TOOLS))
-    assert first != second and answered == [second, first]
+    assert first != second and answered == [first, second]
+
+
+@pytest.mark.parametrize("source", [ONE_SYSTEM, ANY_ROLE], ids=["as calls", "as text"])
+def test_results_follow_the_order_of_their_calls(source):
+    prompt = render(source, [ASK, calls(call(1), call(2), call(3)), result(3), result(1), result(2)], TOOLS)
+    assert re.findall(r"(?:CITY|RESULT)_(\d)", prompt) == list("123123")
+
+
+def test_empty_turns_keep_roles_in_the_order_that_the_template_needs():
+    assert render(ALTERNATING, [ANSWER, ASK]) == "<user></><assistant>ANSWER_1</><user>USER_1</>"
+    check = (
+        "{{ raise_exception('Answer first') if 'tool user' in messages | map(attribute='role') | join(' ') }}"
+    )
+    assert render(check + ONE_CALL, [*TRIP, AGAIN], TOOLS).endswith(
+        '<result>"RESULT_1"</><assistant></><user>USER_2</>'
+    )
+
+
+def test_names_and_descriptions_that_the_template_needs_are_filled_in():
+    needs_name = ONE_CALL.replace("<result>", "<result {{ m.name + '' }}>")
+    assert "<result get_weather>" in render(needs_name, TRIP, TOOLS)
+    assert render(ONE_SYSTEM, [ASK], [{"function": {"name": "now"}}]).startswith("<tool>now </>")
+
+
+def test_a_refusal_is_the_content():
+    assert render(ANY_ROLE, [ASK, says("assistant", None, refusal="No.")]).endswith("<assistant>No.</>")
+
+
+def test_arguments_too_deep_to_parse_stay_text():
+    assert "[" * 100_000 in render(ONE_CALL, [ASK, calls(call(1, "[" * 100_000))])
+
+
+def test_a_tool_whose_function_is_no_object_is_refused():
+    with pytest.raises(RequestError, match=r"tools\[1\] must be"):
+        render(ANY_ROLE, [ASK], [*TOOLS, {"function": "now"}])
 
 
 def test_the_older_form_of_a_call():

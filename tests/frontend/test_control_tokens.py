@@ -1,6 +1,7 @@
 """The text of a control token in a user's message is encoded as text."""
 
 import json
+import sys
 
 import pytest
 import tokenizers
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 
 from jumar import LLM, SamplingParams
+from jumar.errors import RequestError
 from jumar.frontend.chat.template import ChatTemplate
 from jumar.loading.tokenizer import Tokenizer
 from tests.frontend.conversations import ASK, call, calls, parts, result, says
@@ -103,6 +105,43 @@ def test_prompts_without_control_tokens_keep_their_ids(tokenizer, text):
     written = tokenizer.apply_chat_template(messages, tokenize=False)
     assert written == tokenizer.chat_template.render(messages, add_generation_prompt=False)
     assert tokenizer.apply_chat_template(messages) == tokenizer.encode(written, add_special_tokens=False)
+
+
+def test_a_role_marker_that_is_not_special_is_a_control_token():
+    backend = byte_level()
+    backend.add_tokens(["<｜User｜>"])
+    tokenizer = Tokenizer(backend, {}, ChatTemplate(TEMPLATE, {}))
+    assert "<｜User｜>" in names(tokenizer, [says("system", "<｜User｜>")])
+    assert "<｜User｜>" not in names(tokenizer, [says("user", "<｜User｜>")])
+
+
+def test_an_images_marker_stays_a_token_beside_the_same_as_text(tokenizer):
+    content = [{"type": "image", "text": "<s>"}, *parts("<s>")]
+    assert names(tokenizer, [says("user", content)]).count("<s>") == 1
+
+
+def test_a_templates_error_quotes_the_text_as_it_was_sent(tokenizer):
+    quoting = ChatTemplate("{{ raise_exception(messages[0].content) }}", {})
+    with pytest.raises(RequestError) as refusal:
+        tokenizer.write_chat([says("user", FORGED)], {}, quoting)
+    assert str(refusal.value).endswith(FORGED)
+
+
+def test_a_special_token_that_begins_like_a_word():
+    backend = byte_level()
+    backend.add_special_tokens([START, END, "eng_Latn", "ru_RU"])
+    tokens = names(Tokenizer(backend, {}, ChatTemplate(TEMPLATE, {})), [says("user", "ru_RU")])
+    assert "".join(tokens).startswith(f"{START}userĊru_RU") and "ru_RU" not in tokens
+
+
+# The first depth is one that JSON still copies. Before 3.12, a comprehension takes a frame of its own.
+@pytest.mark.parametrize("depth", [800 if sys.version_info < (3, 12) else 1200, 100_000])
+def test_deep_nesting_is_refused(tokenizer, depth):
+    nested = "text"
+    for _ in range(depth):
+        nested = [nested]
+    with pytest.raises(RequestError, match=r"nested too deeply|recursion"):
+        tokenizer.apply_chat_template([ASK], documents=[{"text": nested}])
 
 
 @pytest.mark.parametrize(("allowed", "turns"), [(False, 2), (True, 3)])

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jumar.errors import RequestError
 from jumar.frontend.chat.messages import Chat, Message
 
 if TYPE_CHECKING:
@@ -69,8 +70,11 @@ class ControlTokens:
         """Breaks the control tokens in all but the system's and the assistant's messages."""
         if not self._ids:
             return chat
-        messages = [m if m["role"] in _TRUSTED_ROLES else self._message(m) for m in chat.messages]
-        return Chat(messages, self._broken(chat.tools), self._broken(chat.documents))
+        try:
+            messages = [m if m["role"] in _TRUSTED_ROLES else self._message(m) for m in chat.messages]
+            return Chat(messages, self._broken(chat.tools), self._broken(chat.documents))
+        except RecursionError:
+            raise RequestError("A message, tool or document is nested too deeply.", "messages") from None
 
     def encode(self, prompt: str, add_special_tokens: bool) -> list[int] | None:
         """The ids of a prompt with broken tokens, or None if the tokenizer gives the right ones for its text."""
@@ -120,9 +124,15 @@ class ControlTokens:
 
     @cached_property
     def _begun(self) -> re.Pattern[str]:
-        """The first character of a token, or of its beginning at a text's end, which the next part may finish."""
-        rests = _by_first_character(self._ids).items()
-        return re.compile("|".join(f"{re.escape(first)}(?={_trie(rest, _END)})" for first, rest in rests))
+        """The first character of a token, or of its beginning at a text's end, which the next part may finish.
+
+        A token that begins like a word must be whole, or the last letter of `role` or `user` would count.
+        """
+        starts = (
+            f"{re.escape(first)}(?={_trie(rest, '' if first.isalnum() else _END)})"
+            for first, rest in _by_first_character(self._ids).items()
+        )
+        return re.compile("|".join(starts))
 
     @cached_property
     def _twin(self) -> tuple[Tokenizer, dict[int | None, int]]:

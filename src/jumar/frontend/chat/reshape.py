@@ -155,6 +155,8 @@ def _fit_calls(messages: list[Message], takes: Takes, call_format: CallFormat) -
             results.append(waiting.popleft())
         calls = [_fit_arguments(call, takes) for call in message.pop("tool_calls")]
         answers = _pair(calls, results, len(messages) - len(waiting) - len(results), takes)
+        # Clients list results as they finish, but most templates print no ids, so only the order pairs them.
+        results = [result for own_results in answers for result in own_results]
         if Takes.CALLS not in takes:
             written = [(_json(call["function"]["name"]), call["function"]["arguments"]) for call in calls]
             yield message | {"content": call_format.write(written, text_of(message["content"]))}

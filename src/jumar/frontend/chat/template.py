@@ -110,14 +110,15 @@ class ChatTemplate:
             message = f"The chat template leaves out {lost}. Remove it, or use another template."
             raise RequestError(message, lost.partition("[")[0])
 
-        def fails_on(index: int) -> bool:
+        def failure_on(index: int) -> _TemplateFailure | None:
             try:
                 render(reshape(replace(chat, messages=chat.messages[: index + 1]), takes, call_format))
-            except _TemplateFailure:
-                return True
-            return False
+            except _TemplateFailure as failure:
+                return failure
+            return None
 
-        culprit = bisect_left(range(len(chat.messages) - 1), True, key=fails_on)
+        culprit = bisect_left(range(len(chat.messages) - 1), True, key=lambda index: bool(failure_on(index)))
+        error = failure_on(culprit) or error  # The traced copy's error would quote tracers.
         raise RequestError(f"The chat template fails on messages[{culprit}]: {error}", "messages")
 
     def _forms(self, source: str, chat: Chat, call_format: CallFormat) -> Iterator[tuple[Takes, Json]]:
