@@ -461,7 +461,7 @@ def test_only_a_download_needs_the_modelscope_package(hub, tmp_path, monkeypatch
     for module in ("modelscope_hub", "modelscope_hub.compat"):
         monkeypatch.setitem(sys.modules, module, None)
     assert ModelSource(tmp_path).filenames() == []
-    with pytest.raises(ModelError, match="pip install -U .*modelscope"):
+    with pytest.raises(ModelError, match=r"pip install -U .*modelscope"):
         ModelSource(MODEL).file("config.json")
 
 

@@ -39,7 +39,7 @@ def test_the_flag_replaces_the_key_in_the_environment(monkeypatch):
 @pytest.mark.parametrize("empty", ["", " \n"])
 def test_an_empty_key_stops_the_start_wherever_it_comes_from(monkeypatch, capsys, tmp_path, empty):
     def refusal(*flags):
-        with pytest.raises(SystemExit, match="[12]"):
+        with pytest.raises(SystemExit, match=r"[12]"):
             sys.exit(main(["serve", str(tmp_path), "--port", "0", *flags]))
         return capsys.readouterr().err
 
