@@ -9,8 +9,8 @@ from statistics import median
 
 from jumar.cli.bench import WARM_UP, WORKLOADS, start_jumar
 from jumar.cli.bench_serve import Load, measure
-from tests.checkpoints import SMOLLM
-from tests.server.harness import Server
+from tests.support.checkpoints import SMOLLM
+from tests.support.server import Server
 
 
 def main() -> None:

@@ -20,8 +20,8 @@ import openai
 import psutil
 
 from jumar import LLM, SamplingParams
-from tests.checkpoints import save_tiny
-from tests.server.harness import Server
+from tests.support.checkpoints import save_tiny
+from tests.support.server import Server
 
 CONTEXT = 512
 POOL = ("--max-model-len", CONTEXT, "--block-size", 16, "--num-gpu-blocks-override", 96)

@@ -7,7 +7,7 @@ from statistics import median
 
 from jumar import SamplingParams
 from jumar.config.options import EngineOptions
-from jumar.engine.offline import OfflineEngine
+from jumar.frontend.offline import OfflineEngine
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 

@@ -3,9 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.checkpoints import SMOLLM, save_tiny
+from tests.support.checkpoints import SMOLLM, save_tiny
 
-pytest_plugins = ["tests.ranks", "tests.sim.fixtures", "tests.ascend.standin.fixtures"]
+pytest_plugins = ["tests.support.ranks", "tests.support.sim.fixtures", "tests.support.standin.fixtures"]
 
 # Most tests name no device and mean the CPU, as do their child processes. `make test-gpu` is the exception.
 if not os.environ.get("JUMAR_TEST_GPU"):

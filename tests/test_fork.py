@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.checkpoints import save_tiny
-from tests.traces.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector
+from tests.support.checkpoints import save_tiny
+from tests.support.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector
 
 PRELUDE = """
 import json, multiprocessing, os, signal, sys, threading, time

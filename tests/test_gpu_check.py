@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.sim.harness import SITE
+from tests.support.sim.harness import SITE
 
 ROOT = Path(__file__).parents[1]
 FIGURES = {

@@ -16,8 +16,8 @@ from packaging.requirements import Requirement
 
 from jumar import LLM, SamplingParams
 from jumar.backends.cpu.native import runnable_builds
-from tests.loading.mock_hub import MODEL, MockHub
-from tests.server.harness import HELLO, Server
+from tests.support.mock_hub import MODEL, MockHub
+from tests.support.server import HELLO, Server
 
 pytestmark = pytest.mark.heavy
 

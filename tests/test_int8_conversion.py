@@ -14,7 +14,7 @@ from jumar.backends.cpu.operators import CpuOperators
 from jumar.cli.main import main
 from jumar.ops.operators import Operators
 from jumar.ops.types import DynamicInt8
-from tests.checkpoints import DATA, SMOLLM, save_tiny
+from tests.support.checkpoints import DATA, SMOLLM, save_tiny
 
 PROMPTS = [[(7 * i + s) % 250 for i in range(5 + 19 * s)] for s in range(4)]
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=0, prompt_logprobs=0, ignore_eos=True)

@@ -9,7 +9,8 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from jumar import LLM, ConfigError, EngineError, ModelError, RequestError, SamplingParams
-from tests.checkpoints import DATA, SMOLLM
+from tests.support.checkpoints import DATA, SMOLLM
+from tests.support.engine import engine_of
 
 COUNTING = "1, 2, 3, 4,"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -212,7 +213,7 @@ def test_dropping_an_llm_frees_it_without_the_collector(tiny_model):
     gc.disable()
     try:
         outputs = llm.generate("a", greedy())
-        engine, finalizer = weakref.ref(llm._engine), llm._finalize
+        engine, finalizer = weakref.ref(engine_of(llm)), llm._finalize
         del llm
         assert outputs and engine() is None and not finalizer.alive
     finally:

@@ -10,11 +10,12 @@ from safetensors.torch import load_file, save_file
 from jumar import LLM, EngineError, ModelError, SamplingParams, StructuredOutputsParams
 from jumar.steps import NOT_FINITE
 from jumar.worker.speculation.ngram import NgramProposer
-from tests.ascend.harness import SMALL as SMALL_ON_NPU
-from tests.ascend.harness import graphs
-from tests.checkpoints import DATA, save_tiny
-from tests.server.harness import Server, reply_to
-from tests.speculation.harness import draft_model, ngram, whimsical_drafts
+from tests.support.ascend import SMALL as SMALL_ON_NPU
+from tests.support.ascend import graphs
+from tests.support.checkpoints import DATA, save_tiny
+from tests.support.engine import model_of, stats_of
+from tests.support.server import Server, reply_to
+from tests.support.speculation import draft_model, ngram, whimsical_drafts
 
 EMBEDDING, DOWN = "model.embed_tokens.weight", "model.layers.1.mlp.down_proj.weight"
 POISON = 271
@@ -129,7 +130,7 @@ def check_requests(folder, exact=True, **options):
         # A pipeline cuts prompts finer, so there the first block is full some steps before the poison.
         assert outputs[0].num_cached_tokens == (16 if "pipeline_parallel_size" in options else 0)
         assert healthy(outputs) == expected
-        assert llm._engine._core.stats().used_blocks == 0
+        assert stats_of(llm).used_blocks == 0
         return llm.graph_report()["fallbacks"]
 
 
@@ -173,7 +174,7 @@ def test_a_wrong_guess_that_is_broken_changes_no_answer(poisoned, monkeypatch):
         expected = [output.outputs for output in llm.generate(HEALTHY, SCORED, use_tqdm=False)]
     with whimsical_drafts(), LLM(poisoned, speculative_config=ngram()) as llm:
         assert [output.outputs for output in llm.generate(HEALTHY, SCORED, use_tqdm=False)] == expected
-        assert llm._engine._core.stats().drafts.drafts
+        assert stats_of(llm).drafts.drafts
 
 
 def test_a_broken_draft_model_changes_no_answer(tiny_model, poisoned):
@@ -186,7 +187,7 @@ def test_a_broken_draft_model_changes_no_answer(tiny_model, poisoned):
 
 def test_logits_that_overflow_from_finite_hidden_states(tiny_model):
     with LLM(tiny_model, enforce_eager=True) as llm:
-        model = llm._engine._core._executor.workers.worker._step.model
+        model = model_of(llm)
         ruin = torch.zeros(272).index_fill(0, torch.tensor(4), torch.inf)  # a token that the grammar masks
         model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + ruin)
         outputs = llm.generate([[5, 6]] * len(WAYS), WAYS, use_tqdm=False)

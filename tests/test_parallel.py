@@ -18,7 +18,8 @@ from jumar.loading.weights import Checkpoint
 from jumar.models.qwen3_moe import Qwen3MoeForCausalLM
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
-from tests.checkpoints import DATA, save_tiny
+from tests.support.checkpoints import DATA, save_tiny
+from tests.test_batch_invariance import answers, answers_alone
 from tests.test_parity import (
     MEAN_ERROR,
     MEAN_ERROR_IN_FP32,
@@ -28,7 +29,6 @@ from tests.test_parity import (
     load_oracle,
     mean_error,
 )
-from tests.test_repeatable import answers, answers_alone
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -183,7 +183,7 @@ def test_each_rank_reads_only_its_share(model, whole_experts):
     ],
 )
 def test_a_size_that_does_not_fit_is_refused_before_any_worker_starts(monkeypatch, options, message):
-    monkeypatch.delattr("jumar.executor.groups.Child")
+    monkeypatch.delattr("jumar.executor.workers.Child")
     with pytest.raises(ConfigError, match=message):
         LLM(FLOAT, **options)
 

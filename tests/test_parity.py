@@ -8,7 +8,7 @@ import torch
 
 from jumar import LLM, SamplingParams
 from jumar.backends.cpu.native import runnable_builds
-from tests.checkpoints import SMOLLM, save_tiny
+from tests.support.checkpoints import SMOLLM, save_tiny
 
 MEAN_ERROR = 0.02
 # With an fp32 cache only the order of sums differs: some tens of roundings, on logits of up to about 20.

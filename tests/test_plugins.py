@@ -12,8 +12,8 @@ from jumar.backends.cpu.backend import CpuBackend
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from jumar.ops.backend import find_backend
 from jumar.plugins import GENERAL_GROUP, load_plugins
-from tests.checkpoints import save_tiny
-from tests.sim.harness import run_engine, transformers_answers
+from tests.support.checkpoints import save_tiny
+from tests.support.sim.harness import run_engine, transformers_answers
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "plugin"
 

@@ -10,8 +10,9 @@ import torch
 from jumar import LLM, ConfigError, ModelError, SamplingParams
 from jumar.layers import Linear, SparseMLP
 from jumar.loading.hub import ModelSource
-from tests.checkpoints import DATA
-from tests.modelslim import save_modelslim, share_among
+from tests.support.checkpoints import DATA
+from tests.support.engine import model_of
+from tests.support.modelslim import save_modelslim, share_among
 from tests.test_parity import MEAN_ERROR, MEAN_ERROR_IN_FP32, generate, mean_error
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -87,7 +88,7 @@ def test_what_llm_compressor_wrote(name, ranks, exact_share):
 
 
 def matrices(llm):
-    model, found = llm._engine._core._executor.workers.worker._step.model, {}
+    model, found = model_of(llm), {}
     for name, module in model.named_modules():
         if isinstance(module, Linear):
             found[name] = module.weight

@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 from jumar import LLM, SamplingParams
 from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
-from jumar.executor.rehearsal import Verdict, rehearse
-from tests.checkpoints import TINY, save_tiny
+from jumar.executor.dry_run import CheckReport, rehearse
+from tests.support.checkpoints import TINY, save_tiny
+from tests.support.engine import draft_model_of, footprint_of
 
 PROMPT = [5, 9, 200, 31]
 SMALL = {"enforce_eager": True, "kv_cache_dtype": "float32", "max_model_len": 64}
@@ -57,17 +58,17 @@ def test_conversion_to_int8_takes_the_different_head(tmp_path):
 def test_a_draft_model_is_untied_too(tmp_path, tiny_model):
     draft = {"model": str(save_with_head(tmp_path, "qwen3", 0.5)), "num_speculative_tokens": 2}
     with LLM(tiny_model, speculative_config=draft, **SMALL) as llm:
-        assert llm._engine._core._executor.workers.worker._draft._step.model.lm_head is not None
+        assert draft_model_of(llm).lm_head is not None
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "mistral"])
 def test_only_a_different_head_takes_memory(tmp_path, model_type):
     def weight_bytes(change):
         folder = save_with_head(tmp_path / str(change), model_type, change)
-        options, verdict = EngineOptions(model=str(folder), **SMALL), Verdict("")
+        options, verdict = EngineOptions(model=str(folder), **SMALL), CheckReport("")
         rehearse(options, load_chosen_config(options, model_source(options)), verdict)
         with LLM(folder, **SMALL) as llm:
-            _, footprint = llm._engine._core._executor.workers.worker._surveyed
+            footprint = footprint_of(llm)
         assert verdict.weight_bytes == footprint.weights
         return footprint.weights
 

@@ -4,7 +4,7 @@ from protocol import serve
 
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.engine.offline import OfflineEngine
+from jumar.frontend.offline import OfflineEngine
 
 
 class Jumar:

@@ -13,11 +13,12 @@ from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
-from jumar.engine.inputs import CheckedRequest
-from jumar.engine.offline import OfflineEngine
-from jumar.engine.pooling import PoolingInputs
-from jumar.engine.prompts import Conversation, EncodedPrompt
 from jumar.errors import ConfigError, RequestError
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.offline import OfflineEngine
+from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.pooling import PoolingInputs
+from jumar.frontend.prompts import Conversation, EncodedPrompt
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import (
     ClassificationOutput,
@@ -29,7 +30,6 @@ from jumar.outputs import (
     PoolingRequestOutput,
     RequestOutput,
 )
-from jumar.parsers.answer import AnswerParser
 
 _Item = TypeVar("_Item")
 

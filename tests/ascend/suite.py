@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.ascend.harness import FromHost
-from tests.ascend.standin.settings import Settings
 from tests.ops.conftest import reference  # noqa: F401
+from tests.support.ascend import FromHost
+from tests.support.standin.settings import Settings
 
 _BEYOND_THE_REFERENCE = {
     "test_score[50001-20]",

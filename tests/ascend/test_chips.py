@@ -10,8 +10,8 @@ from jumar.backends import ascend
 from jumar.backends.ascend.chips import identify
 from jumar.cli.main import parse
 from jumar.ops.backend import find_backend
-from tests.ascend.counting import W8A8
 from tests.cli.test_check import SHAPE, HazardInOneLateLayer, check, verdict
+from tests.support.counting import W8A8
 
 
 @pytest.mark.parametrize(

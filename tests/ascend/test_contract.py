@@ -9,9 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from jumar.cli.self_test.supervisor import self_test
-from tests.ascend.standin.registry import Described, read_calls
-from tests.ascend.standin.settings import CHIPS
 from tests.ascend.wheel import Wheel
+from tests.support.standin.registry import Described, read_calls
+from tests.support.standin.settings import CHIPS
 
 pytestmark = pytest.mark.heavy
 
@@ -114,7 +114,7 @@ def test_a_wrong_keyword_shape_or_result_would_be_noticed(wheel, calls):
 
 
 def stand_in_schemas():
-    from tests.ascend.standin.registry import SCHEMAS
+    from tests.support.standin.registry import SCHEMAS
 
     return {name: str(schema) for name, (_, schema) in SCHEMAS.items()}
 

@@ -8,10 +8,10 @@ from jumar import ConfigError, EngineError, GraphError, ModelRegistry, SamplingP
 from jumar.backends.ascend.errors import diagnose, is_out_of_memory
 from jumar.layers import SparseMLP
 from jumar.models.qwen3_moe import Qwen3MoeForCausalLM
-from tests.ascend.counting import W8A8, count
-from tests.ascend.harness import graphs, run_engine
-from tests.ascend.standin.runtime import failure
-from tests.sim.planted import count_experts, in_each_layer, site_of
+from tests.support.ascend import graphs, run_engine
+from tests.support.counting import W8A8, count
+from tests.support.sim.planted import count_experts, in_each_layer, site_of
+from tests.support.standin.runtime import failure
 
 ONE_SIZE = graphs(sizes=[4])
 TWO_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}

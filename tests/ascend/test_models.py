@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from jumar import EngineError, SamplingParams
-from tests.ascend.counting import W8A8, count, first_token_error
-from tests.ascend.harness import graphs, run_engine
-from tests.checkpoints import DATA, save_tiny
+from tests.support.ascend import graphs, run_engine
+from tests.support.checkpoints import DATA, save_tiny
+from tests.support.counting import W8A8, count, first_token_error
 from tests.test_parity import load_oracle, logits_of, mean_error
 
 WHOLE_ANSWERS = {"cases": 3, "tokens": 24}
@@ -95,7 +95,7 @@ def _measured_needs(model):
 
     options = EngineOptions(model=str(model))
     worker = Worker(make_spec(options, load_model_config(model_source(options), None)))
-    footprint = worker.survey().footprint
+    footprint = worker.profile_memory().footprint
     worker.load(None, Capacity(128, 1, 1, 128, 1, 1))
     return footprint.cache_per_token, worker.measure(0), worker.measure(1)
 

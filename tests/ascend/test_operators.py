@@ -12,11 +12,10 @@ import torch
 
 from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec, Norm
-from tests.ascend.harness import FromHost
-from tests.ascend.standin.registry import read_calls
-from tests.ascend.standin.settings import Settings
 from tests.ops import test_experts as experts
-from tests.ops.helpers import (
+from tests.ops.test_attention import MIXED, decodes
+from tests.support.ascend import FromHost
+from tests.support.ops import (
     NAN,
     assert_same,
     assert_within,
@@ -29,7 +28,8 @@ from tests.ops.helpers import (
     shuffled_tables,
     strided,
 )
-from tests.ops.test_attention import MIXED, decodes
+from tests.support.standin.registry import read_calls
+from tests.support.standin.settings import Settings
 
 REFERENCE = Operators(torch.device("cpu"))
 TYPES = {"a2 bf16": torch.bfloat16, "a3 fp16": torch.float16, "310p fp16": torch.float16}

@@ -8,8 +8,8 @@ import torch
 
 from jumar.backends.accelerator import AcceleratorBackend
 from jumar.ops.group import Rendezvous
-from tests.ranks import ForkedChild
-from tests.sim.backend import SimBackend
+from tests.support.ranks import ForkedChild
+from tests.support.sim.backend import SimBackend
 
 
 def test_the_results_of_eager_pieces_share_memory_once_capture_has_dropped_them(device_process):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from jumar.cli.main import main
-from jumar.engine.offline import OfflineEngine
+from jumar.frontend.offline import OfflineEngine
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 

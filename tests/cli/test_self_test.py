@@ -15,12 +15,12 @@ import torch
 
 from jumar.cli.main import main
 from jumar.cli.self_test import supervisor
+from jumar.cli.self_test.comparison import relative_error
+from jumar.cli.self_test.problems import PROBLEMS
 from jumar.cli.self_test.report import publishable
-from jumar.ops.comparison import relative_error
-from jumar.ops.problems import PROBLEMS
-from tests.ranks import ForkedChild
-from tests.sim.backend import SimBackend, SimOperators
-from tests.sim.driver import driver
+from tests.support.ranks import ForkedChild
+from tests.support.sim.backend import SimBackend, SimOperators
+from tests.support.sim.driver import driver
 
 
 def failures(report):
@@ -129,7 +129,7 @@ def test_the_stand_in_passes(npu_host, chip, dtype):
 @pytest.mark.heavy
 def test_a_vendor_operator_that_means_something_else_shows_in_the_model_too(npu_host):
     def meddle():
-        from tests.ascend.standin.operators import rowwise
+        from tests.support.standin.operators import rowwise
 
         rotate = rowwise._rotate
         rowwise._rotate = lambda x, cos, sin, mode="half": rotate(x, cos, -sin, mode)

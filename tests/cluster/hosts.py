@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.server.harness import PATIENCE, eventually, is_gone
+from tests.support.server import PATIENCE, eventually, is_gone
 
 _CLONE_NEWNET = 0x40000000
 _PORT = 6379
@@ -101,7 +101,7 @@ class Host:
         return found
 
     def actors(self):
-        return [process for process in self.processes() if _title(process).startswith("ray::Keeper")]
+        return [process for process in self.processes() if _title(process).startswith("ray::RayWorkerActor")]
 
     def workers(self):
         """Found by what they run, so that one which has lost its actor counts too."""

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cluster.hosts import ray_cluster
-from tests.server.harness import PATIENCE, Server, eventually
+from tests.support.server import PATIENCE, Server, eventually
 
 pytestmark = pytest.mark.heavy
 
@@ -39,14 +39,14 @@ KINDS = [
 WATCHED_SERVER = """
 import sys
 from jumar.cli.main import main
-from jumar.engine.replicas.ledger import Ledger
+from jumar.replicas.request_table import RequestTable
 
-def lose(self, replica, loss, lose=Ledger.lose):
+def lose(self, replica, loss, lose=RequestTable.lose):
     begun = sum(entry.replica == replica and bool(entry.generated) for entry in self._entries.values())
     print(f"lost in mid-answer: {begun}", flush=True)
     return lose(self, replica, loss)
 
-Ledger.lose = lose
+RequestTable.lose = lose
 sys.exit(main())
 """
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jumar.executor.ray.placement import Demand, Host, describe_shortage, place
+from jumar.executor.ray.bundles import Demand, Host, describe_shortage, place
 
 
 def cluster(*sizes):

@@ -7,9 +7,9 @@ from itertools import product
 
 import pytest
 
-from tests.checkpoints import DATA
 from tests.cluster.hosts import ray_cluster
-from tests.server.harness import Server, eventually
+from tests.support.checkpoints import DATA
+from tests.support.server import Server, eventually
 
 pytestmark = pytest.mark.heavy
 

@@ -6,10 +6,10 @@ import textwrap
 
 import pytest
 
-from tests.ascend.standin.settings import SITE
-from tests.checkpoints import DATA
 from tests.cluster.hosts import ray_cluster, two_hosts
-from tests.server.harness import eventually
+from tests.support.checkpoints import DATA
+from tests.support.server import eventually
+from tests.support.standin.settings import SITE
 
 pytestmark = pytest.mark.heavy
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.checkpoints import save_tiny
-from tests.deepseek.models import V3, add_head, rewrite
+from tests.support.checkpoints import save_tiny
+from tests.support.deepseek import V3, add_head, rewrite
 from tests.test_parity import serial_oracle  # noqa: F401
 
 

@@ -7,13 +7,13 @@ from jumar import LLM, SamplingParams
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.backends.cuda.backend import CudaBackend
 from jumar.ops.types import CacheSpec
-from tests.ascend import harness as ascend
 from tests.ascend import test_models as npu
-from tests.checkpoints import save_tiny
-from tests.deepseek.models import V3, add_good_head, rewrite
 from tests.deepseek.test_parity import save
-from tests.sim.harness import run_engine, transformers_answers
-from tests.speculation.harness import whimsical_drafts
+from tests.support import ascend
+from tests.support.checkpoints import save_tiny
+from tests.support.deepseek import V3, add_good_head, rewrite
+from tests.support.sim.harness import run_engine, transformers_answers
+from tests.support.speculation import whimsical_drafts
 from tests.test_parity import MEAN_ERROR_IN_FP32, PROMPTS, load_oracle, mean_error
 
 SIZES = {"compilation_config": {"cudagraph_capture_sizes": [16]}}

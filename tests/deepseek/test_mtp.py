@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 
 from jumar import LLM, ConfigError, ModelError, SamplingParams
 from jumar.worker.speculation.mtp import HeadProposer
-from tests.checkpoints import save_tiny
-from tests.deepseek.models import HEAD, V3, add_good_head, rewrite
-from tests.speculation.harness import CRAMPED, EDITED, PLAIN, PROMPTS, answers, stats, whimsical_drafts
+from tests.support.checkpoints import save_tiny
+from tests.support.deepseek import HEAD, V3, add_good_head, rewrite
+from tests.support.speculation import CRAMPED, EDITED, PLAIN, PROMPTS, answers, stats, whimsical_drafts
 from tests.test_parity import load_oracle
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}

@@ -7,10 +7,11 @@ import torch
 
 from jumar import LLM, ModelError
 from jumar.backends.cpu.native import runnable_builds
-from tests.checkpoints import DATA, save_tiny
 from tests.cli.test_check import verdict
-from tests.deepseek.models import V2, V3
-from tests.modelslim import save_modelslim
+from tests.support.checkpoints import DATA, save_tiny
+from tests.support.deepseek import V2, V3
+from tests.support.modelslim import save_modelslim
+from tests.test_batch_invariance import answers, answers_alone
 from tests.test_parallel import on
 from tests.test_parity import (
     MEAN_ERROR,
@@ -22,7 +23,6 @@ from tests.test_parity import (
     load_oracle,
     mean_error,
 )
-from tests.test_repeatable import answers, answers_alone
 
 NO_QUERY_RANK = {"nulls": ["q_lora_rank"]}
 GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 4.0}

@@ -1,9 +1,9 @@
 """DeepSeek as an embedder and a classifier, against transformers."""
 
 from jumar import LLM
-from tests.checkpoints import save_tiny
-from tests.deepseek.models import V2
-from tests.pooling.models import (
+from tests.support.checkpoints import save_tiny
+from tests.support.deepseek import V2
+from tests.support.pooling import (
     PAD,
     PROMPTS,
     QUICK,

@@ -6,7 +6,7 @@ from jumar.engine.core import EngineCore
 from jumar.engine.messages import EngineStats
 from jumar.engine.sequence import Sequence
 from jumar.errors import EngineError
-from tests.engine.fake_worker import FakeExecutor, capacity, finish, reference, request
+from tests.support.fake_worker import FakeExecutor, capacity, finish, reference, request
 
 
 @pytest.fixture(params=[1, 3], ids=["serial", "overlapped"])

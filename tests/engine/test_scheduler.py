@@ -8,7 +8,7 @@ from jumar.engine.core import EngineCore
 from jumar.engine.scheduler import Scheduler
 from jumar.errors import RequestError
 from jumar.steps import StepResult
-from tests.engine.fake_worker import VOCAB, FakeExecutor, capacity, finish, reference, request
+from tests.support.fake_worker import VOCAB, FakeExecutor, capacity, finish, reference, request
 
 
 def start(*requests, max_in_flight=1, caching=True, **limits):

@@ -6,7 +6,7 @@ import pytest
 
 from jumar.engine.core import EngineCore
 from jumar.steps import Capacity
-from tests.engine.fake_worker import VOCAB, Answer, FakeExecutor, finish, reference, request
+from tests.support.fake_worker import VOCAB, Answer, FakeExecutor, finish, reference, request
 
 
 def random_capacity(rng):

@@ -7,8 +7,9 @@ from multiprocessing.connection import Connection
 import pytest
 
 from jumar import LLM, EngineError, SamplingParams
-from jumar.executor import groups
-from tests.sim.harness import answer
+from jumar.executor import workers as groups
+from tests.support.engine import executor_of
+from tests.support.sim.harness import answer
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -69,6 +70,6 @@ def test_a_long_result_that_was_given_up_does_not_block_a_long_plan(tiny_model, 
     params = [SamplingParams(max_tokens=1, prompt_logprobs=200, logit_bias=bias) for bias in biases]
     with LLM(tiny_model, max_logprobs=200, enforce_eager=True, distributed_executor_backend="mp") as llm:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(llm._engine._core._executor, "collect", ctrl_c)
+            patch.setattr(executor_of(llm), "collect", ctrl_c)
             generate()
         assert all(len(output.prompt_logprobs[1]) >= 200 for output in generate())

@@ -7,8 +7,8 @@ import pytest
 from jumar import GraphError
 from jumar.executor import probe as probing
 from jumar.loading.hub import ModelSource
-from tests.sim.backend import SimBackend
-from tests.sim.harness import run_engine
+from tests.support.sim.backend import SimBackend
+from tests.support.sim.harness import run_engine
 
 
 def test_a_driver_that_cannot_capture_is_found_out_before_the_weights_are_fetched(

@@ -13,13 +13,13 @@ import torch
 
 from jumar import LLM, EngineError
 from jumar.backends.cpu.launcher import current_recording
-from jumar.engine.process import _is_stall
-from jumar.executor import groups
+from jumar.executor import workers as groups
 from jumar.executor.startup import Startup
 from jumar.layers import GatedMLP
 from jumar.models.qwen3 import Qwen3ForCausalLM
-from tests.sim.harness import answer, run_engine
-from tests.sim.planted import count_experts
+from jumar.replicas.process import _is_stall
+from tests.support.sim.harness import answer, run_engine
+from tests.support.sim.planted import count_experts
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -144,7 +144,7 @@ def echo(spec, rendezvous, connection):
 @pytest.fixture
 def echoing_ranks(monkeypatch):
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "2")
-    monkeypatch.setattr(groups, "TIME_TO_BLAME", 0)
+    monkeypatch.setattr(groups, "COLLECTIVE_GRACE", 0)
     monkeypatch.setattr(groups, "_serve", echo)
     monkeypatch.setattr(groups, "_worker_name", lambda spec, rank: f"Worker {rank}")
     with closing(groups.ChildWorkers([None, None])) as workers:

@@ -13,7 +13,7 @@ import pytest
 from jumar import LLM, ConfigError, EngineError, ModelError
 from jumar.config.deadlines import seconds_from_environment
 from jumar.processes import Child
-from tests.sim.harness import answer, run_engine
+from tests.support.sim.harness import answer, run_engine
 
 FEW = {"cudagraph_capture_sizes": [4, 16]}
 

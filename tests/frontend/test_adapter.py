@@ -13,9 +13,9 @@ from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.chat.messages import check_chat
 from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
-from jumar.parsers.answer import AnswerParser
-from jumar.parsers.plan import AnswerPlan
-from jumar.parsers.tools import tool_use
+from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.parsers.plan import AnswerPlan
+from jumar.frontend.parsers.tools import tool_use
 from tests.frontend.conversations import (
     AGAIN,
     ANSWER,

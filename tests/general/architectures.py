@@ -3,7 +3,7 @@
 import random
 
 from jumar import LLM, SamplingParams
-from tests.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny
 
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2}
 EXPERTS |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "n_group": 1, "topk_group": 1}

@@ -8,10 +8,11 @@ from safetensors.torch import load_file, save_file
 
 from jumar import LLM, ModelError, SamplingParams
 from jumar.layers import Linear
-from tests.ascend.harness import graphs, run_engine
 from tests.ascend.test_models import assert_as_close_as_transformers
-from tests.checkpoints import SMOLLM
 from tests.general.architectures import EXPERTS, LATENT, PROMPTS, QUICK, SCORED, WINDOWS, run, save
+from tests.support.ascend import graphs, run_engine
+from tests.support.checkpoints import SMOLLM
+from tests.support.engine import model_of
 from tests.test_parity import MEAN_ERROR, MEAN_ERROR_IN_FP32, YARN, load_oracle, mean_error
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
@@ -80,7 +81,7 @@ def test_experts_of_another_form_become_eager_pieces(tmp_path):
 
 def test_every_matrix_goes_to_our_kernels_when_asked_for_a_model_that_we_have(tiny_model):
     with LLM(tiny_model, model_impl="transformers", **QUICK) as llm:
-        model = llm._engine._core._executor.workers.worker._step.model
+        model = model_of(llm)
         assert type(model.transformers).__module__.startswith("transformers.")
         assert isinstance(model.transformers.lm_head, Linear)
         assert (list(model.parameters()), model.keeps_rows_apart) == ([], True)

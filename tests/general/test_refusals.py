@@ -10,8 +10,8 @@ from transformers import AutoConfig
 from transformers.models.mistral import modeling_mistral
 
 from jumar import LLM, ConfigError, ModelError
-from tests.checkpoints import DATA, TINY
 from tests.general.architectures import EXPERTS, WINDOWS, run, save
+from tests.support.checkpoints import DATA, TINY
 from tests.test_parity import MEAN_ERROR_IN_FP32, load_oracle, mean_error
 
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}

@@ -8,8 +8,8 @@ from torch import nn
 
 from jumar.graphs.recorder import Recorder
 from jumar.models.qwen3 import Qwen3ForCausalLM
-from tests.sim.harness import run_engine
-from tests.sim.planted import count_experts, in_each_layer, site_of, with_function
+from tests.support.sim.harness import run_engine
+from tests.support.sim.planted import count_experts, in_each_layer, site_of, with_function
 
 # All prompts fit the first step, of 43 rows. Then come decodes of 5, 4, 3 and 1 rows.
 STEPS = 5
@@ -80,11 +80,11 @@ def test_splitting_ops_choose_the_pieces(run, eager, captures, ops, pieces):
 
 
 class TorchMLP(nn.Module):
-    def __init__(self, width, inner_width):
+    def __init__(self, width, intermediate_size):
         super().__init__()
-        self.gate_proj = nn.Linear(width, inner_width, bias=False)
-        self.up_proj = nn.Linear(width, inner_width, bias=False)
-        self.down_proj = nn.Linear(inner_width, width, bias=False)
+        self.gate_proj = nn.Linear(width, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(width, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, width, bias=False)
 
     def forward(self, x):
         return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -9,10 +9,17 @@ from torch import nn
 from jumar import GraphError
 from jumar.layers import PagedAttention
 from jumar.models.qwen3 import Qwen3ForCausalLM
-from tests.sim import device
-from tests.sim.backend import SimOperators
-from tests.sim.driver import driver
-from tests.sim.planted import Function, count_experts, in_each_layer, site_of, with_function, with_module
+from tests.support.sim import device
+from tests.support.sim.backend import SimOperators
+from tests.support.sim.driver import driver
+from tests.support.sim.planted import (
+    Function,
+    count_experts,
+    in_each_layer,
+    site_of,
+    with_function,
+    with_module,
+)
 
 # Two sizes keep a start short. Both are padded by some batch of the prompts.
 FEW = {"cudagraph_capture_sizes": [4, 16]}

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from jumar.graphs.guard import Announces, Guard
+from jumar.graphs.guard import Guard, TrackedModule
 
 
-class Own(Announces):
+class Own(TrackedModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.ones(2)

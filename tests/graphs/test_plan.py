@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jumar.config.compilation import parse_compilation_config
 from jumar.config.graphs import CaptureFailure, GraphKind, GraphMode, GraphSupport
 from jumar.graphs.findings import OUTSIDE, Findings, merge_findings
-from jumar.graphs.plan import Planner, default_sizes
+from jumar.graphs.plan import GraphPlanner, default_sizes
 from jumar.steps import Capacity
 
 LAYERS = [f"layers.{index}" for index in range(28)]
@@ -24,7 +24,7 @@ CLEAN = Findings((), frozenset(), CALLS, frozenset(), frozenset())
 def planner(config=None, findings=CLEAN, sequences=256, rows=8192, attention="any", **support):
     capacity = Capacity(4096, sequences, rows, 16, 1000, sequences)
     support = GraphSupport(attention, **support)
-    return Planner(parse_compilation_config(config), support, capacity, findings, ATTENTION)
+    return GraphPlanner(parse_compilation_config(config), support, capacity, findings, ATTENTION)
 
 
 def sizes(plan, kind=None):

@@ -2,7 +2,7 @@ import pytest
 
 from jumar import LLM
 from jumar.models.tower import Tower
-from tests.images.models import Oracle, save_vl
+from tests.support.images import Oracle, save_vl
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-from tests.images.models import noise, saved
+from tests.support.images import noise, saved
 
 CONTENT = saved(noise(84, 56))
 _STARTS = {

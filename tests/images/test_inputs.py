@@ -14,7 +14,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from jumar import LLM, ConfigError, RequestError
 from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
-from tests.images.models import ANSWERED, MARKER, MAX_PIXELS, PAD, asking, data_url, noise, prompt, saved
+from tests.support.engine import engine_of
+from tests.support.images import ANSWERED, MARKER, MAX_PIXELS, PAD, asking, data_url, noise, prompt, saved
 from tests.test_parity import MEAN_ERROR_IN_FP32
 
 IMAGE = noise(84, 56)
@@ -23,7 +24,7 @@ GREY = IMAGE.convert("L")
 
 @pytest.fixture(scope="module")
 def inputs(llm):
-    return llm._engine.inputs
+    return engine_of(llm).inputs
 
 
 def patches(inputs, given):
@@ -130,7 +131,8 @@ def test_pixel_bounds(folder, llm, oracle):
     assert oracle.mean_error(given, outputs, size=size) < MEAN_ERROR_IN_FP32
     with LLM(folder, mm_processor_kwargs=sizes, enforce_eager=True) as other:
         assert (
-            other._engine.inputs.encode(prompt("##", large, small)).token_ids == outputs[0].prompt_token_ids
+            engine_of(other).inputs.encode(prompt("##", large, small)).token_ids
+            == outputs[0].prompt_token_ids
         )
 
 
@@ -227,7 +229,7 @@ def test_a_truncated_file_is_named(llm):
 
 
 def test_a_missing_extra_is_named(llm, monkeypatch):
-    monkeypatch.delitem(sys.modules, "jumar.loading.pictures", raising=False)
+    monkeypatch.delitem(sys.modules, "jumar.frontend.images.pictures", raising=False)
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(RequestError, match=r"pip install '\.\[images\]'"):
         llm.chat(asking(URL))

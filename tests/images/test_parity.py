@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jumar import LLM, ModelError, RequestError
-from tests.ascend import harness as ascend
 from tests.cli.test_check import verdict
-from tests.images.models import ANSWERED, MARKER, PROMPTS, SCORED, TOWERS, Oracle, noise, prompt, save_vl
-from tests.modelslim import WRITERS, Int8Linear
+from tests.support import ascend
+from tests.support.images import ANSWERED, MARKER, PROMPTS, SCORED, TOWERS, Oracle, noise, prompt, save_vl
+from tests.support.modelslim import WRITERS, Int8Linear
 from tests.test_package import modules_after
 from tests.test_parity import MEAN_ERROR, MEAN_ERROR_IN_FP32
 

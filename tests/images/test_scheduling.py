@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from jumar import LLM
-from tests.images.models import ANSWERED, PROMPTS, noise, prompt
+from tests.support.engine import engine_of, stats_of
+from tests.support.images import ANSWERED, PROMPTS, noise, prompt
 
 
 def answers(llm, prompts=PROMPTS, params=ANSWERED):
@@ -39,7 +40,7 @@ def test_preemption(folder, llm):
     )
     with LLM(folder, num_gpu_blocks_override=10, block_size=16, enable_prefix_caching=False) as cramped:
         assert answers(cramped, prompts, long) == alone(llm, prompts, long)
-        assert cramped._engine._core.stats().preemptions
+        assert stats_of(cramped).preemptions
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft"])
@@ -48,7 +49,7 @@ def test_speculation(folder, llm, method):
     long = replace(ANSWERED, max_tokens=40, top_k=2)
     with LLM(folder, speculative_config=config | {"num_speculative_tokens": 3}) as guessing:
         assert answers(guessing, params=long) == alone(llm, params=long)
-        assert guessing._engine._core.stats().drafts.tokens
+        assert stats_of(guessing).drafts.tokens
 
 
 def test_the_cache_tells_images_apart_and_may_end_inside_one(llm, tower_runs):
@@ -69,7 +70,7 @@ def test_the_cache_tells_images_apart_and_may_end_inside_one(llm, tower_runs):
 
 
 def test_salts_share_no_run_of_the_tower(llm, tower_runs):
-    engine = llm._engine
+    engine = engine_of(llm)
     encoded = engine.inputs.encode(prompt("#?", noise(56, 56, 7)))
     for salt in "ab":
         engine.run([engine.inputs.check(encoded.salted(salt), ANSWERED)])

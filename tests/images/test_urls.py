@@ -6,7 +6,7 @@ import os
 import pytest
 
 from jumar import RequestError
-from jumar.loading.media import MediaReader
+from jumar.frontend.images.media import MediaReader
 from tests.images.mock_site import CONTENT, image_site
 
 
@@ -69,7 +69,7 @@ def test_redirects_are_held_to_the_same_rules(site, tmp_path, monkeypatch):
     ],
 )
 def test_a_site_that_does_not_deliver(site, monkeypatch, path, message):
-    monkeypatch.setattr("jumar.loading.media.MAX_BYTES", 50000)
+    monkeypatch.setattr("jumar.frontend.images.media.MAX_BYTES", 50000)
     with pytest.raises(RequestError, match=message):
         read(f"{site.url}/{path}")
 
@@ -106,7 +106,7 @@ def test_files_are_read_only_under_the_folder(tmp_path, monkeypatch):
     for path in escapes:
         with pytest.raises(RequestError, match="not under --allowed-local-media-path"):
             read(f"file://{inside}{path}", folder=inside)
-    monkeypatch.setattr("jumar.loading.media.MAX_BYTES", 100)
+    monkeypatch.setattr("jumar.frontend.images.media.MAX_BYTES", 100)
     for name, message in {
         "pipe": "regular",
         "absent": "No such",

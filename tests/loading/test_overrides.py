@@ -11,7 +11,7 @@ from jumar.cli.main import parse
 from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
 from jumar.executor.spec import make_spec
-from tests.checkpoints import TINY
+from tests.support.checkpoints import TINY
 
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}
 ARCHITECTURES = {

@@ -13,7 +13,7 @@ from jumar import LLM, SamplingParams
 from jumar.errors import ModelError
 from jumar.loading import weights
 from jumar.loading.weights import Checkpoint, DummyWeights
-from tests.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny
 
 NORM, KEYS = "model.norm.weight", "model.layers.1.self_attn.k_proj.weight"
 

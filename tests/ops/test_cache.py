@@ -3,7 +3,7 @@ import torch
 
 from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec
-from tests.ops.helpers import (
+from tests.support.ops import (
     NAN,
     ROUNDING,
     assert_same,

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from jumar.ops.types import ExpertWeights, Routing, join_scalings
-from tests.ops.helpers import (
+from tests.support.ops import (
     NAN,
     ROUNDING,
     assert_same,

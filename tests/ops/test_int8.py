@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from jumar.ops.types import DynamicInt8, StaticInt8, WeightInt8
-from tests.ops.helpers import (
+from tests.support.ops import (
     NAN,
     ROUNDING,
     assert_same,

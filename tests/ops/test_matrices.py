@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ops.helpers import NAN, ROUNDING, assert_same, assert_within, ints, matrix_of, strided
+from tests.support.ops import NAN, ROUNDING, assert_same, assert_within, ints, matrix_of, strided
 
 # As (rows, columns, depth): every tile height, both sides of every vector and panel width, and products
 # large enough to be cut into row blocks, strips and depth blocks.

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from jumar.ops.operators import Operators
-from tests.ops.helpers import NAN, ROUNDING, assert_same, assert_within, ints, matrix_of, random_norm, strided
+from tests.support.ops import NAN, ROUNDING, assert_same, assert_within, ints, matrix_of, random_norm, strided
 
 SHAPES = [(1, 1), (2, 3), (3, 4), (3, 7), (5, 8), (4, 9), (2, 16), (3, 17), (70, 577), (4, 8193)]
 

@@ -5,8 +5,8 @@ import torch
 
 from jumar.ops.operators import Operators
 from jumar.ops.sampling import NO_TOKEN
-from jumar.ops.types import Draws
-from tests.ops.helpers import NAN, ROUNDING, assert_same, assert_within, ints, strided
+from jumar.ops.types import SamplingInputs
+from tests.support.ops import NAN, ROUNDING, assert_same, assert_within, ints, strided
 
 FILTERS = [
     {},
@@ -28,7 +28,7 @@ def draws_of(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         return torch.as_tensor(value, dtype=dtype).expand(rows).contiguous()
 
     keys = torch.randint(-(2**31), 2**31, (rows, 2)).int()
-    return Draws(column(temperature), column(top_k, torch.int32), column(top_p), column(min_p), keys)
+    return SamplingInputs(column(temperature), column(top_k, torch.int32), column(top_p), column(min_p), keys)
 
 
 def mixed_draws(vocabulary):
@@ -145,7 +145,7 @@ def test_one_broken_logit_anywhere_shows_in_draws_and_scores(ops, value):
     places = [0, 17, 4095, 4096, 4200] * 2
     logits = torch.randn(len(places), 4201)
     logits[range(len(places)), places] = value
-    draws = Draws._make(column[:10].clone() for column in mixed_draws(4201))
+    draws = SamplingInputs._make(column[:10].clone() for column in mixed_draws(4201))
     draws.temperature[:5], draws.temperature[5:] = 0, 1
     assert ops.sample(logits, draws).tolist() == [NO_TOKEN] * 10
     assert ops.score(logits, ints([1] * 10), 2).logprob.isnan().all()
@@ -186,6 +186,8 @@ def test_rows_do_not_depend_on_their_batch(ops, twin):
     with ops.live_rows(ints([100]), len(logits)):
         assert_same(ops.sample(logits, draws)[:100], tokens[:100])
     for row in (slice(index, index + 1) for index in range(0, len(logits), 7)):
-        assert_same(twin.sample(logits[row], Draws._make(column[row] for column in draws)), tokens[row])
+        assert_same(
+            twin.sample(logits[row], SamplingInputs._make(column[row] for column in draws)), tokens[row]
+        )
         for alone, together in zip(twin.score(logits[row], tokens[row], 3), scores, strict=True):
             assert_same(alone, together[row] if together.dim() == 1 else together[row, :3])

@@ -7,16 +7,17 @@ import torch
 
 from jumar import LLM, ModelError, SamplingParams
 from jumar.engine.core import EngineCore
-from tests.ascend.counting import CASES, W8A8, first_token_error
-from tests.checkpoints import DATA, save_tiny
-from tests.deepseek.models import V3, add_head, rewrite
-from tests.images import models as images
-from tests.pooling.models import PAD, pooled, save_as, save_sentence_model
-from tests.server.harness import Server
-from tests.sim.harness import run_engine
-from tests.sim.planted import count_experts, in_each_layer, with_function
-from tests.speculation.harness import CRAMPED, EDITED, PLAIN, PROMPTS, answers, ngram, stats, whimsical_drafts
 from tests.structured.test_offline import MIXED
+from tests.support import images
+from tests.support.checkpoints import DATA, save_tiny
+from tests.support.counting import CASES, W8A8, first_token_error
+from tests.support.deepseek import V3, add_head, rewrite
+from tests.support.engine import executor_of
+from tests.support.pooling import PAD, pooled, save_as, save_sentence_model
+from tests.support.server import Server
+from tests.support.sim.harness import run_engine
+from tests.support.sim.planted import count_experts, in_each_layer, with_function
+from tests.support.speculation import CRAMPED, EDITED, PLAIN, PROMPTS, answers, ngram, stats, whimsical_drafts
 from tests.test_parallel import GRANITE_TINY, QWEN
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -63,7 +64,7 @@ def test_reports_and_interrupts_while_plans_are_in_flight(model, expected, monke
 
     with LLM(model, **TWO, **CRAMPED) as llm:
         with monkeypatch.context() as patch:
-            patch.setattr(llm._engine._core._executor, "collect", interrupt)
+            patch.setattr(executor_of(llm), "collect", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 answers(llm, EDITED)
         monkeypatch.setattr(EngineCore, "step", report_then_step)

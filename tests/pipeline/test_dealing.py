@@ -3,7 +3,7 @@
 import pytest
 
 from jumar.engine.core import EngineCore
-from tests.engine.fake_worker import FakeExecutor, capacity, finish, request
+from tests.support.fake_worker import FakeExecutor, capacity, finish, request
 
 
 def pipeline(stages, **limits):

@@ -12,8 +12,9 @@ from jumar import LLM, EngineError, ModelRegistry
 from jumar.backends.cpu.launcher import current_recording
 from jumar.models.decoder import DecoderLayer
 from jumar.models.qwen3 import Qwen3ForCausalLM
-from tests.checkpoints import save_tiny
-from tests.sim.harness import answer, run_engine
+from tests.support.checkpoints import save_tiny
+from tests.support.engine import executor_of
+from tests.support.sim.harness import answer, run_engine
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -50,7 +51,7 @@ def start(folder, model=Qwen3ForCausalLM):
         "hf_overrides": {"architectures": ["Staged"]},
     }
     llm = LLM(folder, pipeline_parallel_size=3, **options)
-    return llm, [child.pid for child in llm._engine._core._executor.workers.children]
+    return llm, [child.pid for child in executor_of(llm).workers.children]
 
 
 def blamed(llm, pids):
@@ -100,7 +101,7 @@ def test_an_error_in_an_abandoned_plan_does_not_shift_the_next_plans_rows(three_
 
     llm, pids = start(three_layers, in_layer(0, on_third_call(lambda: 1 / 0)))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine._core._executor, "collect", interrupt)
+        patch.setattr(executor_of(llm), "collect", interrupt)
         answer(llm)
     stages, message = blamed(llm, pids)
     assert stages == ["0"] and "ZeroDivisionError" in message

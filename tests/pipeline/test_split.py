@@ -20,8 +20,8 @@ from jumar.ops.backend import Memory
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
 from jumar.worker.sizing import fit_stages
-from tests.checkpoints import save_tiny
 from tests.cli.test_check import SHAPE, verdict
+from tests.support.checkpoints import save_tiny
 from tests.worker.test_sizing import FOOTPRINT, GIB, MODEL, Uncapped, suggested_length
 
 PARTITION = "VLLM_PP_LAYER_PARTITION"
@@ -103,7 +103,7 @@ class OwnForward(Qwen3ForCausalLM):
     ],
 )
 def test_what_does_not_combine_is_refused_before_any_worker_starts(tiny_model, monkeypatch, options, message):
-    monkeypatch.delattr("jumar.executor.groups.Child")
+    monkeypatch.delattr("jumar.executor.workers.Child")
     ModelRegistry.register_model("OwnForward", OwnForward)
     with pytest.raises(ConfigError, match=message):
         LLM(tiny_model, **{"pipeline_parallel_size": 2} | options)

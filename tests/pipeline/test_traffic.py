@@ -7,9 +7,10 @@ import pytest
 
 from jumar import LLM, SamplingParams
 from jumar.engine.core import EngineCore
-from tests.checkpoints import save_tiny
 from tests.pipeline.test_answers import assert_all_replayed
-from tests.speculation.harness import CRAMPED, EDITED, PLAIN, answers, ngram, stats, whimsical_drafts
+from tests.support.checkpoints import save_tiny
+from tests.support.engine import executor_of
+from tests.support.speculation import CRAMPED, EDITED, PLAIN, answers, ngram, stats, whimsical_drafts
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("forked_ranks")]
 
@@ -58,7 +59,7 @@ def test_calls_that_end_early_leave_nothing_behind(tmp_path):
         return owner, name, counted
 
     with LLM(model, pipeline_parallel_size=3, **CRAMPED) as llm:
-        expected, executor = answers(llm, PLAIN), llm._engine._core._executor
+        expected, executor = answers(llm, PLAIN), executor_of(llm)
         for _ in range(4):
             for place in (EngineCore, "step"), (executor, "submit"), (executor, "collect"):
                 with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):

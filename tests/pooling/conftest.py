@@ -1,7 +1,7 @@
 import pytest
 
 from jumar import LLM
-from tests.pooling.models import PAD, QUICK, save_as, save_sentence_model
+from tests.support.pooling import PAD, QUICK, save_as, save_sentence_model
 
 
 @pytest.fixture(scope="session")

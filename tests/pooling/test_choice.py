@@ -9,8 +9,8 @@ import pytest
 from jumar import ConfigError, ModelError
 from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
-from tests.loading.mock_hub import MODEL, MockHub
-from tests.pooling.models import DENSE, sentence_files, write_json
+from tests.support.mock_hub import MODEL, MockHub
+from tests.support.pooling import DENSE, sentence_files, write_json
 
 CONFIG = {
     "architectures": ["Qwen3ForCausalLM"],

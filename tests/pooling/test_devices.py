@@ -5,9 +5,9 @@ import torch
 
 from jumar import LLM
 from jumar.worker.dispatcher import Dispatcher
-from tests.ascend.harness import SMALL, graphs
-from tests.checkpoints import DATA, save_tiny
-from tests.pooling.models import (
+from tests.support.ascend import SMALL, graphs
+from tests.support.checkpoints import DATA, save_tiny
+from tests.support.pooling import (
     PROMPTS,
     QUICK,
     assert_all_near,
@@ -16,7 +16,7 @@ from tests.pooling.models import (
     save_sentence_model,
     scores,
 )
-from tests.sim import device
+from tests.support.sim import device
 
 SHORT = [PROMPTS[2] + PROMPTS[4], PROMPTS[1], PROMPTS[4]]
 ON_SIM = {
@@ -44,7 +44,7 @@ def test_steps_overlap_and_nothing_waits_for_the_device(device_process, sentence
 
 def test_values_per_token_outlive_the_graphs_buffers_where_memory_is_measured(device_process, tiny_model):
     def body():
-        from tests.sim.backend import SimBackend
+        from tests.support.sim.backend import SimBackend
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(SimBackend, "measures_memory", True)

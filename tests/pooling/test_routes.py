@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from jumar import PoolingParams
-from tests.pooling.models import PROMPTS, assert_all_near, hidden_states, pooled, scores
-from tests.server.harness import HELLO, Server, eventually
+from tests.support.pooling import PROMPTS, assert_all_near, hidden_states, pooled, scores
+from tests.support.server import HELLO, Server, eventually
 
 TEXTS = ["Hello", "Grüße, 世界"]
 FLAGS = "-O.cudagraph_capture_sizes=[32]", "--max-model-len", 256

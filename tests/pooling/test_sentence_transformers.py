@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from jumar import LLM, ModelError
-from tests.checkpoints import SMOLLM
-from tests.pooling.models import QUICK, assert_near, pooled
+from tests.support.checkpoints import SMOLLM
+from tests.support.pooling import QUICK, assert_near, pooled
 
 pytestmark = pytest.mark.heavy
 

@@ -8,8 +8,8 @@ import torch
 
 from jumar import LLM, EmbeddingRequestOutput, ModelError, PoolerConfig, PoolingParams, RequestError
 from jumar.cli.main import main
-from tests.checkpoints import save_tiny
-from tests.pooling.models import (
+from tests.support.checkpoints import save_tiny
+from tests.support.pooling import (
     PAD,
     PROMPTS,
     QUICK,

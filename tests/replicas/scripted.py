@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager, suppress
 
 from jumar import SamplingParams
 from jumar.config.options import EngineOptions
-from jumar.engine.channel import Add, Admitted, AskGraphs, FrameReader, Graphs, Ready, Step, frame
-from jumar.engine.client import EngineClient
 from jumar.engine.messages import EngineStats, SequenceUpdate
 from jumar.engine.startup import load_chosen_config, model_source
-from tests.checkpoints import DATA
-from tests.engine.fake_worker import capacity
+from jumar.frontend.async_engine import EngineClient
+from jumar.replicas.channel import Add, Admitted, AskGraphs, FrameReader, Graphs, Ready, StepReport, frame
+from tests.support.checkpoints import DATA
+from tests.support.fake_worker import capacity
 
 PATIENCE = 30
 GRAPHS = {"mode": "NONE", "sizes": [], "verified": False, "hazards": [], "pieces": [], "fallbacks": []}
@@ -46,7 +46,7 @@ class Engine:
         updates = [SequenceUpdate(seq_id, [token], finish_reason=finish_reason) for seq_id in seq_ids]
         self._steps += 1
         stats = EngineStats(0 if finish_reason else len(seq_ids), 0, 0, 64, self._steps, 0, 0)
-        self.tell(Admitted(seq_ids, time.monotonic()), Step(self._adds, len(seq_ids), updates, stats))
+        self.tell(Admitted(seq_ids, time.monotonic()), StepReport(self._adds, len(seq_ids), updates, stats))
 
     def die(self):
         if self._socket.fileno() >= 0:

@@ -6,8 +6,8 @@ from math import prod
 import pytest
 
 from jumar import LLM, SamplingParams
-from tests.ascend.counting import CASES, W8A8, first_token_error
-from tests.checkpoints import DATA
+from tests.support.checkpoints import DATA
+from tests.support.counting import CASES, W8A8, first_token_error
 from tests.test_parity import MEAN_ERROR_IN_FP32, PROMPTS, SCORED, load_oracle, mean_error
 
 FLOAT = DATA / "tiny-qwen3-moe"

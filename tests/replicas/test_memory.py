@@ -39,17 +39,17 @@ def test_a_restart_does_not_divide_what_the_others_have_left(host):
     options = EngineOptions(SHAPE, data_parallel_size=2, max_num_batched_tokens=256)
     startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
     host(total=4, free=4)
-    first = startup.fit(startup.survey())
+    first = startup.fit(startup.profile_memory())
     host(total=4, free=2.1)
-    assert startup.fit(startup.survey(restart=True)).capacity == first.capacity
+    assert startup.fit(startup.profile_memory(restart=True)).capacity == first.capacity
     with pytest.raises(ConfigError, match="does not fit"):
-        startup.fit(startup.survey())
+        startup.fit(startup.profile_memory())
 
 
 def test_more_replicas_than_the_host_has_memory_for_are_not_started(capsys, monkeypatch, tiny_model):
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
     monkeypatch.setattr("jumar.backends.cpu.host.host_memory", lambda: (8 * GIB, GIB))
-    monkeypatch.delattr("jumar.engine.process.Child")
+    monkeypatch.delattr("jumar.replicas.process.Child")
     with pytest.raises(ConfigError, match=r"data_parallel_size=3 takes 9 processes.*1\.00 GiB"):
         LLM(tiny_model, data_parallel_size=3, tensor_parallel_size=2)
     status, text = check(capsys, tiny_model, "-dp", 9, "--enforce-eager")

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from jumar import LLM, ConfigError, EngineError, SamplingParams
-from tests.images import models as images
-from tests.pooling.models import PROMPTS, pooled
 from tests.replicas import fragile
 from tests.replicas.pace import slowed
-from tests.server.harness import HELLO, PATIENCE, eventually, is_gone
+from tests.support import images
+from tests.support.engine import pool_of, stats_of
+from tests.support.pooling import PROMPTS, pooled
+from tests.support.server import HELLO, PATIENCE, eventually, is_gone
 
 pytestmark = pytest.mark.heavy
 
@@ -82,7 +83,7 @@ def test_from_start_to_being_dropped(tiny_model):
         llm.generate(PROMPTS, replace(SCORED, max_tokens=1800), use_tqdm=bar_that(interrupt, 20))
     with slowed(*engines):
         assert whole(llm.generate(PROMPTS, SCORED, use_tqdm=bar_that(engines[0].kill, 20))) == expected
-    assert llm._engine._core.pool.resumed and llm._engine._core.stats().running == 0
+    assert pool_of(llm).resumed and stats_of(llm).running == 0
 
     assert len(llm.graph_report()["replicas"]) == 2
     engines += eventually(lambda: set(psutil.Process().children()) - others - set(engines))  # the restart
@@ -99,7 +100,7 @@ def test_images_move_with_their_request(tmp_path):
         llm.reset_prefix_cache()
         with slowed(*engines):
             assert whole(llm.generate(prompts, params, use_tqdm=bar_that(engines[0].kill, 30))) == expected
-        assert llm._engine._core.pool.resumed
+        assert pool_of(llm).resumed
 
 
 def test_pooling_resumes_and_a_killer_is_an_error(tiny_model, tmp_path, monkeypatch):
@@ -112,7 +113,7 @@ def test_pooling_resumes_and_a_killer_is_an_error(tiny_model, tmp_path, monkeypa
         with slowed(*engines):
             outputs = llm.encode(PROMPTS * 8, use_tqdm=bar_that(engines[0].kill, 2))
         assert all(map(torch.equal, (output.outputs.data for output in outputs), expected))
-        assert llm._engine._core.pool.resumed
+        assert pool_of(llm).resumed
         with pytest.raises(EngineError, match="killed a replica twice"):
             pooled(llm, [[fragile.FATAL]])
     with LLM(tiny_model, **TWO, **options) as llm:
@@ -126,7 +127,7 @@ def test_a_restart_has_the_environment_of_the_first_start(tiny_model, monkeypatc
     with llm:
         monkeypatch.setenv("JUMAR_NUM_THREADS", "none")
         engines[0].kill()
-        replica = llm._engine._core.pool.replicas[0]
+        replica = pool_of(llm).replicas[0]
         eventually(lambda: replica.restarts or "JUMAR_NUM_THREADS" in replica.trouble)
         assert replica.restarts
 

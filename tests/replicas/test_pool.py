@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from jumar import EngineError, ModelError
-from jumar.engine.channel import Admitted, Alone, Failed, frame
-from jumar.engine.replicas.blame import FatalRequestError
+from jumar.replicas.channel import Admitted, Alone, Failed, frame
+from jumar.replicas.quarantine import FatalRequestError
 from tests.replicas.scripted import PATIENCE, READY, serving, submit, until
 
 OBSTACLE = frame(Failed(ModelError("There is an obstacle.\nAnd a traceback.")))
@@ -21,8 +21,8 @@ def on_a_loop(test):
 
 @pytest.fixture(autouse=True)
 def _hurried(monkeypatch):
-    monkeypatch.setattr("jumar.engine.replicas.replica._TICK_SECONDS", 0.01)
-    monkeypatch.setattr("jumar.engine.replicas.replica._LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("jumar.replicas.replica._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("jumar.replicas.replica._LONGEST_PAUSE_SECONDS", 0.01)
 
 
 async def restart(client, engines, index=0):
@@ -225,7 +225,7 @@ async def test_a_question_ends_with_its_replica():
 @on_a_loop
 async def test_an_engine_that_stays_up_ends_its_outage_and_is_never_found_silent(monkeypatch):
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "0.1")  # counted in ticks, like the probation
-    monkeypatch.setattr("jumar.engine.replicas.replica._PROBATION_SECONDS", 0.3)
+    monkeypatch.setattr("jumar.replicas.replica._PROBATION_SECONDS", 0.3)
     async with serving() as (client, engines):
         await restart(client, engines)
         outage = client.pool._outage

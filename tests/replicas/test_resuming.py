@@ -5,14 +5,14 @@ from collections import defaultdict
 
 import pytest
 
-from jumar.engine.channel import Add, Admitted, Alone
 from jumar.engine.core import EngineCore
 from jumar.engine.messages import SequenceUpdate
-from jumar.engine.replicas.blame import MOST_LOSSES, FatalRequestError, Loss
-from jumar.engine.replicas.ledger import Ledger
-from jumar.engine.replicas.replica import pause_before_restart
-from jumar.engine.replicas.witness import Witness
-from tests.engine.fake_worker import VOCAB, Answer, FakeExecutor, capacity, reference, request
+from jumar.replicas.channel import Add, Admitted, Alone
+from jumar.replicas.isolation import IsolatingExecutor
+from jumar.replicas.quarantine import MOST_LOSSES, FatalRequestError, Loss
+from jumar.replicas.replica import pause_before_restart
+from jumar.replicas.request_table import RequestTable
+from tests.support.fake_worker import VOCAB, Answer, FakeExecutor, capacity, reference, request
 
 LAYOUTS = {"plain": (1, 1), "overlapped": (2, 1), "pipelined": (2, 2)}
 KILL, FREEZE = Loss("it was killed"), Loss("it froze", stalled=True)
@@ -35,7 +35,7 @@ class Engine:
         self.workers = Mortal(cluster.capacity(), *cluster.layout)
         self.workers.kills = lambda chunk: cluster.kills(chunk, self.alone)
         self.ledger = cluster.ledger
-        self.witness = Witness(self.workers, self.hear)
+        self.witness = IsolatingExecutor(self.workers, self.hear)
         self.core = EngineCore(self.witness)
 
     def hear(self, report):
@@ -49,7 +49,7 @@ class Engine:
 class Cluster:
     def __init__(self, rng, replicas, layout, kills):
         self.rng, self.layout, self.kills = rng, LAYOUTS[layout], kills
-        self.ledger = Ledger(replicas, enable_prefix_caching=True)
+        self.ledger = RequestTable(replicas, enable_prefix_caching=True)
         self.engines = dict.fromkeys(range(replicas))
         self.answers, self.failures, self.deaths = defaultdict(Answer), {}, 0
 
@@ -154,7 +154,7 @@ def test_a_killer_gets_two_tries_and_nobody_else_is_blamed(layout, replicas, mon
 
 
 def one_running(**limits):
-    ledger = Ledger(1, enable_prefix_caching=True)
+    ledger = RequestTable(1, enable_prefix_caching=True)
     ledger.add([request(0, [1] * 20, 30)])
     ledger.join(0, capacity(**limits))
     ledger.place()
@@ -211,7 +211,7 @@ def test_only_those_that_ran_are_suspects_and_a_conviction_clears_the_rest():
 
 
 def test_a_prompt_is_scored_only_once():
-    ledger = Ledger(1, enable_prefix_caching=True)
+    ledger = RequestTable(1, enable_prefix_caching=True)
     ledger.add([request(0, [1] * 20, 30, prompt_logprobs=0)])
     ledger.advance(SequenceUpdate(0, [1]))
     ledger.join(0, capacity())
@@ -221,7 +221,7 @@ def test_a_prompt_is_scored_only_once():
 @pytest.mark.parametrize(("layout", "steps"), [("plain", 1), ("overlapped", 2), ("pipelined", 1)])
 def test_a_suspect_runs_alone_every_step_that_may_have_been_in_flight(layout, steps):
     heard = []
-    witness = Witness(FakeExecutor(capacity(), *LAYOUTS[layout]), heard.append)
+    witness = IsolatingExecutor(FakeExecutor(capacity(), *LAYOUTS[layout]), heard.append)
     core, suspect = EngineCore(witness), request(0, [1, 2, 3], 10)
     witness.note(Add([suspect], {0: 0}))
     core.add(suspect)
@@ -231,7 +231,7 @@ def test_a_suspect_runs_alone_every_step_that_may_have_been_in_flight(layout, st
 
 
 def test_a_replica_that_came_back_smaller_gets_only_what_fits_while_another_is_up():
-    ledger = Ledger(2, enable_prefix_caching=True)
+    ledger = RequestTable(2, enable_prefix_caching=True)
     ledger.join(0, capacity(max_model_len=16))
     ledger.join(1, capacity())
     ledger.add([request(0, [1] * 10, 30), request(1, [2] * 20, 4), request(2, [3] * 10, 4)])
@@ -247,7 +247,7 @@ def test_a_replica_that_came_back_smaller_gets_only_what_fits_while_another_is_u
 
 
 def test_a_long_queue_waits_for_whichever_replica_has_room():
-    ledger = Ledger(2, enable_prefix_caching=True)
+    ledger = RequestTable(2, enable_prefix_caching=True)
     ledger.join(0, capacity(max_num_seqs=4))
     ledger.add(request(seq_id, [seq_id]) for seq_id in range(20))
     assert len(ledger.place()[0][0].sequences) == 7

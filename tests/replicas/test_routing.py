@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from jumar.engine.replicas.routing import Router
-from tests.engine.fake_worker import capacity, request
+from jumar.replicas.routing import Router
+from tests.support.fake_worker import capacity, request
 
 BOTH = [0, 1]
 

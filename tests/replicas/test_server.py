@@ -9,7 +9,7 @@ import pytest
 
 from tests.replicas import fragile
 from tests.replicas.pace import slowed
-from tests.server.harness import PATIENCE, Server, eventually, is_gone
+from tests.support.server import PATIENCE, Server, eventually, is_gone
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
 

@@ -4,15 +4,16 @@ import pytest
 
 from jumar import LLM
 from jumar.config.speculation import parse_speculative_config
-from jumar.engine.channel import Admitted
 from jumar.engine.core import EngineCore
-from jumar.engine.replicas.blame import Loss
-from jumar.engine.replicas.ledger import Ledger
-from jumar.engine.replicas.witness import Witness
-from tests.checkpoints import save_tiny
-from tests.deepseek.models import V3, add_good_head, rewrite
-from tests.speculation.harness import EDITED, PLAIN, answers, draft_model, ngram, whimsical_drafts
+from jumar.replicas.channel import Admitted
+from jumar.replicas.isolation import IsolatingExecutor
+from jumar.replicas.quarantine import Loss
+from jumar.replicas.request_table import RequestTable
 from tests.structured.test_offline import together
+from tests.support.checkpoints import save_tiny
+from tests.support.deepseek import V3, add_good_head, rewrite
+from tests.support.engine import engine_of, executor_of
+from tests.support.speculation import EDITED, PLAIN, answers, draft_model, ngram, whimsical_drafts
 from tests.worker import test_overlap as overlap
 
 
@@ -20,12 +21,12 @@ class Forgetful(EngineCore):
     """Every few steps it drops all sequences and its cache, and gets them back as a new replica would."""
 
     def __init__(self, llm, speculation=None, period=7):
-        self.witness = Witness(llm._engine._core._executor, self.hear)
+        self.witness = IsolatingExecutor(executor_of(llm), self.hear)
         super().__init__(self.witness, speculation=parse_speculative_config(speculation))
-        self.ledger = Ledger(1, enable_prefix_caching=True)
+        self.ledger = RequestTable(1, enable_prefix_caching=True)
         self.ledger.join(0, self.capacity)
         self.period, self.steps, self.trials = period, 0, 0
-        llm._engine._core = self
+        engine_of(llm)._core = self
 
     def hear(self, report):
         if isinstance(report, Admitted):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from tests.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny
 
 # No two share a byte, so each token tells which must follow. U+2028 is a line break to `splitlines`.
 CHARACTERS = "ab\né\u2028한😁"

@@ -4,7 +4,7 @@ import pytest
 
 from jumar import LLM
 from tests.server.babbler import save_babbler
-from tests.server.harness import Server
+from tests.support.server import Server
 
 TEMPLATE = "{{ greeting }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ tools or '' }}"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from jumar import SamplingParams
-from tests.server.harness import HELLO
+from tests.support.server import HELLO
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.server.harness import events_of, eventually, reply_to
+from tests.support.server import events_of, eventually, reply_to
 
 ENDLESS = {"prompt": "a", "n": 64, "max_tokens": 2000, "ignore_eos": True}
 # Far more than the kernel's buffers hold.

@@ -14,7 +14,7 @@ from jumar.server.errors import ApiError
 from jumar.server.fields import CHAT, COMPLETIONS, HARMLESS, OTHER_NAMES, REFUSALS, REFUSED
 from jumar.server.pooling import ClassifyBody, EmbeddingBody, PoolingBody
 from jumar.server.schemas import ChatBody, CompletionBody, DetokenizeBody, StreamOptions, TokenizeBody
-from tests.server.harness import HELLO, events_of
+from tests.support.server import HELLO, events_of
 
 GOOD = {
     ChatBody: {"messages": HELLO},

@@ -3,6 +3,7 @@
 import pytest
 
 from jumar import SamplingParams
+from tests.support.engine import engine_of
 
 KEYS = "first-key", "second-key"
 
@@ -23,7 +24,7 @@ def test_keys_share_no_prefix_whatever_their_salts(guarded, path):
 
 
 def test_salts_share_no_compiled_grammar(offline):
-    inputs = offline._engine.inputs
+    inputs = engine_of(offline).inputs
     plain = inputs.encode("a")
     first, second = plain.salted("a"), plain.salted("b")
 

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from tests.server.harness import PATIENCE, Server, events_of, eventually, is_gone, reply_to
+from tests.support.server import PATIENCE, Server, events_of, eventually, is_gone, reply_to
 
 BODY = {"prompt": "a", "max_tokens": 50, "ignore_eos": True}
 
@@ -170,8 +170,8 @@ def test_a_plugin_runs_in_the_engine_and_its_failed_step_is_reported(tiny_model,
     (tmp_path / "faulty.py").write_text(
         textwrap.dedent("""
         def install():
-            from jumar.executor.groups import WorkerLost
-            from jumar.executor.replica import ReplicaExecutor
+            from jumar.executor.workers import WorkerLost
+            from jumar.executor.executor import ReplicaExecutor
 
             def collect(self):
                 raise WorkerLost("Worker 1 died:\\nthe lines of its traceback")

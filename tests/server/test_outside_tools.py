@@ -9,8 +9,8 @@ import pytest
 
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
-from tests.checkpoints import SMOLLM
-from tests.server.harness import Server
+from tests.support.checkpoints import SMOLLM
+from tests.support.server import Server
 
 pytestmark = pytest.mark.heavy
 

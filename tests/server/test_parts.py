@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jumar import Logprob
-from jumar.engine.channel import Abort, FrameReader, frame
+from jumar.replicas.channel import Abort, FrameReader, frame
 from jumar.server.encoding import encode
 from jumar.server.logprobs import LogprobWriter, prompt_logprobs
-from tests.server.harness import strict_json
+from tests.support.server import strict_json
 
 
 @given(st.lists(st.lists(st.integers()), max_size=5), st.integers(1, 50))

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from tests.server.harness import HELLO, eventually, reply_to
+from tests.support.server import HELLO, eventually, reply_to
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}, "/tokenize": {}, "/detokenize": {}}

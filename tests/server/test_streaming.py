@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.server.babbler import CHARACTERS
-from tests.server.harness import events_of
+from tests.support.server import events_of
 
 
 def by_choice(stream):

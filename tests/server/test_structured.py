@@ -5,7 +5,7 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.server.harness import HELLO
+from tests.support.server import HELLO
 
 
 class Pet(BaseModel):

@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 from jumar import LLM, RequestError, SamplingParams
-from tests.parsers.caller import CITIES, REMARK, REPORT, SCRIPTS, STRICT_TOOLS, THOUGHT, TOOLS, save_caller
-from tests.server.harness import HELLO, Server
+from tests.support.caller import CITIES, REMARK, REPORT, SCRIPTS, STRICT_TOOLS, THOUGHT, TOOLS, save_caller
+from tests.support.server import HELLO, Server
 
 WEATHER = [("weather", {"city": city}) for city in CITIES]
 CLOCK = {"type": "function", "function": {"name": "clock"}}

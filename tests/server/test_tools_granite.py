@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.server.harness import Server
+from tests.support.server import Server
 
 pytestmark = pytest.mark.heavy
 

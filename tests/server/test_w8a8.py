@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from tests.checkpoints import DATA
-from tests.server.harness import Server, eventually, is_gone
+from tests.support.checkpoints import DATA
+from tests.support.server import Server, eventually, is_gone
 
 MODEL = DATA / "tiny-qwen3-moe-w8a8"
 COMMANDS = [

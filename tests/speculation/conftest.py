@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,10 @@ import torch
 import jumar
 from jumar import LLM
 from jumar.models.llama import LlamaForCausalLM
-from tests.ascend import harness as ascend
-from tests.checkpoints import save_tiny
-from tests.speculation.harness import EDITED, PLAIN, answers, draft_model, ngram, stats, whimsical_drafts
+from tests.support import ascend
+from tests.support.checkpoints import save_tiny
+from tests.support.engine import core_of
+from tests.support.speculation import EDITED, PLAIN, answers, draft_model, ngram, stats, whimsical_drafts
 
 SMALL = {"compilation_config": {"cudagraph_capture_sizes": [8]}, "dtype": "float32"}
 CRAMPED = {"block_size": 4, "num_gpu_blocks_override": 19, "max_num_batched_tokens": 24}
@@ -27,7 +28,7 @@ def test_overlapped_steps(device_process, tiny_model, proposer):
 
     def body():
         with whimsical_drafts(), LLM(tiny_model, speculative_config=config, **SMALL, **CRAMPED) as llm:
-            core, depths = llm._engine._core, set()
+            core, depths = core_of(llm), set()
             collect = core._executor.collect
             core._executor.collect = lambda: depths.add(len(core._in_flight)) or collect()
             return tokens(llm, settings), stats(llm), depths

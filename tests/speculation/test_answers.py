@@ -11,8 +11,9 @@ from jumar.steps import Admission, Chunk, StepPlan
 from jumar.worker.speculation.draft_model import DraftModelProposer
 from jumar.worker.speculation.ngram import NgramProposer
 from jumar.worker.speculation.passes import draw_drafts
-from tests.checkpoints import SMOLLM
-from tests.speculation.harness import (
+from tests.support.checkpoints import SMOLLM
+from tests.support.engine import model_of, worker_of
+from tests.support.speculation import (
     CRAMPED,
     EDITED,
     PLAIN,
@@ -168,7 +169,7 @@ def test_a_proposer_may_take_the_hidden_states_that_drew_each_token(tiny_model, 
         llm.generate(
             PROMPTS[:4], SamplingParams(temperature=0, max_tokens=60, ignore_eos=True), use_tqdm=False
         )
-        model = llm._engine._core._executor.workers.worker._step.model
+        model = model_of(llm)
         assert [model.logits(rows).argmax(-1).tolist() for rows, _ in seen] == [tokens for _, tokens in seen]
     assert max(len(tokens) for _, tokens in seen) > 1
 
@@ -177,7 +178,7 @@ def test_a_proposer_is_not_shown_blocks_that_a_later_plan_has_handed_on(tiny_mod
     shown = []
     monkeypatch.setattr(NgramProposer, "propose", lambda _, advances, hidden: shown.append(advances) or {})
     with LLM(tiny_model, speculative_config=ngram(), enforce_eager=True) as llm:
-        worker = llm._engine._core._executor.workers.worker
+        worker = worker_of(llm)
         for seq_id in (0, 1):
             new = Admission(seq_id, [5] * 16, 16, SamplingSpec())
             worker.launch(StepPlan([Chunk(seq_id, 0, 16, [3], samples=1)], [new], released=[seq_id - 1]))

@@ -7,10 +7,10 @@ import torch
 
 from jumar import LLM, ConfigError, JumarError, SamplingParams
 from jumar.config.options import EngineOptions
-from tests.checkpoints import save_tiny
 from tests.cli.test_check import verdict
-from tests.server.harness import Server
-from tests.speculation.harness import draft_model, ngram
+from tests.support.checkpoints import save_tiny
+from tests.support.server import Server
+from tests.support.speculation import draft_model, ngram
 
 
 def parsed(**keys):

@@ -22,9 +22,10 @@ from jumar import (
 )
 from jumar.config.options import EngineOptions
 from jumar.config.structured import embedded_schema
-from jumar.engine import grammar_checker
+from jumar.frontend.grammars import checker as grammar_checker
 from jumar.loading import grammars
 from tests.structured.schemas import CHAIN, FRACTION, SCHEMAS, SMALL, record
+from tests.support.engine import core_of, engine_of, stats_of
 
 END_OF_TEXT, START, EOS = 256, 257, 258
 TOKENIZER_SIZE = 259  # the model has 272
@@ -166,13 +167,13 @@ def test_answers_do_not_depend_on_the_batch_or_on_preemption(llm, tiny_model):
     assert together(llm) == alone
     with LLM(tiny_model, **SMALL_CACHE) as cramped:
         assert together(cramped) == alone
-        assert cramped._engine._core.stats().preemptions
+        assert stats_of(cramped).preemptions
 
 
 @pytest.mark.parametrize("params", [MIXED[2], MIXED[3], MIXED[5]])
 def test_right_and_wrong_drafts_change_nothing(llm, params):
     right = list(answers(llm, params)[0].token_ids)
-    inputs, core = llm._engine.inputs, llm._engine._core
+    inputs, core = engine_of(llm).inputs, core_of(llm)
     (request,) = inputs.admit(inputs.check(inputs.encode("a"), params)).sequences
     core.add(request)
     steps = []
@@ -199,7 +200,7 @@ def test_steps_go_on_while_a_grammar_compiles(llm, monkeypatch):
     monkeypatch.setattr(
         grammars, "compile_grammar", lambda *given: release.wait(60) and compile_grammar(*given)
     )
-    inputs, finished = llm._engine.inputs, []
+    inputs, finished = engine_of(llm).inputs, []
 
     def watch(delta):
         if delta.finished():
@@ -207,7 +208,7 @@ def test_steps_go_on_while_a_grammar_compiles(llm, monkeypatch):
             release.set()
 
     both = [shaped({"regex": "slow"}), SamplingParams(max_tokens=50, ignore_eos=True)]
-    outputs = llm._engine.run([inputs.check(inputs.encode("a"), params) for params in both], watch)
+    outputs = engine_of(llm).run([inputs.check(inputs.encode("a"), params) for params in both], watch)
     assert finished == ["length", "stop"] and outputs[0].outputs[0].text == "slow"
 
 

@@ -11,10 +11,10 @@ from opentelemetry import trace
 from jumar import LLM, ConfigError
 from jumar.config.options import EngineOptions
 from jumar.config.traces import find_collector
-from jumar.engine.traces import export, open_tracer
+from jumar.frontend.tracing import export, open_tracer
 from tests.cli.test_check import verdict
-from tests.server.harness import eventually
-from tests.traces.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector, dead_endpoint
+from tests.support.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector, dead_endpoint
+from tests.support.server import eventually
 
 pytestmark = pytest.mark.usefixtures("environment")
 
@@ -86,8 +86,8 @@ def test_other_slips(environment, endpoint, variables, message):
 @pytest.mark.parametrize("missing", ["opentelemetry.sdk.trace", "opentelemetry.exporter.otlp.proto.grpc"])
 def test_missing_packages_name_the_extra(tmp_path, monkeypatch, missing):
     for name in ("tracer", "export"):
-        monkeypatch.delitem(sys.modules, f"jumar.engine.traces.{name}", raising=False)
-    monkeypatch.setattr("jumar.engine.traces.export", export)  # to be put back after another import
+        monkeypatch.delitem(sys.modules, f"jumar.frontend.tracing.{name}", raising=False)
+    monkeypatch.setattr("jumar.frontend.tracing.export", export)  # to be put back after another import
     monkeypatch.setitem(sys.modules, missing, None)
     with dead_endpoint() as endpoint, pytest.raises(ConfigError, match=r"pip install '\.\[otel\]'"):
         LLM(tmp_path / "absent", otlp_traces_endpoint=endpoint)
@@ -104,11 +104,11 @@ def test_nothing_is_imported_without_an_endpoint():
 import sys
 import jumar.llm
 from jumar.config.options import EngineOptions
-from jumar.engine.traces import open_tracer
+from jumar.frontend.tracing import open_tracer
 with open_tracer(EngineOptions("unused")) as tracer:
     assert tracer is None and "opentelemetry" not in sys.modules
 import jumar.cli.serve, jumar.server.lifecycle  # FastAPI may bring the API
-assert not {"opentelemetry.sdk", "grpc", "jumar.engine.traces.tracer"} & sys.modules.keys()
+assert not {"opentelemetry.sdk", "grpc", "jumar.frontend.tracing.tracer"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -9,8 +9,8 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from jumar import LLM, SamplingParams
-from tests.server.harness import PATIENCE
-from tests.traces.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector
+from tests.support.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector
+from tests.support.server import PATIENCE
 
 TWO = SamplingParams(n=2, max_tokens=4, ignore_eos=True)
 

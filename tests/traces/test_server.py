@@ -6,9 +6,9 @@ import time
 import openai
 import pytest
 
-from tests.pooling.models import save_as
-from tests.server.harness import HELLO, PATIENCE, Server, events_of, eventually, reply_to
-from tests.traces.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector
+from tests.support.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector
+from tests.support.pooling import save_as
+from tests.support.server import HELLO, PATIENCE, Server, events_of, eventually, reply_to
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer key"}

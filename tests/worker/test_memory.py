@@ -4,9 +4,10 @@ import pytest
 from torch import nn
 
 from jumar import LLM, ConfigError, EngineError, ModelRegistry, SamplingParams
-from tests.sim.backend import SimBackend
-from tests.sim.driver import driver
-from tests.sim.planted import with_module
+from tests.support.engine import engine_of
+from tests.support.sim.backend import SimBackend
+from tests.support.sim.driver import driver
+from tests.support.sim.planted import with_module
 
 MEMORY = 8 << 20
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
@@ -36,7 +37,7 @@ def serve(folder, bytes_per_row=4, taken_later=0, **options):
         driver.ledger.limit -= taken_later
         params = SamplingParams(max_tokens=2, logprobs=1, presence_penalty=1)
         llm.generate([[1, 2]] * 8, params, use_tqdm=False)
-        capacity = llm._engine.capacity
+        capacity = engine_of(llm).capacity
         return capacity.num_blocks * capacity.block_size * TOKEN_BYTES, driver.ledger.peak
 
 

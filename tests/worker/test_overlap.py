@@ -6,8 +6,9 @@ import torch
 from jumar import LLM, SamplingParams
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.dispatcher import Dispatcher
-from tests.sim import device, runtime
-from tests.sim.backend import SimTransfers
+from tests.support.engine import engine_of, stats_of
+from tests.support.sim import device, runtime
+from tests.support.sim.backend import SimTransfers
 
 LATE = {"asynchronous": True, "queues_operators": True}
 SMALL = {
@@ -58,7 +59,7 @@ def test_the_device_always_has_the_next_step_and_answers_as_a_cpu_does(device_pr
 def test_sequences_that_are_preempted_with_a_step_in_flight(device_process, tiny_model, on_a_cpu):
     def body():
         with LLM(tiny_model, block_size=2, num_gpu_blocks_override=12, **SMALL) as llm:
-            return answers(llm), llm._engine._core.stats().preemptions
+            return answers(llm), stats_of(llm).preemptions
 
     outcome, preemptions = device_process.call(body, device={"asynchronous": True})
     assert outcome == on_a_cpu and preemptions
@@ -67,7 +68,7 @@ def test_sequences_that_are_preempted_with_a_step_in_flight(device_process, tiny
 def test_drafts_line_up_behind_tokens_that_are_still_on_the_device(device_process, tiny_model):
     def body():
         with LLM(tiny_model, **SMALL) as llm:
-            engine, params = llm._engine, SamplingParams(temperature=0, max_tokens=12, presence_penalty=1)
+            engine, params = engine_of(llm), SamplingParams(temperature=0, max_tokens=12, presence_penalty=1)
             right = list(llm.generate([[7]], params, use_tqdm=False)[0].outputs[0].token_ids)
             (request,) = engine.inputs.admit(engine.inputs.check(engine.inputs.encode([7]), params)).sequences
             engine._core.add(request)

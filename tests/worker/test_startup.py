@@ -11,7 +11,7 @@ from jumar import LLM
 from jumar.backends.cpu.native import runnable_builds
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.hub import ModelSource
-from tests.checkpoints import TINY
+from tests.support.checkpoints import TINY
 
 YARN = {"rope_type": "yarn", "factor": 2.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 8}

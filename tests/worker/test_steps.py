@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from jumar import LLM, SamplingParams
 from jumar.backends.cpu.native import Kernels
 from jumar.worker.buffers import InputBuffers
-from tests.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny
+from tests.support.engine import worker_of
 
 SCORED = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=2)
 
@@ -112,7 +113,7 @@ def test_kv_memory_is_touched_only_as_it_is_used(tmp_path):
     # Slots are interleaved in shelves of up to 512, by the build. These fill whole shelves and whole huge pages.
     tokens, token_bytes = 1024, 8 * 2 * 128 * torch.float32.itemsize
     with LLM(save_tiny(tmp_path, **shape), kv_cache_memory_bytes=256 << 20) as llm:
-        (layer,) = llm._engine._core._executor.workers.worker._step.attention.values()
+        (layer,) = worker_of(llm)._step.attention.values()
         (memory,) = layer.cache.data
         assert resident_bytes(memory) == 0
         llm.generate([3] * tokens, SamplingParams(max_tokens=1), use_tqdm=False)

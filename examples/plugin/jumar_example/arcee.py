@@ -11,10 +11,10 @@ from jumar.models.llama import LlamaForCausalLM
 class SquaredReluMLP(nn.Module):
     """Layers are named as in the checkpoint. Jumar's own and torch's operators mix freely."""
 
-    def __init__(self, context: LayerContext, width: int, inner_width: int, bias: bool) -> None:
+    def __init__(self, context: LayerContext, width: int, intermediate_size: int, bias: bool) -> None:
         super().__init__()
-        self.up_proj = Linear(context, width, inner_width, bias)
-        self.down_proj = Linear(context, inner_width, width, bias)
+        self.up_proj = Linear(context, width, intermediate_size, bias)
+        self.down_proj = Linear(context, intermediate_size, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.up_proj(x).relu().square())
@@ -24,5 +24,5 @@ class ArceeForCausalLM(LlamaForCausalLM):
     activations = ("relu2",)
 
     def build_mlp(self, index: int, **features: Any) -> nn.Module:
-        inner_width, bias = self.config.size("intermediate_size"), self.config.flag("mlp_bias")
-        return SquaredReluMLP(self.context, self.hidden_size, inner_width, bias)
+        intermediate_size, bias = self.config.size("intermediate_size"), self.config.flag("mlp_bias")
+        return SquaredReluMLP(self.context, self.hidden_size, intermediate_size, bias)

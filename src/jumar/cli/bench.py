@@ -108,7 +108,7 @@ def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]
     options = resolve_revisions(EngineOptions(**keywords))
     startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
     with closing(startup):
-        stages = [survey.footprint for survey in startup.survey()]
+        stages = [survey.footprint for survey in startup.profile_memory()]
     width = options.tensor_parallel_size  # a footprint is one rank's
     return {
         "weight_bytes": options.data_parallel_size * width * sum(stage.weights for stage in stages),

@@ -17,8 +17,8 @@ import psutil
 from jumar.cli.bench import Workload
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.engine.offline import OfflineEngine
 from jumar.errors import ConfigError, JumarError
+from jumar.frontend.offline import OfflineEngine
 
 
 def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:

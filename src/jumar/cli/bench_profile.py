@@ -8,7 +8,7 @@ from typing import Any
 from jumar.cli.bench import WARM_UP, WORKLOADS
 from jumar.cli.bench_child import time_workload
 from jumar.config.options import EngineOptions
-from jumar.engine.offline import OfflineEngine
+from jumar.frontend.offline import OfflineEngine
 
 OUTSIDE = "outside kernels"
 """Scheduling, filling buffers and detokenizing: all the Python."""

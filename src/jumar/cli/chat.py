@@ -10,9 +10,9 @@ from importlib import import_module
 from jumar.cli.flags import add_engine_flags, add_sampling_flags, engine_keywords, sampling_keywords
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.engine.inputs import CheckedRequest
-from jumar.engine.offline import OfflineEngine
-from jumar.engine.prompts import PromptTooLongError
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.offline import OfflineEngine
+from jumar.frontend.prompts import PromptTooLongError
 from jumar.logs import log
 from jumar.outputs import CompletionOutput
 

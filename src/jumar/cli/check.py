@@ -12,14 +12,14 @@ from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.startup import check_room_for_replicas, describe_replicas, load_chosen_config, model_source
-from jumar.engine.traces import open_tracer
 from jumar.errors import JumarError
+from jumar.frontend.tracing import open_tracer
 from jumar.loading.revisions import resolve_revisions
 from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.logs import format_bytes
 
 if TYPE_CHECKING:
-    from jumar.executor.rehearsal import Verdict
+    from jumar.executor.dry_run import CheckReport
 
 _UNITS = {
     "": 1,
@@ -61,11 +61,11 @@ def run(args: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
-def _check(args: argparse.Namespace) -> "Verdict":
-    from jumar.executor.rehearsal import Verdict, rehearse
+def _check(args: argparse.Namespace) -> "CheckReport":
+    from jumar.executor.dry_run import CheckReport, rehearse
     from jumar.ops.planned import find_planned_device
 
-    verdict = Verdict(args.model)
+    verdict = CheckReport(args.model)
     server_flags = keywords(args, ServerOptions)
     try:
         serve.chat_template(ServerOptions(**server_flags))
@@ -106,7 +106,7 @@ def _check(args: argparse.Namespace) -> "Verdict":
     return verdict
 
 
-def _describe(verdict: "Verdict") -> str:
+def _describe(verdict: "CheckReport") -> str:
     from jumar.executor.summary import describe_sizes
 
     graphs = verdict.graphs

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jumar.cli.flags import add_engine_flags, add_sampling_flags, engine_keywords, sampling_keywords
 from jumar.config.options import EngineOptions
-from jumar.engine.offline import OfflineEngine
+from jumar.frontend.offline import OfflineEngine
 from jumar.outputs import CompletionOutput
 
 # SamplingParams' own 16 would cut almost every answer short.

@@ -12,13 +12,13 @@ from jumar.cli.flags import add_engine_flags, add_flags, engine_keywords, keywor
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.process import CLOSING_SECONDS, EngineProcesses
 from jumar.engine.startup import load_chosen_config, model_source
-from jumar.engine.traces import open_tracer
 from jumar.errors import ConfigError
 from jumar.frontend.chat.template import ChatTemplate
+from jumar.frontend.tracing import open_tracer
 from jumar.loading.revisions import on_latest_revisions
 from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
+from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
 from jumar.server.listener import listen
 
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     ):
         import asyncio
 
-        from jumar.engine.client import EngineClient
+        from jumar.frontend.async_engine import EngineClient
         from jumar.server.lifecycle import serve
 
         asyncio.run(serve(EngineClient(processes, model, tokenizer), server, listener, started, tracer))

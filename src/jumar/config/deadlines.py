@@ -7,7 +7,7 @@ from jumar.errors import ConfigError, EngineError
 # poll() takes its timeout as milliseconds in a C int.
 _LONGEST_SECONDS = 2**31 / 1000
 
-TIME_TO_BLAME = 3.0
+COLLECTIVE_GRACE = 3.0
 """Seconds past a deadline in which ranks that wait in a collective may still say who is late."""
 
 

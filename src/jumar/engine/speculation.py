@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from jumar.config.speculation import SpeculativeConfig
-from jumar.engine.draft_economy import DraftEconomy
+from jumar.engine.draft_policy import DraftLengthPolicy
 from jumar.engine.messages import DraftStats, SequenceUpdate
 from jumar.engine.scheduler import Scheduler
 from jumar.steps import StepPlan, StepResult
@@ -28,7 +28,7 @@ class Speculation:
     def __init__(self, config: SpeculativeConfig, scheduler: Scheduler) -> None:
         self._config = config
         self._scheduler = scheduler
-        self._economy = DraftEconomy()
+        self._economy = DraftLengthPolicy()
         self._records: dict[int, _Record] = {}
         self._submitted: deque[tuple[StepPlan, float]] = deque()
         self._last_result = 0.0

@@ -25,7 +25,7 @@ def start_executor(
 ) -> "Executor":
     """Check the model against the machine, fetch and load its weights, and capture its graphs."""
     with torch_imported(options, model):
-        from jumar.executor.replica import PipelineExecutor, ReplicaExecutor
+        from jumar.executor.executor import PipelineExecutor, ReplicaExecutor
 
         executor = PipelineExecutor if options.pipeline_parallel_size > 1 else ReplicaExecutor
         return executor(options, model, source, replica, restart)
@@ -39,7 +39,7 @@ def torch_imported(options: "EngineOptions", model: "ModelConfig") -> Iterator[N
             with _collecting_once():
                 for head_start in platform_attributes("while_torch_loads"):
                     starting.enter_context(head_start(options, model))
-                importlib.import_module("jumar.executor.replica")
+                importlib.import_module("jumar.executor.executor")
         yield
 
 

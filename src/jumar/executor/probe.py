@@ -12,17 +12,17 @@ from pathlib import Path
 import torch
 
 from jumar.config.graphs import Fallback
-from jumar.executor.site import Site
+from jumar.executor.placement import Placement
 from jumar.graphs.recorder import Recorder
 from jumar.ops.backend import Backend
-from jumar.ops.group import Seat
+from jumar.ops.group import DeviceSlot
 
 _DEADLINE = 120.0
 # A failure may have been the moment's (a full device), so it is remembered for a day and not for ever.
 _REMEMBER_FAILURE = 24 * 3600
 
 
-def _capture_something_tiny(backend_class: type[Backend], seat: Seat, connection: Connection) -> None:
+def _capture_something_tiny(backend_class: type[Backend], seat: DeviceSlot, connection: Connection) -> None:
     backend = backend_class(*seat)
     try:
         x = torch.zeros(8, device=backend.device)
@@ -37,7 +37,7 @@ def _capture_something_tiny(backend_class: type[Backend], seat: Seat, connection
         connection.send(None)
 
 
-def _ask_device(backend: type[Backend], site: Site) -> list[str] | None:
+def _ask_device(backend: type[Backend], site: Placement) -> list[str] | None:
     child = site.start_child(partial(_capture_something_tiny, backend, site.seats[0]))
     try:
         if child.connection.poll(_DEADLINE):
@@ -57,14 +57,14 @@ def _record_path(backend: type[Backend]) -> Path:
     return Path(os.environ.get("JUMAR_CACHE_DIR") or caches / "jumar") / "probes" / f"{name}.json"
 
 
-def probe(backend: type[Backend], site: Site | None = None) -> Fallback | None:
+def probe(backend: type[Backend], site: Placement | None = None) -> Fallback | None:
     """None if graphs work. The record is only a cache: one that cannot be read or written costs a new probe."""
     path = _record_path(backend)
     with suppress(OSError, ValueError, TypeError):
         failure = json.loads(path.read_bytes())
         if failure is None or time.time() - path.stat().st_mtime < _REMEMBER_FAILURE:
             return _as_fallback(backend, failure, path)
-    failure = _ask_device(backend, site or Site([Seat()]))
+    failure = _ask_device(backend, site or Placement([DeviceSlot()]))
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(failure))

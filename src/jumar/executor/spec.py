@@ -11,7 +11,7 @@ from jumar.executor.draft import describe_draft
 from jumar.executor.overrides import check_overrides
 from jumar.executor.pipeline import with_stages
 from jumar.loading.quantization import choose_quantization
-from jumar.models.general.origin import choose_model_class
+from jumar.models.transformers.origin import choose_model_class
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators

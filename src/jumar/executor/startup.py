@@ -13,24 +13,24 @@ from jumar.config.deadlines import load_deadline, seconds_from_environment
 from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
 from jumar.errors import GraphError
 from jumar.executor.draft import draft_source
-from jumar.executor.groups import WorkerGroup, WorkerHung, WorkerLost
+from jumar.executor.placement import Placement, find_placement
 from jumar.executor.probe import probe
-from jumar.executor.site import Site, find_site
+from jumar.executor.workers import WorkerGroup, WorkerHung, WorkerLost
 from jumar.graphs.findings import Findings, merge_findings
-from jumar.graphs.plan import GraphKey, GraphPlan, Planner, largest_size
+from jumar.graphs.plan import GraphKey, GraphPlan, GraphPlanner, largest_size
 from jumar.logs import log
 from jumar.ops.backend import Memory
 from jumar.steps import Capacity
 from jumar.worker.measure import with_scratch_cache
 from jumar.worker.sizing import Sizing, fit_stages
 from jumar.worker.spec import WorkerSpec
-from jumar.worker.survey import Survey
+from jumar.worker.survey import MemoryProfile
 
 
 class Startup:
-    """The stages in order: `survey`, `probe`, `untie`, `load` or `load_and_fit`, `capture`. The caller closes it."""
+    """The stages in order: `profile_memory`, `probe`, `untie`, `load` or `load_and_fit`, `capture`. The caller closes it."""
 
-    def __init__(self, spec: WorkerSpec, replica: int = 0, site: Site | None = None) -> None:
+    def __init__(self, spec: WorkerSpec, replica: int = 0, site: Placement | None = None) -> None:
         self.spec = spec
         self.compilation = parse_compilation_config(
             spec.options.compilation_config, spec.options.enforce_eager
@@ -38,7 +38,7 @@ class Startup:
         self._deadline = seconds_from_environment("JUMAR_CAPTURE_TIMEOUT_SECONDS", 600)
         self._load_deadline = load_deadline()
         self._no_graphs: Fallback | None = None
-        self.site = site or find_site(spec, replica)
+        self.site = site or find_placement(spec, replica)
         try:
             self.workers = self.site.start_workers(spec)
         except BaseException:
@@ -49,12 +49,12 @@ class Startup:
         with closing(self.site):
             self.workers.close()
 
-    def survey(self, restart: bool = False) -> list[Survey]:
+    def profile_memory(self, restart: bool = False) -> list[MemoryProfile]:
         """By stage. At a restart the other replicas have their shares already, so what is free is this one's."""
         surveys = []
         sharing = min(seat.sharing for seat in self.site.seats)
         gain = max(sharing / self.spec.options.ranks, 1) if restart and self.spec.backend.shares_memory else 1
-        for ranks in self._call_stages("survey"):
+        for ranks in self._call_stages("profile_memory"):
             total, free = min(s.memory.total for s in ranks), min(s.memory.free for s in ranks)
             memory = Memory(total, max(free, min(int(free * gain), total)))
             surveys.append(replace(ranks[0], memory=memory))
@@ -67,7 +67,7 @@ class Startup:
         width = self.spec.options.tensor_parallel_size
         return [replies[first : first + width] for first in range(0, len(replies), width)]
 
-    def fit(self, surveys: list[Survey]) -> Sizing:
+    def fit(self, surveys: list[MemoryProfile]) -> Sizing:
         stages = [(survey.memory, survey.footprint) for survey in surveys]
         options = self.spec.options
         # On a cluster, a host's other seats may be other jobs'.
@@ -122,7 +122,9 @@ class Startup:
         named = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
         return self.spec.backend.measures_memory and not named
 
-    def load_and_fit(self, files: Iterable[Path] | None, surveys: list[Survey], estimate: Capacity) -> Sizing:
+    def load_and_fit(
+        self, files: Iterable[Path] | None, surveys: list[MemoryProfile], estimate: Capacity
+    ) -> Sizing:
         """Load, measure the largest step on the device, and give the KV cache what that leaves."""
         self.load(files, with_scratch_cache(estimate))
         graph_rows = 0 if self._no_graphs else largest_size(self.compilation, estimate)
@@ -170,9 +172,9 @@ class Startup:
         self._refuse(list(plan.fallbacks))
         return plan
 
-    def _planner(self, support: GraphSupport, findings: Findings) -> Planner:
+    def _planner(self, support: GraphSupport, findings: Findings) -> GraphPlanner:
         models = 2 if self.spec.draft and not self.spec.draft.options.enforce_eager else 1
-        return Planner(
+        return GraphPlanner(
             self.compilation, support, self._capacity, findings, self._attention, models, self._stage_modules
         )
 

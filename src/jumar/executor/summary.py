@@ -6,12 +6,12 @@ from jumar.graphs.plan import GraphPlan
 from jumar.logs import format_bytes, log
 from jumar.worker.sizing import Sizing
 from jumar.worker.spec import WorkerSpec
-from jumar.worker.survey import Survey
+from jumar.worker.survey import MemoryProfile
 
 _SHOWN_HAZARDS = 5
 
 
-def option_notes(survey: Survey, sizing: Sizing, compilation: CompilationConfig) -> list[str]:
+def option_notes(survey: MemoryProfile, sizing: Sizing, compilation: CompilationConfig) -> list[str]:
     """Where the engine departs from what the model or the user's options say."""
     notes = list(survey.notes)
     if sizing.shortened_from:
@@ -31,7 +31,7 @@ def describe_stages(spec: WorkerSpec, sizing: Sizing) -> str:
     return f"{len(spec.stages)} stages with {counts} layers; sizes are those of stage {sizing.stage}, the tightest"
 
 
-def log_memory(survey: Survey, sizing: Sizing, spec: WorkerSpec) -> None:
+def log_memory(survey: MemoryProfile, sizing: Sizing, spec: WorkerSpec) -> None:
     length = sizing.capacity.max_model_len
     ranks, format = spec.options.ranks, spec.model.quantization.format
     log.info(

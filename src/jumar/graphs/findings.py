@@ -19,7 +19,7 @@ OUTSIDE = "<outside every module>"
 """As a piece, it means that nothing can be captured."""
 
 Stack = tuple[str, ...]
-Excuse = Callable[[Hazard, Stack], bool]
+AllowedHazard = Callable[[Hazard, Stack], bool]
 """Whether a hazard is one that the back end has declared, and deals with itself."""
 
 
@@ -64,7 +64,7 @@ def merge_findings(all_findings: Iterable[Findings]) -> Findings:
 
 
 def audit_pass(
-    run: Callable[[], Any], modules: Modules, device: torch.device, excuse: Excuse | None = None
+    run: Callable[[], Any], modules: Modules, device: torch.device, excuse: AllowedHazard | None = None
 ) -> Findings:
     """Run once, eagerly and on real tensors, which alone take the real branches."""
     hazards: dict[tuple[Hazard, Stack], None] = {}

@@ -33,22 +33,22 @@ def _is_record(value: Any) -> bool:
     return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Tensor | ModuleType))
 
 
-class Announces(nn.Module):
+class TrackedModule(nn.Module):
     """A module whose attributes a guard need not look at again until one has been set."""
 
     changes = 0
     """Counts those, and every new submodule of any module."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        Announces.count()
+        TrackedModule.count()
         super().__setattr__(name, value)
 
     @staticmethod
     def count(*_: object) -> None:
-        Announces.changes += 1
+        TrackedModule.changes += 1
 
 
-register_module_module_registration_hook(Announces.count)
+register_module_module_registration_hook(TrackedModule.count)
 
 
 class Guard:
@@ -79,14 +79,14 @@ class Guard:
                     self._lengths.append((f"the attributes of {path or 'the root'}", holder, len(holder)))
                 for key in holder.keys() - (_BOOKKEEPING if holder is attributes else set()):
                     self._watch(f"{path}.{key}".lstrip("."), holder, key, depth)
-            if thorough or not isinstance(module, Announces):
+            if thorough or not isinstance(module, TrackedModule):
                 self._silent_tensors += self.tensors[first_tensor:]
         announced = {id(vars(m)["_modules"]) for m in modules.values()}
-        announced |= {id(vars(m)) for m in modules.values() if isinstance(m, Announces)}
+        announced |= {id(vars(m)) for m in modules.values() if isinstance(m, TrackedModule)}
         self._slots = self._holders, self._keys, self._values
         silent = [thorough or id(holder) not in announced for holder in self._holders]
         self._silent_slots = tuple(list(compress(column, silent)) for column in self._slots)
-        self._changes_seen = Announces.changes
+        self._changes_seen = TrackedModule.changes
         self._descriptions = list(map(self._describe, self.tensors))
         self._silent_descriptions = list(map(self._describe, self._silent_tensors))
         # While these hold the old memory, nothing else can come to have its address.
@@ -121,7 +121,7 @@ class Guard:
         `in_passing` leaves out the changes that go unannounced, such as an own tensor being given other memory,
         or a layer being deleted. No forward pass makes them, so nobody looks between two tokens of an answer.
         """
-        changes = Announces.changes
+        changes = TrackedModule.changes
         (holders, keys, values), looked_at, descriptions = (
             (self._silent_slots, self._silent_tensors, self._silent_descriptions)
             if in_passing and changes == self._changes_seen

@@ -60,7 +60,7 @@ def drop_one_size(sizes: Sequence[int], keep: int) -> list[int]:
     return [size for size in sizes if size != dropped]
 
 
-class Planner:
+class GraphPlanner:
     """Holds what has been learned. Every rank gets the same plan, made from all ranks' findings."""
 
     def __init__(

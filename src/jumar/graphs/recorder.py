@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from jumar.config.graphs import Hazard
 from jumar.errors import GraphError
 from jumar.graphs.calls import Modules, intercept
-from jumar.graphs.findings import Excuse, Stack
+from jumar.graphs.findings import AllowedHazard, Stack
 from jumar.graphs.watcher import Watcher
 from jumar.ops.batch import Batch
 from jumar.ops.graph import GraphPool, Run
@@ -100,7 +100,7 @@ class Recorder:
         self,
         run: Callable[[], Any],
         pieces: Collection[str],
-        excuse: Excuse | None = None,
+        excuse: AllowedHazard | None = None,
         refresh_from: Batch | None = None,
     ) -> Graph:
         """Runs that feed a piece are replayed on the way, so they too need `refresh_from` where replays do."""
@@ -123,7 +123,7 @@ class _Recording:
         pool: GraphPool,
         device: torch.device,
         pieces: Collection[str],
-        excuse: Excuse | None,
+        excuse: AllowedHazard | None,
         refresh_from: Batch | None,
     ) -> None:
         self.steps: list[Run | _Piece] = []

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from jumar.graphs.guard import Announces
+from jumar.graphs.guard import TrackedModule
 from jumar.layers.base import LayerContext
 from jumar.layers.linear import Linear
 from jumar.layers.norm import RMSNorm
@@ -10,7 +10,7 @@ from jumar.ops.batch import Batch
 from jumar.ops.types import CacheSpec, KVCache
 
 
-class PagedAttention(Announces):
+class PagedAttention(TrackedModule):
     """Declares a layer's cache and reads it. This is the module that piecewise graphs leave eager."""
 
     cache: KVCache
@@ -33,7 +33,7 @@ class Attention(nn.Module):
         width: int,
         heads: int,
         kv_heads: int,
-        head_width: int,
+        head_dim: int,
         *,
         qkv_bias: bool = False,
         out_bias: bool = False,
@@ -43,13 +43,13 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.ops = context.ops
-        queries = context.group.share(heads, "attention heads", head_width)
-        keys = context.group.share(kv_heads, "KV heads", head_width, replicate=True)
+        queries = context.group.share(heads, "attention heads", head_dim)
+        keys = context.group.share(kv_heads, "KV heads", head_dim, replicate=True)
         self.qkv_proj = Linear(context, width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
-        self.q_norm = None if qk_norm_eps is None else RMSNorm(context, head_width, qk_norm_eps)
-        self.k_norm = None if qk_norm_eps is None else RMSNorm(context, head_width, qk_norm_eps)
-        spec = CacheSpec(len(keys.own) // head_width, head_width, head_width, window)
-        self.attn = PagedAttention(context, spec, scale or head_width**-0.5)
+        self.q_norm = None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps)
+        self.k_norm = None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps)
+        spec = CacheSpec(len(keys.own) // head_dim, head_dim, head_dim, window)
+        self.attn = PagedAttention(context, spec, scale or head_dim**-0.5)
         self.o_proj = Linear(context, queries, width, out_bias)
 
     def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jumar.config.quantization import Quantization
 from jumar.errors import ModelError
-from jumar.graphs.guard import Announces
+from jumar.graphs.guard import TrackedModule
 from jumar.ops.group import Group, Share
 from jumar.ops.operators import Operators
 
@@ -123,7 +123,7 @@ class LayerContext:
         return values.to(self.ops.activation_dtype).to(self.ops.device)
 
 
-class Layer(Announces, ABC):
+class Layer(TrackedModule, ABC):
     """Holds no weights until `load`, so that a model can be built and measured before any are fetched."""
 
     def __init__(self, context: LayerContext) -> None:

@@ -34,17 +34,19 @@ class GroupedSparseMLP(SparseMLP):
         self,
         context: LayerContext,
         width: int,
-        inner_width: int,
+        intermediate_size: int,
         router: Router,
         shared: int,
         shared_bias: bool = False,
     ) -> None:
         rule = router.rule
-        super().__init__(context, width, inner_width, router.widths[0], rule.chosen, rule.renormalize)
+        super().__init__(context, width, intermediate_size, router.widths[0], rule.chosen, rule.renormalize)
         self.gate = router
         # Each rank's part joins its routed experts' result, so that one sum over ranks serves both.
         self.shared_experts = (
-            GatedMLP(context, width, shared * inner_width, shared_bias, summed=False) if shared else None
+            GatedMLP(context, width, shared * intermediate_size, shared_bias, summed=False)
+            if shared
+            else None
         )
         self.is_plain = not (rule.sigmoid or router.corrected or rule.groups > 1 or rule.scale != 1)
         """If so, `route` does, which every back end has fused."""

@@ -8,11 +8,16 @@ from jumar.layers.linear import Linear
 
 class GatedMLP(nn.Module):
     def __init__(
-        self, context: LayerContext, width: int, inner_width: int, bias: bool = False, summed: bool = True
+        self,
+        context: LayerContext,
+        width: int,
+        intermediate_size: int,
+        bias: bool = False,
+        summed: bool = True,
     ) -> None:
         super().__init__()
         self.ops = context.ops
-        inner = context.group.share(inner_width, "MLP channels")
+        inner = context.group.share(intermediate_size, "MLP channels")
         self.gate_up_proj = Linear(context, width, {"gate_proj": inner, "up_proj": inner}, bias)
         self.down_proj = Linear(context, inner, width, bias, summed)
 

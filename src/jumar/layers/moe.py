@@ -19,11 +19,13 @@ class Experts(Layer):
 
     weight: ExpertWeights
 
-    def __init__(self, context: LayerContext, count: int, width: int, inner_width: int) -> None:
+    def __init__(self, context: LayerContext, count: int, width: int, intermediate_size: int) -> None:
         super().__init__(context)
         group, whole = context.group, context.expert_parallel
         self.experts = group.share(count, "experts") if whole else as_share(count)
-        self.inner = as_share(inner_width) if whole else group.share(inner_width, "channels of an expert")
+        self.inner = (
+            as_share(intermediate_size) if whole else group.share(intermediate_size, "channels of an expert")
+        )
         self.width = as_share(width)
 
     def _separate(self, name: str) -> tuple[list[Parts], list[Parts]]:
@@ -81,7 +83,7 @@ class SparseMLP(nn.Module):
         self,
         context: LayerContext,
         width: int,
-        inner_width: int,
+        intermediate_size: int,
         experts: int,
         chosen: int,
         renormalize: bool,
@@ -91,7 +93,7 @@ class SparseMLP(nn.Module):
         self.chosen = chosen
         self.renormalize = renormalize
         self.gate = Linear(context, width, experts)
-        self.experts = Experts(context, experts, width, inner_width)
+        self.experts = Experts(context, experts, width, intermediate_size)
 
     def values_per_row(self) -> int:
         """What one row holds at the block's peak: for each choice, its input, both products and the activation."""

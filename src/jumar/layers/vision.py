@@ -99,11 +99,11 @@ class LayerNorm(Layer):
 
 class PlainMLP(nn.Module):
     def __init__(
-        self, context: LayerContext, width: int, inner_width: int, out_width: int, activation: str
+        self, context: LayerContext, width: int, intermediate_size: int, out_width: int, activation: str
     ) -> None:
         super().__init__()
-        context = shared_if_even(context, inner_width)
-        inner = context.group.share(inner_width, "MLP channels")
+        context = shared_if_even(context, intermediate_size)
+        inner = context.group.share(intermediate_size, "MLP channels")
         self.fc1 = Linear(context, width, inner, bias=True)
         self.fc2 = Linear(context, inner, out_width, bias=True)
         self.activation = activation
@@ -128,22 +128,22 @@ class PatchAttention(nn.Module):
     def __init__(self, context: LayerContext, width: int, heads: int) -> None:
         super().__init__()
         context = shared_if_even(context, heads)
-        self.head_width = width // heads
-        own = context.group.share(heads, "attention heads", self.head_width)
+        self.head_dim = width // heads
+        own = context.group.share(heads, "attention heads", self.head_dim)
         self.qkv = _StackedQKV(context, own)
         self.proj = Linear(context, own, width, bias=True)
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """[rows, 3, heads, head_width], with queries and keys turned by angles of [rows, 1, 1, head_width / 2]."""
-        qkv = self.qkv(x).view(len(x), 3, -1, self.head_width)
+        """[rows, 3, heads, head_dim], with queries and keys turned by angles of [rows, 1, 1, head_dim / 2]."""
+        qkv = self.qkv(x).view(len(x), 3, -1, self.head_dim)
         first, second = qkv[:, :2].chunk(2, -1)
         qkv[:, :2] = torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
         return qkv
 
     def mix(self, qkv: Tensor, windows: Sequence[Windows]) -> Tensor:
         """What `proj` takes."""
-        rows, _, heads, head_width = qkv.shape
-        out = qkv.new_empty(rows, heads, head_width)
+        rows, _, heads, head_dim = qkv.shape
+        out = qkv.new_empty(rows, heads, head_dim)
         for first_row, number, size in windows:
             span = slice(first_row, first_row + number * size)
             query, key, value = qkv[span].unflatten(0, (number, size)).permute(2, 0, 3, 1, 4)

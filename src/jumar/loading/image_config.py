@@ -9,10 +9,10 @@ from jumar.config.images import ImageSettings, PixelRange, image_limit
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, ModelError
+from jumar.frontend.images.media import MediaReader
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Config, Overrides, apply_overrides
 from jumar.loading.hub import ModelSource
-from jumar.loading.media import MediaReader
 
 _MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 _OUTER_ONLY = ("model_type", "architectures", "vision_config")

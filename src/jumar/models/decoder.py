@@ -108,7 +108,7 @@ class DecoderLM(CausalLM):
         self.hidden_size = config.size("hidden_size")
         self.heads = config.size("num_attention_heads")
         self.kv_heads = config.size("num_key_value_heads", self.heads)
-        self.head_width = config.size("head_dim", self.default_head_width or self.hidden_size // self.heads)
+        self.head_dim = config.size("head_dim", self.default_head_width or self.hidden_size // self.heads)
         self.eps = config.number("rms_norm_eps", 1e-6)
         if self.heads % self.kv_heads:
             raise config.refuse("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
@@ -118,7 +118,7 @@ class DecoderLM(CausalLM):
         vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
         self.model = Decoder(
             Embedding(context, vocab_size, self.hidden_size, tied_to="lm_head" if tied else None),
-            Rotary(context, self.head_width, config.rope()),
+            Rotary(context, self.head_dim, config.rope()),
             [self.build_layer(index) for index in range(config.size("num_hidden_layers"))],
             self.build_norm(),
         )
@@ -134,9 +134,7 @@ class DecoderLM(CausalLM):
         return RMSNorm(self.context, self.hidden_size, self.eps)
 
     def build_attention(self, index: int, **features: Any) -> nn.Module:
-        return Attention(
-            self.context, self.hidden_size, self.heads, self.kv_heads, self.head_width, **features
-        )
+        return Attention(self.context, self.hidden_size, self.heads, self.kv_heads, self.head_dim, **features)
 
     def build_mlp(self, index: int, **features: Any) -> nn.Module:
         return GatedMLP(self.context, self.hidden_size, self.config.size("intermediate_size"), **features)

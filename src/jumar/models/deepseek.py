@@ -69,12 +69,12 @@ class DeepseekV2ForCausalLM(DecoderLM):
         dense = config.size("first_k_dense_replace", 0, least=0)
         if index < dense or index % config.size("moe_layer_freq", 1):
             return super().build_mlp(index, bias=bias, **features)
-        inner_width, shared = (
+        intermediate_size, shared = (
             config.size("moe_intermediate_size"),
             config.size("n_shared_experts", 0, least=0),
         )
         return GroupedSparseMLP(
-            self.context, self.hidden_size, inner_width, self.build_router(), shared, bias
+            self.context, self.hidden_size, intermediate_size, self.build_router(), shared, bias
         )
 
     def build_router(self) -> Router:

@@ -42,9 +42,9 @@ class GraniteMoeForCausalLM(LlamaForCausalLM):
         return super().build_attention(index, scale=self.config.number("attention_multiplier", 1), **features)
 
     def build_mlp(self, index: int, **features: Any) -> nn.Module:
-        inner_width = self.config.size("intermediate_size")
+        intermediate_size = self.config.size("intermediate_size")
         return SparseMLP(
-            self.context, self.hidden_size, inner_width, *self.config.experts(), renormalize=True
+            self.context, self.hidden_size, intermediate_size, *self.config.experts(), renormalize=True
         )
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class PredictionHead(CausalLM):
         self._index = index = target.prediction_layer
         self.enorm, self.hnorm, self.norm = (target.build_norm() for _ in range(3))
         self.eh_proj = Linear(self.context, 2 * width, width)
-        self.rotary_emb = Rotary(self.context, target.head_width, self.config.rope())
+        self.rotary_emb = Rotary(self.context, target.head_dim, self.config.rope())
         self.block = target.build_layer(index)
         self.unused_tensors = (
             *self.unused_tensors,

@@ -17,7 +17,7 @@ class WindowedTower(Tower):
         token_side = images.patch_size * images.merge_size
         self.window = config.size("window_size", 112, least=token_side) // token_side
         self.unwindowed_blocks = config.get("fullatt_block_indexes", [7, 15, 23, 31])
-        self.inner_width = config.size("intermediate_size", 3420)
+        self.intermediate_size = config.size("intermediate_size", 3420)
         if not isinstance(self.unwindowed_blocks, list | tuple):
             raise config.refuse("fullatt_block_indexes", "a list of block numbers")
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -29,7 +29,10 @@ class WindowedTower(Tower):
 
     def build_mlp(self) -> nn.Module:
         return GatedMLP(
-            shared_if_even(self.context, self.inner_width), self.width, self.inner_width, bias=True
+            shared_if_even(self.context, self.intermediate_size),
+            self.width,
+            self.intermediate_size,
+            bias=True,
         )
 
 

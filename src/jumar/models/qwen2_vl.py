@@ -23,7 +23,7 @@ class Qwen2Tower(Tower):
         self, config: Settings, context: LayerContext, images: ImageSettings, out_width: int
     ) -> None:
         width = config.size("embed_dim", 1280)
-        self.inner_width = int(width * config.number("mlp_ratio", 4))
+        self.intermediate_size = int(width * config.number("mlp_ratio", 4))
         self.activation = config.get("hidden_act", "quick_gelu")
         if self.activation not in list(ACTIVATIONS):
             raise config.refuse("hidden_act", f"one of {', '.join(ACTIVATIONS)} for the vision tower")
@@ -33,7 +33,7 @@ class Qwen2Tower(Tower):
         return LayerNorm(self.context, self.width, NORM_EPS)
 
     def build_mlp(self) -> nn.Module:
-        return PlainMLP(self.context, self.width, self.inner_width, self.width, self.activation)
+        return PlainMLP(self.context, self.width, self.intermediate_size, self.width, self.activation)
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
         super().__init__(
             config, replace(context, quantization=_UnderEitherName(**vars(context.quantization)))
         )
-        rope, pairs = config.rope(), self.head_width // 2
+        rope, pairs = config.rope(), self.head_dim // 2
         sections = rope.get("mrope_section")
         is_whole = isinstance(sections, list | tuple) and all(type(s) is int and s >= 0 for s in sections)
         if not (sections and is_whole and len(sections) == 3 and sum(sections) == pairs):
             raise Settings(rope).refuse("mrope_section", f"three whole numbers that add up to {pairs}")
-        self.model.rotary_emb = Rotary(context, self.head_width, rope, sections)
+        self.model.rotary_emb = Rotary(context, self.head_dim, rope, sections)
 
     def build_tower(self, config: Settings, images: ImageSettings) -> Tower:
         return Qwen2Tower(config, self.context, images, self.hidden_size)

@@ -19,5 +19,5 @@ class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
         config = self.config
         if index in config.get("mlp_only_layers", ()) or (index + 1) % config.size("decoder_sparse_step", 1):
             return super().build_mlp(index, **features)
-        inner_width, renormalize = config.size("moe_intermediate_size"), config.flag("norm_topk_prob")
-        return SparseMLP(self.context, self.hidden_size, inner_width, *config.experts(), renormalize)
+        intermediate_size, renormalize = config.size("moe_intermediate_size"), config.flag("norm_topk_prob")
+        return SparseMLP(self.context, self.hidden_size, intermediate_size, *config.experts(), renormalize)

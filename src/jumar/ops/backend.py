@@ -60,7 +60,7 @@ class Backend(ABC):
 
     @abstractmethod
     def __init__(self, index: int = 0, sharing: int = 1) -> None:
-        """The arguments are those of a `Seat`."""
+        """The arguments are those of a `DeviceSlot`."""
 
     @abstractmethod
     def describe(self) -> str:

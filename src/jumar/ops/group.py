@@ -22,11 +22,11 @@ class Indivisible(ConfigError):
     """The ranks cannot take equal shares of something."""
 
 
-class Deserted(EngineError):
+class PeerLost(EngineError):
     """A collective failed for want of another rank, and this one cannot tell which."""
 
 
-class Seat(NamedTuple):
+class DeviceSlot(NamedTuple):
     """A worker's place on its host."""
 
     index: int = 0  # type: ignore[assignment]  # hides `tuple.index`

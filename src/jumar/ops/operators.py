@@ -15,7 +15,6 @@ from jumar.ops.batch import Batch
 from jumar.ops.routing import route_in_groups
 from jumar.ops.types import (
     CacheSpec,
-    Draws,
     ExpertWeights,
     KVCache,
     Latent,
@@ -23,6 +22,7 @@ from jumar.ops.types import (
     Norm,
     Routing,
     RoutingRule,
+    SamplingInputs,
     Scores,
 )
 
@@ -266,7 +266,7 @@ class Operators:
         bits = allowed.unsqueeze(-1) >> torch.arange(32, dtype=torch.int32, device=allowed.device) & 1
         return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
         """One int32 token a row, or `NO_TOKEN` for a row with NaN, +inf or nothing but -inf."""
         return sampling.sample(logits.float(), draws)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jumar.ops.types import Draws
+from jumar.ops.types import SamplingInputs
 
 NO_TOKEN = -1
 """The draw from a row that is no distribution: it holds NaN or +inf, or nothing but -inf."""
@@ -24,7 +24,7 @@ def _waiting_times(key: Tensor, vocabulary: int) -> Tensor:
     return -torch.log1p((noise.float() + 0.5) * -(2.0**-31))
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingInputs) -> Tensor:
     """Apply temperature, min-p, top-k and top-p in that order, keeping ties; then race the survivors.
 
     Token t arrives after waiting_time[t] / weight[t], so it comes first with probability weight / total.

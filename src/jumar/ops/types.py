@@ -133,7 +133,7 @@ class KVCache(NamedTuple):
     block_size: int
 
 
-class Draws(NamedTuple):
+class SamplingInputs(NamedTuple):
     """How to draw one token a row."""
 
     temperature: Tensor  # fp32; 0 is greedy

@@ -9,10 +9,10 @@ from typing import ClassVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jumar.engine.assembly import OutputAssembler
-from jumar.engine.generation import Generation
-from jumar.engine.inputs import CheckedRequest
 from jumar.errors import JumarError
+from jumar.frontend.generation import Generation
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.outputs import OutputAssembler
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.encoding import Json, JsonResponse, event
 from jumar.server.errors import as_api_error

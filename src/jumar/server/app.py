@@ -13,7 +13,7 @@ from jumar.server.served import ServedModel
 from jumar.server.traces import TraceRequests
 
 if TYPE_CHECKING:
-    from jumar.engine.traces.tracer import Tracer
+    from jumar.frontend.tracing.tracer import Tracer
 
 
 def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> FastAPI:

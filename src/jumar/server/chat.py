@@ -6,14 +6,14 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from jumar.engine.assembly import OutputAssembler
-from jumar.engine.inputs import CheckedRequest
-from jumar.engine.prompts import EncodedPrompt
 from jumar.errors import RequestError
 from jumar.frontend.chat.messages import message_text
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.outputs import OutputAssembler
+from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.prompts import EncodedPrompt
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
-from jumar.parsers.answer import AnswerParser
 from jumar.server.answers import AnswerResponse, Writer
 from jumar.server.auth import Tenant
 from jumar.server.bodies import StrictRoute

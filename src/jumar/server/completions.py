@@ -7,11 +7,11 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from jumar.engine.assembly import OutputAssembler
-from jumar.engine.detokenizer import Detokenizer
-from jumar.engine.inputs import CheckedRequest
-from jumar.engine.prompts import EncodedPrompt
 from jumar.errors import RequestError
+from jumar.frontend.detokenizer import Detokenizer
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.outputs import OutputAssembler
+from jumar.frontend.prompts import EncodedPrompt
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.answers import AnswerResponse, Writer

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from jumar.config.declarations import brief
-from jumar.engine.prompts import PromptTooLongError
-from jumar.engine.replicas.blame import FatalRequestError
 from jumar.errors import EngineError, NonFiniteError, RequestError
+from jumar.frontend.prompts import PromptTooLongError
+from jumar.replicas.quarantine import FatalRequestError
 from jumar.server.encoding import Json, JsonResponse
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}

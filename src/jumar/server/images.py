@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from jumar.engine.images import has_images
+from jumar.frontend.images.inputs import has_images
 from jumar.server.errors import ApiError
 
 MAX_READING = 256

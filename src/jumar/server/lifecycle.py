@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from jumar.config.server import ServerOptions
-from jumar.engine.client import EngineClient
+from jumar.frontend.async_engine import EngineClient
 from jumar.logs import log
 from jumar.server.app import create_app
 from jumar.server.listener import BACKLOG, url_of
 from jumar.server.served import ServedModel
 
 if TYPE_CHECKING:
-    from jumar.engine.traces.tracer import Tracer
+    from jumar.frontend.tracing.tracer import Tracer
 
 # Longer than the idle time after which common clients and load balancers drop a connection. If the server
 # closed first, it could do so just as a request was being sent.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jumar.engine.detokenizer import Detokenizer
+from jumar.frontend.detokenizer import Detokenizer
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import Logprob
 from jumar.server.encoding import Json

@@ -7,10 +7,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from jumar.engine.channel import Step
-from jumar.engine.client import EngineClient
 from jumar.engine.messages import DraftStats
-from jumar.engine.observer import Progress
+from jumar.frontend.async_engine import EngineClient
+from jumar.frontend.observer import Progress
+from jumar.replicas.channel import StepReport
 from jumar.steps import NOT_FINITE
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
@@ -68,7 +68,7 @@ class Metrics(Collector):
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: StepReport) -> None:
         if step.tokens_run:
             self._step_tokens.observe(step.tokens_run)
         self._corrupted += sum(update.error == NOT_FINITE for update in step.updates)

@@ -13,10 +13,10 @@ from pydantic import SkipValidation
 from pydantic_core import to_json
 
 from jumar.config.pooling import PoolingParams
-from jumar.engine.assembly import OutputAssembler
-from jumar.engine.inputs import CheckedRequest
-from jumar.engine.pooling import PoolingInputs
 from jumar.errors import RequestError
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.outputs import OutputAssembler
+from jumar.frontend.pooling import PoolingInputs
 from jumar.server.auth import Tenant
 from jumar.server.bodies import StrictRoute
 from jumar.server.encoding import Json, encode

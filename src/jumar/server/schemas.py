@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 from typing_extensions import NotRequired, TypedDict
 
-from jumar.engine.prompts import EncodedPrompt
+from jumar.frontend.prompts import EncodedPrompt
 from jumar.server.constraints import ConstraintFields
 from jumar.server.fields import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, applied_fields, log_unknown
 

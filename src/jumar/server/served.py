@@ -12,12 +12,12 @@ from jumar.config.declarations import brief
 from jumar.config.sampling import SamplingParams
 from jumar.config.server import ServerOptions
 from jumar.config.structured import FIELD
-from jumar.engine.client import EngineClient
-from jumar.engine.inputs import CheckedRequest
-from jumar.engine.prompts import EncodedPrompt, PromptTooLongError
 from jumar.errors import RequestError
+from jumar.frontend.async_engine import EngineClient
 from jumar.frontend.chat.control_tokens import ChatText
 from jumar.frontend.chat.template import with_thinking_switches
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.prompts import EncodedPrompt, PromptTooLongError
 from jumar.server.errors import ApiError
 from jumar.server.images import ImageReaders
 from jumar.server.metrics import Metrics

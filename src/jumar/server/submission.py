@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from starlette.types import Receive
 
-from jumar.engine.generation import Generation
-from jumar.engine.inputs import CheckedRequest
+from jumar.frontend.generation import Generation
+from jumar.frontend.inputs import CheckedRequest
 from jumar.server.served import ServedModel
 
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jumar.engine.generation import Generation
 from jumar.errors import JumarError
+from jumar.frontend.generation import Generation
 from jumar.server.errors import as_api_error
 
 if TYPE_CHECKING:
-    from jumar.engine.traces.attributes import Attributes
-    from jumar.engine.traces.tracer import Tracer
+    from jumar.frontend.tracing.attributes import Attributes
+    from jumar.frontend.tracing.tracer import Tracer
 
 _EXCHANGE = "jumar.exchange"
 

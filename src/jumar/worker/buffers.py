@@ -13,7 +13,7 @@ from torch import Tensor
 from jumar.ops.batch import Batch, HostLengths
 from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
-from jumar.ops.types import Draws
+from jumar.ops.types import SamplingInputs
 from jumar.steps import Capacity
 
 _ROW_FIELDS = "tokens", "positions", "slots", "lengths"
@@ -57,7 +57,7 @@ class StepInputs:
     replacements: Tensor
     batch: Batch
     sample_rows: Tensor
-    draws: Draws
+    draws: SamplingInputs
     live_rows: Tensor
     live_samples: Tensor
     received: tuple[Tensor, ...] = ()  # from the stage before, in place of `tokens`: x and the residual
@@ -227,7 +227,7 @@ class InputBuffers:
             self._replacements[:rows],
             batch,
             device["sample_rows"][:samples],
-            Draws._make([*settings, device["keys"].view(-1, 2)[:samples]]),
+            SamplingInputs._make([*settings, device["keys"].view(-1, 2)[:samples]]),
             device["live"][:1],
             device["live"][1:],
             tuple(buffer[:rows] for buffer in self.received),

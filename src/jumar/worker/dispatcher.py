@@ -97,7 +97,7 @@ class Dispatcher:
         if not self._may_fall_back:
             raise GraphError(f"The graphs cannot be replayed: {reason}. {remedy}")
         fallback = Fallback(self._plan.mode.value, reason, remedy)
-        log.warning("Running eagerly from now on. %s", fallback)
+        log.warning("SequenceState eagerly from now on. %s", fallback)
         eager = replace(GraphPlan(), hazards=self._plan.hazards, fallbacks=(*self._plan.fallbacks, fallback))
         self.install(eager, {}, Guard({}), verified=False)
 

@@ -18,7 +18,7 @@ from jumar.worker.sampler import PendingScores
 
 
 @dataclass(slots=True)
-class Running:
+class SequenceState:
     """A sequence, as a worker knows it."""
 
     tokens: list[int]
@@ -31,9 +31,9 @@ class Running:
 
 
 @dataclass(slots=True)
-class Launched:
+class InFlightStep:
     chunks: list[Chunk]
-    sequences: list[Running]
+    sequences: list[SequenceState]
     drawn: Tensor
     """On the device, and valid until the next step runs."""
     download: Download
@@ -109,7 +109,7 @@ class Launched:
 
 
 def _accept(drawn: list[int], draft: Sequence[int]) -> list[int]:
-    """Draws count up to and including the first that departs from the draft."""
+    """SamplingInputs count up to and including the first that departs from the draft."""
     for index, guess in enumerate(draft):
         if drawn[index] != guess:
             return drawn[: index + 1]

@@ -18,7 +18,7 @@ from jumar.steps import Chunk, StepPlan, StepResult
 from jumar.worker.buffers import Carried, Draw, Segment
 from jumar.worker.dispatcher import Dispatcher
 from jumar.worker.images import ImageFeed
-from jumar.worker.launched import Launched, Running
+from jumar.worker.launched import InFlightStep, SequenceState
 from jumar.worker.masks.batch import Masks, StepMasks
 from jumar.worker.pooler import Pooler
 from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
@@ -32,7 +32,7 @@ class _Edit(NamedTuple):
     """A draw that depends on its sequence's history."""
 
     sample: int
-    sequence: Running
+    sequence: SequenceState
     known: int
     draft: Sequence[int]
 
@@ -51,9 +51,9 @@ class Runner:
         self.masks: Masks | None = None
         self.images: ImageFeed | None = None
         self._sampler = Sampler(dispatcher.step.ops, transfers)
-        self._sequences: dict[int, Running] = {}
+        self._sequences: dict[int, SequenceState] = {}
         self._awaited: Sequence[str] = ()  # the latest plan's grammars
-        self._unfinished: deque[Launched | Exception | None] = deque()  # None for a plan without chunks
+        self._unfinished: deque[InFlightStep | Exception | None] = deque()  # None for a plan without chunks
 
     def execute(self, plan: StepPlan) -> StepResult:
         return self._conclude(self._start(plan))
@@ -78,7 +78,7 @@ class Runner:
         """Forget the unfinished steps. Their sequences must be released before they run again."""
         self._unfinished.clear()
 
-    def _start(self, plan: StepPlan) -> Launched | None:
+    def _start(self, plan: StepPlan) -> InFlightStep | None:
         self._awaited = plan.grammars
         if plan.released or plan.admitted or plan.grammars:
             self._follow(plan)
@@ -99,7 +99,7 @@ class Runner:
             self._sampler.redraw(
                 outputs.logits, outputs.tokens, list(map(_with_history, edits)), masks.by_sample
             )
-        step = Launched(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
+        step = InFlightStep(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
         step.masks = masks
         if (rows := sum([chunk.count for chunk in chunks])) > len(draws):
             step.row_probes = self._transfers.download(outputs.hidden[:rows, 0].float().contiguous())
@@ -119,7 +119,7 @@ class Runner:
                 self._proposer.forget(seq_id)
         for new in plan.admitted:
             may_edit = edits_logits(new.sampling, generated=0)
-            self._sequences[new.seq_id] = Running(new.tokens, new.prompt_len, new.sampling, may_edit)
+            self._sequences[new.seq_id] = SequenceState(new.tokens, new.prompt_len, new.sampling, may_edit)
         if self.pooler:
             self.pooler.follow(plan)
         if self.masks:
@@ -127,7 +127,7 @@ class Runner:
         if self.images:
             self.images.follow(plan)
 
-    def _conclude(self, step: Launched | None) -> StepResult:
+    def _conclude(self, step: InFlightStep | None) -> StepResult:
         result = step.read() if step else StepResult([])
         if self._awaited and self.masks:
             result.grammars = self.masks.compiled(self._awaited)
@@ -137,7 +137,7 @@ class Runner:
             result.drafting_seconds = perf_counter() - started
         return result
 
-    def _advances(self, step: Launched, result: StepResult) -> list[Advance]:
+    def _advances(self, step: InFlightStep, result: StepResult) -> list[Advance]:
         advances, row = [], 0
         for chunk, own, drawn in zip(step.chunks, step.sequences, result.tokens, strict=True):
             # If a later plan has released the sequence, its blocks may be another's by now.
@@ -149,14 +149,14 @@ class Runner:
             row += chunk.count
         return advances
 
-    def _in_flight(self) -> list[Launched]:
-        return [step for step in self._unfinished if isinstance(step, Launched)]
+    def _in_flight(self) -> list[InFlightStep]:
+        return [step for step in self._unfinished if isinstance(step, InFlightStep)]
 
     def _read_unfinished(self) -> None:
         for step in self._in_flight():
             step.read()
 
-    def _carry(self, chunks: list[Chunk], sequences: list[Running]) -> Carried | None:
+    def _carry(self, chunks: list[Chunk], sequences: list[SequenceState]) -> Carried | None:
         """Where the device has the tokens that the host lacks. If it lacks one too, the host waits for them."""
         if not (in_flight := self._in_flight()):
             return None
@@ -172,7 +172,7 @@ class Runner:
             row += chunk.count
         return carried if carried.rows else None
 
-    def _score(self, step: Launched, outputs: StepOutputs) -> None:
+    def _score(self, step: InFlightStep, outputs: StepOutputs) -> None:
         samples: list[int] = []
         counts: list[int] = []
         prompt_scores = []
@@ -190,7 +190,7 @@ class Runner:
         if samples:
             step.scores = self._sampler.score_samples(outputs.logits, outputs.tokens, samples, counts)
 
-    def _score_prompt(self, sequence: Running, start: int, hidden: Tensor) -> list[PendingScores]:
+    def _score_prompt(self, sequence: SequenceState, start: int, hidden: Tensor) -> list[PendingScores]:
         following = sequence.tokens[start + 1 : min(start + len(hidden) + 1, sequence.prompt_len)]
         parts = []
         for first in range(0, len(following), _PROMPT_ROWS_AT_ONCE):
@@ -205,7 +205,7 @@ class Runner:
 
 
 def _lay_out(
-    chunks: list[Chunk], sequences: list[Running]
+    chunks: list[Chunk], sequences: list[SequenceState]
 ) -> tuple[list[Segment], list[Draw], list[_Edit], bool]:
     """The last value says whether any logprobs are asked for."""
     segments, edits = [], []

@@ -12,7 +12,7 @@ from jumar.config.sampling import SamplingSpec
 from jumar.ops.operators import Operators
 from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Transfers
-from jumar.ops.types import Draws
+from jumar.ops.types import SamplingInputs
 from jumar.steps import TokenScores
 from jumar.worker.buffers import Draw
 from jumar.worker.masks.masker import Mask
@@ -112,7 +112,7 @@ class Sampler:
         if masks:
             allowed = _as_words([masks.get(sample) for sample in samples], logits.shape[1])
             copies = self._ops.mask_logits(copies, placed(allowed))
-        draws = Draws(
+        draws = SamplingInputs(
             placed(np.array(temperature, np.float32)),
             placed(np.array(top_k, np.int32)),
             placed(np.array(top_p, np.float32)),

@@ -13,12 +13,12 @@ from jumar.models.pipeline import Stage, cut_to_stage
 from jumar.models.pooling import convert_for_pooling
 from jumar.models.settings import Settings
 from jumar.ops.backend import Backend
-from jumar.ops.group import Group, Seat
+from jumar.ops.group import DeviceSlot, Group
 from jumar.ops.operators import Operators
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-_ALONE = Seat()
+_ALONE = DeviceSlot()
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class WorkerSpec:
     model_class: type[CausalLM]
     backend: type[Backend]
     draft: "WorkerSpec | None" = None
-    seat: Seat = _ALONE
+    seat: DeviceSlot = _ALONE
     stages: tuple[Stage, ...] = ()
     """Empty unless there is a pipeline."""
 

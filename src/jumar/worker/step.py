@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from jumar.layers import PagedAttention
 from jumar.models.decoder import CausalLM
 from jumar.ops.operators import Operators
-from jumar.ops.types import Draws
+from jumar.ops.types import SamplingInputs
 from jumar.worker.buffers import StepInputs
 
 
@@ -36,7 +36,7 @@ class _Head(nn.Module):
 
 
 class _Sampler(nn.Module):
-    def forward(self, ops: Operators, logits: Tensor, draws: Draws) -> Tensor:
+    def forward(self, ops: Operators, logits: Tensor, draws: SamplingInputs) -> Tensor:
         return ops.sample(logits, draws)
 
 

@@ -16,7 +16,7 @@ from jumar.worker.step import Step
 
 
 @dataclass(frozen=True)
-class Survey:
+class MemoryProfile:
     device: str
     dtype: str
     cache_dtype: str
@@ -28,7 +28,7 @@ class Survey:
     """In a pipeline, those of this stage."""
 
 
-def take_survey(spec: WorkerSpec, backend: Backend, step: Step, cache_dtype: torch.dtype) -> Survey:
+def take_survey(spec: WorkerSpec, backend: Backend, step: Step, cache_dtype: torch.dtype) -> MemoryProfile:
     footprint = _footprint(spec, step, cache_dtype)
     dtype, notes = step.model.context.dtype, []
     if spec.options.dtype == "auto" and dtype != spec.stored_as:
@@ -37,7 +37,7 @@ def take_survey(spec: WorkerSpec, backend: Backend, step: Step, cache_dtype: tor
     block_size = spec.options.block_size or backend.default_block_size
     notes += backend.review_caches(caches, block_size, step.ops.activation_dtype, cache_dtype)
     names = _name(dtype), _name(cache_dtype)
-    return Survey(
+    return MemoryProfile(
         backend.describe(), *names, backend.memory(), footprint, frozenset(step.attention), tuple(notes)
     )
 

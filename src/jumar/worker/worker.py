@@ -23,7 +23,7 @@ from jumar.ops.backend import Backend
 from jumar.ops.group import Group, Rendezvous
 from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
-from jumar.worker.capturer import Capturer
+from jumar.worker.capture import Capturer
 from jumar.worker.dispatcher import Dispatcher
 from jumar.worker.images import ImageFeed
 from jumar.worker.masks.batch import Masks
@@ -34,7 +34,7 @@ from jumar.worker.runner import Runner
 from jumar.worker.spec import DTYPES, WorkerSpec
 from jumar.worker.speculation.proposer import Proposer
 from jumar.worker.step import PoolingStep, Step
-from jumar.worker.survey import Survey, take_survey
+from jumar.worker.survey import MemoryProfile, take_survey
 
 DRAFT = "draft"
 """What reports call the draft model."""
@@ -45,7 +45,7 @@ _SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named o
 
 
 class Worker:
-    """Call `survey`, `load`, optionally `measure` and `allocate`, optionally `audit`, then `capture`.
+    """Call `profile_memory`, `load`, optionally `measure` and `allocate`, optionally `audit`, then `capture`.
 
     From then on it runs plans as a `Runner` does.
     """
@@ -79,7 +79,7 @@ class Worker:
         step = PoolingStep if self._spec.model.pooling else Step
         return step(self._spec.build(self._backend.operators(dtype), dtype, group), DRAFT if target else "")
 
-    def survey(self) -> Survey:
+    def profile_memory(self) -> MemoryProfile:
         survey = take_survey(self._spec, self._backend, self._step, self._cache_dtype)
         self._surveyed = survey.memory, survey.footprint
         return survey

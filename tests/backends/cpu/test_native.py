@@ -12,7 +12,7 @@ from jumar.backends.cpu import native
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.errors import ConfigError, EngineError
 from jumar.ops.types import CacheSpec, DynamicInt8, Norm
-from tests.ops.helpers import batch_of, matrix_of
+from tests.support.ops import batch_of, matrix_of
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ from jumar.backends.cuda.backend import CudaBackend
 from jumar.backends.cuda.graphs import LateCompilation, borrow
 from jumar.config.graphs import GraphMode
 from jumar.ops.backend import find_backend
-from tests.sim.backend import SimBackend
-from tests.sim.harness import run_engine
+from tests.support.sim.backend import SimBackend
+from tests.support.sim.harness import run_engine
 
 H100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0)
 

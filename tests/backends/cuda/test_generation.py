@@ -11,8 +11,8 @@ from jumar import LLM, SamplingParams
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.backends.cuda.operators import CudaOperators
 from jumar.config.graphs import GraphSupport
-from tests.checkpoints import DATA
-from tests.sim.harness import PROMPTS, run_engine
+from tests.support.checkpoints import DATA
+from tests.support.sim.harness import PROMPTS, run_engine
 
 W8A8 = DATA / "tiny-qwen3-moe-w8a8"
 LIMITS = {"max_model_len": 64, "max_num_seqs": 4}

@@ -18,7 +18,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny
 
 INT8 = {"num_bits": 8, "type": "int"}
 

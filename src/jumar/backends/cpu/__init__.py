@@ -46,7 +46,7 @@ def _fewest_weights(model: ModelConfig) -> int:
         return max(value, 0) if isinstance(value := model.hf.get(key), int) else 0
 
     width, heads = size("hidden_size"), size("num_attention_heads")
-    head_width = size("head_dim") or width // max(heads, 1)
-    attention = 2 * (heads + size("num_key_value_heads")) * head_width
+    head_dim = size("head_dim") or width // max(heads, 1)
+    attention = 2 * (heads + size("num_key_value_heads")) * head_dim
     mlp = (3 if model.hf.get("hidden_act") == "silu" else 2) * size("intermediate_size")
     return width * (model.vocab_size + size("num_hidden_layers") * (attention + mlp))

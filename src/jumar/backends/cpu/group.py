@@ -14,7 +14,7 @@ from torch import Tensor
 
 from jumar.backends.cpu.arguments import as_rows
 from jumar.backends.cpu.launcher import Launcher
-from jumar.ops.group import Deserted, DistributedGroup, Group, Rendezvous
+from jumar.ops.group import DistributedGroup, Group, PeerLost, Rendezvous
 from jumar.ops.link import Link
 
 # csrc/kernels/collectives.cpp has the layout.
@@ -102,7 +102,7 @@ class GlooGroup(DistributedGroup):
                 try:
                     target[:rows] = collective(source[:rows])
                 except RuntimeError as error:
-                    raise Deserted(f"Another rank died or hangs: {error}") from None
+                    raise PeerLost(f"Another rank died or hangs: {error}") from None
 
         out, live = self._launcher.empty((*x.shape[:-1], width)), self._launcher.live_count(len(x))
         self._launcher.call(run, x, out)

@@ -14,7 +14,6 @@ from jumar.backends.cpu.memory import WeightHeap
 from jumar.ops.batch import Batch
 from jumar.ops.types import (
     CacheSpec,
-    Draws,
     DynamicInt8,
     ExpertWeights,
     KVCache,
@@ -23,6 +22,7 @@ from jumar.ops.types import (
     Norm,
     Routing,
     RoutingRule,
+    SamplingInputs,
     Scores,
     StaticInt8,
 )
@@ -299,7 +299,7 @@ class CpuOperators(CacheOperators):
         self._launch("mask_logits", (count,), logits, stride, vocabulary, words)
         return logits
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
         count, vocabulary = logits.shape
         out = self._empty((count,), torch.int32)
         self._launch(

@@ -11,7 +11,7 @@ from jumar.backends.cuda.kernels import attention, experts, matmul, rotary, roww
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
-from jumar.ops.types import Draws, ExpertWeights, KVCache, Matrix, Norm, Routing, Scores
+from jumar.ops.types import ExpertWeights, KVCache, Matrix, Norm, Routing, SamplingInputs, Scores
 
 
 def _launcher_for(device: torch.device) -> Launcher:
@@ -81,7 +81,7 @@ class CudaOperators(Operators):
             return super().attention(query, cache, batch, scale)
         return attention.attention(self._launcher, query, cache, batch, scale)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
         return sampling.sample(self._launcher, logits, draws)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:

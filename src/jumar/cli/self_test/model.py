@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jumar.cli.self_test.comparison import INT8_BOUND, Comparison
+from jumar.cli.self_test.examples import batch_of, ints
 from jumar.cli.self_test.report import Result
 from jumar.config.graphs import Fallback
 from jumar.config.options import EngineOptions
@@ -19,8 +21,6 @@ from jumar.llm import LLM
 from jumar.loading.model_config import load_model_config
 from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import DummyWeights
-from jumar.ops.comparison import INT8_BOUND, Comparison
-from jumar.ops.examples import batch_of, ints
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
 from jumar.outputs import RequestOutput

@@ -9,7 +9,7 @@ import socket
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from jumar.ops.comparison import Comparison
+from jumar.cli.self_test.comparison import Comparison
 
 _LONGEST_DETAIL = 1000
 _PATH = re.compile(r"""(?<![\w>])(?:<path>|~)?(?:/[^\s/:,;'"()]+)+/?(?<!\.)""")

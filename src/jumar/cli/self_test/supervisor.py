@@ -15,12 +15,12 @@ import torch
 
 from jumar import __version__
 from jumar.cli.self_test import model
+from jumar.cli.self_test.comparison import compare_operator
+from jumar.cli.self_test.problems import PROBLEMS
 from jumar.cli.self_test.report import Report, Result, publishable
 from jumar.errors import ConfigError
 from jumar.logs import log
 from jumar.ops.backend import Backend, find_backend
-from jumar.ops.comparison import compare_operator
-from jumar.ops.problems import PROBLEMS
 from jumar.plugins import plannable_devices
 from jumar.processes import Child
 

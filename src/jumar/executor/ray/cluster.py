@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from jumar.config.deadlines import seconds_from_environment
 from jumar.errors import ConfigError, EngineError
-from jumar.executor.ray.placement import Host
+from jumar.executor.ray.bundles import Host
 from jumar.logs import log
 
 T = TypeVar("T")

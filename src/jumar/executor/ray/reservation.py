@@ -13,16 +13,16 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from jumar.errors import ConfigError, EngineError
+from jumar.executor.ray.actor import Launch, RayWorkerActor, RemoteChild
+from jumar.executor.ray.bundles import CPU, Demand, describe_shortage, place
 from jumar.executor.ray.cluster import ANSWER_SECONDS, in_time, name_reservation, patience, survey_hosts
-from jumar.executor.ray.keeper import Keeper, Launch, RemoteChild
-from jumar.executor.ray.placement import CPU, Demand, describe_shortage, place
 
 _SECONDS_TO_GRANT = 3.0
 _SECONDS_TO_RELEASE = 2.0
 _PIN = 0.001  # of the resource that Ray gives every node under its address
 
 
-def _device_ids(_: Keeper, resource: str) -> list[str]:
+def _device_ids(_: RayWorkerActor, resource: str) -> list[str]:
     return ray.get_runtime_context().get_accelerator_ids()[resource]
 
 
@@ -62,7 +62,7 @@ class Reservation:
     def _hire(self, rank: int) -> Any:
         own = {CPU: 0, "GPU": 0, self._resource: self.each}
         return (
-            ray.remote(Keeper)
+            ray.remote(RayWorkerActor)
             .options(
                 num_cpus=own.pop(CPU),
                 num_gpus=own.pop("GPU"),

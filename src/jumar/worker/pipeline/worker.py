@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 
 from jumar.errors import EngineError
-from jumar.ops.group import Deserted, Group, Rendezvous
+from jumar.ops.group import Group, PeerLost, Rendezvous
 from jumar.ops.link import Link
 from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker.pipeline.relay import Relay
 from jumar.worker.pipeline.steps import EarlyStep, LastPoolingStep, LastStep
 from jumar.worker.spec import WorkerSpec
 from jumar.worker.step import Step
-from jumar.worker.survey import Survey
+from jumar.worker.survey import MemoryProfile
 from jumar.worker.worker import Worker
 
 
@@ -50,8 +50,8 @@ class StageWorker(Worker):
         model = self._spec.build(self._backend.operators(dtype), dtype, group, self._stage)
         return last(model) if self._stage.is_last else EarlyStep(model)
 
-    def survey(self) -> Survey:
-        survey = super().survey()
+    def profile_memory(self) -> MemoryProfile:
+        survey = super().profile_memory()
         footprint = replace(
             survey.footprint,
             work_per_row=survey.footprint.work_per_row + self._bytes_in_transit_per_row(),
@@ -110,4 +110,4 @@ class StageWorker(Worker):
         except RuntimeError as error:
             if self._backend.is_out_of_memory(error) or self._backend.recognize(error):
                 raise
-            raise Deserted(f"Pipeline stage {stage} died or hangs: {error}") from None
+            raise PeerLost(f"Pipeline stage {stage} died or hangs: {error}") from None

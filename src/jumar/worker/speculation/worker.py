@@ -21,7 +21,7 @@ from jumar.worker.speculation.mtp import HeadProposer, head_step
 from jumar.worker.speculation.ngram import NgramProposer
 from jumar.worker.speculation.proposer import Proposer
 from jumar.worker.step import Step
-from jumar.worker.survey import Survey
+from jumar.worker.survey import MemoryProfile
 from jumar.worker.worker import DRAFT, Worker
 
 
@@ -58,8 +58,8 @@ class DraftModelWorker(Worker):
         self._draft = self.drafter(spec.draft, target=self)
         self._draft_is_eager = spec.draft.options.enforce_eager
 
-    def survey(self) -> Survey:
-        own, draft = super().survey(), self._draft.survey()
+    def profile_memory(self) -> MemoryProfile:
+        own, draft = super().profile_memory(), self._draft.survey()
         needs = zip(astuple(own.footprint), astuple(draft.footprint), strict=True)
         footprint = Footprint(*(first and first + second for first, second in needs))
         self._surveyed = own.memory, footprint

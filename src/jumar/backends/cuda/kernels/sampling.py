@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded
 from jumar.ops.sampling import NO_TOKEN
-from jumar.ops.types import Draws
+from jumar.ops.types import SamplingInputs
 
 _CHUNK = 4096
 _PASSES = {torch.bfloat16: 4, torch.float16: 5}  # their values differ only in the first bits of an fp32
@@ -199,7 +199,7 @@ def _pick(scores, winners, rows, chunks, out, ROWS: tl.constexpr, CHUNKS: tl.con
     tl.store(out + row, tl.where(tl.abs(score) < float("inf"), winner, _NO_TOKEN), row < rows)
 
 
-def sample(launcher: Launcher, logits: Tensor, draws: Draws) -> Tensor:
+def sample(launcher: Launcher, logits: Tensor, draws: SamplingInputs) -> Tensor:
     logits = as_rows(logits)
     (rows, vocabulary), passes = logits.shape, _PASSES.get(logits.dtype, 8)
     columns = min(padded(vocabulary, 16), _CHUNK)

@@ -1,0 +1,265 @@
+"""A small problem for each operator, in shapes that real models have, so that a device takes its fast paths."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jumar.cli.self_test.examples import batch_of, ints, random_levels, random_scaling, shuffled_tables
+from jumar.ops.batch import Batch
+from jumar.ops.operators import Operators
+from jumar.ops.types import (
+    CacheSpec,
+    ExpertWeights,
+    KVCache,
+    Latent,
+    Matrix,
+    Norm,
+    Routing,
+    RoutingRule,
+    SamplingInputs,
+    join_scalings,
+)
+
+_WIDTH, _ROWS, _VOCABULARY = 384, 37, 1000
+_PADDING = 2
+_GROUP = 4
+"""Query heads for each KV head."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """The operators under test, or the reference. Both draw the same values, rounded as the former needs."""
+
+    ops: Operators
+    storage: torch.dtype
+    activations: torch.dtype
+    block_size: int
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.ops.device)
+
+    def activation(self, values: Tensor) -> Tensor:
+        return self.put(values.to(self.activations).to(self.ops.activation_dtype))
+
+    def random(self, *shape: int) -> Tensor:
+        return self.activation(torch.randn(shape))
+
+    def logits(self, rows: int, width: int) -> Tensor:
+        """A row's best 128 differ in every dtype, as the order of ties is not defined."""
+        ranks = torch.stack([torch.randperm(width) for _ in range(rows)])
+        return self.activation((64 - ranks.clamp(max=128)) / 8)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(self.activation(1 + torch.randn(width) / 4), None, 1e-6)
+
+    def stack(self, count: int, height: int, depth: int, scheme: str | None) -> Matrix:
+        """As loading makes it, before it is finished."""
+        stack = self.ops.new_matrix(height, depth, torch.int8 if scheme else self.storage, count)
+        for index in range(count):
+            floats = (torch.randn(height, depth) / depth**0.5).to(self.storage)
+            self.ops.write_matrix(stack.expert(index), 0, random_levels(height, depth) if scheme else floats)
+        if scheme is None:
+            return stack
+        scalings = [random_scaling(scheme, height, depth) for _ in range(count)]
+        return stack._replace(scaling=join_scalings(scalings, lambda each: self.put(torch.stack(each))))
+
+    def batch(self, spans: Sequence[range], tables: list[list[int]]) -> Batch:
+        batch = batch_of(spans, tables, self.block_size, _PADDING)
+        moved = {name: self.put(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
+        return replace(batch, **moved)  # type: ignore[arg-type]
+
+
+class Problem(NamedTuple):
+    solve: Callable[[Side], Sequence[Tensor]]
+    rounding: Literal["activations", "cache", "int8"] = "activations"
+    """The coarsest step that a value takes on its way."""
+    cache: CacheSpec | None = None
+
+
+def _embed(side: Side) -> list[Tensor]:
+    matrix = side.stack(1, 200, _WIDTH, None).expert(0)
+    return [side.ops.embed(side.put(ints([100, 299, 0, 150, 300])), matrix, first_id=100)]
+
+
+def _linear(scheme: str | None, side: Side) -> list[Tensor]:
+    matrix, bias = side.ops.finish_matrix(side.stack(1, 320, _WIDTH, scheme).expert(0)), side.random(320)
+    one, many = side.random(1, _WIDTH), side.random(_ROWS, _WIDTH)
+    return [side.ops.linear(one, matrix), side.ops.linear(many, matrix, bias)]
+
+
+def _linear_by_head(side: Side) -> list[Tensor]:
+    return [side.ops.linear_by_head(side.random(_ROWS, 4, 128), side.stack(4, 64, 128, None))]
+
+
+def _rms_norm(side: Side) -> list[Tensor]:
+    return [side.ops.rms_norm(side.random(_ROWS, _WIDTH), side.norm(_WIDTH))]
+
+
+def _add_rms_norm(side: Side) -> Sequence[Tensor]:
+    return side.ops.add_rms_norm(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH), side.norm(_WIDTH))
+
+
+def _silu_mul(side: Side) -> list[Tensor]:
+    return [side.ops.silu_mul(side.random(_ROWS, 2 * _WIDTH))]
+
+
+def _scale(side: Side) -> list[Tensor]:
+    return [side.ops.scale(side.random(_ROWS, _WIDTH), 0.22)]
+
+
+def _add(side: Side) -> list[Tensor]:
+    return [side.ops.add(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH))]
+
+
+def _join(side: Side) -> list[Tensor]:
+    return [side.ops.join(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH))]
+
+
+def _take_rows(side: Side) -> list[Tensor]:
+    return [side.ops.take_rows(side.random(_ROWS, _WIDTH), side.put(ints([36, 0, 5, 5])))]
+
+
+def _replace_rows(side: Side) -> list[Tensor]:
+    return [side.ops.replace_rows(side.random(3, _WIDTH), side.put(ints([0, 1, 0])), side.random(3, _WIDTH))]
+
+
+def _route(side: Side) -> list[Tensor]:
+    return [*side.ops.route(side.logits(_ROWS, 64), 8, True), *side.ops.route(side.logits(1, 8), 2, False)]
+
+
+def _route_in_groups(side: Side) -> Sequence[Tensor]:
+    return side.ops.route_in_groups(side.logits(_ROWS, 64), RoutingRule(6, True, 2.5, False, 8, 3))
+
+
+def _experts(scheme: str | None, own: range, side: Side) -> list[Tensor]:
+    gate_up, down = side.stack(len(own), 256, _WIDTH, scheme), side.stack(len(own), _WIDTH, 128, scheme)
+    stacks = side.ops.finish_experts(ExpertWeights(gate_up, None, down, None, own.start, 8))
+    many = torch.stack([torch.randperm(8)[:2] for _ in range(_ROWS)]).int()
+    return [
+        side.ops.experts(
+            side.random(len(chosen), _WIDTH),
+            Routing(side.put(torch.rand(chosen.shape).softmax(-1)), side.put(chosen)),
+            stacks,
+        )
+        for chosen in (many, ints([[1, 0]]))  # the second has nothing for a rank with the upper half
+    ]
+
+
+def _angles(side: Side, positions: Tensor, width: int) -> Tensor:
+    frequencies = 10000.0 ** -(torch.arange(0, width, 2) / width)
+    return side.ops.rotary_angles(positions, side.put(frequencies), side.put(ints([0] * (width // 2))), 1.0)
+
+
+def _rotary_angles(side: Side) -> list[Tensor]:
+    return [_angles(side, side.put(ints([0, 1, 77, 511])), 128)]
+
+
+def _cache_rows(side: Side, cache: KVCache, batch: Batch) -> Tensor:
+    """Write random keys and values, and return the queries."""
+    width, widths = (
+        cache.spec.key_width,
+        [n * cache.spec.heads * cache.spec.key_width for n in (_GROUP, 1, 1)],
+    )
+    query, key, value = side.random(len(batch.slots), sum(widths)).split_with_sizes(widths, -1)
+    angles = _angles(side, batch.positions, width)
+    return side.ops.rotate_and_cache(
+        query, key, value, angles, side.norm(width), side.norm(width), cache, batch
+    )
+
+
+def _filled_cache(side: Side, spec: CacheSpec, lengths: list[int]) -> tuple[KVCache, list[list[int]], Tensor]:
+    tables, blocks = shuffled_tables(lengths, side.block_size)
+    cache = side.ops.new_cache(spec, blocks, side.block_size, side.storage)
+    return cache, tables, _cache_rows(side, cache, side.batch([range(n) for n in lengths], tables))
+
+
+def _rotate_and_cache(spec: CacheSpec, side: Side) -> list[Tensor]:
+    cache, _, query = _filled_cache(side, spec, [side.block_size + 3, 1])
+    return [query[:-_PADDING], side.ops.read_blocks(cache, list(range(cache.num_blocks)))]
+
+
+def _attention(spec: CacheSpec, counts: list[int], side: Side) -> list[Tensor]:
+    """The last `counts` positions of sequences that end past, on and before a block's edge."""
+    lengths = [261, 128, 1, 40]
+    cache, tables, _ = _filled_cache(side, spec, lengths)
+    batch = side.batch([range(end - count, end) for count, end in zip(counts, lengths, strict=True)], tables)
+    query = _cache_rows(side, cache, batch)
+    return [side.ops.attention(query, cache, batch, spec.key_width**-0.5)[:-_PADDING]]
+
+
+def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
+    lengths, turning = [131, 1], spec.key_width - spec.value_width
+    tables, blocks = shuffled_tables(lengths, side.block_size)
+    cache = side.ops.new_cache(spec, blocks, side.block_size, side.storage)
+    batch = side.batch([range(n) for n in lengths], tables)
+    query, key = (
+        Latent(side.random(*shape, spec.value_width), side.random(*shape, turning))
+        for shape in ((len(batch.slots), _GROUP), (len(batch.slots),))
+    )
+    angles = _angles(side, batch.positions, turning)
+    joined = side.ops.rotate_and_cache_latent(query, key, angles, True, cache, batch)
+    return [joined[:-_PADDING], side.ops.attention(joined, cache, batch, spec.key_width**-0.5)[:-_PADDING]]
+
+
+def _mask_logits(side: Side) -> list[Tensor]:
+    allowed = torch.randint(-(2**31), 2**31, (3, -(-_VOCABULARY // 32))).int()
+    masked = side.ops.mask_logits(side.logits(3, _VOCABULARY), side.put(allowed)).cpu()
+    return [masked.isneginf(), masked.masked_fill(masked.isneginf(), 0)]
+
+
+def _sample(side: Side) -> list[Tensor]:
+    ways = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.5, 0, 0.8, 0), (2, 0, 1, 0.3)] * 4
+    temperature, top_k, top_p, min_p = torch.tensor(ways).T.contiguous()
+    key = torch.randint(-(2**31), 2**31, (len(ways), 2)).int()
+    draws = SamplingInputs(*map(side.put, (temperature, top_k.int(), top_p, min_p, key)))
+    return [side.ops.sample(side.logits(len(ways), _VOCABULARY), draws)]
+
+
+def _score(side: Side) -> Sequence[Tensor]:
+    return side.ops.score(side.logits(4, _VOCABULARY), side.put(ints([0, 999, 7, 500])), 5)
+
+
+def _with_cache(solve: Callable[..., list[Tensor]], spec: CacheSpec, *arguments: object) -> Problem:
+    return Problem(partial(solve, spec, *arguments), "cache", spec)
+
+
+_WIDE, _NARROW, _WINDOWED = CacheSpec(2, 128, 128), CacheSpec(2, 64, 64), CacheSpec(2, 128, 128, window=48)
+_DECODE, _PROMPTS, _MIXED = [1, 1, 1, 1], [261, 128, 1, 40], [140, 1, 1, 40]
+
+PROBLEMS = {
+    "embed": Problem(_embed),
+    "linear": Problem(partial(_linear, None)),
+    "linear, static W8A8": Problem(partial(_linear, "static"), "int8"),
+    "linear, dynamic W8A8": Problem(partial(_linear, "dynamic"), "int8"),
+    "linear, W8A16": Problem(partial(_linear, "weights")),
+    "linear_by_head": Problem(_linear_by_head),
+    "rms_norm": Problem(_rms_norm),
+    "add_rms_norm": Problem(_add_rms_norm),
+    "silu_mul": Problem(_silu_mul),
+    "scale": Problem(_scale),
+    "add": Problem(_add),
+    "join": Problem(_join),
+    "take_rows": Problem(_take_rows),
+    "replace_rows": Problem(_replace_rows),
+    "route": Problem(_route),
+    "route_in_groups": Problem(_route_in_groups),
+    "experts": Problem(partial(_experts, None, range(8))),
+    "experts, one rank's half": Problem(partial(_experts, None, range(4, 8))),
+    "experts, W8A8": Problem(partial(_experts, "dynamic", range(8)), "int8"),
+    "experts, W8A8, one rank's half": Problem(partial(_experts, "dynamic", range(4, 8)), "int8"),
+    "rotary_angles": Problem(_rotary_angles),
+    "rotate_and_cache": _with_cache(_rotate_and_cache, _WIDE),
+    "attention, decode": _with_cache(_attention, _WIDE, _DECODE),
+    "attention, prompts": _with_cache(_attention, _WIDE, _PROMPTS),
+    "attention, mixed": _with_cache(_attention, _WIDE, _MIXED),
+    "attention, heads of 64": _with_cache(_attention, _NARROW, _MIXED),
+    "attention, window": _with_cache(_attention, _WINDOWED, _MIXED),
+    "attention, latent": _with_cache(_latent_attention, CacheSpec(1, 576, 512, latent=True)),
+    "mask_logits": Problem(_mask_logits),
+    "sample": Problem(_sample),
+    "score": Problem(_score),
+}

@@ -1,0 +1,205 @@
+"""Start-up without the weights: the real model is measured, and a shrunken one is audited and captured."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jumar.config.graphs import GraphMode, graph_report, merge_stage_reports
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.errors import ConfigError, JumarError, ModelError
+from jumar.executor.placement import Placement
+from jumar.executor.spec import make_spec
+from jumar.executor.startup import Startup
+from jumar.executor.summary import describe_stages, option_notes
+from jumar.graphs.findings import Findings
+from jumar.loading.hub import ModelSource
+from jumar.models.shrink import shrink
+from jumar.ops.backend import Memory, TooFewDevices, find_backend
+from jumar.ops.group import DeviceSlot
+from jumar.ops.planned import PlannedDevice, find_planned_device
+from jumar.steps import Capacity
+from jumar.worker.spec import WorkerSpec
+from jumar.worker.survey import MemoryProfile
+
+_SCRATCH_BLOCKS = 16
+_AMPLE = Memory(2**62, 2**62)
+
+
+@dataclass
+class CheckReport:
+    """What `jumar check --json` prints. A value is None if an earlier problem kept it from being found."""
+
+    model: str
+    architecture: str | None = None
+    task: str | None = None
+    replicas: int | None = None
+    """The sizes below are those of one worker of one replica."""
+    device: str | None = None
+    dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    free_memory_bytes: int | None = None
+    weight_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_tokens: int | None = None
+    max_model_len: int | None = None
+    graphs: dict[str, Any] = field(
+        default_factory=lambda: graph_report(
+            GraphMode.NONE, (), False, (), (), (), {"replayed": 0, "eager": 0}
+        )
+    )
+    notes: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Why the engine would not start."""
+
+
+def rehearse(
+    options: EngineOptions, model: ModelConfig, verdict: CheckReport, device_memory: int | None = None
+) -> None:
+    on_cluster = options.distributed_executor_backend == "ray"
+    try:
+        planned = find_planned_device(options.device, device_memory)
+        spec = make_spec(options, model, planned)
+        verdict.architecture = spec.model_class.__name__
+        if on_cluster:
+            _review_cluster(spec, verdict)
+        whole = _start_here(spec)
+        with closing(whole):
+            if files := _weights_at_hand(options):
+                whole.untie(files)
+            capacity, kinds = _measure(whole, verdict)
+            if planned:
+                _plan_shrunken(whole, capacity, kinds, verdict)
+        if not planned:
+            _capture_shrunken(whole.spec, capacity, kinds, verdict)
+    except JumarError as error:
+        if on_cluster and isinstance(error, TooFewDevices):
+            verdict.not_checked.append(
+                f"Memory and graphs: a rehearsal needs a device on this machine for each of {options.ranks} ranks."
+            )
+        else:
+            verdict.problems.append(str(error))
+        return
+    verdict.not_checked.append("The weight files: their tensors' names, shapes and values.")
+    if planned:
+        verdict.not_checked.append(
+            f"The {planned.name} itself: its free memory, whether its driver can capture, and its own operators. "
+            "Run `jumar check` on that machine, without --device."
+        )
+    elif spec.backend.isolated:
+        verdict.not_checked.append("The streams and memory that the whole model's graphs take on the device.")
+    else:
+        verdict.not_checked.append(
+            "Any accelerator: whether its driver can capture, its streams and memory, and host reads inside "
+            "its own operators. Run `jumar check` on that machine."
+        )
+
+
+def _weights_at_hand(options: EngineOptions) -> list[Path]:
+    """A folder's, if it has more than a config. None are fetched."""
+    with suppress(ModelError):
+        if options.load_format != "dummy" and Path(options.model).expanduser().is_dir():
+            return ModelSource(options.model).weight_files()
+    return []
+
+
+def _review_cluster(spec: WorkerSpec, verdict: CheckReport) -> None:
+    from jumar.executor.ray.cluster import require_ray
+    from jumar.executor.ray.workers import demand_of
+
+    try:
+        require_ray()
+        if not issubclass(spec.backend, PlannedDevice):
+            demand_of(spec)
+    except ConfigError as error:
+        verdict.problems.append(str(error))
+    verdict.not_checked.append(
+        f"The Ray cluster: whether it has room for {spec.options.ranks * spec.options.data_parallel_size} "
+        "worker(s), and Jumar and the model on each host. The ranks ran here, and memory is as if each "
+        "tensor-parallel group had a host like this one."
+    )
+
+
+def _start_here(spec: WorkerSpec) -> Startup:
+    options = spec.options
+    if options.distributed_executor_backend != "ray":
+        return Startup(spec)
+    return Startup(
+        spec,
+        site=Placement([DeviceSlot(rank, options.tensor_parallel_size) for rank in range(options.ranks)]),
+    )
+
+
+def _measure(startup: Startup, verdict: CheckReport) -> tuple[Capacity, dict[str, int]]:
+    surveys = startup.profile_memory()
+    kinds = {name: count for own in startup.workers.call("layer_kinds") for name, count in own.items()}
+    _record_survey(max(surveys, key=lambda survey: survey.footprint.weights), verdict)
+    try:
+        sizing = startup.fit(surveys)
+    except ConfigError as error:
+        # The graphs are still worth checking, for the machine that it will fit on.
+        capacity = startup.fit([replace(survey, memory=_AMPLE) for survey in surveys]).capacity
+        verdict.problems.append(str(error))
+        verdict.kv_cache_bytes = verdict.kv_cache_tokens = 0
+        return capacity, kinds
+    survey = surveys[sizing.stage]
+    _record_survey(survey, verdict)
+    verdict.kv_cache_bytes, verdict.kv_cache_tokens = sizing.cache_bytes, sizing.cache_tokens
+    verdict.max_model_len = sizing.capacity.max_model_len
+    verdict.notes += option_notes(survey, sizing, startup.compilation)
+    if startup.spec.stages:
+        verdict.notes.append(f"The pipeline has {describe_stages(startup.spec, sizing)}.")
+    return sizing.capacity, kinds
+
+
+def _record_survey(survey: MemoryProfile, verdict: CheckReport) -> None:
+    verdict.device, verdict.dtype, verdict.kv_cache_dtype = survey.device, survey.dtype, survey.cache_dtype
+    verdict.free_memory_bytes, verdict.weight_bytes = survey.memory.free, survey.footprint.weights
+
+
+def _at_full_depth(kinds: dict[str, int], findings: Findings) -> Findings:
+    """Each kept layer's calls count for all the layers of its kind, so that the plan meets the real budget."""
+    times = [max((kinds.get(name, 1) for name in call), default=1) for call in findings.calls]
+    calls = tuple(call for call, count in zip(findings.calls, times, strict=True) for _ in range(count))
+    return replace(findings, calls=calls)
+
+
+def _shrink(spec: WorkerSpec) -> WorkerSpec:
+    model, model_class = shrink(spec.model, spec.model_class, spec.stages)
+    return replace(spec, model=model, model_class=model_class, draft=spec.draft and _shrink(spec.draft))
+
+
+@contextmanager
+def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[Startup]:
+    blocks = min(capacity.num_blocks, _SCRATCH_BLOCKS)
+    length = min(capacity.max_model_len, blocks * capacity.block_size)
+    startup = _start_here(_shrink(spec))
+    try:
+        startup.profile_memory()
+        startup.probe()
+        startup.load(None, replace(capacity, num_blocks=blocks, max_model_len=length))
+        yield startup
+    finally:
+        startup.close()
+
+
+def _capture_shrunken(
+    spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], verdict: CheckReport
+) -> None:
+    with _shrunken(spec, capacity) as startup:
+        startup.capture(partial(_at_full_depth, kinds))
+        verdict.graphs = merge_stage_reports(startup.workers.call("graph_report"))
+
+
+def _plan_shrunken(planned: Startup, capacity: Capacity, kinds: dict[str, int], verdict: CheckReport) -> None:
+    """The model's hazards are the same on any device, so this machine's CPU finds them."""
+    with _shrunken(replace(planned.spec, backend=find_backend("cpu")), capacity) as startup:
+        plan = startup.plan_for(planned.workers, partial(_at_full_depth, kinds))
+    sizes, steps = (key.size for key in plan.graphs), verdict.graphs["steps"]
+    verdict.graphs = graph_report(
+        plan.mode, sizes, False, plan.hazards, plan.hazard_pieces, plan.fallbacks, steps
+    )

@@ -1,0 +1,48 @@
+"""Where one replica's workers run. A site outlasts them, so that fresh workers take the same devices."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from jumar.config.options import EngineOptions
+from jumar.executor.workers import ChildWorkers, InlineWorker, WorkerGroup
+from jumar.loading.hub import ModelSource
+from jumar.ops.group import DeviceSlot
+from jumar.processes import Child, Peer
+from jumar.worker.spec import WorkerSpec
+
+
+class Placement:
+    """As it stands, the engine's own host."""
+
+    def __init__(self, seats: list[DeviceSlot]) -> None:
+        """By rank."""
+        self.seats = seats
+
+    def start_workers(self, spec: WorkerSpec) -> WorkerGroup:
+        specs = [replace(spec, seat=seat) for seat in self.seats]
+        if spec.backend.isolated or spec.options.workers_are_children:
+            return ChildWorkers(specs)
+        return InlineWorker(specs[0])
+
+    def start_child(self, main: Callable[[Connection], None]) -> Peer:
+        """A process that can take the first seat."""
+        return Child(main)
+
+    def weight_files(self, options: EngineOptions, source: ModelSource) -> Iterable[Path]:
+        """What a worker here is to load."""
+        return source.weight_files()
+
+    def close(self) -> None:
+        pass
+
+
+def find_placement(spec: WorkerSpec, replica: int) -> Placement:
+    options = spec.options
+    if options.distributed_executor_backend == "ray":
+        from jumar.executor.ray.workers import RayPlacement
+
+        return RayPlacement(spec, replica)
+    first, sharing = replica * options.ranks, options.data_parallel_size * options.ranks
+    return Placement([DeviceSlot(first + rank, sharing) for rank in range(options.ranks)])

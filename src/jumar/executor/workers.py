@@ -1,0 +1,265 @@
+"""The ranks of one engine, called as one: inside this process, or each in a child."""
+
+import os
+import pickle
+import tempfile
+import threading
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from queue import SimpleQueue
+from typing import Any
+
+from jumar.config.deadlines import COLLECTIVE_GRACE, step_deadline
+from jumar.config.graphs import CaptureFailure
+from jumar.errors import EngineError, JumarError
+from jumar.executor.interrupts import HeldInterrupt
+from jumar.models.registry import ModelRegistry
+from jumar.ops.group import PeerLost, Rendezvous
+from jumar.processes import Child, Peer, limit_reads, send_before
+from jumar.worker.spec import WorkerSpec
+from jumar.worker.speculation.worker import make_worker
+from jumar.worker.worker import Worker
+
+
+class WorkerLost(EngineError):
+    """A worker died or overran its deadline. The whole group has been stopped."""
+
+
+class WorkerHung(WorkerLost):
+    """It was the deadline."""
+
+
+class WorkerGroup(ABC):
+    @abstractmethod
+    def send(self, method: str, *args: Any) -> None:
+        """Start a `Worker` method on every rank. Children queue it behind earlier calls."""
+
+    @abstractmethod
+    def post(self, method: str, *args: Any) -> None:
+        """Run a method that neither answers nor raises, before any later call."""
+
+    @abstractmethod
+    def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
+        """By rank, the results of the latest call or of one that many before it. Those of earlier ones are lost."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def stopped(self) -> bool:
+        return False
+
+    def call(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        self.send(method, *args)
+        return self.receive(timeout)
+
+
+class InlineWorker(WorkerGroup):
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.worker: Worker | None = make_worker(spec)
+
+    def send(self, method: str, *args: Any) -> None:
+        self._call = method, args
+
+    def post(self, method: str, *args: Any) -> None:
+        getattr(self.worker, method)(*args)
+
+    def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
+        assert not before_latest
+        method, args = self._call
+        return [getattr(self.worker, method)(*args)]
+
+    def close(self) -> None:
+        self.worker = None
+
+
+def _reading_ahead(connection: Connection) -> Callable[[], Any]:
+    """A stage gets plans while it works. If a long one waited for it, and its own long answer for the engine,
+    neither would ever move."""
+    calls: SimpleQueue[Any] = SimpleQueue()
+
+    def read() -> None:
+        try:
+            while True:
+                calls.put(connection.recv())
+        except Exception as error:
+            calls.put(error)
+
+    def take() -> Any:
+        if isinstance(call := calls.get(), Exception):
+            raise call
+        return call
+
+    threading.Thread(target=read, daemon=True).start()
+    return take
+
+
+def _worker_name(spec: WorkerSpec, rank: int) -> str:
+    stage = rank // spec.options.tensor_parallel_size
+    return f"Worker {rank} (pipeline stage {stage})" if spec.stages else f"Worker {rank}"
+
+
+def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> None:
+    worker, rank = None, rendezvous.rank
+    next_call = _reading_ahead(connection) if spec.stages else connection.recv
+    while True:
+        number, method, args = next_call()
+        try:
+            if worker is None:
+                ModelRegistry.run_plugins()
+                worker = make_worker(spec, rendezvous if rendezvous.size > 1 else None)
+            reply = getattr(worker, method)(*args)
+        except JumarError as error:
+            reply = error
+        except Exception as error:
+            known = spec.backend.recognize(error)
+            cause = f" {known.reason}. {known.remedy}" if known else ""
+            reply = EngineError(
+                f"{_worker_name(spec, rank)} failed in {method}:{cause}\n{traceback.format_exc()}"
+            )
+        if number is not None:
+            connection.send((number, reply))
+
+
+class ChildWorkers(WorkerGroup):
+    """Ranks fail together: once one has failed, the others may be waiting for it for ever, and all are stopped."""
+
+    def __init__(self, specs: list[WorkerSpec]) -> None:
+        """By rank."""
+        self._patience = step_deadline()
+        self._until_met = ExitStack()
+        self.children: list[Peer] = []
+        self._names = [_worker_name(spec, rank) for rank, spec in enumerate(specs)]
+        self._number = 0
+        self._answers: dict[int, dict[int, Any]] = {}  # by call, then by rank
+        self._method = ""
+        try:
+            place, addresses = self._open_meeting()
+            for rank, spec in enumerate(specs):
+                rendezvous = Rendezvous(rank, len(specs), place, self._patience, addresses)
+                self.children.append(self._start(rank, partial(_serve, spec, rendezvous)))
+                limit_reads(self.children[-1].connection, self._patience)
+        except BaseException:
+            self.close(grace=0)
+            raise
+
+    def _open_meeting(self) -> tuple[str | tuple[str, int], tuple[str, ...]]:
+        """The `place` and the `addresses` of their `Rendezvous`."""
+        folder = self._until_met.enter_context(tempfile.TemporaryDirectory(prefix="jumar-"))
+        return os.path.join(folder, "ranks"), ()
+
+    def _start(self, rank: int, main: Callable[[Connection], None]) -> Peer:
+        return Child(main)
+
+    def send(self, method: str, *args: Any) -> None:
+        self._number += 1
+        self._write(self._number, method, args)
+
+    def post(self, method: str, *args: Any) -> None:
+        self._write(None, method, args)
+
+    def _write(self, number: int | None, method: str, args: tuple[Any, ...]) -> None:
+        self._check_running()
+        self._method = method
+        message = pickle.dumps((number, method, args), pickle.HIGHEST_PROTOCOL)
+        deadline = self._deadline(self._patience)
+        with HeldInterrupt():
+            for rank, child in enumerate(self.children):
+                try:
+                    send_before(child.connection, message, deadline)
+                except TimeoutError:
+                    raise self._hung(rank, self._patience) from None
+                except OSError:
+                    raise self._lost(f"{self._names[rank]} {child.fate()}") from None
+                except BaseException:
+                    self.close(grace=0)  # part of a call would put them out of step for good
+                    raise
+
+    def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
+        self._check_running()
+        deadline = None if timeout is None else self._deadline(timeout)
+        wanted = self._number - before_latest
+        # A stage that has answered is still watched: if it dies, rows that it has sent may never arrive.
+        ranks = {child.connection: rank for rank, child in enumerate(self.children)}
+        self._answers = {number: own for number, own in self._answers.items() if number >= wanted}
+        replies = self._answers.setdefault(wanted, {})
+        while len(replies) < len(ranks):
+            ready = wait(list(ranks), None if deadline is None else max(0, deadline - time.monotonic()))
+            if not ready:
+                assert timeout is not None
+                raise self._hung(min(set(ranks.values()).difference(replies)), timeout)
+            for rank in [rank for connection, rank in ranks.items() if connection in ready]:
+                number, reply = self._read(rank)
+                if number < wanted:
+                    continue
+                # Where a rank is deserted, the one at fault is among the rest.
+                if not isinstance(reply, PeerLost) and isinstance(reply, Exception | CaptureFailure):
+                    if len(ranks) > 1:
+                        self._stop_for(rank)
+                    if isinstance(reply, Exception):
+                        raise reply
+                    if len(ranks) > 1:
+                        return [replace(reply, reason=f"on rank {rank}, {reply.reason}")]
+                self._answers.setdefault(number, {})[rank] = reply
+        by_rank = [replies[rank] for rank in ranks.values()]
+        for rank, reply in enumerate(by_rank):
+            if isinstance(reply, PeerLost):  # the first, as a stage that is left waiting deserts the next
+                self._stop_for(rank)
+                raise reply
+        self._until_met.close()
+        return by_rank
+
+    def _check_running(self) -> None:
+        if self.stopped:
+            raise EngineError("The engine's workers have stopped. Make a new LLM.")
+
+    def _deadline(self, timeout: float) -> float:
+        # Ranks that wait in a collective know who is late, so they get the time to say it.
+        return time.monotonic() + timeout + COLLECTIVE_GRACE * (len(self.children) > 1)
+
+    def _read(self, rank: int) -> tuple[int, Any]:
+        with HeldInterrupt():
+            try:
+                message = self.children[rank].connection.recv_bytes()
+            except BlockingIOError:
+                raise self._hung(rank, self._patience) from None
+            except (EOFError, OSError):
+                raise self._lost(f"{self._names[rank]} {self.children[rank].fate()}") from None
+            except BaseException:
+                self.close(grace=0)  # the rest of this reply would be taken for the next
+                raise
+        return pickle.loads(message)
+
+    def _stop_for(self, failed: int) -> None:
+        """A rank's error may be no more than that another has died, and then the death is what is raised."""
+        others = {child.connection: rank for rank, child in enumerate(self.children) if rank != failed}
+        time.sleep(0.05)
+        for connection, rank in others.items():
+            while connection.poll():
+                self._read(rank)
+        self.close(grace=0)
+
+    @property
+    def stopped(self) -> bool:
+        return not self.children
+
+    def _hung(self, rank: int, timeout: float) -> WorkerLost:
+        return self._lost(f"{self._names[rank]} did not answer within {timeout:g} s", WorkerHung)
+
+    def _lost(self, what: str, error: type[WorkerLost] = WorkerLost) -> WorkerLost:
+        self.close(grace=0)
+        return error(f"{what} during {self._method}.")
+
+    def close(self, grace: float = 1.0) -> None:
+        children, self.children = self.children, []
+        for child in children:
+            child.connection.close()
+        for child in children:
+            child.stop(grace)
+        self._until_met.close()

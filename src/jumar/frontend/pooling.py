@@ -1,0 +1,144 @@
+"""Pooling requests. To the core each is a prompt that draws no token."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from jumar.config.declarations import brief
+from jumar.config.model import ModelConfig
+from jumar.config.pooling import PoolingParams, PoolingSpec
+from jumar.config.prompts import Prompt
+from jumar.config.sampling import SamplingParams
+from jumar.errors import RequestError
+from jumar.frontend.chat.control_tokens import ChatText
+from jumar.frontend.inputs import CheckedRequest, InputProcessor
+from jumar.frontend.prompts import PROBE_CHARS_PER_TOKEN, PROBE_SLACK, EncodedPrompt, PromptTooLongError
+
+# vLLM's names for a value per token, and the tasks that can give it.
+_PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
+_TASKS = ("embed", "classify", "reward", *_PER_TOKEN, "encode")
+
+_NO_ANSWER = SamplingParams(detokenize=False)
+_NO_ANSWER.max_tokens = 0
+
+
+class PoolingInputs:
+    """Checks the requests of one call. `task` is what the caller asks for; None takes the model's own."""
+
+    def __init__(self, inputs: InputProcessor, model: ModelConfig, task: str | None) -> None:
+        if task is not None and task not in _TASKS:
+            raise RequestError(
+                f"the pooling task must be one of {', '.join(_TASKS)}, got {brief(task)}", "task"
+            )
+        any_task = ("embed", "classify", "reward")
+        inputs.require_task(*(any_task if task in (None, "encode") else _PER_TOKEN.get(task, (task,))))
+        assert model.pooling
+        self._inputs = inputs
+        self._vocab_size = model.vocab_size
+        self.pooling = model.pooling
+        self._defaults = defaults = model.pooling.defaults
+        if task in _PER_TOKEN and not defaults.per_token:
+            self._defaults = replace(defaults, method="ALL")
+        elif task == "embed" and defaults.per_token:
+            raise RequestError(
+                f"pooler_config asks for a value per token ({defaults.method}), so use encode or /pooling"
+            )
+
+    def check(
+        self,
+        prompt: Prompt | ChatText,
+        params: PoolingParams,
+        add_special_tokens: bool = True,
+    ) -> CheckedRequest:
+        if not isinstance(params, PoolingParams):
+            raise RequestError(f"expected PoolingParams, got {brief(params)}", "pooling_params")
+        params = params.clone()
+        spec = self.pooling.spec(params, self._defaults, self._vocab_size)
+        context = self._inputs.max_model_len
+        limit = context if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        if limit and limit > context:
+            raise RequestError(
+                f"truncate_prompt_tokens must be at most max_model_len, {context}, or -1 for just that",
+                "truncate_prompt_tokens",
+            )
+        try:
+            encoded = self._encode(prompt, add_special_tokens, limit)
+        except PromptTooLongError:
+            raise PromptTooLongError(
+                f"the prompt is too long: the model's maximum context length is {context} tokens; shorten it, "
+                "set truncate_prompt_tokens to -1, or raise max_model_len",
+                "prompt",
+            ) from None
+        return CheckedRequest(self._without_padding(encoded, spec), _NO_ANSWER, pooling=spec)
+
+    def values(self, request: CheckedRequest) -> int:
+        """How many numbers the result will hold."""
+        spec, tokens = request.pooling, request.prompt.token_ids
+        assert spec
+        width = len(spec.columns) if spec.columns else spec.dimensions or self.pooling.width
+        if not spec.per_token:
+            return width
+        return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))
+
+    def _encode(self, prompt: Any, add_special_tokens: bool, limit: int | None) -> EncodedPrompt:
+        if isinstance(prompt, ChatText):
+            return self._inputs.encode(self._encode_text(prompt, add_special_tokens, limit, None))
+        given = dict(prompt) if isinstance(prompt, Mapping) else {}
+        if not given:
+            given["prompt" if isinstance(prompt, str) else "prompt_token_ids"] = prompt
+        text, token_ids = given.get("prompt"), given.get("prompt_token_ids")
+        if token_ids is None and isinstance(text, str):
+            token_ids = self._encode_text(text, add_special_tokens, limit, self.pooling.template_variables)
+        checkable: Any = given | {"prompt_token_ids": _start_of(token_ids, limit)}
+        return self._inputs.encode(checkable)
+
+    def _encode_text(
+        self,
+        text: str | ChatText,
+        add_special_tokens: bool,
+        limit: int | None,
+        variables: dict[str, Any] | None,
+    ) -> list[int]:
+        """With `variables`, as a user's message, whose template writes the special tokens."""
+        special = add_special_tokens and variables is None
+
+        def written(content: str | ChatText) -> str | ChatText:
+            if variables is None or not content:
+                return content
+            message = {"role": "user", "content": content}
+            return self._inputs.render_chat(
+                [message], chat_template_kwargs=variables, add_generation_prompt=False
+            )[0]
+
+        if limit is None or not text:
+            return self._inputs.tokenize(written(text), special)
+        tokenizer = self._inputs.require_tokenizer()
+        return _first_tokens(lambda content: tokenizer.encode(written(content), special), text, limit)
+
+    def _without_padding(self, prompt: EncodedPrompt, spec: PoolingSpec) -> EncodedPrompt:
+        tokens, end = prompt.token_ids, len(prompt.token_ids)
+        while spec.method == "LAST" and end > 1 and tokens[end - 1] == self.pooling.pad_token_id:
+            end -= 1
+        return replace(prompt, token_ids=tokens[:end])
+
+
+def _first_tokens(
+    encode: Callable[[str | ChatText], list[int]], text: str | ChatText, limit: int
+) -> list[int]:
+    """As in transformers, the tokens that close every text stay: the last is often the one that is pooled."""
+    size = PROBE_CHARS_PER_TOKEN * (limit + PROBE_SLACK)
+    while len(tokens := encode(text[:size])) <= limit + PROBE_SLACK and size < len(text):
+        size *= 2
+    if len(tokens) <= limit:
+        return tokens
+    alike = map(operator.eq, reversed(encode("a")), reversed(encode("b")))
+    closing = min(limit, sum(takewhile(bool, alike)))
+    return tokens[: limit - closing] + tokens[len(tokens) - closing :]
+
+
+def _start_of(token_ids: Any, limit: int | None) -> Any:
+    """Whatever is no list of tokens is left for the usual checks to name."""
+    token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    return token_ids[:limit] if isinstance(token_ids, list | tuple | range) else token_ids

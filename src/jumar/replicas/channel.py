@@ -1,0 +1,109 @@
+"""What a front end and an engine process say to each other, and how it is framed.
+
+The channel is a socket pair, which has no name that another process could open. The front end must never
+block on it, not even on half a message, so frames are cut from whatever bytes have arrived.
+"""
+
+import pickle
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
+from jumar.errors import JumarError
+from jumar.steps import Capacity
+
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(slots=True)
+class Add:
+    sequences: list[SequenceRequest]
+    suspects: dict[int, int] = field(default_factory=dict)
+    """By seq_id, the position from which a sequence must run alone, until it has drawn a token."""
+
+
+@dataclass(slots=True)
+class Abort:
+    seq_ids: list[int]
+
+
+class ResetPrefixCache:
+    pass
+
+
+class AskGraphs:
+    """Answered with `Graphs`, between two steps."""
+
+
+@dataclass(slots=True)
+class Ready:
+    capacity: Capacity
+    graphs: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Graphs:
+    report: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Admitted:
+    """These are about to leave the queue, for the first time or after a preemption."""
+
+    seq_ids: list[int]
+    when: float
+    """By `time.monotonic`, which the processes of one host share."""
+
+
+@dataclass(slots=True)
+class Alone:
+    """From now on the workers run only this suspect. None ends that."""
+
+    seq_id: int | None
+
+
+@dataclass(slots=True)
+class StepReport:
+    """Sent after every step and every batch of commands, even with no updates: it is also a sign of life."""
+
+    adds: int
+    """How many `Add` commands the engine has taken in."""
+    tokens_run: int
+    updates: list[SequenceUpdate]
+    stats: EngineStats
+
+
+@dataclass(slots=True)
+class Failed:
+    """The engine's last message."""
+
+    error: JumarError
+    stalled: bool = False
+    """A worker stopped answering or was cut off, as opposed to crashing."""
+
+
+Command = Add | Abort | ResetPrefixCache | AskGraphs
+Report = Ready | Graphs | Admitted | Alone | StepReport | Failed
+
+
+def frame(message: Command | Report) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class FrameReader:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The messages that these bytes complete."""
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages

@@ -1,0 +1,227 @@
+"""An engine core in a process of its own, where no HTTP or tokenizing can hold up a step."""
+
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+
+from jumar import errors
+from jumar.config.deadlines import KeptWaiting
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.engine.core import EngineCore
+from jumar.engine.startup import check_room_for_replicas, core_over, describe_replicas
+from jumar.errors import EngineError, JumarError
+from jumar.executor import prepare_replicas, start_executor
+from jumar.forks import close_after_fork
+from jumar.loading.hub import ModelSource
+from jumar.logs import log
+from jumar.models.registry import ModelRegistry
+from jumar.processes import Child
+from jumar.replicas.channel import (
+    Abort,
+    Add,
+    AskGraphs,
+    Command,
+    Failed,
+    FrameReader,
+    Graphs,
+    Ready,
+    Report,
+    ResetPrefixCache,
+    StepReport,
+    frame,
+)
+from jumar.replicas.isolation import IsolatingExecutor
+from jumar.steps import StepPlan
+
+CLOSING_SECONDS = 2.0
+"""What an engine that is still sound gets, to close its workers."""
+
+_READ_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """Fixed at the first start, so that a restart loads the same revision of the model on the same devices."""
+
+    options: EngineOptions
+    model: ModelConfig
+    source: ModelSource
+    models: Mapping[str, str | type]
+    folder: str
+    environment: Mapping[str, str]
+
+
+class EngineProcess:
+    """Starts loading at once. `channel` then brings `Ready` or `Failed`."""
+
+    def __init__(self, recipe: _Recipe, replica: int, restart: bool) -> None:
+        self._child = Child(partial(_main, recipe, replica, restart))
+        self.channel = _as_socket(self._child.connection)
+        close_after_fork(self.channel)
+
+    def fate(self) -> str:
+        return self._child.fate()
+
+    def stop(self, grace: float = 0) -> None:
+        """An engine whose channel has closed gets `grace` seconds to close its workers."""
+        self._child.stop(grace)
+
+
+class EngineProcesses:
+    """The latest process of each replica. None is started elsewhere, so `stop` leaves none behind."""
+
+    def __init__(self, options: EngineOptions, model: ModelConfig, source: ModelSource) -> None:
+        check_room_for_replicas(options)
+        self.options = options
+        # The overrides are already in `model`, and a function among them might not reach a child.
+        portable = replace(options, hf_overrides=None)
+        environment = os.environ | prepare_replicas(options)
+        self._recipe = _Recipe(
+            portable, model, source, ModelRegistry.registrations(), os.getcwd(), environment
+        )
+        self._latest: dict[int, EngineProcess] = {}
+        if options.data_parallel_size > 1:
+            log.info("%s", describe_replicas(options))
+        try:
+            for replica in range(options.data_parallel_size):
+                self.start(replica)
+        except BaseException:
+            self.stop()
+            raise
+
+    def __getitem__(self, replica: int) -> EngineProcess:
+        return self._latest[replica]
+
+    def start(self, replica: int) -> None:
+        """Its earlier process must have been stopped."""
+        self._latest[replica] = EngineProcess(self._recipe, replica, restart=replica in self._latest)
+
+    def stop(self, grace: float = 0) -> None:
+        deadline = time.monotonic() + grace
+        for process in self._latest.values():
+            process.channel.close()
+        for process in self._latest.values():
+            process.stop(max(deadline - time.monotonic(), 0))
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    with connection:
+        return socket.socket(fileno=os.dup(connection.fileno()))
+
+
+def _main(recipe: _Recipe, replica: int, restart: bool, connection: Connection) -> None:
+    # A service manager signals every process of the service, and the server needs this one to drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    channel = _as_socket(connection)
+    channel.setblocking(True)
+    options, model = recipe.options, recipe.model
+    if options.data_parallel_size > 1:
+        log.addFilter(partial(_name_replica, replica))
+    os.environ.clear()
+    os.environ.update(recipe.environment)
+    with suppress(OSError):
+        os.chdir(recipe.folder)
+    try:
+        for architecture, target in recipe.models.items():
+            ModelRegistry.register_model(architecture, target)
+        executor = start_executor(options, model, recipe.source, replica, restart)
+        witness = IsolatingExecutor(executor, partial(_send, channel))
+        with closing(core_over(witness, options, model)) as core:
+            _send(channel, Ready(core.capacity, core.graph_report()))
+            _Loop(core, witness, channel).run()
+    except _FrontEndGone:
+        pass
+    except JumarError as error:
+        channel.sendall(frame(Failed(_as_public(error), isinstance(error, EngineError) and _is_stall(error))))
+    except Exception as error:
+        log.exception("the engine failed")
+        summary = f"an unexpected {type(error).__name__} in the engine, whose traceback is in the log"
+        channel.sendall(frame(Failed(EngineError(summary))))
+
+
+def _name_replica(replica: int, record: logging.LogRecord) -> bool:
+    record.msg = f"replica {replica}: {record.msg}"
+    return True
+
+
+def _is_stall(error: EngineError) -> bool:
+    from jumar.executor.workers import WorkerHung
+    from jumar.ops.group import PeerLost
+
+    return isinstance(error, WorkerHung | PeerLost | KeptWaiting)
+
+
+def _as_public(error: JumarError) -> JumarError:
+    """Unpickling a subclass would import its module, and perhaps torch, into the server."""
+    return next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)(str(error))
+
+
+class _FrontEndGone(Exception):
+    pass
+
+
+def _send(channel: socket.socket, report: Report) -> None:
+    try:
+        channel.sendall(frame(report))
+    except ConnectionError:
+        raise _FrontEndGone from None
+
+
+class _Loop:
+    def __init__(self, core: EngineCore, witness: IsolatingExecutor, channel: socket.socket) -> None:
+        self._core = core
+        self._witness = witness
+        self._channel = channel
+        self._reader = FrameReader()
+        self._adds = 0
+
+    def run(self) -> None:
+        while True:
+            for command in self._commands(wait=not self._core.has_work()):
+                self._obey(command)
+            _send(self._channel, self._step())
+
+    def _commands(self, wait: bool) -> Iterator[Command]:
+        flags = 0 if wait else socket.MSG_DONTWAIT
+        while True:
+            try:
+                data = self._channel.recv(_READ_BYTES, flags)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise _FrontEndGone
+            for command in self._reader.feed(data):
+                flags = socket.MSG_DONTWAIT
+                yield command
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case Add(sequences):
+                self._adds += 1
+                self._witness.note(command)
+                for sequence in sequences:
+                    self._core.add(sequence)
+            case Abort(seq_ids):
+                self._core.abort(seq_ids)
+                self._witness.forget(seq_ids)
+            case ResetPrefixCache():
+                self._core.reset_prefix_cache()
+            case AskGraphs():
+                _send(self._channel, Graphs(self._core.graph_report()))
+
+    def _step(self) -> StepReport:
+        plans: list[StepPlan] = []
+        updates = self._core.step(on_plan=plans.append)
+        self._witness.forget(update.seq_id for update in updates if update.finish_reason)
+        tokens_run = sum(chunk.count for plan in plans for chunk in plan.chunks)
+        return StepReport(self._adds, tokens_run, updates, self._core.stats())

@@ -1,0 +1,38 @@
+"""The one place where tests reach the parts of an `LLM`."""
+
+
+def engine_of(llm):
+    return llm._engine
+
+
+def core_of(llm):
+    return engine_of(llm)._core
+
+
+def stats_of(llm):
+    return core_of(llm).stats()
+
+
+def pool_of(llm):
+    return core_of(llm).pool
+
+
+def executor_of(llm):
+    return core_of(llm)._executor
+
+
+def worker_of(llm):
+    """Only for a lone worker in this process."""
+    return executor_of(llm).workers.worker
+
+
+def model_of(llm):
+    return worker_of(llm)._step.model
+
+
+def draft_model_of(llm):
+    return worker_of(llm)._draft._step.model
+
+
+def footprint_of(llm):
+    return worker_of(llm)._surveyed[1]
