@@ -28,7 +28,7 @@ from jumar.worker.survey import MemoryProfile
 
 
 class Startup:
-    """The stages in order: `profile_memory`, `probe`, `untie`, `load` or `load_and_fit`, `capture`. The caller closes it."""
+    """The stages in order: `profile_memory`, `probe`, `untie`, `load` or `load_and_fit`, `capture`."""
 
     def __init__(self, spec: WorkerSpec, replica: int = 0, site: Placement | None = None) -> None:
         self.spec = spec

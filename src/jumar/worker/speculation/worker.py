@@ -59,7 +59,7 @@ class DraftModelWorker(Worker):
         self._draft_is_eager = spec.draft.options.enforce_eager
 
     def profile_memory(self) -> MemoryProfile:
-        own, draft = super().profile_memory(), self._draft.survey()
+        own, draft = super().profile_memory(), self._draft.profile_memory()
         needs = zip(astuple(own.footprint), astuple(draft.footprint), strict=True)
         footprint = Footprint(*(first and first + second for first, second in needs))
         self._surveyed = own.memory, footprint
