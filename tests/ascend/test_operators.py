@@ -94,17 +94,17 @@ def test_norms_and_the_activation(on_chip):
 
 def check_attention(ops, dtype, spec, group, spans, block_size=128, pairs=None, normed=True):
     """Whole sequences are written with padding, into a cache of NaN. Then `spans` ask, with padding too."""
-    lengths, pairs = [span.stop for span in spans], pairs or spec.key_width // 2
+    lengths, pairs = [span.stop for span in spans], pairs or spec.head_dim // 2
     tables, num_blocks = shuffled_tables(lengths, block_size)
     rows, padding = sum(lengths), 140  # more than a block
-    widths = [spec.heads * width for width in (group * spec.key_width, spec.key_width, spec.value_width)]
+    widths = [spec.num_kv_heads * width for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)]
     projected, turns = (
         torch.randn(rows + padding, sum(widths)).to(dtype),
         torch.rand(rows + padding, pairs) * 7,
     )
     projected[rows:] = NAN
     angles = torch.cat([turns.cos(), turns.sin()], 1)
-    norms = [random_norm(spec.key_width, dtype, bias) if normed else None for bias in (False, True)]
+    norms = [random_norm(spec.head_dim, dtype, bias) if normed else None for bias in (False, True)]
     whole = batch_of([range(length) for length in lengths], tables, block_size, padding)
 
     cache = poisoned_cache(ops, spec, num_blocks, block_size, dtype)
@@ -116,7 +116,7 @@ def check_attention(ops, dtype, spec, group, spans, block_size=128, pairs=None, 
     assert torch.equal(stored.isnan(), expected.isnan())
     assert_near(stored.nan_to_num(), expected.nan_to_num(), dtype, 8)
 
-    for part, values in zip(plain.data, stored.split([spec.key_width, spec.value_width], -1), strict=True):
+    for part, values in zip(plain.data, stored.split([spec.head_dim, spec.v_head_dim], -1), strict=True):
         part[:-1] = values.flatten(0, 1)
     own = [each[span.start :] for each, span in zip(queries[:rows].split(lengths), spans, strict=True)]
     asking, batch = torch.cat([*own, queries[-2:]]), batch_of(spans, tables, block_size, padding=2)

@@ -41,10 +41,10 @@ class Case:
         self.spec, self.group, self.block_size, self.dtype = spec, group, block_size, dtype
         self.lengths = lengths
         self.tables, self.num_blocks = shuffled_tables(lengths, block_size)
-        self.scale = spread * spec.key_width**-0.5
+        self.scale = spread * spec.head_dim**-0.5
         self.queries, self.keys, self.values = (
-            [torch.randn(length, spec.heads * width) for length in lengths]
-            for width in (group * spec.key_width, spec.key_width, spec.value_width)
+            [torch.randn(length, spec.num_kv_heads * width) for length in lengths]
+            for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)
         )
 
     def cache(self, ops):
@@ -63,7 +63,7 @@ class Case:
     def bound(self):
         """A score's error becomes its weight's relative error, above and below the softmax's fraction. The
         weighted sum adds its own, and both sides of a comparison have all of that."""
-        width = self.spec.key_width
+        width = self.spec.head_dim
         query, key = (torch.cat(rows).view(-1, width).norm(dim=1).max() for rows in (self.queries, self.keys))
         score_error = (width**0.5 + 2) * ROUNDING * self.scale * query * key
         sum_error = (max(self.lengths) ** 0.5 + 8) * ROUNDING

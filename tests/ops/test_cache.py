@@ -46,14 +46,14 @@ def test_a_cache_takes_the_bytes_that_it_declares(ops, dtype):
 def test_rows_reach_their_slots_and_no_others(ops, reference, dtype, block_size, spec):
     tables, num_blocks = shuffled_tables([span.stop for span in SPANS], block_size)
     batch = batch_of(SPANS, tables, block_size, padding=3)
-    keys, values = (torch.randn(79, spec.heads * width) for width in (spec.key_width, spec.value_width))
+    keys, values = (torch.randn(79, spec.num_kv_heads * width) for width in (spec.head_dim, spec.v_head_dim))
     seen = []
     for operators in (ops, reference):
         cache = poisoned_cache(operators, spec, num_blocks, block_size, dtype)
         write_unrotated(operators, cache, batch, strided(keys), strided(values))
         seen.append(contents(operators, cache))
     assert_same(*seen)
-    assert seen[0].isfinite().all(-1).sum() == 76 * spec.heads
+    assert seen[0].isfinite().all(-1).sum() == 76 * spec.num_kv_heads
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -80,9 +80,9 @@ def test_the_cache_rounds_as_torch_does(ops, dtype):
 
 
 def rotation_inputs(spec, group, pairs, normed, rows):
-    widths = [spec.heads * width for width in (group * spec.key_width, spec.key_width, spec.value_width)]
+    widths = [spec.num_kv_heads * width for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)]
     turns = torch.rand(rows, pairs) * 7
-    norms = (random_norm(spec.key_width, bias) if normed else None for bias in (False, True))
+    norms = (random_norm(spec.head_dim, bias) if normed else None for bias in (False, True))
     return *torch.randn(rows, sum(widths)).split(widths, 1), torch.cat([turns.cos(), turns.sin()], 1), *norms
 
 

@@ -40,7 +40,7 @@ class GroupedSparseMLP(SparseMLP):
         shared_bias: bool = False,
     ) -> None:
         rule = router.rule
-        super().__init__(context, width, intermediate_size, router.widths[0], rule.chosen, rule.renormalize)
+        super().__init__(context, width, intermediate_size, router.widths[0], rule.top_k, rule.renormalize)
         self.gate = router
         # Each rank's part joins its routed experts' result, so that one sum over ranks serves both.
         self.shared_experts = (
@@ -48,7 +48,7 @@ class GroupedSparseMLP(SparseMLP):
             if shared
             else None
         )
-        self.is_plain = not (rule.sigmoid or router.corrected or rule.groups > 1 or rule.scale != 1)
+        self.is_plain = not (rule.sigmoid or router.corrected or rule.num_groups > 1 or rule.scale != 1)
         """If so, `route` does, which every back end has fused."""
 
     def forward(self, x: Tensor) -> Tensor:

@@ -71,13 +71,15 @@ class Operators:
     # The KV cache
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        return spec.heads * (spec.key_width + spec.stored_value_width) * dtype.itemsize
+        return spec.num_kv_heads * (spec.head_dim + spec.stored_v_head_dim) * dtype.itemsize
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         # Padding rows write to one spare slot at the end, as skipping them would take a mask.
         data = tuple(
-            torch.zeros(num_blocks * block_size + 1, spec.heads, width, dtype=dtype, device=self.device)
-            for width in (spec.key_width, spec.stored_value_width)
+            torch.zeros(
+                num_blocks * block_size + 1, spec.num_kv_heads, width, dtype=dtype, device=self.device
+            )
+            for width in (spec.head_dim, spec.stored_v_head_dim)
             if width
         )
         return KVCache(data, spec, num_blocks, block_size)
@@ -87,7 +89,7 @@ class Operators:
             part[block * cache.block_size : (block + 1) * cache.block_size].fill_(value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        """[blocks, block_size, heads, key_width + stored_value_width], on the host."""
+        """[blocks, block_size, heads, head_dim + stored_v_head_dim], on the host."""
         size = cache.block_size
         parts = [torch.stack([part[b * size : (b + 1) * size] for b in blocks]) for part in cache.data]
         return torch.cat(parts, -1).cpu()
@@ -121,9 +123,9 @@ class Operators:
     def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
         return route_in_groups(logits, rule)
 
-    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
-        """Each row's best experts, best first, with their share of a softmax over all experts or the chosen."""
-        weights, experts = logits.float().softmax(-1).topk(chosen)
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        """Each row's best experts, best first, with their share of a softmax over all experts or these."""
+        weights, experts = logits.float().softmax(-1).topk(top_k)
         return Routing(weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int())
 
     def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
@@ -169,9 +171,9 @@ class Operators:
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
 
-    def replace_rows(self, x: Tensor, chosen: Tensor, replacements: Tensor) -> Tensor:
-        """x with replacements[r] wherever chosen[r] is not 0. x itself may be overwritten."""
-        return torch.where(chosen.unsqueeze(-1) != 0, replacements, x)
+    def replace_rows(self, x: Tensor, mask: Tensor, replacements: Tensor) -> Tensor:
+        """x with replacements[r] wherever mask[r] is not 0. x itself may be overwritten."""
+        return torch.where(mask.unsqueeze(-1) != 0, replacements, x)
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
         """[rows, 2 * pairs]: cosines, then sines. Pair i turns with axis axes[i] of the positions."""
@@ -196,11 +198,11 @@ class Operators:
         spec = cache.spec
 
         def heads(x: Tensor, norm: Norm | None) -> Tensor:
-            x = x.unflatten(-1, (-1, spec.key_width))
+            x = x.unflatten(-1, (-1, spec.head_dim))
             return x if norm is None else self.rms_norm(x, norm)
 
         query, key = self._rotate(heads(query, query_norm), heads(key, key_norm), angles)
-        self._write_cache(key, value.unflatten(-1, (spec.heads, -1)), cache, batch)
+        self._write_cache(key, value.unflatten(-1, (spec.num_kv_heads, -1)), cache, batch)
         return query.flatten(1)
 
     def rotate_and_cache_latent(
@@ -210,13 +212,13 @@ class Operators:
 
         If `interleaved`, values 2i and 2i + 1 turn together, and come out as values i and i + pairs.
         """
-        turning = [query.turning, key.turning.unsqueeze(1)]
+        turning = [query.rope, key.rope.unsqueeze(1)]
         if interleaved:
             turning = [torch.cat([x[..., ::2], x[..., 1::2]], -1) for x in turning]
         turned_query, turned_key = self._rotate(turning[0], turning[1], angles)
-        whole_key = torch.cat([key.staying.unsqueeze(1), turned_key], -1)
+        whole_key = torch.cat([key.nope.unsqueeze(1), turned_key], -1)
         self._write_cache(whole_key, whole_key, cache, batch)
-        return torch.cat([query.staying, turned_query], -1).flatten(1)
+        return torch.cat([query.nope, turned_query], -1).flatten(1)
 
     def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = angles.unsqueeze(1).chunk(2, -1)
@@ -241,15 +243,15 @@ class Operators:
         This form takes its lengths from the host, so it runs between graphs and not inside one.
         """
         spec, size = cache.spec, cache.block_size
-        heads = query.unflatten(-1, (spec.heads, -1, spec.key_width)).float()
-        out = heads.new_zeros(*heads.shape[:-1], spec.value_width)
+        heads = query.unflatten(-1, (spec.num_kv_heads, -1, spec.head_dim)).float()
+        out = heads.new_zeros(*heads.shape[:-1], spec.v_head_dim)
         row = 0
         for s, (count, length) in enumerate(zip(batch.host.query_lengths, batch.host.lengths, strict=True)):
             positions = torch.arange(length, device=query.device)
             slots = batch.block_tables[s][positions // size] * size + positions % size
             keys = cache.data[0][slots].float()
-            values = keys[..., : spec.value_width] if spec.latent else cache.data[1][slots].float()
-            step = max(1, _SCORES_AT_ONCE // max(1, spec.heads * heads.shape[2] * length))
+            values = keys[..., : spec.v_head_dim] if spec.latent else cache.data[1][slots].float()
+            step = max(1, _SCORES_AT_ONCE // max(1, spec.num_kv_heads * heads.shape[2] * length))
             for first in range(length - count, length, step):
                 distance = positions[first : first + step, None] - positions
                 hidden = (distance < 0) | (distance >= (spec.window or length))
@@ -266,9 +268,9 @@ class Operators:
         bits = allowed.unsqueeze(-1) >> torch.arange(32, dtype=torch.int32, device=allowed.device) & 1
         return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
+    def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
         """One int32 token a row, or `NO_TOKEN` for a row with NaN, +inf or nothing but -inf."""
-        return sampling.sample(logits.float(), draws)
+        return sampling.sample(logits.float(), inputs)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
         """The logprob of one given token a row, and the k best. A back end chooses the order of ties."""

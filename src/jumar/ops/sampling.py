@@ -24,13 +24,13 @@ def _waiting_times(key: Tensor, vocabulary: int) -> Tensor:
     return -torch.log1p((noise.float() + 0.5) * -(2.0**-31))
 
 
-def sample(logits: Tensor, draws: SamplingInputs) -> Tensor:
+def sample(logits: Tensor, inputs: SamplingInputs) -> Tensor:
     """Apply temperature, min-p, top-k and top-p in that order, keeping ties; then race the survivors.
 
     Token t arrives after waiting_time[t] / weight[t], so it comes first with probability weight / total.
     """
     vocabulary = logits.shape[-1]
-    temperature, top_k, top_p, min_p = (column.unsqueeze(-1) for column in draws[:4])
+    temperature, top_k, top_p, min_p = (column.unsqueeze(-1) for column in inputs[:4])
     below_peak = logits - logits.amax(-1, keepdim=True)  # NaN somewhere in just those rows that give NO_TOKEN
     weights = (below_peak / temperature.clamp(min=1e-30)).exp()
 
@@ -40,6 +40,6 @@ def sample(logits: Tensor, draws: SamplingInputs) -> Tensor:
     last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
     floor = torch.where(top_p < 1, torch.maximum(floor, ordered.gather(-1, last)), floor)
 
-    drawn = (weights * (weights >= floor) / _waiting_times(draws.key, vocabulary)).argmax(-1)
-    tokens = torch.where(draws.temperature == 0, logits.argmax(-1), drawn).int()
+    drawn = (weights * (weights >= floor) / _waiting_times(inputs.key, vocabulary)).argmax(-1)
+    tokens = torch.where(inputs.temperature == 0, logits.argmax(-1), drawn).int()
     return tokens.masked_fill((below_peak != below_peak).any(-1), NO_TOKEN)

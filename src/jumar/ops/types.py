@@ -73,8 +73,8 @@ class ExpertWeights(NamedTuple):
 
 
 class Routing(NamedTuple):
-    weights: Tensor  # fp32 [rows, chosen]
-    experts: Tensor  # int32 [rows, chosen]
+    weights: Tensor  # fp32 [rows, top_k]
+    experts: Tensor  # int32 [rows, top_k]
 
 
 class RoutingRule(NamedTuple):
@@ -84,21 +84,21 @@ class RoutingRule(NamedTuple):
     of its best two. The weights are the scores without the bias, renormalized if asked, and then scaled.
     """
 
-    chosen: int
+    top_k: int
     renormalize: bool
     scale: float
     sigmoid: bool
     """Otherwise the scores are a softmax over all experts."""
-    groups: int
-    kept_groups: int
+    num_groups: int
+    topk_groups: int
     bias: Tensor | None = None  # fp32 [experts]
 
 
 class Latent(NamedTuple):
     """The two parts of latent attention's queries, [rows, heads, width], or of its keys, [rows, width]."""
 
-    staying: Tensor
-    turning: Tensor
+    nope: Tensor
+    rope: Tensor
 
 
 class Norm(NamedTuple):
@@ -111,17 +111,17 @@ class Norm(NamedTuple):
 class CacheSpec:
     """What one attention layer keeps for each token."""
 
-    heads: int
-    key_width: int
-    value_width: int
+    num_kv_heads: int
+    head_dim: int
+    v_head_dim: int
     window: int | None = None
     """How many positions a query sees, its own included; None is all."""
     latent: bool = False
     """If so, a value is the first part of its key, and is not stored again."""
 
     @property
-    def stored_value_width(self) -> int:
-        return 0 if self.latent else self.value_width
+    def stored_v_head_dim(self) -> int:
+        return 0 if self.latent else self.v_head_dim
 
 
 class KVCache(NamedTuple):

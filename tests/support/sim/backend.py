@@ -61,7 +61,7 @@ class SimOperators(Operators):
 
         if driver.capturing and settings.host_lengths == "refreshed":
             driver.capturing.updates.append(update)
-        out = query.new_empty(len(query), query.shape[1] // cache.spec.key_width * cache.spec.value_width)
+        out = query.new_empty(len(query), query.shape[1] // cache.spec.head_dim * cache.spec.v_head_dim)
         device.launch(kernel, out, query, cache, batch.query_starts, batch.lengths, batch.block_tables)
         return out
 

@@ -44,7 +44,9 @@ class Paging(ABC):
         if first not in self._spare_slots:
             self._spare_slots[first] = torch.arange(first, first + _SPARE_SLOTS).int().to(self._device)
         blocks = num_blocks + -(-_SPARE_SLOTS // block_size)
-        data = tuple(self._zeros(blocks, block_size, spec.heads, width, dtype) for _ in ("keys", "values"))
+        data = tuple(
+            self._zeros(blocks, block_size, spec.num_kv_heads, width, dtype) for _ in ("keys", "values")
+        )
         return KVCache(data, spec, num_blocks, block_size)
 
     def write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
@@ -69,7 +71,7 @@ class Paging(ABC):
 
     def obstacle(self, query: Tensor, cache: KVCache, batch: Batch) -> str | None:
         """A limit that the cache alone does not show. A 310P's are not published, and will be no wider."""
-        if query.shape[1] > 64 * cache.spec.heads:
+        if query.shape[1] > 64 * cache.spec.num_kv_heads:
             return "it takes at most 64 query heads for each KV head"
         return "it takes at most 4,096 sequences" if len(batch.lengths) > 4096 else None
 
@@ -104,7 +106,7 @@ class FusedPaging(Paging):
         self._mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8, device="cpu").triu_(1).to(device)
 
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
-        return blocks[..., : spec.key_width]
+        return blocks[..., : spec.head_dim]
 
     def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
         self.by_slot(part[block], spec).fill_(value)
@@ -140,7 +142,7 @@ class FusedPaging(Paging):
                 )
             out, unused_lse = torch.empty_like(query), query.new_empty(1)
             tasks.record(launch, lengths, query, tasks.workspaces[shape], out, unused_lse)
-        return out[..., : cache.spec.value_width]
+        return out[..., : cache.spec.v_head_dim]
 
     def _chunks(
         self, query: Tensor, cache: KVCache, batch: Batch, counts: list[int], lengths: list[int], scale: float
@@ -152,7 +154,7 @@ class FusedPaging(Paging):
             actual_seq_lengths_kv=lengths,
             **self._settings(query, cache, batch.block_tables[: len(counts)], scale),
         )
-        return out[..., : cache.spec.value_width]
+        return out[..., : cache.spec.v_head_dim]
 
     def _widen(self, x: Tensor, cache: KVCache) -> Tensor:
         return _fit(x, -1, cache.data[0].shape[-1]).contiguous()
@@ -163,7 +165,7 @@ class FusedPaging(Paging):
         return {
             "input_layout": "TND",
             "num_heads": query.shape[1],
-            "num_key_value_heads": cache.spec.heads,
+            "num_key_value_heads": cache.spec.num_kv_heads,
             "scale": scale,
             "block_table": tables,
             "block_size": cache.block_size,
@@ -181,7 +183,7 @@ class TiledPaging(Paging):
         self._last_part: tuple[object, dict[str, Tensor]] | None = None
 
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
-        return blocks.transpose(1, 2).flatten(2).unflatten(2, (spec.heads, -1))
+        return blocks.transpose(1, 2).flatten(2).unflatten(2, (spec.num_kv_heads, -1))
 
     def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
         part[block].fill_(value)
@@ -225,7 +227,7 @@ class TiledPaging(Paging):
             "query": query.contiguous(),
             "key_cache": cache.data[0],
             "value_cache": cache.data[1],
-            "num_kv_heads": cache.spec.heads,
+            "num_kv_heads": cache.spec.num_kv_heads,
             "num_heads": query.shape[1],
             "scale_value": scale,
         }

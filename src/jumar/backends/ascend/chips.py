@@ -28,11 +28,11 @@ class Chip:
 
         Zeros add nothing to a product, so a head that is too narrow for the operator is padded.
         """
-        if spec.key_width != spec.value_width:
+        if spec.head_dim != spec.v_head_dim:
             return None
         if self.is_310p:
-            return None if spec.key_width % 16 else spec.key_width
-        return next((width for width in _FUSED_HEAD_WIDTHS if spec.key_width <= width), None)
+            return None if spec.head_dim % 16 else spec.head_dim
+        return next((width for width in _FUSED_HEAD_WIDTHS if spec.head_dim <= width), None)
 
     def attention_obstacle(
         self, spec: CacheSpec, block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
@@ -41,7 +41,7 @@ class Chip:
         if dtype.itemsize != 2 or cache_dtype != dtype:
             return "it needs one 16-bit type for dtype and kv_cache_dtype"
         if not (width := self.stored_width(spec)):
-            return f"it does not take keys of {spec.key_width} values with values of {spec.value_width}"
+            return f"it does not take keys of {spec.head_dim} values with values of {spec.v_head_dim}"
         if not self.is_310p:
             return (
                 None
@@ -57,7 +57,9 @@ class Chip:
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
         width = self.stored_width(spec) if dtype.itemsize == 2 else None
         return (
-            spec.heads * (2 * width if width else spec.key_width + spec.stored_value_width) * dtype.itemsize
+            spec.num_kv_heads
+            * (2 * width if width else spec.head_dim + spec.stored_v_head_dim)
+            * dtype.itemsize
         )
 
     def most_runs(self, ranks: int, linked: bool = False) -> int:
@@ -117,9 +119,9 @@ class ChipProperties(Backend):
                     f"Attention runs in plain torch, slowly and outside the graphs, in place of the "
                     f"{self.chip.name}'s own operator: {obstacle}."
                 )
-            elif (width := self.chip.stored_width(spec)) != spec.key_width:
+            elif (width := self.chip.stored_width(spec)) != spec.head_dim:
                 notes.append(
-                    f"The KV cache pads heads of {spec.key_width} values to {width}, which the "
+                    f"The KV cache pads heads of {spec.head_dim} values to {width}, which the "
                     f"{self.chip.name}'s attention operator needs."
                 )
         return list(dict.fromkeys(notes))

@@ -19,11 +19,11 @@ _ROWS_A_310P_ROUTES = 1024
 _RUNNING_TOTALS, _COUNTS = 0, 1
 
 
-def route(chip: Chip, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+def route(chip: Chip, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
     # Padding rows may hold NaN, for which the operator promises no real expert.
     logits = (logits if chip.is_310p else logits.float()).nan_to_num().contiguous()
     parts = logits.split(_ROWS_A_310P_ROUTES) if chip.is_310p else [logits]
-    results = [torch_npu.npu_moe_gating_top_k_softmax(part, None, chosen)[:2] for part in parts]
+    results = [torch_npu.npu_moe_gating_top_k_softmax(part, None, top_k)[:2] for part in parts]
     weights, experts = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
     weights = weights.float()
     return Routing(weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts)
@@ -70,20 +70,20 @@ def mix(
     stacks: ExpertWeights,
     activate: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    held, chosen = len(stacks.down.data), routing.experts.contiguous()
+    held, ids = len(stacks.down.data), routing.experts.contiguous()
     first, end, total, has_all = stacks.first, stacks.first + held, stacks.total, stacks.total == held
     absent = None
     if not has_all and (chip.is_310p or not total):
         # A 310P sorts the rows of every expert, whatever range it is given. So ours are numbered from 0, and
         # all others count as one more, whose rows come last and join no group.
-        elsewhere = (chosen < first) | (chosen >= end)
-        chosen, absent = (chosen - first).masked_fill(elsewhere, held), elsewhere.flatten()
+        elsewhere = (ids < first) | (ids >= end)
+        ids, absent = (ids - first).masked_fill(elsewhere, held), elsewhere.flatten()
         first, end, total = 0, held + 1, held + 1
     quantized = bool(stacks.gate_up.scaling) and not chip.is_310p  # whose product quantizes for itself
     rows, places, groups, steps = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
-        chosen,
-        active_num=chosen.numel(),
+        ids,
+        active_num=ids.numel(),
         expert_num=total,
         expert_tokens_num_type=_RUNNING_TOTALS if chip.is_310p else _COUNTS,
         expert_tokens_num_flag=True,

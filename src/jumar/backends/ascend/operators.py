@@ -86,12 +86,12 @@ class AscendOperators(PlainOperators):
         out = int8_product(self._chip, x.reshape(-1, matrix.in_features).contiguous(), matrix).view(shape)
         return out if bias is None else out + bias
 
-    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         # Rounding the logits could change a row's choice.
         reason = "it needs float16" if self._chip.is_310p and logits.dtype != torch.float16 else None
         if not (logits.numel() and self._notices.fused("npu_moe_gating_top_k_softmax", reason)):
-            return super().route(logits, chosen, renormalize)
-        return experts.route(self._chip, logits, chosen, renormalize)
+            return super().route(logits, top_k, renormalize)
+        return experts.route(self._chip, logits, top_k, renormalize)
 
     def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
         if not x.numel():
@@ -155,7 +155,7 @@ class AscendOperators(PlainOperators):
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         if not _is_paged(cache):
             return super().attention(query, cache, batch, scale)
-        heads = query.unflatten(-1, (-1, cache.spec.key_width))
+        heads = query.unflatten(-1, (-1, cache.spec.head_dim))
         if self._notices.fused("the attention operator", self._paging.obstacle(heads, cache, batch)):
             return self._paging.attend(heads, cache, batch, scale).flatten(1)
         self.attends_in_plain_torch = True

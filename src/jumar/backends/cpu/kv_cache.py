@@ -30,14 +30,14 @@ class CacheOperators(Operators):
         return -(-columns // self._panel)
 
     def _record_width(self, spec: CacheSpec) -> int:
-        return spec.key_width + self._panels(spec.stored_value_width) * self._panel
+        return spec.head_dim + self._panels(spec.stored_v_head_dim) * self._panel
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        return spec.heads * self._record_width(spec) * dtype.itemsize
+        return spec.num_kv_heads * self._record_width(spec) * dtype.itemsize
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         shelves = -(-self._panels(num_blocks * block_size) // _SHELF_GROUPS)
-        shape = shelves, spec.heads, _SHELF_GROUPS, self._panel * self._record_width(spec)
+        shape = shelves, spec.num_kv_heads, _SHELF_GROUPS, self._panel * self._record_width(spec)
         memory = reserve(math.prod(shape) * dtype.itemsize)
         data = as_tensor(memory, shape, dtype)
         assert isinstance(memory.obj, mmap.mmap)
@@ -54,10 +54,10 @@ class CacheOperators(Operators):
         return slots // self._panel, slots % self._panel
 
     def _slot(self, cache: KVCache, slot: int) -> tuple[Tensor, Tensor]:
-        """Views of one slot: keys [heads, key_width], and values [heads, panels, places]."""
+        """Views of one slot: keys [heads, head_dim], and values [heads, panels, places]."""
         group, lane = divmod(slot, self._panel)
-        rows = self._records(cache, group).view(cache.spec.heads, -1, self._panel)
-        keys, values = rows[:, : cache.spec.key_width], rows[:, cache.spec.key_width :]
+        rows = self._records(cache, group).view(cache.spec.num_kv_heads, -1, self._panel)
+        keys, values = rows[:, : cache.spec.head_dim], rows[:, cache.spec.head_dim :]
         return keys[..., self._places(cache)[lane]], values.unflatten(1, (self._panel, -1))[:, lane]
 
     def _records(self, cache: KVCache, group: int) -> Tensor:
@@ -80,8 +80,8 @@ class CacheOperators(Operators):
         slots = torch.tensor(
             [block * size + offset for block in blocks for offset in range(size)], dtype=torch.int32
         )
-        out = self._empty((len(blocks), size, spec.heads, spec.key_width + spec.stored_value_width))
-        widths = spec.heads, spec.key_width, spec.stored_value_width
+        out = self._empty((len(blocks), size, spec.num_kv_heads, spec.head_dim + spec.stored_v_head_dim))
+        widths = spec.num_kv_heads, spec.head_dim, spec.stored_v_head_dim
         self._launch("read_slots", (), slots, len(slots), data, STORAGE_CODES[data.dtype], *widths, out)
         return out.to(data.dtype)
 

@@ -27,16 +27,16 @@ def rotate_and_cache(
     slots: Tensor,
 ) -> Tensor:
     (data,), spec, num_blocks, block_size = cache
-    if not spec.latent or spec.heads != 1:
+    if not spec.latent or spec.num_kv_heads != 1:
         raise ValueError(f"{spec} is not a latent cache of one head.")
-    count, heads, _ = query.staying.shape
-    rank, turning = spec.value_width, spec.key_width - spec.value_width
-    out = launcher.empty((count, heads * spec.key_width))
+    count, heads, _ = query.nope.shape
+    rank, turning = spec.v_head_dim, spec.head_dim - spec.v_head_dim
+    out = launcher.empty((count, heads * spec.head_dim))
     launcher.launch(
         "rotate_and_cache_latent",
         (count,),
-        *(as_dense(query.staying, count * heads * rank), *as_heads(query.turning, count, heads, turning)),
-        *(*as_rows(key.staying, rank, count), *as_rows(key.turning, turning, count)),
+        *(as_dense(query.nope, count * heads * rank), *as_heads(query.rope, count, heads, turning)),
+        *(*as_rows(key.nope, rank, count), *as_rows(key.rope, turning, count)),
         *(as_dense(angles, count * turning), turning // 2, interleaved, as_dense(slots, count, torch.int32)),
         *(data, STORAGE_CODES[data.dtype], num_blocks * block_size, heads, rank, out),
     )

@@ -147,35 +147,38 @@ class CpuOperators(CacheOperators):
         return latent.linear_by_head(self._launcher, x, stack, bias)
 
     def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
-        (count, experts), chosen = logits.shape, rule.chosen
-        if experts % rule.groups or not 0 < chosen <= experts // rule.groups * rule.kept_groups <= experts:
+        (count, experts), top_k = logits.shape, rule.top_k
+        if (
+            experts % rule.num_groups
+            or not 0 < top_k <= experts // rule.num_groups * rule.topk_groups <= experts
+        ):
             raise ValueError(f"{rule} does not fit {experts} experts.")
-        out = Routing(self._empty((count, chosen)), self._empty((count, chosen), torch.int32))
+        out = Routing(self._empty((count, top_k)), self._empty((count, top_k), torch.int32))
         settings = *rule[:-1], as_dense(rule.bias, experts)
         self._launch("route_in_groups", (count,), *as_rows(logits, experts), experts, *settings, *out)
         return out
 
-    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         count, experts = logits.shape
-        if not 0 < chosen <= experts:
-            raise ValueError(f"Cannot choose {chosen} of {experts} experts.")
-        out = Routing(self._empty((count, chosen)), self._empty((count, chosen), torch.int32))
-        self._launch("route", (count,), *as_rows(logits, experts), experts, chosen, renormalize, *out)
+        if not 0 < top_k <= experts:
+            raise ValueError(f"Cannot choose {top_k} of {experts} experts.")
+        out = Routing(self._empty((count, top_k)), self._empty((count, top_k), torch.int32))
+        self._launch("route", (count,), *as_rows(logits, experts), experts, top_k, renormalize, *out)
         return out
 
     def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
-        count, chosen = choices = routing.experts.shape
+        count, top_k = choices = routing.experts.shape
         held, width = stacks.down.data.shape[0], stacks.down.out_features
         starts = self._empty((held + 1,), torch.int32)
         sources, places = self._empty(choices, torch.int32), self._empty(choices, torch.int32)
-        ids = as_dense(routing.experts, count * chosen, torch.int32)
-        self._launch("sort_choices", (count,), ids, chosen, stacks.first, held, starts, sources, places)
+        ids = as_dense(routing.experts, count * top_k, torch.int32)
+        self._launch("sort_choices", (count,), ids, top_k, stacks.first, held, starts, sources, places)
         # From here to the sum, rows are choices in the order of their experts.
         x = as_rows(x, stacks.gate_up.in_features, count)[0]
         x = self.silu_mul(self._multiply(x, choices, stacks.gate_up, stacks.gate_up_bias, starts, sources))
         x = self._multiply(x, choices, stacks.down, stacks.down_bias, starts)
-        weights, out = as_dense(routing.weights, count * chosen), self._empty((count, width))
-        self._launch("combine_choices", (count,), x, places, weights, chosen, width, out)
+        weights, out = as_dense(routing.weights, count * top_k), self._empty((count, width))
+        self._launch("combine_choices", (count,), x, places, weights, top_k, width, out)
         return out
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -217,9 +220,9 @@ class CpuOperators(CacheOperators):
         self._launch("take_rows", index.shape, *as_rows(x, width), count, dense, width, out)
         return out
 
-    def replace_rows(self, x: Tensor, chosen: Tensor, replacements: Tensor) -> Tensor:
+    def replace_rows(self, x: Tensor, mask: Tensor, replacements: Tensor) -> Tensor:
         count, width = x.shape
-        (x, stride), dense = as_rows(x, width), as_dense(chosen, count, torch.int32)
+        (x, stride), dense = as_rows(x, width), as_dense(mask, count, torch.int32)
         self._launch("replace_rows", (count,), x, stride, dense, *as_rows(replacements, width, count), width)
         return x
 
@@ -234,9 +237,9 @@ class CpuOperators(CacheOperators):
         return out
 
     def _head_shape(self, query: Tensor, spec: CacheSpec) -> tuple[int, int, int, int]:
-        if query.dim() != 2 or query.shape[1] % (spec.heads * spec.key_width):
+        if query.dim() != 2 or query.shape[1] % (spec.num_kv_heads * spec.head_dim):
             raise ValueError(f"Queries of shape {tuple(query.shape)} do not fit {spec}.")
-        return query.shape[1] // spec.key_width, spec.heads, spec.key_width, spec.value_width
+        return query.shape[1] // spec.head_dim, spec.num_kv_heads, spec.head_dim, spec.v_head_dim
 
     def rotate_and_cache(
         self,
@@ -250,17 +253,17 @@ class CpuOperators(CacheOperators):
         batch: Batch,
     ) -> Tensor:
         (data,), spec, num_blocks, block_size = cache
-        count, pairs = len(query), min(angles.shape[-1], spec.key_width) // 2
+        count, pairs = len(query), min(angles.shape[-1], spec.head_dim) // 2
         out = self._empty(query.shape)
         self._launch(
             "rotate_and_cache",
             (count,),
             *as_rows(query, query.shape[1]),
-            *as_rows(key, spec.heads * spec.key_width, count),
-            *as_rows(value, spec.heads * spec.value_width, count),
+            *as_rows(key, spec.num_kv_heads * spec.head_dim, count),
+            *as_rows(value, spec.num_kv_heads * spec.v_head_dim, count),
             *(as_dense(angles, count * 2 * pairs), pairs),
-            *as_norm(query_norm, spec.key_width),
-            *as_norm(key_norm, spec.key_width),
+            *as_norm(query_norm, spec.head_dim),
+            *as_norm(key_norm, spec.head_dim),
             as_dense(batch.slots, count, torch.int32),
             *(data, STORAGE_CODES[data.dtype], num_blocks * block_size),
             *self._head_shape(query, spec),
@@ -276,7 +279,7 @@ class CpuOperators(CacheOperators):
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         (data,), spec, _, block_size = cache
         shape, sequences, tables = self._head_shape(query, spec), len(batch.lengths), batch.block_tables
-        out = self._empty((len(query), shape[0] * spec.value_width))
+        out = self._empty((len(query), shape[0] * spec.v_head_dim))
         self._launch(
             "latent_attention" if spec.latent else "attention",
             query.shape[:1],
@@ -299,16 +302,16 @@ class CpuOperators(CacheOperators):
         self._launch("mask_logits", (count,), logits, stride, vocabulary, words)
         return logits
 
-    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
+    def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
         count, vocabulary = logits.shape
         out = self._empty((count,), torch.int32)
         self._launch(
             "sample",
             (count,),
             *(*as_rows(logits, vocabulary), vocabulary),
-            *(as_dense(draws.temperature, count), as_dense(draws.top_k, count, torch.int32)),
-            *(as_dense(draws.top_p, count), as_dense(draws.min_p, count)),
-            *(as_dense(draws.key, 2 * count, torch.int32), out),
+            *(as_dense(inputs.temperature, count), as_dense(inputs.top_k, count, torch.int32)),
+            *(as_dense(inputs.top_p, count), as_dense(inputs.min_p, count)),
+            *(as_dense(inputs.key, 2 * count, torch.int32), out),
         )
         return out
 

@@ -44,8 +44,8 @@ class CudaOperators(Operators):
         out = matmul.multiply(self._launcher, as_rows(x), matrix, bias)
         return out.view(*x.shape[:-1], matrix.out_features)
 
-    def route(self, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
-        return experts.route(self._launcher, logits, chosen, renormalize)
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        return experts.route(self._launcher, logits, top_k, renormalize)
 
     def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
         return experts.experts(self._launcher, x, routing, stacks)
@@ -81,8 +81,8 @@ class CudaOperators(Operators):
             return super().attention(query, cache, batch, scale)
         return attention.attention(self._launcher, query, cache, batch, scale)
 
-    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
-        return sampling.sample(self._launcher, logits, draws)
+    def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
+        return sampling.sample(self._launcher, logits, inputs)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
         return scores.score(self._launcher, logits, tokens, k)

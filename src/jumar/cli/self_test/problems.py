@@ -161,8 +161,8 @@ def _rotary_angles(side: Side) -> list[Tensor]:
 def _cache_rows(side: Side, cache: KVCache, batch: Batch) -> Tensor:
     """Write random keys and values, and return the queries."""
     width, widths = (
-        cache.spec.key_width,
-        [n * cache.spec.heads * cache.spec.key_width for n in (_GROUP, 1, 1)],
+        cache.spec.head_dim,
+        [n * cache.spec.num_kv_heads * cache.spec.head_dim for n in (_GROUP, 1, 1)],
     )
     query, key, value = side.random(len(batch.slots), sum(widths)).split_with_sizes(widths, -1)
     angles = _angles(side, batch.positions, width)
@@ -188,21 +188,21 @@ def _attention(spec: CacheSpec, counts: list[int], side: Side) -> list[Tensor]:
     cache, tables, _ = _filled_cache(side, spec, lengths)
     batch = side.batch([range(end - count, end) for count, end in zip(counts, lengths, strict=True)], tables)
     query = _cache_rows(side, cache, batch)
-    return [side.ops.attention(query, cache, batch, spec.key_width**-0.5)[:-_PADDING]]
+    return [side.ops.attention(query, cache, batch, spec.head_dim**-0.5)[:-_PADDING]]
 
 
 def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
-    lengths, turning = [131, 1], spec.key_width - spec.value_width
+    lengths, turning = [131, 1], spec.head_dim - spec.v_head_dim
     tables, blocks = shuffled_tables(lengths, side.block_size)
     cache = side.ops.new_cache(spec, blocks, side.block_size, side.storage)
     batch = side.batch([range(n) for n in lengths], tables)
     query, key = (
-        Latent(side.random(*shape, spec.value_width), side.random(*shape, turning))
+        Latent(side.random(*shape, spec.v_head_dim), side.random(*shape, turning))
         for shape in ((len(batch.slots), _GROUP), (len(batch.slots),))
     )
     angles = _angles(side, batch.positions, turning)
     joined = side.ops.rotate_and_cache_latent(query, key, angles, True, cache, batch)
-    return [joined[:-_PADDING], side.ops.attention(joined, cache, batch, spec.key_width**-0.5)[:-_PADDING]]
+    return [joined[:-_PADDING], side.ops.attention(joined, cache, batch, spec.head_dim**-0.5)[:-_PADDING]]
 
 
 def _mask_logits(side: Side) -> list[Tensor]:

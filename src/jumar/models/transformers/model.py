@@ -57,7 +57,7 @@ class TransformersLM(CausalLM):
         replaced = Replacer(model, context, found.usage).replace()
         for module, call in found.attention.items():
             module.paged_attention = PagedAttention(context, call.spec, call.scale)
-        widths = {call.spec.key_width for call in found.attention.values()}
+        widths = {call.spec.head_dim for call in found.attention.values()}
         self.no_rotation = nn.ModuleDict(
             {str(w): Rotary(context, w, _STANDING_STILL) for w in sorted(widths)}
         )
@@ -112,7 +112,7 @@ class TransformersLM(CausalLM):
     ) -> Tensor:
         ops, layer = self.context.ops, module.paged_attention
         q, k, v = (x.flatten(1).to(ops.activation_dtype) for x in (query, key, value))
-        q = ops.rotate_and_cache(q, k, v, angles[layer.spec.key_width], None, None, layer.cache, batch)
+        q = ops.rotate_and_cache(q, k, v, angles[layer.spec.head_dim], None, None, layer.cache, batch)
         return layer(q, batch).view(len(query), 1, query.shape[1], -1)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -136,9 +136,9 @@ def _merge(
 
 def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
     query, spec, tables = as_rows(query), cache.spec, as_rows(batch.block_tables)
-    rows, heads, sequences = query.shape[0], query.shape[1] // spec.key_width, batch.lengths.shape[0]
-    group, window = heads // spec.heads, min(spec.window or _NO_WINDOW, _NO_WINDOW)
-    key_tile, value_tile = padded(spec.key_width, 16), padded(spec.value_width, 16)
+    rows, heads, sequences = query.shape[0], query.shape[1] // spec.head_dim, batch.lengths.shape[0]
+    group, window = heads // spec.num_kv_heads, min(spec.window or _NO_WINDOW, _NO_WINDOW)
+    key_tile, value_tile = padded(spec.head_dim, 16), padded(spec.v_head_dim, 16)
     # Keys and values come 32 KiB at a time at most, which leaves room for several programs on a processor.
     positions = min(64, padded(2**15 // (2 * max(key_tile, value_tile) * query.itemsize), 16))
 
@@ -146,7 +146,7 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
     if batch.one_row_each:
         queries = 16
         tiles = rows * cdiv(group, queries)
-        splits = cdiv(4 * launcher.processors, max(1, tiles * spec.heads))
+        splits = cdiv(4 * launcher.processors, max(1, tiles * spec.num_kv_heads))
     else:
         if launcher.capability == 90 and query.itemsize == 2:
             queries = 64
@@ -155,22 +155,22 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
             queries = 64 if query.itemsize == 2 and value_tile <= 128 else 32
             positions = max(16, positions // 2)
         tiles = rows * group // queries + sequences + 1
-        splits = launcher.processors // max(1, cdiv(rows * group, queries) * spec.heads)
+        splits = launcher.processors // max(1, cdiv(rows * group, queries) * spec.num_kv_heads)
     longest = min(tables.shape[1] * cache.block_size, window + queries)
     splits = max(1, min(splits, _MOST_SPLITS, cdiv(longest, positions)))
 
-    out = launcher.empty(rows, heads * spec.value_width, dtype=query.dtype)
+    out = launcher.empty(rows, heads * spec.v_head_dim, dtype=query.dtype)
     count = rows * heads * splits if splits > 1 else 1
-    parts = launcher.empty(count, spec.value_width), launcher.empty(count), launcher.empty(count)
+    parts = launcher.empty(count, spec.v_head_dim), launcher.empty(count), launcher.empty(count)
     launcher.launch(
         _attend,
-        (tiles * spec.heads, splits),
+        (tiles * spec.num_kv_heads, splits),
         *(query, query.stride(0), *cache.data, dense(batch.query_starts), dense(batch.lengths)),
         *(tables, tables.stride(0), sequences, rows, scale * math.log2(math.e), window, out, *parts),
-        KV_HEADS=spec.heads,
+        KV_HEADS=spec.num_kv_heads,
         GROUP=group,
-        KEY_WIDTH=spec.key_width,
-        VALUE_WIDTH=spec.value_width,
+        KEY_WIDTH=spec.head_dim,
+        VALUE_WIDTH=spec.v_head_dim,
         BLOCK=cache.block_size,
         ONE_ROW=batch.one_row_each,
         QUERIES=queries,
@@ -181,6 +181,6 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
         num_stages=3,
     )
     if splits > 1:
-        constants = {"WIDTH": spec.value_width, "SPLITS": _MOST_SPLITS, "COLUMNS": value_tile}
+        constants = {"WIDTH": spec.v_head_dim, "SPLITS": _MOST_SPLITS, "COLUMNS": value_tile}
         launcher.launch(_merge, (rows * heads,), *parts, splits, out, **constants)
     return out

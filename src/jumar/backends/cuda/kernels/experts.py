@@ -14,31 +14,31 @@ from jumar.ops.types import ExpertWeights, Routing
 @triton.jit(do_not_specialize=["rows"])
 def _route(
     logits, stride, weights, experts, rows, count,
-    CHOSEN: tl.constexpr, RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, mask = tile_of(rows, count, ROWS, COLUMNS)
     values = tl.load(logits + row * stride + column, mask, other=-float("inf")).to(tl.float32)
     # Even a row of NaN must choose different experts that exist.
     ordered = tl.where(values == values, values, -float("inf"))
-    places = tl.full([ROWS, COLUMNS], CHOSEN, tl.int32)
-    for place in range(CHOSEN):
-        free = (places == CHOSEN) & (column < count)
+    places = tl.full([ROWS, COLUMNS], TOP_K, tl.int32)
+    for place in range(TOP_K):
+        free = (places == TOP_K) & (column < count)
         best = tl.max(tl.where(free, ordered, -float("inf")), 1)[:, None]
         winner = tl.min(tl.where(free & (ordered == best), column, COLUMNS), 1)[:, None]
         places = tl.where(column == winner, place, places)
-    taken = places < CHOSEN
+    taken = places < TOP_K
     shares = tl.exp(values - tl.max(ordered, 1)[:, None])
     total = tl.sum(tl.where(taken, shares, 0.0) if RENORMALIZE else shares, 1)[:, None]
-    tl.store(weights + row * CHOSEN + places, shares / total, mask & taken)
-    tl.store(experts + row * CHOSEN + places, column, mask & taken)
+    tl.store(weights + row * TOP_K + places, shares / total, mask & taken)
+    tl.store(experts + row * TOP_K + places, column, mask & taken)
 
 
-def route(launcher: Launcher, logits: Tensor, chosen: int, renormalize: bool) -> Routing:
+def route(launcher: Launcher, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
     logits = as_rows(logits)
     rows, count = logits.shape
-    if not 0 < chosen <= count:
-        raise ValueError(f"Cannot choose {chosen} of {count} experts.")
-    out = Routing(launcher.empty(rows, chosen), launcher.empty(rows, chosen, dtype=torch.int32))
+    if not 0 < top_k <= count:
+        raise ValueError(f"Cannot choose {top_k} of {count} experts.")
+    out = Routing(launcher.empty(rows, top_k), launcher.empty(rows, top_k, dtype=torch.int32))
     # In one warp, the many small reductions need no barrier.
     tile = {
         "ROWS": launcher.height(rows, max(1, 128 // padded(count)), padded(count)),
@@ -47,7 +47,7 @@ def route(launcher: Launcher, logits: Tensor, chosen: int, renormalize: bool) ->
     }
     arguments = logits, logits.stride(0), *out, rows, count
     launcher.launch(
-        _route, (cdiv(rows, tile["ROWS"]),), *arguments, CHOSEN=chosen, RENORMALIZE=renormalize, **tile
+        _route, (cdiv(rows, tile["ROWS"]),), *arguments, TOP_K=top_k, RENORMALIZE=renormalize, **tile
     )
     return out
 
@@ -74,14 +74,14 @@ def _sort(experts, choices, first, order, starts, counts, CHOICES: tl.constexpr)
 @triton.jit(do_not_specialize=["rows", "first", "held"])
 def _combine(
     results, weights, experts, first, held, out, rows, width,
-    CHOSEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOP_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     if ROWS == 1:
         row = tl.program_id(0).to(tl.int64)  # or a choice's weight is loaded again for every column
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for place in tl.static_range(CHOSEN):
-        choice = row * CHOSEN + place
+    for place in tl.static_range(TOP_K):
+        choice = row * TOP_K + place
         expert = tl.load(experts + choice, row < rows, other=-1) - first
         ours = (expert >= 0) & (expert < held)
         result = tl.load(results + choice * width + column, mask & ours, other=0.0).to(tl.float32)
@@ -91,13 +91,13 @@ def _combine(
 
 def experts(launcher: Launcher, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
     weights, ids = (part.contiguous() for part in routing)
-    (rows, chosen), held, width = ids.shape, stacks.down.data.shape[0], stacks.down.out_features
-    lists = [launcher.empty(size, dtype=torch.int32) for size in (rows * chosen, held, held)]
-    launcher.launch(_sort, (held,), ids, rows * chosen, stacks.first, *lists, CHOICES=2048, num_warps=8)
+    (rows, top_k), held, width = ids.shape, stacks.down.data.shape[0], stacks.down.out_features
+    lists = [launcher.empty(size, dtype=torch.int32) for size in (rows * top_k, held, held)]
+    launcher.launch(_sort, (held,), ids, rows * top_k, stacks.first, *lists, CHOICES=2048, num_warps=8)
     choices = Choices(ids, stacks.first, *lists)
     inner = multiply(launcher, as_rows(x), stacks.gate_up, stacks.gate_up_bias, choices)
     results = multiply(launcher, inner, stacks.down, stacks.down_bias, choices, gated=True)
     out, tile = launcher.empty(rows, width, dtype=x.dtype), row_tile(width, 1024)
     arguments = results, weights, ids, stacks.first, held, out, rows, width
-    launcher.launch(_combine, tile_grid(rows, width, tile), *arguments, CHOSEN=chosen, **tile)
+    launcher.launch(_combine, tile_grid(rows, width, tile), *arguments, TOP_K=top_k, **tile)
     return out

@@ -15,9 +15,9 @@ _BAND = tl.constexpr(8)  # row tiles that run together, so that they find each o
 
 
 class Choices(NamedTuple):
-    """Choice c is row c // chosen's. Expert e has those in order[starts[e] : starts[e] + counts[e]]."""
+    """Choice c is row c // top_k's. Expert e has those in order[starts[e] : starts[e] + counts[e]]."""
 
-    experts: Tensor  # [rows, chosen], numbered across all ranks
+    experts: Tensor  # [rows, top_k], numbered across all ranks
     first: int
     order: Tensor
     starts: Tensor

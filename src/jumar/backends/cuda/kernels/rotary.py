@@ -116,22 +116,22 @@ def rotate_and_cache(
 ) -> Tensor:
     query, key, value = map(as_rows, inputs)
     spec, rows, pairs = cache.spec, query.shape[0], angles.shape[-1] // 2
-    heads, height = query.shape[1] // spec.key_width, row_tile(max(spec.key_width, spec.value_width))["ROWS"]
+    heads, height = query.shape[1] // spec.head_dim, row_tile(max(spec.head_dim, spec.v_head_dim))["ROWS"]
     out = launcher.empty(*query.shape, dtype=query.dtype)
     launcher.launch(
         _rotate_and_cache,
-        (cdiv(rows, height), heads + spec.heads),
+        (cdiv(rows, height), heads + spec.num_kv_heads),
         *(query, query.stride(0), key, key.stride(0), value, value.stride(0), dense(angles)),
         *(*_norm_arguments(norms[0]), *_norm_arguments(norms[1])),
         *(out, *cache.data, dense(slots), rows, cache.num_blocks * cache.block_size),
         HEADS=heads,
-        KV_HEADS=spec.heads,
-        WIDTH=spec.key_width,
-        VALUE_WIDTH=spec.value_width,
+        KV_HEADS=spec.num_kv_heads,
+        WIDTH=spec.head_dim,
+        VALUE_WIDTH=spec.v_head_dim,
         PAIRS=pairs,
         ROWS=height,
         PAIR_TILE=padded(pairs),
-        REST_TILE=padded(spec.key_width - 2 * pairs),
-        VALUE_TILE=padded(spec.value_width),
+        REST_TILE=padded(spec.head_dim - 2 * pairs),
+        VALUE_TILE=padded(spec.v_head_dim),
     )
     return out

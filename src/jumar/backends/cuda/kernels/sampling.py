@@ -199,14 +199,14 @@ def _pick(scores, winners, rows, chunks, out, ROWS: tl.constexpr, CHUNKS: tl.con
     tl.store(out + row, tl.where(tl.abs(score) < float("inf"), winner, _NO_TOKEN), row < rows)
 
 
-def sample(launcher: Launcher, logits: Tensor, draws: SamplingInputs) -> Tensor:
+def sample(launcher: Launcher, logits: Tensor, inputs: SamplingInputs) -> Tensor:
     logits = as_rows(logits)
     (rows, vocabulary), passes = logits.shape, _PASSES.get(logits.dtype, 8)
     columns = min(padded(vocabulary, 16), _CHUNK)
     tile = {"ROWS": launcher.height(rows, 1, columns), "COLUMNS": columns, "num_warps": 8}
     _, chunks = grid = cdiv(rows, tile["ROWS"]), cdiv(vocabulary, columns)
     constants = {"PASSES": passes, "CHUNKS": padded(chunks), **tile}
-    *settings, keys = (column.contiguous() for column in draws)
+    *settings, keys = (column.contiguous() for column in inputs)
     peaks, scores = launcher.empty(rows, chunks), launcher.empty(rows, chunks)
     counts, masses = launcher.empty(rows, passes, chunks, 16), launcher.empty(rows, passes, chunks, 16)
     winners, out = launcher.empty(rows, chunks, dtype=torch.int32), launcher.empty(rows, dtype=torch.int32)
