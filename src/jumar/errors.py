@@ -29,5 +29,9 @@ class EngineError(JumarError, RuntimeError):
     """The engine is closed, or one of its processes died or stopped answering."""
 
 
+class StallError(EngineError):
+    """A worker or a rank stopped answering. Unlike a crash, that casts no doubt on the requests that were running."""
+
+
 class NonFiniteError(EngineError):
     """The model computed NaN or infinity for one request. The engine and all other requests are unharmed."""

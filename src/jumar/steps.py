@@ -68,7 +68,7 @@ class Chunk:
     """Guessed tokens, which fill the last positions. Each is kept while it equals the draw before it."""
     score_prompt: bool = False
     """Report the logprobs of the prompt tokens at positions start + 1 to start + count."""
-    guesses: int = 0
+    num_draft_tokens: int = 0
     """Ask for a draft of up to this many tokens, to follow those that this chunk draws."""
     drawn: Sequence[int] = ()
     """For a pipeline's earlier stages: the sequence's new tokens, since its admission or its last chunk."""
@@ -109,7 +109,7 @@ class StepResult:
     pooled: dict[int, Pooled] = field(default_factory=dict)
     """By seq_id, for pooling sequences whose last chunk this was. Only the first rank reports them."""
     drafts: dict[int, list[int]] = field(default_factory=dict)
-    """By seq_id, for chunks with `guesses`, where the proposer had any."""
+    """By seq_id, for chunks with `num_draft_tokens`, where the proposer had any."""
     drafting_seconds: float = 0.0
     grammars: Sequence[str] = ()
     """Those that are ready."""

@@ -68,7 +68,7 @@ def test_resetting_the_prefix_cache_forgets_it(core):
     for seq_id in range(2):
         core.add(request(seq_id, range(13)))
         finish(core)
-        core.reset_prefix_cache()
+        core.control("reset_prefix_cache")
     assert core.stats().prefix_hits == 0
 
 
@@ -100,9 +100,9 @@ def test_the_engine_survives_an_interrupt_inside_the_scheduler(core, worker, mon
 
 
 def test_a_closed_engine_says_so(core, worker):
-    assert core.graph_report() == {"mode": "NONE"}
+    assert core.control("graph_report") == {"mode": "NONE"}
     core.close()
     assert worker.closed
-    for call in (core.step, core.graph_report, lambda: core.add(request(0, [1]))):
+    for call in (core.step, lambda: core.control("graph_report"), lambda: core.add(request(0, [1]))):
         with pytest.raises(EngineError, match="closed"):
             call()

@@ -13,11 +13,11 @@ import torch
 
 from jumar import LLM, EngineError
 from jumar.backends.cpu.launcher import current_recording
+from jumar.errors import StallError
 from jumar.executor import workers as groups
 from jumar.executor.startup import Startup
 from jumar.layers import GatedMLP
 from jumar.models.qwen3 import Qwen3ForCausalLM
-from jumar.replicas.process import _is_stall
 from tests.support.sim.harness import answer, run_engine
 from tests.support.sim.planted import count_experts
 
@@ -129,7 +129,7 @@ def test_a_lost_rank_is_named_and_ends_the_engine(tiny_model, transport, pids, m
         with pytest.raises(EngineError) as caught:
             answer(llm)
         assert re.findall(r"(?:Rank|Worker) (\d)", str(caught.value) + capfd.readouterr().err) == ["2"]
-        assert _is_stall(caught.value) == (fault == signal.SIGSTOP)
+        assert isinstance(caught.value, StallError) == (fault == signal.SIGSTOP)
         assert not any(map(psutil.pid_exists, pids))
         with pytest.raises(EngineError, match="have stopped"):
             answer(llm)

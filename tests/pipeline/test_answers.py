@@ -56,7 +56,7 @@ def test_ngram_drafts(model, expected):
 
 def test_reports_and_interrupts_while_plans_are_in_flight(model, expected, monkeypatch):
     def report_then_step(core, *args, step=EngineCore.step):
-        core.graph_report()
+        core.control("graph_report")
         return step(core, *args)
 
     def interrupt():

@@ -31,14 +31,18 @@ class Device(Executor):
         result = StepResult([[1] * ([*chunk.draft, 0].index(0) + 1) for chunk in self.chunks])
         for chunk in self.chunks:
             right = self.accuracy(chunk.seq_id, chunk.start)
-            if chunk.guesses:
-                result.drafts[chunk.seq_id] = [int(self.rng.random() < right) for _ in range(chunk.guesses)]
-        result.drafting_seconds = self.seconds_a_guess * max([0] + [chunk.guesses for chunk in self.chunks])
+            if chunk.num_draft_tokens:
+                result.drafts[chunk.seq_id] = [
+                    int(self.rng.random() < right) for _ in range(chunk.num_draft_tokens)
+                ]
+        result.drafting_seconds = self.seconds_a_guess * max(
+            [0] + [chunk.num_draft_tokens for chunk in self.chunks]
+        )
         rows = sum(chunk.count for chunk in self.chunks)
         self.now += max(1, rows / self.free_rows) * self.rng.uniform(0.9, 1.1) + result.drafting_seconds
         return result
 
-    abandon = graph_report = close = None
+    abandon = control = close = None
 
 
 @pytest.fixture

@@ -154,8 +154,8 @@ class FakeExecutor(Executor):
             with suppress(Exception, KeyboardInterrupt):
                 self.collect()
 
-    def graph_report(self):
-        return {"mode": "NONE"}
+    def control(self, name):
+        return {"graph_report": {"mode": "NONE"}}[name]
 
     def close(self):
         self.closed = True

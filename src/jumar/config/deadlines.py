@@ -2,17 +2,13 @@
 
 import os
 
-from jumar.errors import ConfigError, EngineError
+from jumar.errors import ConfigError
 
 # poll() takes its timeout as milliseconds in a C int.
 _LONGEST_SECONDS = 2**31 / 1000
 
 COLLECTIVE_GRACE = 3.0
 """Seconds past a deadline in which ranks that wait in a collective may still say who is late."""
-
-
-class KeptWaiting(EngineError):
-    """A collective gave up on a rank that is late, and names it."""
 
 
 def step_deadline() -> float:

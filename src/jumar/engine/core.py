@@ -15,6 +15,8 @@ from jumar.errors import EngineError
 from jumar.executor.base import Executor
 from jumar.steps import StepPlan, StepResult
 
+_OWN_CONTROLS = {"reset_prefix_cache"}
+
 
 class EngineCore:
     """Driven by one thread, which calls `step` while `has_work`."""
@@ -91,13 +93,12 @@ class EngineCore:
         """Forget every cached block. Running sequences keep theirs."""
         self._scheduler.reset_prefix_cache()
 
-    def graph_report(self) -> dict[str, Any]:
+    def control(self, name: str, *args: Any) -> Any:
+        """Call a method by its name: one of the core's own, or else that of every worker."""
         self._check_open()
-        return self._executor.graph_report()
-
-    def profile(self, keep_measuring: bool) -> dict[str, float]:
-        self._check_open()
-        return self._executor.profile(keep_measuring)
+        if name in _OWN_CONTROLS:
+            return getattr(self, name)(*args)
+        return self._executor.control(name, *args)
 
     def close(self) -> None:
         self._closed = True

@@ -48,11 +48,11 @@ class Speculation:
                 offers = [(streak, config.num_speculative_tokens) for streak in streaks]
                 lengths = self._economy.choose(len(drawing), offers, unmade=True)
                 for chunk, length in zip(drawing, lengths, strict=True):
-                    chunk.guesses = length and self._scheduler.look_ahead(chunk, length)
+                    chunk.num_draft_tokens = length and self._scheduler.look_ahead(chunk, length)
             else:
                 for chunk in drawing:
-                    chunk.guesses = config.num_speculative_tokens
-        self._asked = config.runs_a_model and any(chunk.guesses for chunk in drawing)
+                    chunk.num_draft_tokens = config.num_speculative_tokens
+        self._asked = config.runs_a_model and any(chunk.num_draft_tokens for chunk in drawing)
         self._submitted.append((plan, perf_counter()))
 
     def update(self, plan: StepPlan, result: StepResult, updates: list[SequenceUpdate]) -> None:
@@ -100,7 +100,10 @@ class Speculation:
         seconds, self._last_result = now - max(when, self._last_result) - result.drafting_seconds, now
         chunks = plan.chunks
         if chunks and not plan.admitted and all(chunk.count == chunk.samples for chunk in chunks):
-            rows, depth = sum(len(chunk.draft) for chunk in chunks), max(chunk.guesses for chunk in chunks)
+            rows, depth = (
+                sum(len(chunk.draft) for chunk in chunks),
+                max(chunk.num_draft_tokens for chunk in chunks),
+            )
             self._economy.record_step(len(chunks), rows, seconds, depth, result.drafting_seconds)
 
     def _count(self, plan: StepPlan, result: StepResult) -> None:

@@ -28,11 +28,8 @@ class Executor(ABC):
         """No result is owed any more for the plans submitted so far, which may or may not have run."""
 
     @abstractmethod
-    def graph_report(self) -> dict[str, Any]: ...
-
-    def profile(self, keep_measuring: bool) -> dict[str, float]:
-        """The first rank's seconds by kernel, since the last call that asked to keep measuring."""
-        return {}
+    def control(self, name: str, *args: Any) -> Any:
+        """Call the method of that name on every worker, and return one answer for the whole model."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The executors, which start one replica's workers and hand them plans."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from jumar.config.deadlines import step_deadline
@@ -74,14 +75,22 @@ class ReplicaExecutor(Executor):
     def abandon(self) -> None:
         self._abandoned = True  # the workers hear of it with the next plan, as they may be dead
 
-    def graph_report(self) -> dict[str, Any]:
-        return self.workers.call("graph_report", timeout=self._step_deadline)[0]
-
-    def profile(self, keep_measuring: bool) -> dict[str, float]:
-        return self.workers.call("profile", keep_measuring, timeout=self._step_deadline)[0]
+    def control(self, name: str, *args: Any) -> Any:
+        return self.workers.call(name, *args, timeout=self._step_deadline)[0]
 
     def close(self) -> None:
         self._startup.close()
+
+
+def _sum_by_kernel(stages: list[dict[str, float]]) -> dict[str, float]:
+    return {kernel: sum(stage.get(kernel, 0) for stage in stages) for own in stages for kernel in own}
+
+
+_MERGE_STAGES: dict[str, Callable[[list[Any]], Any]] = {
+    "graph_report": merge_stage_reports,
+    "profile": _sum_by_kernel,
+}
+"""How the stages' answers to a control call become one. For any other call, the first stage answers."""
 
 
 class PipelineExecutor(ReplicaExecutor):
@@ -107,19 +116,13 @@ class PipelineExecutor(ReplicaExecutor):
         self._unanswered = 0
         self._results.clear()
 
-    def graph_report(self) -> dict[str, Any]:
-        return merge_stage_reports(self._ask_stages("graph_report"))
-
-    def profile(self, keep_measuring: bool) -> dict[str, float]:
-        stages = self._ask_stages("profile", keep_measuring)
-        return {kernel: sum(stage.get(kernel, 0) for stage in stages) for own in stages for kernel in own}
+    def control(self, name: str, *args: Any) -> Any:
+        while self._unanswered:
+            self._results.append(self._receive())
+        by_stage = self.workers.call(name, *args, timeout=self._step_deadline)[:: self._stage_width]
+        return _MERGE_STAGES[name](by_stage) if name in _MERGE_STAGES else by_stage[0]
 
     def _receive(self) -> StepResult:
         by_rank = self.workers.receive(self._step_deadline, before_latest=self._unanswered - 1)
         self._unanswered -= 1
         return by_rank[-self._stage_width]
-
-    def _ask_stages(self, method: str, *args: Any) -> list[Any]:
-        while self._unanswered:
-            self._results.append(self._receive())
-        return self.workers.call(method, *args, timeout=self._step_deadline)[:: self._stage_width]

@@ -17,7 +17,7 @@ from typing import Any
 
 from jumar.config.deadlines import COLLECTIVE_GRACE, step_deadline
 from jumar.config.graphs import CaptureFailure
-from jumar.errors import EngineError, JumarError
+from jumar.errors import EngineError, JumarError, StallError
 from jumar.executor.interrupts import HeldInterrupt
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import PeerLost, Rendezvous
@@ -31,8 +31,8 @@ class WorkerLost(EngineError):
     """A worker died or overran its deadline. The whole group has been stopped."""
 
 
-class WorkerHung(WorkerLost):
-    """It was the deadline."""
+class WorkerHung(WorkerLost, StallError):
+    """A worker overran its deadline."""
 
 
 class WorkerGroup(ABC):

@@ -84,16 +84,16 @@ class OfflineEngine:
 
     def reset_prefix_cache(self) -> bool:
         with self._turn():
-            self._core.reset_prefix_cache()
+            self._core.control("reset_prefix_cache")
         return True
 
     def graph_report(self) -> dict[str, Any]:
         with self._turn():
-            return self._core.graph_report()
+            return self._core.control("graph_report")
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:
         with self._turn():
-            return self._core.profile(keep_measuring)
+            return self._core.control("profile", keep_measuring)
 
     def close(self) -> None:
         """Never waits, so a signal handler may call it: a turn in progress closes the core as it ends."""

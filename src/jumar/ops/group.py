@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jumar.errors import ConfigError, EngineError
+from jumar.errors import ConfigError, StallError
 
 
 class Share(NamedTuple):
@@ -22,7 +22,7 @@ class Indivisible(ConfigError):
     """The ranks cannot take equal shares of something."""
 
 
-class PeerLost(EngineError):
+class PeerLost(StallError):
     """A collective failed for want of another rank, and this one cannot tell which."""
 
 

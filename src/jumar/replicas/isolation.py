@@ -61,8 +61,8 @@ class IsolatingExecutor(Executor):
         self._results.clear()
         self._executor.abandon()
 
-    def graph_report(self) -> dict[str, Any]:
-        return self._executor.graph_report()
+    def control(self, name: str, *args: Any) -> Any:
+        return self._executor.control(name, *args)
 
     def close(self) -> None:
         self._executor.close()
@@ -87,7 +87,7 @@ class IsolatingExecutor(Executor):
             elif (sound := suspect.start - chunk.start) >= chunk.count:
                 shared[seq_id] = chunk
             elif sound > 0:
-                shared[seq_id] = replace(chunk, count=sound, samples=0, draft=(), guesses=0)
+                shared[seq_id] = replace(chunk, count=sound, samples=0, draft=(), num_draft_tokens=0)
                 rest = replace(chunk, start=suspect.start, count=chunk.count - sound, new_blocks=(), drawn=())
                 trials[seq_id] = StepPlan([rest])
             else:

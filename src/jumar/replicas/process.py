@@ -12,12 +12,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from jumar import errors
-from jumar.config.deadlines import KeptWaiting
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.engine.core import EngineCore
 from jumar.engine.startup import check_room_for_replicas, core_over, describe_replicas
-from jumar.errors import EngineError, JumarError
+from jumar.errors import EngineError, JumarError, StallError
 from jumar.executor import prepare_replicas, start_executor
 from jumar.forks import close_after_fork
 from jumar.loading.hub import ModelSource
@@ -135,12 +134,12 @@ def _main(recipe: _Recipe, replica: int, restart: bool, connection: Connection) 
         executor = start_executor(options, model, recipe.source, replica, restart)
         witness = IsolatingExecutor(executor, partial(_send, channel))
         with closing(core_over(witness, options, model)) as core:
-            _send(channel, Ready(core.capacity, core.graph_report()))
+            _send(channel, Ready(core.capacity, core.control("graph_report")))
             _Loop(core, witness, channel).run()
     except _FrontEndGone:
         pass
     except JumarError as error:
-        channel.sendall(frame(Failed(_as_public(error), isinstance(error, EngineError) and _is_stall(error))))
+        channel.sendall(frame(Failed(_as_public(error), isinstance(error, StallError))))
     except Exception as error:
         log.exception("the engine failed")
         summary = f"an unexpected {type(error).__name__} in the engine, whose traceback is in the log"
@@ -152,15 +151,10 @@ def _name_replica(replica: int, record: logging.LogRecord) -> bool:
     return True
 
 
-def _is_stall(error: EngineError) -> bool:
-    from jumar.executor.workers import WorkerHung
-    from jumar.ops.group import PeerLost
-
-    return isinstance(error, WorkerHung | PeerLost | KeptWaiting)
-
-
 def _as_public(error: JumarError) -> JumarError:
     """Unpickling a subclass would import its module, and perhaps torch, into the server."""
+    if isinstance(error, StallError):
+        return EngineError(str(error))
     return next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)(str(error))
 
 
@@ -217,7 +211,7 @@ class _Loop:
             case ResetPrefixCache():
                 self._core.reset_prefix_cache()
             case AskGraphs():
-                _send(self._channel, Graphs(self._core.graph_report()))
+                _send(self._channel, Graphs(self._core.control("graph_report")))
 
     def _step(self) -> StepReport:
         plans: list[StepPlan] = []

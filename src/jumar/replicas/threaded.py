@@ -81,14 +81,12 @@ class ThreadedPool:
     def stats(self) -> EngineStats:
         return self.pool.stats()
 
-    def reset_prefix_cache(self) -> None:
-        self._loop.call_soon_threadsafe(self.pool.reset_prefix_cache)
-
-    def graph_report(self) -> dict[str, Any]:
-        return self._call(self.pool.graph_report())
-
-    def profile(self, keep_measuring: bool) -> dict[str, float]:
-        raise ConfigError("A profile is of one replica, so leave out data_parallel_size.")
+    def control(self, name: str, *args: Any) -> Any:
+        if name == "profile":
+            raise ConfigError("A profile is of one replica, so leave out data_parallel_size.")
+        if name == "graph_report":
+            return self._call(self.pool.graph_report())
+        return self._loop.call_soon_threadsafe(getattr(self.pool, name), *args)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the loop has been closed before

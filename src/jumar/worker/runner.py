@@ -144,7 +144,9 @@ class Runner:
             if self._sequences.get(chunk.seq_id) is own and (drawn or not chunk.samples):
                 span = chunk.start, chunk.start + chunk.count - chunk.samples + len(drawn)
                 advances.append(
-                    Advance(chunk.seq_id, own.tokens, *span, row, own.blocks, own.sampling, chunk.guesses)
+                    Advance(
+                        chunk.seq_id, own.tokens, *span, row, own.blocks, own.sampling, chunk.num_draft_tokens
+                    )
                 )
             row += chunk.count
         return advances

@@ -10,8 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from jumar.backends.cpu.self_check import first_failure
-from jumar.config.deadlines import KeptWaiting
-from jumar.errors import ConfigError, EngineError
+from jumar.errors import ConfigError, EngineError, StallError
 from jumar.logs import log
 
 BUILDS = ("avx512", "avx2", "neon", "portable")
@@ -117,7 +116,7 @@ class Kernels:
             failure = self._library.jumar_run(self._team, tape, len(tape))
         if failure:
             # The kernels tell of a failure in words alone; these are from csrc/kernels/collectives.cpp.
-            raise (KeptWaiting if b" hangs: " in failure else EngineError)(failure.decode())
+            raise (StallError if b" hangs: " in failure else EngineError)(failure.decode())
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:
         seconds: dict[str, float] = {}
