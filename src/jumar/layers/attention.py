@@ -30,9 +30,9 @@ class Attention(nn.Module):
     def __init__(
         self,
         context: LayerContext,
-        width: int,
-        heads: int,
-        kv_heads: int,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int,
         head_dim: int,
         *,
         qkv_bias: bool = False,
@@ -43,17 +43,19 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.ops = context.ops
-        queries = context.group.share(heads, "attention heads", head_dim)
-        keys = context.group.share(kv_heads, "KV heads", head_dim, replicate=True)
-        self.qkv_proj = Linear(context, width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
+        queries = context.group.share(num_heads, "attention heads", head_dim)
+        keys = context.group.share(num_kv_heads, "KV heads", head_dim, replicate=True)
+        self.qkv_proj = Linear(
+            context, hidden_size, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias
+        )
         self.q_norm = None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps)
         self.k_norm = None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps)
         spec = CacheSpec(len(keys.own) // head_dim, head_dim, head_dim, window)
         self.attn = PagedAttention(context, spec, scale or head_dim**-0.5)
-        self.o_proj = Linear(context, queries, width, out_bias)
+        self.o_proj = Linear(context, queries, hidden_size, out_bias)
 
     def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        query, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.widths, -1)
+        query, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.output_sizes, -1)
         q_norm, k_norm = (layer.norm if layer else None for layer in (self.q_norm, self.k_norm))
         query = self.ops.rotate_and_cache(query, key, value, angles, q_norm, k_norm, self.attn.cache, batch)
         return self.o_proj(self.attn(query, batch))

@@ -17,8 +17,8 @@ def as_share(size: Size) -> Share:
 class Linear(Layer):
     """`out_features` may be a dict of sibling layers in the checkpoint, which are then fused in that order.
 
-    With a share of the outputs, each rank keeps its own. With a share of the inputs, the ranks' results are summed,
-    unless `summed` is false and the caller does that.
+    With a share of the outputs, each rank keeps its own. With a share of the inputs, the ranks' results are added,
+    unless `reduce_results` is false and the caller does that.
     """
 
     weight: Matrix
@@ -29,14 +29,14 @@ class Linear(Layer):
         in_features: Size,
         out_features: Size | dict[str, Size],
         bias: bool = False,
-        summed: bool = True,
+        reduce_results: bool = True,
     ) -> None:
         super().__init__(context)
         self.columns = as_share(in_features)
-        self.summed = summed and len(self.columns.own) < self.columns.total
+        self.reduce_results = reduce_results and len(self.columns.own) < self.columns.total
         named = out_features if isinstance(out_features, dict) else {"": out_features}
         self.outputs = {name: as_share(size) for name, size in named.items()}
-        self.widths = [len(share.own) for share in self.outputs.values()]
+        self.output_sizes = [len(share.own) for share in self.outputs.values()]
         self.has_bias = bias
         self.bias: Tensor | None = None
 
@@ -56,14 +56,14 @@ class Linear(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.ops.linear(x, self.weight, self.bias)
-        return self.context.group.all_reduce(out) if self.summed else out
+        return self.context.group.all_reduce(out) if self.reduce_results else out
 
 
 class OutputHead(Linear):
     """Each rank computes a share of the vocabulary, and all get the whole."""
 
-    def __init__(self, context: LayerContext, width: int, vocab_size: int) -> None:
-        super().__init__(context, width, context.group.padded_share(vocab_size))
+    def __init__(self, context: LayerContext, hidden_size: int, vocab_size: int) -> None:
+        super().__init__(context, hidden_size, context.group.padded_share(vocab_size))
         self.vocab_size = vocab_size
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,12 +74,12 @@ class Embedding(Layer):
     weight: Matrix
 
     def __init__(
-        self, context: LayerContext, vocab_size: int, width: int, tied_to: str | None = None
+        self, context: LayerContext, vocab_size: int, hidden_size: int, tied_to: str | None = None
     ) -> None:
         """`tied_to` names an output head that shares the matrix. A checkpoint may keep it under either name."""
         super().__init__(context)
         self.vocabulary = context.group.padded_share(vocab_size)
-        self.columns = as_share(width)
+        self.columns = as_share(hidden_size)
         self.tied_to = tied_to
         # Looking rows up costs no bandwidth, so only a matrix that is also the head is worth converting.
         self._storage = (

@@ -10,16 +10,18 @@ class GatedMLP(nn.Module):
     def __init__(
         self,
         context: LayerContext,
-        width: int,
+        hidden_size: int,
         intermediate_size: int,
         bias: bool = False,
-        summed: bool = True,
+        reduce_results: bool = True,
     ) -> None:
         super().__init__()
         self.ops = context.ops
-        inner = context.group.share(intermediate_size, "MLP channels")
-        self.gate_up_proj = Linear(context, width, {"gate_proj": inner, "up_proj": inner}, bias)
-        self.down_proj = Linear(context, inner, width, bias, summed)
+        intermediate = context.group.share(intermediate_size, "MLP channels")
+        self.gate_up_proj = Linear(
+            context, hidden_size, {"gate_proj": intermediate, "up_proj": intermediate}, bias
+        )
+        self.down_proj = Linear(context, intermediate, hidden_size, bias, reduce_results)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.ops.silu_mul(self.gate_up_proj(x)))

@@ -19,26 +19,26 @@ _READERS = {
 class RMSNorm(Layer):
     norm: Norm
 
-    def __init__(self, context: LayerContext, width: int, eps: float) -> None:
+    def __init__(self, context: LayerContext, hidden_size: int, eps: float) -> None:
         super().__init__(context)
-        self.width = width
+        self.hidden_size = hidden_size
         self.eps = eps
 
     def weight_bytes(self, name: str) -> int:
-        return self.width * self.ops.activation_dtype.itemsize
+        return self.hidden_size * self.ops.activation_dtype.itemsize
 
     def load(self, weights: Weights, name: str) -> None:
         if self.context.quantization.format == "ascend":
             weight, bias = self._read_smoothed(weights, name)
         else:
-            weight, bias = weights.read(f"{name}.weight", (self.width,)), None
+            weight, bias = weights.read(f"{name}.weight", (self.hidden_size,)), None
         self.norm = Norm(
             self.context.vector(weight), None if bias is None else self.context.vector(bias), self.eps
         )
 
     def _read_pair(self, weights: Weights, name: str) -> tuple[Tensor, Tensor | None]:
-        bias = weights.read(f"{name}.bias", (self.width,)) if weights.has(f"{name}.bias") else None
-        return weights.read(f"{name}.weight", (self.width,)), bias
+        bias = weights.read(f"{name}.bias", (self.hidden_size,)) if weights.has(f"{name}.bias") else None
+        return weights.read(f"{name}.weight", (self.hidden_size,)), bias
 
     def _read_smoothed(self, weights: Weights, name: str) -> tuple[Tensor, Tensor | None]:
         """ModelSlim's smoothing can add a bias. Its older files keep the smoothed pair under `.module`, for

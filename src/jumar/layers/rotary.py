@@ -58,7 +58,7 @@ class Rotary(Layer):
     """Computes a step's angles once, for all layers; no table grows with the context."""
 
     def __init__(
-        self, context: LayerContext, width: int, rope: Parameters, sections: Sequence[int] = ()
+        self, context: LayerContext, rotary_dim: int, rope: Parameters, sections: Sequence[int] = ()
     ) -> None:
         """With positions on several axes, `sections` says how many pairs follow each."""
         super().__init__(context)
@@ -69,7 +69,7 @@ class Rotary(Layer):
                 "Choose one of those with hf_overrides."
             )
         try:
-            unscaled = 1.0 / rope["rope_theta"] ** (torch.arange(0, width - 1, 2).float() / width)
+            unscaled = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim - 1, 2).float() / rotary_dim)
             self.frequencies, self.scale = _SCALINGS[kind](unscaled, rope)
             if not (math.isfinite(self.scale) and self.frequencies.isfinite().all()):
                 raise ValueError("they give angles that are not finite")
@@ -79,7 +79,7 @@ class Rotary(Layer):
             ) from None
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"config.json's rope settings {rope} are not usable: {error}.") from None
-        axes = [axis for axis, pairs in enumerate(sections or [width // 2]) for _ in range(pairs)]
+        axes = [axis for axis, pairs in enumerate(sections or [rotary_dim // 2]) for _ in range(pairs)]
         self.axes = torch.tensor(axes, dtype=torch.int32)
 
     def weight_bytes(self, name: str) -> int:

@@ -58,9 +58,11 @@ class PatchProjection(Layer):
 
     weight: Matrix
 
-    def __init__(self, context: LayerContext, width: int, channels: int, frames: int, patch: int) -> None:
+    def __init__(
+        self, context: LayerContext, hidden_size: int, channels: int, frames: int, patch: int
+    ) -> None:
         super().__init__(context)
-        self.shape = width, channels, frames, patch, patch
+        self.shape = hidden_size, channels, frames, patch, patch
         self.frames = frames
         self.inputs = channels * frames * patch * patch
 
@@ -79,33 +81,39 @@ class PatchProjection(Layer):
 
 
 class LayerNorm(Layer):
-    def __init__(self, context: LayerContext, width: int, eps: float) -> None:
+    def __init__(self, context: LayerContext, hidden_size: int, eps: float) -> None:
         super().__init__(context)
-        self.width = width
+        self.hidden_size = hidden_size
         self.eps = eps
 
     def weight_bytes(self, name: str) -> int:
-        return 2 * self.width * self.ops.activation_dtype.itemsize
+        return 2 * self.hidden_size * self.ops.activation_dtype.itemsize
 
     def load(self, weights: Weights, name: str) -> None:
         self.weight, self.bias = (
-            self.context.vector(weights.read(f"{name}.{part}", (self.width,))) for part in ("weight", "bias")
+            self.context.vector(weights.read(f"{name}.{part}", (self.hidden_size,)))
+            for part in ("weight", "bias")
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The norm and the residual, as from `RMSNorm`."""
-        return F.layer_norm(x, (self.width,), self.weight, self.bias, self.eps), x
+        return F.layer_norm(x, (self.hidden_size,), self.weight, self.bias, self.eps), x
 
 
 class PlainMLP(nn.Module):
     def __init__(
-        self, context: LayerContext, width: int, intermediate_size: int, out_width: int, activation: str
+        self,
+        context: LayerContext,
+        hidden_size: int,
+        intermediate_size: int,
+        out_features: int,
+        activation: str,
     ) -> None:
         super().__init__()
         context = shared_if_even(context, intermediate_size)
-        inner = context.group.share(intermediate_size, "MLP channels")
-        self.fc1 = Linear(context, width, inner, bias=True)
-        self.fc2 = Linear(context, inner, out_width, bias=True)
+        intermediate = context.group.share(intermediate_size, "MLP channels")
+        self.fc1 = Linear(context, hidden_size, intermediate, bias=True)
+        self.fc2 = Linear(context, intermediate, out_features, bias=True)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -119,19 +127,22 @@ class _StackedQKV(Linear):
         super().__init__(context, heads.total, dict.fromkeys("qkv", heads), bias=True)
 
     def _parts(self, name: str) -> list[Part]:
-        width, own = self.outputs["q"]
-        shares = [Share(3 * width, range(i * width + own.start, i * width + own.stop)) for i in range(3)]
-        return [Part.of(name, share, width) for share in shares]
+        hidden_size, own = self.outputs["q"]
+        shares = [
+            Share(3 * hidden_size, range(i * hidden_size + own.start, i * hidden_size + own.stop))
+            for i in range(3)
+        ]
+        return [Part.of(name, share, hidden_size) for share in shares]
 
 
 class PatchAttention(nn.Module):
-    def __init__(self, context: LayerContext, width: int, heads: int) -> None:
+    def __init__(self, context: LayerContext, hidden_size: int, heads: int) -> None:
         super().__init__()
         context = shared_if_even(context, heads)
-        self.head_dim = width // heads
+        self.head_dim = hidden_size // heads
         own = context.group.share(heads, "attention heads", self.head_dim)
         self.qkv = _StackedQKV(context, own)
-        self.proj = Linear(context, own, width, bias=True)
+        self.proj = Linear(context, own, hidden_size, bias=True)
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """[rows, 3, heads, head_dim], with queries and keys turned by angles of [rows, 1, 1, head_dim / 2]."""

@@ -50,25 +50,6 @@ def load_weights(
             setattr(module, name, buffer.to(context.ops.device))
 
 
-def nested_name(name: str) -> str:
-    """Where transformers 4.52 and later keep a layer of a model with a vision tower."""
-    name = re.sub(r"^model\.(?!language_model\b|visual\b)", "model.language_model.", name)
-    return re.sub(r"^visual\b", "model.visual", name)
-
-
-def flat_name(name: str) -> str:
-    return re.sub(r"^model\.(?=visual\b)", "", name).replace("model.language_model.", "model.")
-
-
-def names_in(checkpoint: Checkpoint, rename: Callable[[str], str]) -> Callable[[str], str]:
-    """A model that was saved without its head, as embedding models are, has no `model.` before its names."""
-    if any(name.startswith("model.visual.") for name in checkpoint.unread()):
-        return lambda path: nested_name(rename(path))
-    if any(name.startswith("model.") for name in checkpoint.unread()):
-        return rename
-    return lambda path: rename(path).removeprefix("model.")
-
-
 def refuse_unread_tensors(checkpoint: Checkpoint, harmless: Sequence[str]) -> None:
     """A tensor that no layer asked for usually means that the model would run, and be wrong."""
     unread = [name for name in checkpoint.unread() if not any(re.search(p, name) for p in harmless)]

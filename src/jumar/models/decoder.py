@@ -1,6 +1,7 @@
 """What a worker expects of a model, and the pre-norm decoder that most architectures are."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from jumar.config.images import ImageSettings
 from jumar.errors import ModelError
 from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, OutputHead, RMSNorm, Rotary
-from jumar.loading.model_loader import load_weights, names_in
+from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import Checkpoint
 from jumar.models.settings import Settings
 from jumar.ops.batch import Batch
@@ -38,8 +39,14 @@ class CausalLM(nn.Module, ABC):
         """What checkpoints call the module at `path`."""
         return path
 
+    def names_in(self, checkpoint: Checkpoint) -> Callable[[str], str]:
+        """`checkpoint_name` for one checkpoint. One saved without its head, as for embedding, has no `model.`."""
+        if any(name.startswith("model.") for name in checkpoint.unread()):
+            return self.checkpoint_name
+        return lambda path: self.checkpoint_name(path).removeprefix("model.")
+
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        load_weights(self, self.context, checkpoint, names_in(checkpoint, self.checkpoint_name))
+        load_weights(self, self.context, checkpoint, self.names_in(checkpoint))
 
     def must_untie(self, checkpoint: Checkpoint) -> bool:
         """Whether config.json ties the output head to the embedding, but the checkpoint has a different one."""
@@ -140,7 +147,7 @@ class DecoderLM(CausalLM):
         return GatedMLP(self.context, self.hidden_size, self.config.size("intermediate_size"), **features)
 
     def must_untie(self, checkpoint: Checkpoint) -> bool:
-        embedding = names_in(checkpoint, self.checkpoint_name)("model.embed_tokens")
+        embedding = self.names_in(checkpoint)("model.embed_tokens")
         return self.config.flag("tie_word_embeddings") and checkpoint.differ(
             f"{embedding}.weight", "lm_head.weight"
         )

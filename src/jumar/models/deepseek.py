@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from torch import nn
 
 from jumar.layers import LayerContext
-from jumar.layers.grouped_moe import GroupedSparseMLP, Router
-from jumar.layers.latent import LatentAttention, LatentShape
+from jumar.layers.mla import LatentAttention, MLAShape
+from jumar.layers.moe import GroupedSparseMLP, MoEGate
 from jumar.models.decoder import DecoderLM
 from jumar.models.settings import Settings
 from jumar.ops.types import RoutingRule
@@ -32,9 +32,9 @@ class DeepseekV2ForCausalLM(DecoderLM):
     }
 
     def __init__(self, config: Settings, context: LayerContext) -> None:
-        if (rotary_width := config.size("qk_rope_head_dim")) % 2:
+        if (qk_rope_head_dim := config.size("qk_rope_head_dim")) % 2:
             raise config.refuse("qk_rope_head_dim", "even")
-        config = Settings(self.defaults | config.hf | {"head_dim": rotary_width})
+        config = Settings(self.defaults | config.hf | {"head_dim": qk_rope_head_dim})
         for key, known in _CHOICES.items():
             if config.get(key) not in known:
                 raise config.refuse(key, f"one of {', '.join(known)}")
@@ -47,12 +47,12 @@ class DeepseekV2ForCausalLM(DecoderLM):
 
     def build_attention(self, index: int, **features: Any) -> nn.Module:
         config = self.config
-        shape = LatentShape(
+        shape = MLAShape(
             self.heads,
             None if config.get("q_lora_rank") is None else config.size("q_lora_rank"),
             *map(config.size, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")),
         )
-        scale = (shape.plain_width + shape.rotary_width) ** -0.5
+        scale = (shape.qk_nope_head_dim + shape.qk_rope_head_dim) ** -0.5
         rope = Settings(config.rope())
         if rope.get("rope_type") != "default":
             # YaRN's gain, for queries and keys alike. The angles carry only what `mscale` adds to it.
@@ -77,7 +77,7 @@ class DeepseekV2ForCausalLM(DecoderLM):
             self.context, self.hidden_size, intermediate_size, self.build_router(), shared, bias
         )
 
-    def build_router(self) -> Router:
+    def build_router(self) -> MoEGate:
         config, method = self.config, self.config.get("topk_method")
         experts, chosen = config.size("n_routed_experts"), config.size("num_experts_per_tok")
         groups, kept = (1, 1) if method == "greedy" else (config.size("n_group"), config.size("topk_group"))
@@ -89,7 +89,7 @@ class DeepseekV2ForCausalLM(DecoderLM):
             raise config.refuse("num_experts_per_tok", f"at most the {offered} experts that it chooses among")
         renormalize, scale = config.flag("norm_topk_prob"), config.number("routed_scaling_factor", 1)
         rule = RoutingRule(chosen, renormalize, scale, config.get("scoring_func") == "sigmoid", groups, kept)
-        return Router(self.context, self.hidden_size, experts, rule, corrected=method == "noaux_tc")
+        return MoEGate(self.context, self.hidden_size, experts, rule, corrected=method == "noaux_tc")
 
 
 class DeepseekV3ForCausalLM(DeepseekV2ForCausalLM):

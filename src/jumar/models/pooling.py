@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from jumar.config.pooling import Pooling, Projection
-from jumar.layers import LayerContext, Linear, OutputHead
-from jumar.layers.base import Weights
+from jumar.layers import LayerContext, Linear, OutputHead, Weights
 from jumar.loading.weights import Checkpoint
 from jumar.models.decoder import CausalLM
 

@@ -1,6 +1,7 @@
 """Qwen2-VL: Qwen2 with rotary positions for time, row and column, behind a vision tower."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -9,7 +10,7 @@ from jumar.config.images import ImageSettings
 from jumar.config.quantization import Quantization, Scheme
 from jumar.layers import LayerContext, Rotary
 from jumar.layers.vision import ACTIVATIONS, LayerNorm, PlainMLP
-from jumar.loading.model_loader import flat_name, nested_name
+from jumar.loading.weights import Checkpoint
 from jumar.models.qwen2 import Qwen2ForCausalLM
 from jumar.models.settings import Settings
 from jumar.models.tower import NORM_EPS, Tower
@@ -36,12 +37,23 @@ class Qwen2Tower(Tower):
         return PlainMLP(self.context, self.width, self.intermediate_size, self.width, self.activation)
 
 
+def _nested_name(name: str) -> str:
+    """Where transformers 4.52 and later keep a layer of a model with a vision tower."""
+    name = re.sub(r"^model\.(?!language_model\b|visual\b)", "model.language_model.", name)
+    return re.sub(r"^visual\b", "model.visual", name)
+
+
+def _flat_name(name: str) -> str:
+    """Where earlier versions keep it."""
+    return re.sub(r"^model\.(?=visual\b)", "", name).replace("model.language_model.", "model.")
+
+
 @dataclass(frozen=True)
 class _UnderEitherName(Quantization):
     """Quantizers describe layers as they are named in memory, and transformers may rename them as it saves."""
 
     def scheme(self, layer: str) -> Scheme:
-        names = flat_name(layer), nested_name(layer)
+        names = _flat_name(layer), _nested_name(layer)
         listed = (self.layers[name] for name in names if name in self.layers)
         matches = (scheme for pattern, scheme in self.patterns if any(re.match(pattern, n) for n in names))
         return next(listed, None) or next(matches, Scheme.FLOAT)
@@ -71,3 +83,8 @@ class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
 
     def checkpoint_name(self, path: str) -> str:
         return _MERGER.get(path, path)
+
+    def names_in(self, checkpoint: Checkpoint) -> Callable[[str], str]:
+        if any(name.startswith("model.visual.") for name in checkpoint.unread()):
+            return lambda path: _nested_name(self.checkpoint_name(path))
+        return super().names_in(checkpoint)

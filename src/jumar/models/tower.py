@@ -68,7 +68,7 @@ class Tower(nn.Module, ABC):
         """An upper estimate of what the largest image takes while it runs, its embeddings included."""
         tokens = self.images.most_tokens
         rows = tokens * self.images.merge_size**2
-        widest = max(sum(layer.widths) for layer in self.modules() if isinstance(layer, Linear))
+        widest = max(sum(layer.output_sizes) for layer in self.modules() if isinstance(layer, Linear))
         values = 7 * rows * self.width + 2 * tokens * self.out_width + 4 * min(rows, ROWS_AT_ONCE) * widest
         scores = min(self.heads * rows * rows, SCORES_AT_ONCE)
         pixels = 3 * rows * self.images.patch_size**2

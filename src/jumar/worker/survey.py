@@ -6,7 +6,7 @@ import torch
 
 from jumar.errors import ModelError
 from jumar.layers import Linear, OutputHead, SparseMLP
-from jumar.layers.latent import LatentAttention
+from jumar.layers.mla import LatentAttention
 from jumar.loading.model_loader import weight_bytes
 from jumar.models.tower import Tower
 from jumar.ops.backend import Backend, Memory
@@ -51,7 +51,7 @@ def _footprint(spec: WorkerSpec, step: Step, cache_dtype: torch.dtype) -> Footpr
     # A row's peak: the widest product, as much again for what is made from it, and a few hidden states.
     widest = max(
         [0]
-        + [2 * sum(layer.widths) for layer in layers if isinstance(layer, Linear)]
+        + [2 * sum(layer.output_sizes) for layer in layers if isinstance(layer, Linear)]
         + [layer.values_per_row() for layer in layers if isinstance(layer, SparseMLP | LatentAttention)]
     )
     return Footprint(

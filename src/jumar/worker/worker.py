@@ -15,7 +15,7 @@ from jumar.errors import EngineError
 from jumar.graphs.findings import Findings
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.layers import LayerContext
-from jumar.loading.model_loader import load_weights, names_in, refuse_unread_tensors
+from jumar.loading.model_loader import load_weights, refuse_unread_tensors
 from jumar.loading.weights import Checkpoint, DummyWeights
 from jumar.models.shrink import layer_kinds
 from jumar.models.tower import Tower
@@ -103,7 +103,7 @@ class Worker:
                 load_weights(model, self._context, DummyWeights(self._context.dtype), model.checkpoint_name)
             else:
                 checkpoint = Checkpoint(files)
-                rename = names_in(checkpoint, model.checkpoint_name) if model.other_stages else str
+                rename = model.names_in(checkpoint) if model.other_stages else str
                 model.load_checkpoint(checkpoint)
                 for path in model.other_stages:  # each stage checks its own
                     checkpoint.discard_under(f"{rename(path)}.")

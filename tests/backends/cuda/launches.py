@@ -117,17 +117,19 @@ def hollow_step(launcher, name, dtype=torch.bfloat16, attention=None, mlp=None):
     for path, layer in model.named_modules():
         if isinstance(layer, Linear):
             scheme = attention if "self_attn" in path else mlp if "_proj" in path else None
-            layer.weight = _matrix(ops, scheme, sum(layer.widths), layer.columns.total)
-            layer.bias = torch.empty(sum(layer.widths), dtype=dtype, device=META) if layer.has_bias else None
+            layer.weight = _matrix(ops, scheme, sum(layer.output_sizes), layer.columns.total)
+            layer.bias = (
+                torch.empty(sum(layer.output_sizes), dtype=dtype, device=META) if layer.has_bias else None
+            )
         elif isinstance(layer, Experts):
-            count, width, inner = layer.experts.total, layer.width.total, layer.inner.total
+            count, width, inner = layer.experts.total, layer.hidden.total, layer.intermediate.total
             stacks = _matrix(ops, mlp, 2 * inner, width, count), _matrix(ops, mlp, width, inner, count)
             layer.weight = ExpertWeights(stacks[0], None, stacks[1], None)
         elif isinstance(layer, Embedding):
             scheme = mlp if mlp == "converted" else None
             layer.weight = _matrix(ops, scheme, layer.vocabulary.total, layer.columns.total)
         elif isinstance(layer, RMSNorm):
-            layer.norm = Norm(torch.empty(layer.width, dtype=dtype, device=META), None, layer.eps)
+            layer.norm = Norm(torch.empty(layer.hidden_size, dtype=dtype, device=META), None, layer.eps)
         elif isinstance(layer, Rotary):
             layer.load(None, path)
         elif isinstance(layer, PagedAttention):

@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from jumar.layers import Embedding, GatedMLP, Linear, OutputHead, RMSNorm
-from jumar.layers.base import Weights
+from jumar.layers import Embedding, GatedMLP, Linear, OutputHead, RMSNorm, Weights
 from jumar.layers.moe import Experts
 from jumar.ops.operators import Operators
 from jumar.ops.types import Routing

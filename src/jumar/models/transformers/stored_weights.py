@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 from transformers.pytorch_utils import Conv1D
 
 from jumar.errors import ModelError
-from jumar.layers.base import Weights
+from jumar.layers import Weights
 from jumar.loading.weights import Checkpoint
 
 _EXPERT_PARTS = {

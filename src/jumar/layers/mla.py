@@ -24,18 +24,18 @@ _NORM_EPS = 1e-6  # whatever the model's other norms have
 
 
 @dataclass(frozen=True)
-class LatentShape:
-    heads: int
-    query_rank: int | None
+class MLAShape:
+    num_heads: int
+    q_lora_rank: int | None
     """None if queries come straight from the input."""
-    rank: int
-    plain_width: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
     """Of the part of a head's query that does not turn."""
-    rotary_width: int
-    value_width: int
+    qk_rope_head_dim: int
+    v_head_dim: int
 
 
-class Expansion(Layer):
+class AbsorbedProjection(Layer):
     """The matrix from the latent to every head's key and value, held as two stacks with a matrix a head.
 
     They are floats even in an int8 model, as the absorbed key half no longer has a scale for each output.
@@ -45,14 +45,14 @@ class Expansion(Layer):
     values: Matrix
     value_bias: Tensor | None
 
-    def __init__(self, context: LayerContext, shape: LatentShape) -> None:
+    def __init__(self, context: LayerContext, shape: MLAShape) -> None:
         super().__init__(context)
         self.shape = shape
-        self.head_rows = shape.plain_width + shape.value_width
-        self.rows = context.group.share(shape.heads, "attention heads", self.head_rows)
+        self.head_rows = shape.qk_nope_head_dim + shape.v_head_dim
+        self.rows = context.group.share(shape.num_heads, "attention heads", self.head_rows)
 
     def weight_bytes(self, name: str) -> int:
-        return len(self.rows.own) * self.shape.rank * self.context.dtype.itemsize
+        return len(self.rows.own) * self.shape.kv_lora_rank * self.context.dtype.itemsize
 
     def load(self, weights: Weights, name: str) -> None:
         context, shape = self.context, self.shape
@@ -60,19 +60,19 @@ class Expansion(Layer):
             context.unquantized() if context.quantization.format == "int8" else context,
             ops=Operators(torch.device("cpu")),
         )
-        part = Part.of(name, self.rows, shape.rank)
-        stored, bias = load_matrix(on_host, weights, [part], as_share(shape.rank))
+        part = Part.of(name, self.rows, shape.kv_lora_rank)
+        stored, bias = load_matrix(on_host, weights, [part], as_share(shape.kv_lora_rank))
         weight = stored.data
         if stored.scaling:
             weight, folded = int8.dequantize(weight, stored.scaling)
             bias = bias if folded is None else folded if bias is None else bias + folded
         by_head = weight.unflatten(0, (-1, self.head_rows))
-        self.keys = self._stack(by_head[:, : shape.plain_width].mT)
-        self.values = self._stack(by_head[:, shape.plain_width :])
+        self.keys = self._stack(by_head[:, : shape.qk_nope_head_dim].mT)
+        self.values = self._stack(by_head[:, shape.qk_nope_head_dim :])
         # A key's bias would add the same to all of a query's scores, which a softmax ignores.
         self.value_bias = None
         if bias is not None:
-            own = bias.view(-1, self.head_rows)[:, shape.plain_width :]
+            own = bias.view(-1, self.head_rows)[:, shape.qk_nope_head_dim :]
             self.value_bias = context.vector(own.contiguous())
 
     def _stack(self, by_head: Tensor) -> Matrix:
@@ -93,8 +93,8 @@ class LatentAttention(nn.Module):
     def __init__(
         self,
         context: LayerContext,
-        width: int,
-        shape: LatentShape,
+        hidden_size: int,
+        shape: MLAShape,
         scale: float,
         *,
         bias: bool = False,
@@ -105,42 +105,48 @@ class LatentAttention(nn.Module):
         self.shape = shape
         self.interleaved = interleaved
         group = context.group
-        self.heads = len(group.share(shape.heads, "attention heads").own)
-        queries = group.share(shape.heads, "attention heads", shape.plain_width + shape.rotary_width)
-        if shape.query_rank:
-            self.q_a_proj = Linear(context, width, shape.query_rank, bias)
-            self.q_a_layernorm = RMSNorm(context, shape.query_rank, _NORM_EPS)
-            self.q_b_proj = Linear(context, shape.query_rank, queries)
+        self.num_heads = len(group.share(shape.num_heads, "attention heads").own)
+        queries = group.share(
+            shape.num_heads, "attention heads", shape.qk_nope_head_dim + shape.qk_rope_head_dim
+        )
+        if shape.q_lora_rank:
+            self.q_a_proj = Linear(context, hidden_size, shape.q_lora_rank, bias)
+            self.q_a_layernorm = RMSNorm(context, shape.q_lora_rank, _NORM_EPS)
+            self.q_b_proj = Linear(context, shape.q_lora_rank, queries)
         else:
-            self.q_proj = Linear(context, width, queries)
-        key_width = shape.rank + shape.rotary_width
-        self.kv_a_proj_with_mqa = Linear(context, width, key_width, bias)
-        self.kv_a_layernorm = RMSNorm(context, shape.rank, _NORM_EPS)
-        self.kv_b_proj = Expansion(context, shape)
-        self.attn = PagedAttention(context, CacheSpec(1, key_width, shape.rank, latent=True), scale)
+            self.q_proj = Linear(context, hidden_size, queries)
+        cached_dim = shape.kv_lora_rank + shape.qk_rope_head_dim
+        self.kv_a_proj_with_mqa = Linear(context, hidden_size, cached_dim, bias)
+        self.kv_a_layernorm = RMSNorm(context, shape.kv_lora_rank, _NORM_EPS)
+        self.kv_b_proj = AbsorbedProjection(context, shape)
+        self.attn = PagedAttention(context, CacheSpec(1, cached_dim, shape.kv_lora_rank, latent=True), scale)
         self.o_proj = Linear(
-            context, group.share(shape.heads, "attention heads", shape.value_width), width, bias
+            context, group.share(shape.num_heads, "attention heads", shape.v_head_dim), hidden_size, bias
         )
 
     def values_per_row(self) -> int:
         """What one row holds at the block's peak: each head's query in three forms, and its result."""
         shape = self.shape
-        return self.heads * (shape.plain_width + 2 * shape.rotary_width + 3 * shape.rank)
+        return self.num_heads * (shape.qk_nope_head_dim + 2 * shape.qk_rope_head_dim + 3 * shape.kv_lora_rank)
 
     def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         shape = self.shape
-        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))[0]) if shape.query_rank else self.q_proj(x)
-        plain, turning = query.unflatten(-1, (self.heads, -1)).split_with_sizes(
-            [shape.plain_width, shape.rotary_width], -1
+        query = (
+            self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))[0]) if shape.q_lora_rank else self.q_proj(x)
         )
-        latent, key = self.kv_a_proj_with_mqa(x).split_with_sizes([shape.rank, shape.rotary_width], -1)
+        q_nope, q_rope = query.unflatten(-1, (self.num_heads, -1)).split_with_sizes(
+            [shape.qk_nope_head_dim, shape.qk_rope_head_dim], -1
+        )
+        latent, k_rope = self.kv_a_proj_with_mqa(x).split_with_sizes(
+            [shape.kv_lora_rank, shape.qk_rope_head_dim], -1
+        )
         query = self.ops.rotate_and_cache_latent(
-            Latent(self.kv_b_proj(plain, absorb=True), turning),
-            Latent(self.kv_a_layernorm(latent)[0], key),
+            Latent(self.kv_b_proj(q_nope, absorb=True), q_rope),
+            Latent(self.kv_a_layernorm(latent)[0], k_rope),
             angles,
             self.interleaved,
             self.attn.cache,
             batch,
         )
-        mixed = self.attn(query, batch).unflatten(-1, (self.heads, shape.rank))
+        mixed = self.attn(query, batch).unflatten(-1, (self.num_heads, shape.kv_lora_rank))
         return self.o_proj(self.kv_b_proj(mixed, absorb=False).flatten(1))
