@@ -1,11 +1,15 @@
 import os
+import warnings
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support.checkpoints import SMOLLM, save_tiny
 
 pytest_plugins = ["tests.support.ranks", "tests.support.sim.fixtures", "tests.support.standin.fixtures"]
+
+pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("ascend", "cli", "parallel", "parity")))
 
 # Most tests name no device and mean the CPU, as do their child processes. `make test-gpu` is the exception.
 if not os.environ.get("JUMAR_TEST_GPU"):
@@ -35,3 +39,18 @@ def smollm():
 
     with LLM(model=SMOLLM) as llm:
         yield llm
+
+
+@pytest.fixture(scope="module")
+def serial_oracle():
+    """On a busy machine, torch's threads would spend most of a small model's time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _completions_are_still_ours():
+    """The client calls /v1/completions deprecated, because OpenAI has retired it."""
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)

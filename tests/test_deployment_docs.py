@@ -9,7 +9,7 @@ import yaml
 
 from jumar.config.deadlines import call_deadline, step_deadline
 from jumar.config.server import ServerOptions
-from tests.cli.test_check import verdict
+from tests.support.cli import verdict
 
 PAGE = (Path(__file__).parents[1] / "docs/deployment.md").read_text()
 COMMAND = re.search(r"^jumar check (benchmarks/.*)", PAGE, re.MULTILINE)[1].split()

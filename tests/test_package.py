@@ -1,16 +1,10 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import jumar
-
-
-def modules_after(code):
-    script = f"import sys\n{code}\nprint(*sys.modules)"
-    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+from tests.support.cli import modules_after
 
 
 def test_importing_and_asking_for_help_load_no_torch():

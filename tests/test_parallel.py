@@ -18,9 +18,10 @@ from jumar.loading.weights import Checkpoint
 from jumar.models.qwen3_moe import Qwen3MoeForCausalLM
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
+from tests.support.batch_invariance import answers, answers_alone
 from tests.support.checkpoints import DATA, save_tiny
-from tests.test_batch_invariance import answers, answers_alone
-from tests.test_parity import (
+from tests.support.parallel import GRANITE_TINY, QWEN, on
+from tests.support.parity import (
     MEAN_ERROR,
     MEAN_ERROR_IN_FP32,
     PROMPTS,
@@ -36,13 +37,6 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FLOAT, W8A8 = DATA / "tiny-qwen3-moe", DATA / "tiny-qwen3-moe-w8a8"
 
 
-def on(ranks, whole_experts=False):
-    return {"tensor_parallel_size": ranks, "enable_expert_parallel": whole_experts}
-
-
-QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 28, "num_hidden_layers": 4}
-MULTIPLIERS = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
-GRANITE_TINY = MULTIPLIERS | {"logits_scaling": 0.6, "num_local_experts": 6, "num_experts_per_tok": 2}
 DENSE = {"vocab_size": 277, "attention_bias": True, "mlp_bias": True}
 CHECKPOINTS = {
     "qwen3-moe": ("qwen3_moe", QWEN | {"norm_topk_prob": True, "mlp_only_layers": [0, 2]}, [on(2, True)]),

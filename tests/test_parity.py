@@ -1,91 +1,27 @@
 """Logprobs against transformers, which computes in fp32 from the same files."""
 
 import json
-import random
 
 import pytest
 import torch
 
-from jumar import LLM, SamplingParams
+from jumar import SamplingParams
 from jumar.backends.cpu.native import runnable_builds
 from tests.support.checkpoints import SMOLLM, save_tiny
+from tests.support.parity import (
+    CHECKPOINTS,
+    MEAN_ERROR,
+    MEAN_ERROR_IN_FP32,
+    ODD,
+    PROMPTS,
+    SCORED,
+    generate,
+    load_oracle,
+    logits_of,
+    mean_error,
+)
 
-MEAN_ERROR = 0.02
-# With an fp32 cache only the order of sums differs: some tens of roundings, on logits of up to about 20.
-MEAN_ERROR_IN_FP32 = 2e-5
-
-ODD = {"vocab_size": 277, "hidden_size": 51, "intermediate_size": 77, "head_dim": 10}
-ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
-LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.5}
-WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-
-CHECKPOINTS = {
-    "qwen3": ("qwen3", {}),
-    "qwen3 tied": ("qwen3", {"tie_word_embeddings": True}),
-    "qwen3 biases": ("qwen3", {"attention_bias": True, "rms_norm_eps": 1e-2}),
-    "qwen3 odd": ("qwen3", ODD),
-    "qwen3 wide heads": ("qwen3", {"head_dim": 128}),
-    "qwen3 window": ("qwen3", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
-    "qwen3 yarn": ("qwen3", {"rope_parameters": YARN}),
-    "qwen2": ("qwen2", {"head_dim": None}),
-    "qwen2 odd tied": ("qwen2", ODD | {"tie_word_embeddings": True}),
-    "qwen2 window": ("qwen2", WINDOW),
-    "qwen2 unused window": ("qwen2", WINDOW | {"use_sliding_window": False}),
-    "qwen2 yarn ramp": (
-        "qwen2",
-        {"rope_parameters": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}},
-    ),
-    "qwen2 yarn gain": ("qwen2", {"rope_parameters": YARN | {"attention_factor": 0.8}}),
-    "qwen2 yarn mscale": ("qwen2", {"rope_parameters": YARN | {"mscale": 1.5, "mscale_all_dim": 0.7}}),
-    "llama": ("llama", {"head_dim": None, "num_key_value_heads": None}),
-    "llama odd biases": ("llama", ODD | {"attention_bias": True, "mlp_bias": True}),
-    "llama 3 tied": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-    "llama linear": ("llama", {"rope_parameters": LINEAR}),
-    "llama sharded": ("llama", {"shard_size": "30KB"}),
-}
-
-PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 37, 300)]
-SCORED = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=3, prompt_logprobs=3)
-
-
-def load_oracle(model):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-
-
-@torch.no_grad()
-def logits_of(oracle, tokens):
-    return oracle(torch.tensor([tokens])).logits[0].double()
-
-
-def mean_error(oracle, outputs):
-    """Over every logprob reported, for the prompt and the answer."""
-    errors = []
-    for output in outputs:
-        answer = output.outputs[0]
-        expected = logits_of(oracle, output.prompt_token_ids + answer.token_ids)[:-1].log_softmax(-1)
-        for row, table in zip(expected, output.prompt_logprobs[1:] + answer.logprobs, strict=True):
-            errors += [abs(entry.logprob - row[token].item()) for token, entry in table.items()]
-    return sum(errors) / len(errors)
-
-
-def generate(model, prompts=PROMPTS, params=SCORED, **options):
-    with LLM(model, **options) as llm:
-        assert llm.graph_report()["mode"] == "FULL"
-        return llm.generate(prompts, params, use_tqdm=False)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def serial_oracle():
-    """On a busy machine, torch's threads would spend most of a small model's time waiting for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("serial_oracle")
 
 
 @pytest.fixture(params=runnable_builds())

@@ -13,7 +13,7 @@ from jumar.loading.hub import ModelSource
 from tests.support.checkpoints import DATA
 from tests.support.engine import model_of
 from tests.support.modelslim import save_modelslim, share_among
-from tests.test_parity import MEAN_ERROR, MEAN_ERROR_IN_FP32, generate, mean_error
+from tests.support.parity import MEAN_ERROR, MEAN_ERROR_IN_FP32, generate, mean_error
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 

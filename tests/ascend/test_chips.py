@@ -10,7 +10,7 @@ from jumar.backends import ascend
 from jumar.backends.ascend.chips import identify
 from jumar.cli.main import parse
 from jumar.ops.backend import find_backend
-from tests.cli.test_check import SHAPE, HazardInOneLateLayer, check, verdict
+from tests.support.cli import SHAPE, HazardInOneLateLayer, check, verdict
 from tests.support.counting import W8A8
 
 

@@ -9,9 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from jumar.cli.self_test.supervisor import self_test
-from tests.ascend.wheel import Wheel
 from tests.support.standin.registry import Described, read_calls
 from tests.support.standin.settings import CHIPS
+from tests.support.standin.wheel import Wheel
 
 pytestmark = pytest.mark.heavy
 

@@ -1,25 +1,15 @@
 """Whole models on the stand-in, through `LLM`, with a real probe and real worker processes."""
 
-import random
-
 import pytest
 import torch
 
 from jumar import EngineError, SamplingParams
-from tests.support.ascend import graphs, run_engine
+from tests.support.ascend import DTYPES, PROMPTS, SCORED, assert_served_by, graphs, run_engine
 from tests.support.checkpoints import DATA, save_tiny
-from tests.support.counting import W8A8, count, first_token_error
-from tests.test_parity import load_oracle, logits_of, mean_error
+from tests.support.counting import W8A8, WHOLE_ANSWERS, count, first_token_error
+from tests.support.parity import assert_as_close_as_transformers
 
-WHOLE_ANSWERS = {"cases": 3, "tokens": 24}
-DTYPES = {"a2": torch.bfloat16, "a3": torch.bfloat16, "310p": torch.float16}
 MODES = ["FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "PIECEWISE", "NONE"]
-
-# One token, a prompt in chunks whose answer crosses a block's edge, and decode batches that shrink from three.
-PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 9, 125)]
-SCORED = [
-    SamplingParams(seed=0, max_tokens=n, ignore_eos=True, logprobs=3, prompt_logprobs=3) for n in (9, 4, 6)
-]
 
 
 def matrix(*quick):
@@ -34,29 +24,6 @@ def matrix(*quick):
 def qwen3(tmp_path_factory):
     """With heads as wide as the real model's."""
     return save_tiny(tmp_path_factory.mktemp("qwen3"), dtype=torch.bfloat16, head_dim=128)
-
-
-def assert_as_close_as_transformers(folder, outputs, dtype):
-    """Twice its own mean error in that type, over the same positions."""
-    oracle, narrow, own_errors = load_oracle(folder), load_oracle(folder).to(dtype), []
-    for output in outputs:
-        tokens = output.prompt_token_ids + output.outputs[0].token_ids
-        exact, rounded = (logits_of(model, tokens).log_softmax(-1) for model in (oracle, narrow))
-        own_errors.append((exact - rounded).abs().flatten())
-    bound = 2 * torch.cat(own_errors).mean()
-    assert mean_error(oracle, outputs) < bound
-    for output in outputs:  # the answers alone, which are what the decode graphs compute
-        answer, known = output.outputs[0], len(output.prompt_token_ids)
-        exact = logits_of(oracle, output.prompt_token_ids + answer.token_ids).log_softmax(-1)[known - 1 : -1]
-        pairs = zip(exact, answer.logprobs, strict=True)
-        errors = [abs(entry.logprob - row[token]) for row, table in pairs for token, entry in table.items()]
-        assert sum(errors) / len(errors) < bound
-
-
-def assert_served_by(report, mode):
-    assert (report["mode"], report["fallbacks"], report["hazards"]) == (mode, [], [])
-    assert report["verified"] == (report["steps"]["replayed"] > 0) == (mode != "NONE")
-    assert (report["steps"]["eager"] > 0) == (mode in ("NONE", "FULL_DECODE_ONLY"))
 
 
 @pytest.mark.parametrize(("chip", "mode"), matrix(("a2", "FULL_AND_PIECEWISE")))

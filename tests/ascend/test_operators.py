@@ -12,20 +12,24 @@ import torch
 
 from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec, Norm
-from tests.ops import test_experts as experts
-from tests.ops.test_attention import MIXED, decodes
 from tests.support.ascend import FromHost
 from tests.support.ops import (
+    EXPERTS,
+    MIXED,
     NAN,
     assert_same,
     assert_within,
     batch_of,
     contents,
+    decodes,
     matrix_of,
     poisoned_cache,
     random_levels,
+    random_routing,
     random_scaling,
+    random_stack,
     shuffled_tables,
+    stacks_of,
     strided,
 )
 from tests.support.standin.registry import read_calls
@@ -221,9 +225,9 @@ def test_int8_products_at_the_operators_limits(on_chip, scheme, columns, depth, 
 
 def check_experts(ops, dtype, scheme, width, biased=False):
     scheme, wide = scheme or dtype, not isinstance(scheme, str)
-    made = [experts.random_stack(scheme, *shape, biased) for shape in ((128, width), (width, 64))]
+    made = [random_stack(scheme, *shape, biased) for shape in ((128, width), (width, 64))]
     made = [[(w, s, None if b is None else b.to(dtype)) for w, s, b in stack] for stack in made]
-    everyone = range(experts.EXPERTS)
+    everyone = range(EXPERTS)
     for held, total in (
         (everyone, 6),
         (everyone, None),
@@ -231,14 +235,12 @@ def check_experts(ops, dtype, scheme, width, biased=False):
         (range(2, 4), None),
         (range(5, 6), 6),
     ):
-        stacks, plain = (
-            experts.stacks_of(each, made, held)._replace(total=total) for each in (ops, REFERENCE)
-        )
+        stacks, plain = (stacks_of(each, made, held)._replace(total=total) for each in (ops, REFERENCE))
         plain = plain._replace(gate_up_bias=widened(plain.gate_up_bias), down_bias=widened(plain.down_bias))
         # The last two give a rank that holds some experts all the rows, and none of them.
         for routing in (
-            *map(experts.random_routing, (1, 30)),
-            *(experts.random_routing(3, 2, among) for among in ([2, 3], [0, 1])),
+            *map(random_routing, (1, 30)),
+            *(random_routing(3, 2, among) for among in ([2, 3], [0, 1])),
         ):
             x = torch.randn(len(routing.experts), width).to(dtype)
             actual, expected = ops.experts(x, routing, stacks), REFERENCE.experts(x.float(), routing, plain)
@@ -292,14 +294,23 @@ def test_route(on_chip):
 
 def _run_shared_suite(path):
     return pytest.main(
-        [path, "-q", "--tb=line", "--noconftest", "-p", "tests.ascend.suite", "-p", "no:cacheprovider"]
+        [
+            path,
+            "-q",
+            "--tb=line",
+            "--noconftest",
+            "-p",
+            "tests.support.standin.suite",
+            "-p",
+            "no:cacheprovider",
+        ]
     )
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("chip", ["a2", "310p"])
 @pytest.mark.parametrize(
-    "path", sorted(Path(experts.__file__).parent.glob("test_*.py")), ids=lambda p: p.stem
+    "path", sorted(Path(__file__).parents[1].glob("ops/test_*.py")), ids=lambda p: p.stem
 )
 def test_the_shared_suite(npu_host, chip, path):
     npu = {"chip": chip, "memory": 2 << 30}

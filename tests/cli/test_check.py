@@ -2,30 +2,9 @@ import json
 import shutil
 
 import pytest
-import torch
-from torch import nn
 
 from jumar import LLM, ModelRegistry
-from jumar.cli.main import parse
-from jumar.models.qwen3 import Qwen3ForCausalLM
-
-SHAPE = "benchmarks/shapes/qwen3-0.6b"
-
-
-def check(capsys, *argv):
-    command, args = parse(["check", *map(str, argv)])
-    try:
-        command.run(args)
-    except SystemExit as exit:
-        return exit.code, capsys.readouterr().out
-    return 0, capsys.readouterr().out
-
-
-def verdict(capsys, *argv):
-    status, out = check(capsys, *argv, "--json")
-    found = json.loads(out)
-    assert status == bool(found["problems"])
-    return found
+from tests.support.cli import SHAPE, Counting, HazardInOneLateLayer, check, verdict
 
 
 def test_it_predicts_what_the_engine_does_without_the_weights(capsys, unpadded_model, tmp_path):
@@ -82,16 +61,6 @@ def test_it_takes_a_whole_serve_command(capsys, caplog, tiny_model):
     assert found["problems"] == []
     assert any("address" in line for line in found["not_checked"])
     assert "jumar serve" not in caplog.text
-
-
-class Counting(nn.Module):
-    def forward(self, x):
-        return x + 0 * torch.bincount(x.argmax(-1)).sum()
-
-
-class HazardInOneLateLayer(Qwen3ForCausalLM):
-    def build_mlp(self, index):
-        return Counting() if index == 17 else super().build_mlp(index)
 
 
 def test_a_hazard_in_a_layer_of_its_own_kind_is_found(capsys, tiny_model):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cluster.hosts import ray_cluster
+from tests.support.cluster import ray_cluster
 from tests.support.server import PATIENCE, Server, eventually
 
 pytestmark = pytest.mark.heavy

@@ -7,8 +7,8 @@ from itertools import product
 
 import pytest
 
-from tests.cluster.hosts import ray_cluster
 from tests.support.checkpoints import DATA
+from tests.support.cluster import ray_cluster
 from tests.support.server import Server, eventually
 
 pytestmark = pytest.mark.heavy

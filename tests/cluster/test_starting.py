@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
-from tests.cluster.hosts import ray_cluster, two_hosts
 from tests.support.checkpoints import DATA
+from tests.support.cluster import ray_cluster, two_hosts
 from tests.support.server import eventually
 from tests.support.standin.settings import SITE
 

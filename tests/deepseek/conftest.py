@@ -2,7 +2,11 @@ import pytest
 
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import V3, add_head, rewrite
-from tests.test_parity import serial_oracle  # noqa: F401
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _serial(serial_oracle):
+    """Every module here runs transformers."""
 
 
 @pytest.fixture(scope="session")

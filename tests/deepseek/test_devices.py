@@ -7,14 +7,18 @@ from jumar import LLM, SamplingParams
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.backends.cuda.backend import CudaBackend
 from jumar.ops.types import CacheSpec
-from tests.ascend import test_models as npu
-from tests.deepseek.test_parity import save
 from tests.support import ascend
 from tests.support.checkpoints import save_tiny
-from tests.support.deepseek import V3, add_good_head, rewrite
+from tests.support.deepseek import V3, add_good_head, rewrite, save
+from tests.support.parity import (
+    MEAN_ERROR_IN_FP32,
+    PROMPTS,
+    assert_as_close_as_transformers,
+    load_oracle,
+    mean_error,
+)
 from tests.support.sim.harness import run_engine, transformers_answers
 from tests.support.speculation import whimsical_drafts
-from tests.test_parity import MEAN_ERROR_IN_FP32, PROMPTS, load_oracle, mean_error
 
 SIZES = {"compilation_config": {"cudagraph_capture_sizes": [16]}}
 
@@ -50,9 +54,9 @@ def test_on_the_npu_stand_in(npu_host, tmp_path, chip):
     folder = save_tiny(
         tmp_path, "deepseek_v3", torch.bfloat16, **V3 | {"qk_rope_head_dim": 64, "moe_intermediate_size": 32}
     )
-    outcome = npu_host.call(ascend.run_engine, folder, npu.PROMPTS, npu.SCORED, npu={"chip": chip})
-    npu.assert_served_by(outcome.report, "PIECEWISE")
-    npu.assert_as_close_as_transformers(folder, outcome.outputs, npu.DTYPES[chip])
+    outcome = npu_host.call(ascend.run_engine, folder, ascend.PROMPTS, ascend.SCORED, npu={"chip": chip})
+    ascend.assert_served_by(outcome.report, "PIECEWISE")
+    assert_as_close_as_transformers(folder, outcome.outputs, ascend.DTYPES[chip])
     assert "Attention runs in plain torch" in outcome.log
 
 

@@ -8,8 +8,8 @@ from jumar import LLM, ConfigError, ModelError, SamplingParams
 from jumar.worker.speculation.mtp import HeadProposer
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import HEAD, V3, add_good_head, rewrite
+from tests.support.parity import load_oracle
 from tests.support.speculation import CRAMPED, EDITED, PLAIN, PROMPTS, answers, stats, whimsical_drafts
-from tests.test_parity import load_oracle
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 

@@ -7,43 +7,23 @@ import torch
 
 from jumar import LLM, ModelError
 from jumar.backends.cpu.native import runnable_builds
-from tests.cli.test_check import verdict
-from tests.support.checkpoints import DATA, save_tiny
-from tests.support.deepseek import V2, V3
+from tests.support.batch_invariance import answers, answers_alone
+from tests.support.checkpoints import DATA
+from tests.support.cli import verdict
+from tests.support.deepseek import CHECKPOINTS, V3, save
 from tests.support.modelslim import save_modelslim
-from tests.test_batch_invariance import answers, answers_alone
-from tests.test_parallel import on
-from tests.test_parity import (
+from tests.support.parallel import on
+from tests.support.parity import (
     MEAN_ERROR,
     MEAN_ERROR_IN_FP32,
     PROMPTS,
     SCORED,
-    YARN,
     generate,
     load_oracle,
     mean_error,
 )
 
-NO_QUERY_RANK = {"nulls": ["q_lora_rank"]}
-GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 4.0}
-CHECKPOINTS = {
-    "v2 lite": (
-        "deepseek_v2",
-        V2 | NO_QUERY_RANK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
-    ),
-    "v2 groups and biases": ("deepseek_v2", V2 | GROUPS | {"attention_bias": True, "mlp_bias": True}),
-    "v3 yarn": ("deepseek_v3", V3 | {"rope_parameters": YARN | {"mscale": 1.3, "mscale_all_dim": 0.8}}),
-    "v3 by halves": (
-        "deepseek_v3",
-        V3 | NO_QUERY_RANK | {"rope_interleave": False, "norm_topk_prob": False, "tie_word_embeddings": True},
-    ),
-}
 REAL = DATA / "deepseek-v3"
-
-
-def save(folder, name, **changes):
-    model_type, own = CHECKPOINTS[name]
-    return save_tiny(folder, model_type, **own | changes)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

@@ -16,7 +16,7 @@ from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.parsers.plan import AnswerPlan
 from jumar.frontend.parsers.tools import tool_use
-from tests.frontend.conversations import (
+from tests.support.conversations import (
     AGAIN,
     ANSWER,
     ASK,

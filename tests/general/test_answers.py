@@ -8,12 +8,18 @@ from safetensors.torch import load_file, save_file
 
 from jumar import LLM, ModelError, SamplingParams
 from jumar.layers import Linear
-from tests.ascend.test_models import assert_as_close_as_transformers
-from tests.general.architectures import EXPERTS, LATENT, PROMPTS, QUICK, SCORED, WINDOWS, run, save
+from tests.support.architectures import EXPERTS, LATENT, PROMPTS, QUICK, SCORED, WINDOWS, run, save
 from tests.support.ascend import graphs, run_engine
 from tests.support.checkpoints import SMOLLM
 from tests.support.engine import model_of
-from tests.test_parity import MEAN_ERROR, MEAN_ERROR_IN_FP32, YARN, load_oracle, mean_error
+from tests.support.parity import (
+    MEAN_ERROR,
+    MEAN_ERROR_IN_FP32,
+    YARN,
+    assert_as_close_as_transformers,
+    load_oracle,
+    mean_error,
+)
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
 

@@ -10,9 +10,9 @@ from transformers import AutoConfig
 from transformers.models.mistral import modeling_mistral
 
 from jumar import LLM, ConfigError, ModelError
-from tests.general.architectures import EXPERTS, WINDOWS, run, save
+from tests.support.architectures import EXPERTS, WINDOWS, run, save
 from tests.support.checkpoints import DATA, TINY
-from tests.test_parity import MEAN_ERROR_IN_FP32, load_oracle, mean_error
+from tests.support.parity import MEAN_ERROR_IN_FP32, load_oracle, mean_error
 
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
 LLAMA4 = EXPERTS | {"intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}

@@ -16,7 +16,7 @@ from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
 from tests.support.engine import engine_of
 from tests.support.images import ANSWERED, MARKER, MAX_PIXELS, PAD, asking, data_url, noise, prompt, saved
-from tests.test_parity import MEAN_ERROR_IN_FP32
+from tests.support.parity import MEAN_ERROR_IN_FP32
 
 IMAGE = noise(84, 56)
 GREY = IMAGE.convert("L")

@@ -8,12 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jumar import LLM, ModelError, RequestError
-from tests.cli.test_check import verdict
 from tests.support import ascend
+from tests.support.cli import modules_after, verdict
 from tests.support.images import ANSWERED, MARKER, PROMPTS, SCORED, TOWERS, Oracle, noise, prompt, save_vl
 from tests.support.modelslim import WRITERS, Int8Linear
-from tests.test_package import modules_after
-from tests.test_parity import MEAN_ERROR, MEAN_ERROR_IN_FP32
+from tests.support.parity import MEAN_ERROR, MEAN_ERROR_IN_FP32
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 

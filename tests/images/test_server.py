@@ -8,8 +8,8 @@ import pytest
 
 from jumar.server.errors import ApiError
 from jumar.server.images import MAX_QUEUED_BYTES, ImageReaders
-from tests.images.mock_site import CONTENT, image_site
 from tests.support.images import ANSWERED, asking, data_url, noise, saved
+from tests.support.mock_site import CONTENT, image_site
 from tests.support.server import Server, eventually
 
 SETTINGS = {"seed": 0, "top_k": 5, "max_tokens": 8, "ignore_eos": True}

@@ -7,7 +7,7 @@ import pytest
 
 from jumar import RequestError
 from jumar.frontend.images.media import MediaReader
-from tests.images.mock_site import CONTENT, image_site
+from tests.support.mock_site import CONTENT, image_site
 
 
 @pytest.fixture

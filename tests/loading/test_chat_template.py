@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from jumar.errors import ModelError, RequestError
 from jumar.frontend.chat.template import ChatTemplate
 from jumar.loading.tokenizer import load_tokenizer
-from tests.loading.folders import as_windows_saves, write_folder
+from tests.support.checkpoints import as_windows_saves, write_folder
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 BACKEND = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -22,8 +22,7 @@ from jumar.loading import huggingface, repository
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
 from jumar.loading.revisions import on_latest_revisions, resolve_revisions
-from tests.loading.folders import index_of, write_folder
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import index_of, save_tiny, write_folder
 from tests.support.mock_hub import GATED_MODEL, LISTING, MODEL, MockHub
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]

@@ -6,7 +6,7 @@ import pytest
 
 from jumar.errors import ModelError
 from jumar.loading.hub import ModelSource
-from tests.loading.folders import index_of, write_folder
+from tests.support.checkpoints import index_of, write_folder
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"

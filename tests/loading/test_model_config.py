@@ -4,7 +4,7 @@ from transformers import AutoConfig
 
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.model_config import load_model_config
-from tests.loading.folders import write_folder
+from tests.support.checkpoints import write_folder
 
 BASE = {
     "architectures": ["LlamaForCausalLM"],

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from jumar.errors import ModelError, RequestError
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
-from tests.loading.folders import as_windows_saves, write_folder
+from tests.support.checkpoints import as_windows_saves, write_folder
 
 TEXTS = [
     "",

@@ -5,25 +5,15 @@ import torch.nn.functional as F
 from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec
 from tests.support.ops import (
-    NAN,
+    MIXED,
     ROUNDING,
+    Case,
     assert_same,
     assert_within,
-    batch_of,
+    decodes,
     ints,
-    poisoned_cache,
-    shuffled_tables,
-    strided,
-    write_unrotated,
 )
 
-
-def decodes(*lengths):
-    return [range(length - 1, length) for length in lengths]
-
-
-# Contexts are cut at multiples of 256, and a step's queries into tiles and tasks of up to about a hundred.
-MIXED = [*decodes(1, 257), range(250, 262), range(61), range(509, 516)]
 BATCHES = {
     "prefill": [range(530)],
     "chunk": [range(200, 300)],
@@ -32,42 +22,6 @@ BATCHES = {
     "every height": [range(count, 2 * count) for count in range(1, 16)],
     "few rows across a cut": [range(254, 259)],
 }
-
-
-class Case:
-    """Random sequences, in shuffled blocks of a cache that holds NaN everywhere else."""
-
-    def __init__(self, lengths, spec, group=2, block_size=16, dtype=torch.float32, spread=1.0):
-        self.spec, self.group, self.block_size, self.dtype = spec, group, block_size, dtype
-        self.lengths = lengths
-        self.tables, self.num_blocks = shuffled_tables(lengths, block_size)
-        self.scale = spread * spec.head_dim**-0.5
-        self.queries, self.keys, self.values = (
-            [torch.randn(length, spec.num_kv_heads * width) for length in lengths]
-            for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)
-        )
-
-    def cache(self, ops):
-        cache = poisoned_cache(ops, self.spec, self.num_blocks, self.block_size, self.dtype)
-        batch = batch_of([range(length) for length in self.lengths], self.tables, self.block_size)
-        write_unrotated(ops, cache, batch, torch.cat(self.keys), torch.cat(self.values))
-        return cache
-
-    def attend(self, ops, cache, spans, padding=0):
-        """`spans` maps sequences to the positions that ask."""
-        rows = [self.queries[s][span.start : span.stop] for s, span in spans.items()]
-        queries = torch.cat([*rows, torch.full((padding, rows[0].shape[1]), NAN)])
-        batch = batch_of(list(spans.values()), [self.tables[s] for s in spans], self.block_size, padding)
-        return ops.attention(strided(queries), cache, batch, self.scale)
-
-    def bound(self):
-        """A score's error becomes its weight's relative error, above and below the softmax's fraction. The
-        weighted sum adds its own, and both sides of a comparison have all of that."""
-        width = self.spec.head_dim
-        query, key = (torch.cat(rows).view(-1, width).norm(dim=1).max() for rows in (self.queries, self.keys))
-        score_error = (width**0.5 + 2) * ROUNDING * self.scale * query * key
-        sum_error = (max(self.lengths) ** 0.5 + 8) * ROUNDING
-        return 2 * (2 * score_error + sum_error) * torch.cat(self.values).abs().max()
 
 
 def check(ops, reference, spans, spec, **settings):

@@ -2,53 +2,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from jumar.ops.types import ExpertWeights, Routing, join_scalings
 from tests.support.ops import (
+    EXPERTS,
+    INNER,
     NAN,
     ROUNDING,
+    WIDTH,
     assert_same,
     assert_within,
     ints,
-    random_levels,
-    random_scaling,
+    random_routing,
+    random_stack,
+    stacks_of,
     strided,
 )
 
-EXPERTS, WIDTH, INNER = 6, 51, 39
 SCHEMES = [torch.float32, torch.bfloat16, torch.float16, "static", "dynamic", "weights"]
-
-
-def random_stack(scheme, columns, depth, biased):
-    """For each expert: its weight, scaling and bias."""
-
-    def one():
-        bias = torch.randn(columns) if biased else None
-        if isinstance(scheme, str):
-            return random_levels(columns, depth), random_scaling(scheme, columns, depth), bias
-        return (torch.randn(columns, depth) * depth**-0.5).to(scheme), None, bias
-
-    return [one() for _ in range(EXPERTS)]
 
 
 def random_experts(scheme, biased=True):
     return random_stack(scheme, 2 * INNER, WIDTH, biased), random_stack(scheme, WIDTH, INNER, biased)
-
-
-def stacks_of(ops, experts, held=range(EXPERTS)):
-    def pack(stack):
-        weights, scalings, biases = zip(*stack[held.start : held.stop], strict=True)
-        matrices = ops.new_matrix(*weights[0].shape, weights[0].dtype, experts=len(held))
-        for index, weight in enumerate(weights):
-            ops.write_matrix(matrices.expert(index), 0, weight.cpu())
-        scaling = scalings[0] and join_scalings(scalings, torch.stack)
-        return matrices._replace(scaling=scaling), None if biases[0] is None else torch.stack(biases)
-
-    return ExpertWeights(*pack(experts[0]), *pack(experts[1]), first=held.start)
-
-
-def random_routing(rows, chosen=3, among=range(EXPERTS)):
-    order = torch.rand(rows, len(among)).argsort(-1)[:, :chosen]
-    return Routing(torch.rand(rows, chosen) + 0.1, ints(list(among))[order])
 
 
 def expert_by_expert(ops, x, routing, stacks):

@@ -6,7 +6,7 @@ import torch
 from jumar.ops.operators import Operators
 from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.types import SamplingInputs
-from tests.support.ops import NAN, ROUNDING, assert_same, assert_within, ints, strided
+from tests.support.ops import NAN, ROUNDING, assert_same, assert_within, draws_of, ints, strided
 
 FILTERS = [
     {},
@@ -21,14 +21,6 @@ FILTERS = [
     {"temperature": 1.5, "top_k": 12, "top_p": 0.7},
     {"temperature": 2.0, "top_k": 20, "top_p": 0.9, "min_p": 0.2},
 ]
-
-
-def draws_of(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    def column(value, dtype=torch.float32):
-        return torch.as_tensor(value, dtype=dtype).expand(rows).contiguous()
-
-    keys = torch.randint(-(2**31), 2**31, (rows, 2)).int()
-    return SamplingInputs(column(temperature), column(top_k, torch.int32), column(top_p), column(min_p), keys)
 
 
 def mixed_draws(vocabulary):

@@ -7,27 +7,22 @@ import torch
 
 from jumar import LLM, ModelError, SamplingParams
 from jumar.engine.core import EngineCore
-from tests.structured.test_offline import MIXED
 from tests.support import images
 from tests.support.checkpoints import DATA, save_tiny
 from tests.support.counting import CASES, W8A8, first_token_error
 from tests.support.deepseek import V3, add_head, rewrite
 from tests.support.engine import executor_of
+from tests.support.parallel import GRANITE_TINY, QWEN, assert_all_replayed
 from tests.support.pooling import PAD, pooled, save_as, save_sentence_model
 from tests.support.server import Server
 from tests.support.sim.harness import run_engine
 from tests.support.sim.planted import count_experts, in_each_layer, with_function
 from tests.support.speculation import CRAMPED, EDITED, PLAIN, PROMPTS, answers, ngram, stats, whimsical_drafts
-from tests.test_parallel import GRANITE_TINY, QWEN
+from tests.support.structured import MIXED
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
 TWO = {"pipeline_parallel_size": 2}
-
-
-def assert_all_replayed(report):
-    assert (report["mode"], report["verified"], report["steps"]["eager"]) == ("FULL", True, 0)
-    assert report["hazards"] == report["fallbacks"] == []
 
 
 @pytest.fixture(scope="module")

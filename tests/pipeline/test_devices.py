@@ -9,9 +9,8 @@ from torch.distributed import distributed_c10d
 from jumar.backends.ascend.chips import P310
 from jumar.ops.backend import find_backend
 from jumar.ops.group import Rendezvous
-from tests.ascend.test_models import WHOLE_ANSWERS, assert_served_by
-from tests.support.ascend import graphs
-from tests.support.counting import count, first_token_error
+from tests.support.ascend import assert_served_by, graphs
+from tests.support.counting import WHOLE_ANSWERS, count, first_token_error
 from tests.support.sim.harness import run_engine
 
 pytestmark = pytest.mark.heavy

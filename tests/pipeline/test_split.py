@@ -20,9 +20,9 @@ from jumar.ops.backend import Memory
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
 from jumar.worker.sizing import fit_stages
-from tests.cli.test_check import SHAPE, verdict
 from tests.support.checkpoints import save_tiny
-from tests.worker.test_sizing import FOOTPRINT, GIB, MODEL, Uncapped, suggested_length
+from tests.support.cli import SHAPE, verdict
+from tests.support.sizing import FOOTPRINT, GIB, MODEL, Uncapped, suggested_length
 
 PARTITION = "VLLM_PP_LAYER_PARTITION"
 

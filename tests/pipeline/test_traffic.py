@@ -7,9 +7,9 @@ import pytest
 
 from jumar import LLM, SamplingParams
 from jumar.engine.core import EngineCore
-from tests.pipeline.test_answers import assert_all_replayed
 from tests.support.checkpoints import save_tiny
 from tests.support.engine import executor_of
+from tests.support.parallel import assert_all_replayed
 from tests.support.speculation import CRAMPED, EDITED, PLAIN, answers, ngram, stats, whimsical_drafts
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("forked_ranks")]

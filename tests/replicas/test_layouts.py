@@ -8,7 +8,7 @@ import pytest
 from jumar import LLM, SamplingParams
 from tests.support.checkpoints import DATA
 from tests.support.counting import CASES, W8A8, first_token_error
-from tests.test_parity import MEAN_ERROR_IN_FP32, PROMPTS, SCORED, load_oracle, mean_error
+from tests.support.parity import MEAN_ERROR_IN_FP32, PROMPTS, SCORED, load_oracle, mean_error
 
 FLOAT = DATA / "tiny-qwen3-moe"
 NAMES = "pipeline_parallel_size", "tensor_parallel_size", "data_parallel_size"

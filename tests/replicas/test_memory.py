@@ -7,7 +7,7 @@ from jumar.config.options import EngineOptions
 from jumar.engine.startup import load_chosen_config, model_source
 from jumar.executor.spec import make_spec
 from jumar.executor.startup import Startup
-from tests.cli.test_check import SHAPE, check, verdict
+from tests.support.cli import SHAPE, check, verdict
 
 GIB = 2**30
 

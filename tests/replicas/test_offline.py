@@ -11,11 +11,10 @@ import pytest
 import torch
 
 from jumar import LLM, ConfigError, EngineError, SamplingParams
-from tests.replicas import fragile
-from tests.replicas.pace import slowed
-from tests.support import images
+from tests.support import fragile, images
 from tests.support.engine import pool_of, stats_of
 from tests.support.pooling import PROMPTS, pooled
+from tests.support.replicas import slowed
 from tests.support.server import HELLO, PATIENCE, eventually, is_gone
 
 pytestmark = pytest.mark.heavy

@@ -10,7 +10,7 @@ import pytest
 from jumar import EngineError, ModelError
 from jumar.replicas.channel import Admitted, Alone, Failed, frame
 from jumar.replicas.quarantine import FatalRequestError
-from tests.replicas.scripted import PATIENCE, READY, serving, submit, until
+from tests.support.replicas import PATIENCE, READY, serving, submit, until
 
 OBSTACLE = frame(Failed(ModelError("There is an obstacle.\nAnd a traceback.")))
 

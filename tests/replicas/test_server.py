@@ -7,8 +7,8 @@ import openai
 import psutil
 import pytest
 
-from tests.replicas import fragile
-from tests.replicas.pace import slowed
+from tests.support import fragile
+from tests.support.replicas import slowed
 from tests.support.server import PATIENCE, Server, eventually, is_gone
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")

@@ -9,12 +9,12 @@ from jumar.replicas.channel import Admitted
 from jumar.replicas.isolation import IsolatingExecutor
 from jumar.replicas.quarantine import Loss
 from jumar.replicas.request_table import RequestTable
-from tests.structured.test_offline import together
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import V3, add_good_head, rewrite
 from tests.support.engine import engine_of, executor_of
+from tests.support.sim import overlap
 from tests.support.speculation import EDITED, PLAIN, answers, draft_model, ngram, whimsical_drafts
-from tests.worker import test_overlap as overlap
+from tests.support.structured import together
 
 
 class Forgetful(EngineCore):

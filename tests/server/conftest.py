@@ -1,18 +1,10 @@
-import warnings
-
 import pytest
 
 from jumar import LLM
-from tests.server.babbler import save_babbler
+from tests.support.checkpoints import save_babbler
 from tests.support.server import Server
 
 TEMPLATE = "{{ greeting }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ tools or '' }}"
-
-
-@pytest.fixture(autouse=True)
-def _completions_are_still_ours():
-    """The client calls /v1/completions deprecated, because OpenAI has retired it."""
-    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.server.babbler import CHARACTERS
+from tests.support.checkpoints import CHARACTERS
 from tests.support.server import events_of
 
 

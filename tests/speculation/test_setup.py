@@ -7,8 +7,8 @@ import torch
 
 from jumar import LLM, ConfigError, JumarError, SamplingParams
 from jumar.config.options import EngineOptions
-from tests.cli.test_check import verdict
 from tests.support.checkpoints import save_tiny
+from tests.support.cli import verdict
 from tests.support.server import Server
 from tests.support.speculation import draft_model, ngram
 

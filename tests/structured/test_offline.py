@@ -24,10 +24,21 @@ from jumar.config.options import EngineOptions
 from jumar.config.structured import embedded_schema
 from jumar.frontend.grammars import checker as grammar_checker
 from jumar.loading import grammars
-from tests.structured.schemas import CHAIN, FRACTION, SCHEMAS, SMALL, record
 from tests.support.engine import core_of, engine_of, stats_of
+from tests.support.structured import (
+    CHAIN,
+    END_OF_TEXT,
+    EOS,
+    FRACTION,
+    MIXED,
+    SCHEMAS,
+    SMALL,
+    START,
+    record,
+    shaped,
+    together,
+)
 
-END_OF_TEXT, START, EOS = 256, 257, 258
 TOKENIZER_SIZE = 259  # the model has 272
 SMALL_CACHE = {"block_size": 4, "num_gpu_blocks_override": 40, "max_num_batched_tokens": 16}
 
@@ -38,10 +49,6 @@ def llm(tiny_model):
         yield llm
 
 
-def shaped(shape, **fields):
-    return SamplingParams(**{"seed": 0, "max_tokens": 600, **fields}, structured_outputs=shape)
-
-
 def answers(llm, params):
     return llm.generate("a", params, use_tqdm=False)[0].outputs
 
@@ -49,20 +56,6 @@ def answers(llm, params):
 def token(llm, text):
     (only,) = llm.get_tokenizer().encode(text)
     return only
-
-
-MIXED = [
-    shaped({"json": SCHEMAS[0]}, max_tokens=90, n=2, logprobs=1),
-    SamplingParams(seed=1, max_tokens=40, logprobs=1),
-    shaped({"regex": "(ab|cd){20}"}, max_tokens=90, temperature=0, logprobs=0),
-    shaped({"json": SCHEMAS[5]}, max_tokens=90, top_k=9, repetition_penalty=1.2, logprobs=0),
-    SamplingParams(seed=2, max_tokens=40, presence_penalty=1, logprobs=0),
-    shaped({"regex": "[0-9]{30}", "after_token": START}, max_tokens=90, logit_bias={START: 3}, logprobs=0),
-]
-
-
-def together(llm):
-    return [output.outputs for output in llm.generate(["abcdabab"] * len(MIXED), MIXED, use_tqdm=False)]
 
 
 def tokens_of(batch):

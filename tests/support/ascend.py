@@ -1,13 +1,14 @@
-"""Jumar on the stand-in. Everything here runs in the process of an `npu_host.call`."""
+"""Jumar on the stand-in. `run_engine` and `FromHost` run in the process of an `npu_host.call`."""
 
 import logging
+import random
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from jumar import LLM
+from jumar import LLM, SamplingParams
 from jumar.ops.backend import find_backend
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 12}
@@ -66,3 +67,18 @@ class FromHost:
 
 def _batch_to_device(batch):
     return type(batch)(**tree_map_only(Tensor, _to_device, vars(batch)))
+
+
+DTYPES = {"a2": torch.bfloat16, "a3": torch.bfloat16, "310p": torch.float16}
+
+# One token, a prompt in chunks whose answer crosses a block's edge, and decode batches that shrink from three.
+PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 9, 125)]
+SCORED = [
+    SamplingParams(seed=0, max_tokens=n, ignore_eos=True, logprobs=3, prompt_logprobs=3) for n in (9, 4, 6)
+]
+
+
+def assert_served_by(report, mode):
+    assert (report["mode"], report["fallbacks"], report["hazards"]) == (mode, [], [])
+    assert report["verified"] == (report["steps"]["replayed"] > 0) == (mode != "NONE")
+    assert (report["steps"]["eager"] > 0) == (mode in ("NONE", "FULL_DECODE_ONLY"))

@@ -1,9 +1,15 @@
-"""Tiny random checkpoints, saved by transformers."""
+"""Tiny checkpoints, mostly random and saved by transformers, and model folders written by hand."""
 
+import json
 from copy import deepcopy
+from itertools import pairwise
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from jumar.loading.hub import ModelSource
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).parents[1] / "data"
@@ -47,3 +53,47 @@ def save_tiny(folder, model_type="qwen3", dtype=torch.float32, shard_size="1GB",
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (Path(folder) / name).write_bytes((DATA / "tiny-qwen3-moe" / name).read_bytes())
     return Path(folder)
+
+
+def write_folder(folder, files):
+    """Writes text as it is and anything else as JSON, and returns the folder as a source."""
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes((content if isinstance(content, str) else json.dumps(content)).encode())
+    return ModelSource(folder)
+
+
+def index_of(*shards):
+    return json.dumps({"weight_map": {f"tensor{i}": shard for i, shard in enumerate(shards)}})
+
+
+def as_windows_saves(text):
+    return "\ufeff" + text.replace("\n", "\r\n")
+
+
+# No two share a byte, so each token tells which must follow. U+2028 is a line break to `splitlines`.
+CHARACTERS = "ab\né\u2028한😁"
+
+
+def save_babbler(folder):
+    """A checkpoint that writes `CHARACTERS` in random order, a byte to each token.
+
+    The layers add nothing, so the logits depend on the last token alone.
+    """
+    save_tiny(folder, tie_word_embeddings=False)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    spellings = [tokenizer.encode(character).ids for character in CHARACTERS]
+    inner = [pair for spelling in spellings for pair in pairwise(spelling)]
+
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        weight.fill_(1 if "norm" in name else 0)
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding[:, 0] = 1  # state 0 is between two characters
+    head[[spelling[0] for spelling in spellings], 0] = 5
+    for state, (token, following) in enumerate(inner, start=1):
+        embedding[token] = torch.eye(embedding.shape[1])[state]
+        head[following, state] = 5
+    save_file(weights, folder / "model.safetensors")
+    return folder

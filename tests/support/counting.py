@@ -29,3 +29,6 @@ def first_token_error(outputs):
         for token, value in case["first_token_top5"].items()
     ]
     return sum(errors) / len(errors)
+
+
+WHOLE_ANSWERS = {"cases": 3, "tokens": 24}

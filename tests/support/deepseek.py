@@ -3,7 +3,8 @@
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import TINY
+from tests.support.checkpoints import TINY, save_tiny
+from tests.support.parity import YARN
 
 ATTENTION = {"head_dim": None, "num_key_value_heads": None, "q_lora_rank": 24, "kv_lora_rank": 38}
 ATTENTION |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 13}
@@ -45,3 +46,24 @@ def add_good_head(tensors):
     tensors[f"{HEAD}enorm.weight"] = torch.ones(WIDTH)
     tensors[f"{HEAD}eh_proj.weight"] = torch.eye(WIDTH, 2 * WIDTH)
     tensors[f"{HEAD}shared_head.norm.weight"] = tensors["model.norm.weight"]
+
+
+NO_QUERY_RANK = {"nulls": ["q_lora_rank"]}
+GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 4.0}
+CHECKPOINTS = {
+    "v2 lite": (
+        "deepseek_v2",
+        V2 | NO_QUERY_RANK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "v2 groups and biases": ("deepseek_v2", V2 | GROUPS | {"attention_bias": True, "mlp_bias": True}),
+    "v3 yarn": ("deepseek_v3", V3 | {"rope_parameters": YARN | {"mscale": 1.3, "mscale_all_dim": 0.8}}),
+    "v3 by halves": (
+        "deepseek_v3",
+        V3 | NO_QUERY_RANK | {"rope_interleave": False, "norm_topk_prob": False, "tie_word_embeddings": True},
+    ),
+}
+
+
+def save(folder, name, **changes):
+    model_type, own = CHECKPOINTS[name]
+    return save_tiny(folder, model_type, **own | changes)

@@ -6,8 +6,8 @@ terms are off by less than sqrt(n) * ROUNDING * (the sum of their magnitudes).
 
 import torch
 
-from jumar.cli.self_test.examples import batch_of, ints, random_levels, random_scaling, shuffled_tables  # noqa: F401
-from jumar.ops.types import Norm
+from jumar.cli.self_test.examples import batch_of, ints, random_levels, random_scaling, shuffled_tables
+from jumar.ops.types import ExpertWeights, Norm, Routing, SamplingInputs, join_scalings
 
 ROUNDING = 2.0**-24
 NAN = float("nan")
@@ -56,3 +56,87 @@ def write_unrotated(ops, cache, batch, keys, values):
 
 def contents(ops, cache):
     return ops.read_blocks(cache, list(range(cache.num_blocks)))
+
+
+def decodes(*lengths):
+    return [range(length - 1, length) for length in lengths]
+
+
+# Contexts are cut at multiples of 256, and a step's queries into tiles and tasks of up to about a hundred.
+MIXED = [*decodes(1, 257), range(250, 262), range(61), range(509, 516)]
+
+
+class Case:
+    """Random sequences, in shuffled blocks of a cache that holds NaN everywhere else."""
+
+    def __init__(self, lengths, spec, group=2, block_size=16, dtype=torch.float32, spread=1.0):
+        self.spec, self.group, self.block_size, self.dtype = spec, group, block_size, dtype
+        self.lengths = lengths
+        self.tables, self.num_blocks = shuffled_tables(lengths, block_size)
+        self.scale = spread * spec.head_dim**-0.5
+        self.queries, self.keys, self.values = (
+            [torch.randn(length, spec.num_kv_heads * width) for length in lengths]
+            for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)
+        )
+
+    def cache(self, ops):
+        cache = poisoned_cache(ops, self.spec, self.num_blocks, self.block_size, self.dtype)
+        batch = batch_of([range(length) for length in self.lengths], self.tables, self.block_size)
+        write_unrotated(ops, cache, batch, torch.cat(self.keys), torch.cat(self.values))
+        return cache
+
+    def attend(self, ops, cache, spans, padding=0):
+        """`spans` maps sequences to the positions that ask."""
+        rows = [self.queries[s][span.start : span.stop] for s, span in spans.items()]
+        queries = torch.cat([*rows, torch.full((padding, rows[0].shape[1]), NAN)])
+        batch = batch_of(list(spans.values()), [self.tables[s] for s in spans], self.block_size, padding)
+        return ops.attention(strided(queries), cache, batch, self.scale)
+
+    def bound(self):
+        """A score's error becomes its weight's relative error, above and below the softmax's fraction. The
+        weighted sum adds its own, and both sides of a comparison have all of that."""
+        width = self.spec.head_dim
+        query, key = (torch.cat(rows).view(-1, width).norm(dim=1).max() for rows in (self.queries, self.keys))
+        score_error = (width**0.5 + 2) * ROUNDING * self.scale * query * key
+        sum_error = (max(self.lengths) ** 0.5 + 8) * ROUNDING
+        return 2 * (2 * score_error + sum_error) * torch.cat(self.values).abs().max()
+
+
+EXPERTS, WIDTH, INNER = 6, 51, 39
+
+
+def random_stack(scheme, columns, depth, biased):
+    """For each expert: its weight, scaling and bias."""
+
+    def one():
+        bias = torch.randn(columns) if biased else None
+        if isinstance(scheme, str):
+            return random_levels(columns, depth), random_scaling(scheme, columns, depth), bias
+        return (torch.randn(columns, depth) * depth**-0.5).to(scheme), None, bias
+
+    return [one() for _ in range(EXPERTS)]
+
+
+def stacks_of(ops, experts, held=range(EXPERTS)):
+    def pack(stack):
+        weights, scalings, biases = zip(*stack[held.start : held.stop], strict=True)
+        matrices = ops.new_matrix(*weights[0].shape, weights[0].dtype, experts=len(held))
+        for index, weight in enumerate(weights):
+            ops.write_matrix(matrices.expert(index), 0, weight.cpu())
+        scaling = scalings[0] and join_scalings(scalings, torch.stack)
+        return matrices._replace(scaling=scaling), None if biases[0] is None else torch.stack(biases)
+
+    return ExpertWeights(*pack(experts[0]), *pack(experts[1]), first=held.start)
+
+
+def random_routing(rows, chosen=3, among=range(EXPERTS)):
+    order = torch.rand(rows, len(among)).argsort(-1)[:, :chosen]
+    return Routing(torch.rand(rows, chosen) + 0.1, ints(list(among))[order])
+
+
+def draws_of(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    def column(value, dtype=torch.float32):
+        return torch.as_tensor(value, dtype=dtype).expand(rows).contiguous()
+
+    keys = torch.randint(-(2**31), 2**31, (rows, 2)).int()
+    return SamplingInputs(column(temperature), column(top_k, torch.int32), column(top_p), column(min_p), keys)

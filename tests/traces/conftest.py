@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-from tests.server.conftest import _completions_are_still_ours  # noqa: F401
-
 
 @pytest.fixture
 def environment(monkeypatch):

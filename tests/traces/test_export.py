@@ -12,7 +12,7 @@ from jumar import LLM, ConfigError
 from jumar.config.options import EngineOptions
 from jumar.config.traces import find_collector
 from jumar.frontend.tracing import export, open_tracer
-from tests.cli.test_check import verdict
+from tests.support.cli import verdict
 from tests.support.collector import AT_ONCE, ONLY_AT_THE_END, PROTOCOLS, Collector, dead_endpoint
 from tests.support.server import eventually
 

@@ -6,31 +6,10 @@ import torch
 from jumar import LLM, SamplingParams
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.dispatcher import Dispatcher
-from tests.support.engine import engine_of, stats_of
+from tests.support.engine import core_of, engine_of, stats_of
 from tests.support.sim import device, runtime
 from tests.support.sim.backend import SimTransfers
-
-LATE = {"asynchronous": True, "queues_operators": True}
-SMALL = {
-    "skip_tokenizer_init": True,
-    "compilation_config": {"cudagraph_capture_sizes": [8]},
-    "dtype": "float32",
-}
-PROMPTS = [list(range(40, 57)), [7], [9, 200, 31], [5, 6], [8, 8, 8]]
-SETTINGS = [
-    {"temperature": 0, "max_tokens": 6, "prompt_logprobs": 1},
-    {"seed": 1, "max_tokens": 9, "logprobs": 2},
-    {"temperature": 0, "max_tokens": 9, "logit_bias": {4: 20.0, 5: 20.0}, "frequency_penalty": 2},
-    {"temperature": 0, "max_tokens": 9, "logit_bias": {3: 50.0}, "stop_token_ids": [3], "min_tokens": 3},
-    {"seed": 2, "max_tokens": 4, "top_k": 5, "repetition_penalty": 1.5, "logprobs": 0},
-]
-
-
-def answers(llm):
-    outputs = llm.generate(PROMPTS, [SamplingParams(**settings) for settings in SETTINGS], use_tqdm=False)
-    scores = [step for o in outputs for step in [*(o.prompt_logprobs or []), *(o.outputs[0].logprobs or [])]]
-    tokens = [list(output.outputs[0].token_ids) for output in outputs]
-    return tokens, [entry.logprob for step in scores for entry in (step or {}).values()]
+from tests.support.sim.overlap import LATE, SMALL, answers
 
 
 @pytest.fixture(scope="module")
@@ -71,12 +50,12 @@ def test_drafts_line_up_behind_tokens_that_are_still_on_the_device(device_proces
             engine, params = engine_of(llm), SamplingParams(temperature=0, max_tokens=12, presence_penalty=1)
             right = list(llm.generate([[7]], params, use_tqdm=False)[0].outputs[0].token_ids)
             (request,) = engine.inputs.admit(engine.inputs.check(engine.inputs.encode([7]), params)).sequences
-            engine._core.add(request)
+            core_of(llm).add(request)
             steps = []
-            while engine._core.has_work():
-                steps += [update.tokens for update in engine._core.step()]
+            while core_of(llm).has_work():
+                steps += [update.tokens for update in core_of(llm).step()]
                 if (done := sum(map(len, steps))) == 2:
-                    engine._core.propose(request.seq_id, [*right[done : done + 3], right[done + 3] ^ 1, 0])
+                    core_of(llm).propose(request.seq_id, [*right[done : done + 3], right[done + 3] ^ 1, 0])
             return right, steps
 
     right, steps = device_process.call(body, device={"asynchronous": True})

@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import pytest
@@ -7,20 +6,11 @@ from hypothesis import strategies as st
 
 from jumar import LLM, SamplingParams
 from jumar.backends.cpu.backend import CpuBackend
-from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, RequestError
 from jumar.ops.backend import Memory
 from jumar.worker.sizing import Footprint, fit
-
-MIB, GIB = 1 << 20, 1 << 30
-MODEL = ModelConfig("model", (), {}, vocab_size=1000, max_model_len=32_768)
-# Blocks take 1 MiB, and the weights and a step 2 GiB together.
-FOOTPRINT = Footprint(weights=GIB, cache_per_token=MIB // 16, work_per_row=MIB // 2, work_per_sample=2 * MIB)
-
-
-class Uncapped(CpuBackend):
-    default_cache_limit = None
+from tests.support.sizing import FOOTPRINT, GIB, MIB, MODEL, Uncapped, suggested_length
 
 
 def sized(
@@ -29,10 +19,6 @@ def sized(
     return fit(
         EngineOptions("model", **options), model, backend, Memory(total, free or total), footprint, ranks
     )
-
-
-def suggested_length(error):
-    return int(re.search(r"Use max_model_len=(\d+)", str(error))[1])
 
 
 def test_a_cpus_default_cache_is_modest_and_shared_among_ranks():

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.backends.cuda.launches import RecordingLauncher, hollow_step, registers_and_spills, run_steps
+from tests.support.cuda import RecordingLauncher, hollow_step, registers_and_spills, run_steps
 
 BATCHES = [(1, True), (256, True), (1024, False), (8192, False)]
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run sm_80's code with less than its 163 KiB

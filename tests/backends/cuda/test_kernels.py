@@ -10,9 +10,17 @@ from jumar.backends.cuda.kernels.interpreter import InterpretingLauncher
 from jumar.backends.cuda.operators import CudaOperators
 from jumar.ops.operators import Operators
 from jumar.ops.types import MOST_INPUT_LEVELS, CacheSpec, DynamicInt8, KVCache
-from tests.ops.test_attention import Case, decodes
-from tests.ops.test_sampling import draws_of
-from tests.support.ops import assert_same, assert_within, batch_of, matrix_of, random_levels, write_unrotated
+from tests.support.ops import (
+    Case,
+    assert_same,
+    assert_within,
+    batch_of,
+    decodes,
+    draws_of,
+    matrix_of,
+    random_levels,
+    write_unrotated,
+)
 
 CPU = torch.device("cpu")
 

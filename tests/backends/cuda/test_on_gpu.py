@@ -10,7 +10,7 @@ from jumar import LLM, SamplingParams, StructuredOutputsParams
 from tests.support import images
 from tests.support.checkpoints import DATA, save_tiny
 from tests.support.deepseek import V3, add_head, rewrite
-from tests.test_parity import CHECKPOINTS, PROMPTS, SCORED, load_oracle, logits_of, mean_error
+from tests.support.parity import CHECKPOINTS, PROMPTS, SCORED, load_oracle, logits_of, mean_error
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU; run `make test-gpu`")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ops.conftest import reference  # noqa: F401
+from jumar.ops.operators import Operators
 from tests.support.ascend import FromHost
 from tests.support.standin.settings import Settings
 
@@ -16,6 +16,11 @@ _BEYOND_THE_REFERENCE = {
 @pytest.fixture(scope="session")
 def ops():
     return FromHost(torch.float32)
+
+
+@pytest.fixture
+def reference(ops):
+    return Operators(ops.device, ops.activation_dtype)
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
-"""Varied schemas. They bound their values, so that a model that draws at random comes to an end."""
+"""Varied JSON schemas, with bounded values so that random sampling ends, and a batch of mixed constraints."""
+
+from jumar import SamplingParams
 
 WORD = {"type": "string", "maxLength": 6}
 SMALL = {"type": "integer", "minimum": -40, "maximum": 1200}
@@ -39,3 +41,23 @@ SCHEMAS = [
     {"$defs": {"point": record(x=SMALL, y=SMALL)}, **some({"$ref": "#/$defs/point"}, 2, 2)},
     CHAIN,
 ]
+
+END_OF_TEXT, START, EOS = 256, 257, 258
+
+
+def shaped(shape, **fields):
+    return SamplingParams(**{"seed": 0, "max_tokens": 600, **fields}, structured_outputs=shape)
+
+
+MIXED = [
+    shaped({"json": SCHEMAS[0]}, max_tokens=90, n=2, logprobs=1),
+    SamplingParams(seed=1, max_tokens=40, logprobs=1),
+    shaped({"regex": "(ab|cd){20}"}, max_tokens=90, temperature=0, logprobs=0),
+    shaped({"json": SCHEMAS[5]}, max_tokens=90, top_k=9, repetition_penalty=1.2, logprobs=0),
+    SamplingParams(seed=2, max_tokens=40, presence_penalty=1, logprobs=0),
+    shaped({"regex": "[0-9]{30}", "after_token": START}, max_tokens=90, logit_bias={START: 3}, logprobs=0),
+]
+
+
+def together(llm):
+    return [output.outputs for output in llm.generate(["abcdabab"] * len(MIXED), MIXED, use_tqdm=False)]

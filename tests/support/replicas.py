@@ -1,9 +1,12 @@
-"""Sockets that play engines, behind the real client, pool and replicas."""
+"""Sockets that play engines behind the real client and pool, and a way to slow real engines."""
 
 import asyncio
 import socket
+import threading
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import psutil
 
 from jumar import SamplingParams
 from jumar.config.options import EngineOptions
@@ -105,3 +108,32 @@ async def serving(replicas=1):
 def submit(client, n=1):
     request = client.inputs.check(client.inputs.encode([1, 2, 3]), SamplingParams(n=n, detokenize=False))
     return client.submit([request], time.monotonic())
+
+
+@contextmanager
+def slowed(*engines):
+    """These processes run for a twentieth of the time, for as long as all of them live.
+
+    A tiny model answers in a fraction of a second, so a fault could otherwise come too late to interrupt it.
+    """
+    over = threading.Event()
+
+    def signal_all(send):
+        for engine in engines:
+            with suppress(psutil.NoSuchProcess):
+                send(engine)
+
+    def pulse():
+        while not over.is_set() and all(engine.is_running() for engine in engines):
+            signal_all(psutil.Process.suspend)
+            over.wait(0.02)
+            signal_all(psutil.Process.resume)
+            time.sleep(0.001)
+
+    thread = threading.Thread(target=pulse)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
