@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jumar import LLM, ConfigError
-from jumar.cli.flags import engine_keywords, flag_for
+from jumar.cli.flags import Flag, engine_keywords, flag_for
 from jumar.cli.main import COMMANDS, Command, parse
 from jumar.config import vllm_environment
 from jumar.config.options import EngineOptions
@@ -190,12 +190,8 @@ def test_no_command_line_ends_in_a_traceback(words):
 
 
 def test_a_command_keeps_its_own_flags_and_may_have_two_words(monkeypatch, caplog):
-    def add_arguments(parser):
-        COMMANDS["bench"].add_arguments(parser)
-        parser.add_argument("--port", type=int)
-        parser.add_argument("--chat-template")
-
-    monkeypatch.setitem(COMMANDS, "check twice", Command("", add_arguments, print))
+    flags = [*COMMANDS["bench"].flags, Flag("port", "", read=int), Flag("chat_template", "")]
+    monkeypatch.setitem(COMMANDS, "check twice", Command("", flags, print))
     args = read("m --port 1 --chat_template t", "check twice")
     assert (args.model, args.port, args.chat_template, warnings(caplog)) == ("m", 1, "t", [])
 

@@ -12,8 +12,14 @@ from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
-from jumar.cli.flags import add_engine_flags, engine_keywords
+from jumar.cli.flags import (
+    ENGINE_FLAGS,
+    JSON_OUTPUT,
+    Flag,
+    engine_keywords,
+)
 from jumar.config.options import EngineOptions
+from jumar.config.vllm_flags import Shape
 from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError, EngineError, JumarError
 from jumar.loading.revisions import resolve_revisions
@@ -116,15 +122,12 @@ def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]
     }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--repeats", type=int, default=3, metavar="N", help="Runs for each median. Default: 3."
-    )
-    parser.add_argument("--json", action="store_true", help="Print the results as one JSON object.")
-    parser.add_argument(
-        "--profile", action="store_true", help="Show the time in each operator, and in Python."
-    )
-    add_engine_flags(parser)
+FLAGS = [
+    Flag("repeats", "Runs for each median. Default: 3.", metavar="N", read=int, default=3),
+    JSON_OUTPUT,
+    Flag("profile", "Show the time in each operator, and in Python.", Shape.SWITCH, default=False),
+    *ENGINE_FLAGS,
+]
 
 
 def run(args: argparse.Namespace) -> None:

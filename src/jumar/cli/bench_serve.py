@@ -15,7 +15,11 @@ from statistics import fmean, median, quantiles
 from typing import Any
 from urllib.parse import urlsplit
 
-from jumar.cli.flags import add_flags, keywords
+from jumar.cli.flags import (
+    JSON_OUTPUT,
+    flags_of,
+    keywords,
+)
 from jumar.config.declarations import brief, normalize_fields, option
 from jumar.errors import ConfigError, JumarError
 
@@ -26,7 +30,7 @@ _SILENCE_SECONDS = 600
 
 @dataclass(frozen=True)
 class Load:
-    """The defaults are the 16-way workload of `jumar bench`."""
+    """The requests to send, and where to. The defaults are the 16-way workload of `jumar bench`."""
 
     base_url: str | None = option(None, "The server's URL, in place of --host and --port.")
     host: str = option("127.0.0.1", "The server's address.")
@@ -57,7 +61,7 @@ class Timing:
     tokens: int
 
 
-class Client:
+class CompletionsClient:
     """A connection for each request, through the standard library: the client shares the server's cores."""
 
     def __init__(self, load: Load) -> None:
@@ -108,19 +112,18 @@ class Client:
             ) from None
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print the results as one JSON object.")
-    add_flags(parser, Load, "load")
+_LOAD_FLAGS = flags_of(Load, "load")
+FLAGS = [JSON_OUTPUT, *_LOAD_FLAGS]
 
 
 def run(args: argparse.Namespace) -> None:
-    results = measure(Load(**keywords(args, Load)))
+    results = measure(Load(**keywords(args, _LOAD_FLAGS)))
     print(json.dumps(results, indent=2) if args.json else format_table(results))
 
 
 def measure(load: Load) -> dict[str, Any]:
     """Any failed request is an error, since figures over the rest would flatter the server."""
-    client, rng = Client(load), random.Random(load.seed)
+    client, rng = CompletionsClient(load), random.Random(load.seed)
     model = load.model or client.first_model()
     warm_up, *prompts = [
         rng.choices(_TOKEN_IDS, k=load.random_input_len) for _ in range(load.num_prompts + 1)

@@ -7,7 +7,13 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from importlib import import_module
 
-from jumar.cli.flags import add_engine_flags, add_sampling_flags, engine_keywords, sampling_keywords
+from jumar.cli.flags import (
+    ENGINE_FLAGS,
+    SAMPLING_FLAGS,
+    Flag,
+    engine_keywords,
+    sampling_keywords,
+)
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
 from jumar.frontend.inputs import CheckedRequest
@@ -20,17 +26,18 @@ from jumar.outputs import CompletionOutput
 _ANSWER_SHARE = 0.25
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--system-prompt", metavar="TEXT", help="Opens the conversation.")
-    add_sampling_flags(parser, without=("n",))
-    add_engine_flags(parser)
+FLAGS = [
+    Flag("system_prompt", "Opens the conversation.", metavar="TEXT", default=None),
+    *(flag for flag in SAMPLING_FLAGS if flag.name != "n"),
+    *ENGINE_FLAGS,
+]
 
 
 def run(args: argparse.Namespace) -> None:
     sampling = sampling_keywords(args)
     sampling.setdefault("max_tokens", None)
     with closing(OfflineEngine(EngineOptions(**engine_keywords(args)))) as engine:
-        chat = Chat(engine, replace(engine.inputs.default_params(), **sampling), args.system_prompt)
+        chat = Conversation(engine, replace(engine.inputs.default_params(), **sampling), args.system_prompt)
         for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
             if not line.strip():
                 continue
@@ -40,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
                 log.error("%s", error)
 
 
-class Chat:
+class Conversation:
+    """Keeps the history, and forgets its oldest turns when the context is full."""
+
     def __init__(self, engine: OfflineEngine, params: SamplingParams, system_prompt: str | None) -> None:
         self._engine = engine
         self._params = params

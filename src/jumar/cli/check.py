@@ -7,12 +7,17 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from jumar.cli import serve
-from jumar.cli.flags import engine_keywords, keywords
+from jumar.cli.flags import (
+    JSON_OUTPUT,
+    Flag,
+    engine_keywords,
+    keywords,
+)
 from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.startup import check_room_for_replicas, describe_replicas, load_chosen_config, model_source
-from jumar.errors import JumarError
+from jumar.errors import ConfigError, JumarError
 from jumar.frontend.tracing import open_tracer
 from jumar.loading.revisions import resolve_revisions
 from jumar.loading.tokenizer import load_chosen_tokenizer
@@ -34,24 +39,26 @@ _UNITS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_argument(
-        "--device-memory",
-        type=_memory_size,
-        metavar="SIZE",
-        help="The memory of one device that is not in this machine, as with --device ascend-a2: 32G, for example.",
-    )
-    serve.add_arguments(parser)
-
-
 def _memory_size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(\w*)", text)
     if not match or match[2] not in _UNITS or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is no size; write 32G, 32GiB, 32GB or a number of bytes")
+        raise ConfigError(f"{text!r} is no size; write 32G, 32GiB, 32GB or a number of bytes")
     number = float(match[1])
     # No device has so few bytes, and cards are sold by the GiB.
     return max(1, int(number * _UNITS[match[2] or ("G" if number < 4096 else "")]))
+
+
+FLAGS = [
+    JSON_OUTPUT,
+    Flag(
+        "device_memory",
+        "The memory of one device that is not in this machine, as with --device ascend-a2: 32G, for example.",
+        metavar="SIZE",
+        read=_memory_size,
+        default=None,
+    ),
+    *serve.FLAGS,
+]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,7 +73,7 @@ def _check(args: argparse.Namespace) -> "CheckReport":
     from jumar.ops.planned import find_planned_device
 
     verdict = CheckReport(args.model)
-    server_flags = keywords(args, ServerOptions)
+    server_flags = keywords(args, serve.SERVER_FLAGS)
     try:
         serve.chat_template(ServerOptions(**server_flags))
     except JumarError as error:

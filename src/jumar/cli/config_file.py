@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from yaml.constructor import SafeConstructor
 
-from jumar.cli.json_values import MAX_DEPTH, TOO_DEEP, json_or_text
+from jumar.cli.flags import MAX_DEPTH, TOO_DEEP, json_or_text
 from jumar.errors import ConfigError
 
 MAX_BYTES = 256 * 1024

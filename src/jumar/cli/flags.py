@@ -1,107 +1,82 @@
-"""Flags made from the declarations of dataclasses such as `EngineOptions` and `SamplingParams`."""
+"""What a flag is, how its text becomes a value, and the flags of dataclasses such as `EngineOptions`."""
 
-import argparse
+import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import is_dataclass, replace
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import MISSING, is_dataclass, replace
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from jumar.cli.json_values import read_json
 from jumar.config.declarations import Declaration, declarations
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
+from jumar.config.vllm_flags import Shape
 from jumar.errors import ConfigError
 
-# The commands print only text, and `--seed` is the engine's, which seeds every request.
-_NOT_SAMPLING_FLAGS = ("seed", "logprobs", "prompt_logprobs", "detokenize")
+MAX_DEPTH = 32
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 
-def add_flags(parser: argparse.ArgumentParser, owner: type, title: str) -> None:
-    """Add a flag for each field that `owner` declares with `option`. A required field is positional."""
-    group = parser.add_argument_group(title)
-    for declared in declarations(owner):
-        if declared.required:
-            parser.add_argument(declared.name, metavar=declared.name.upper(), help=declared.rules.help)
-        else:
-            _add_flag(group.add_argument, declared, show_default=True)
+class Flag(NamedTuple):
+    name: str
+    help: str
+    shape: Shape = Shape.VALUE
+    metavar: str | None = None
+    read: Callable[[str], Any] = str
+    """Turns one word into its value. Raises `ConfigError`, or `ValueError` as `int` does."""
+    default: Any = MISSING
+    """Without one, a flag that is not given is absent from the arguments."""
+    required: bool = False
+    repeats: bool = False
+    """Whether its value is the list of all that were given, and not the last."""
+    section: str = ""
+    """Its heading in the help."""
 
 
-def keywords(args: argparse.Namespace, owner: type) -> dict[str, Any]:
-    """The fields of `owner` that were given, as keywords."""
-    return _given(args, declarations(owner))
-
-
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, EngineOptions, "engine")
-
-
-def add_sampling_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    group = parser.add_argument_group("sampling", "Defaults come from the model's generation_config.json.")
-    for declared in _sampling_declarations():
-        if declared.name not in without:
-            _add_flag(group.add_argument, declared, show_default=False)
-
-
-def engine_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    return keywords(args, EngineOptions)
-
-
-def sampling_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The sampling fields that were given, checked now so that a slip costs no model load."""
-    given = _given(args, _sampling_declarations())
-    replace(SamplingParams(max_tokens=None), **given)
-    return given
+JSON_OUTPUT = Flag("json", "Print one JSON object.", Shape.SWITCH, default=False)
 
 
 def flag_for(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def json_argument(text: str) -> Any:
-    if re.fullmatch(
-        r"((image|video|audio)=\d{1,9}(,|$))+", text
-    ):  # vLLM's older form of --limit-mm-per-prompt
-        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", text)}
+def read_json(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ConfigError(TOO_DEEP) from None
+    except ValueError as error:
+        raise ConfigError(f"not valid JSON: {error}") from None
+    check_depth(value)
+    return value
+
+
+def json_or_text(text: str) -> Any:
+    """What a bare word stands for: `16`, `[1, 2]` and `True` are typed, and `FULL` is a string."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     try:
         return read_json(text)
-    except ConfigError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    except ConfigError:
+        if text.startswith(("{", "[")):
+            raise
+        return text
 
 
-def with_dashes(argv: Sequence[str]) -> list[str]:
-    """Spell `--max_model_len=a_b` as `--max-model-len=a_b`."""
-    return [re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
+def check_depth(value: Any, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise ConfigError(TOO_DEEP)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            check_depth(item, depth + 1)
 
 
-def _sampling_declarations() -> list[Declaration]:
-    return [declared for declared in declarations(SamplingParams) if declared.name not in _NOT_SAMPLING_FLAGS]
-
-
-def _given(args: argparse.Namespace, among: Sequence[Declaration]) -> dict[str, Any]:
-    return {declared.name: getattr(args, declared.name) for declared in among if declared.name in args}
-
-
-def _add_flag(add_argument: Callable[..., object], declared: Declaration, show_default: bool) -> None:
-    kind = declared.kinds[0]
-    origin, arguments = get_origin(kind), get_args(kind)
-    settings: dict[str, Any]
-    if kind is bool:
-        settings = {"action": argparse.BooleanOptionalAction}
-    elif kind in (int, float):
-        settings = {"type": _number, "metavar": "N" if kind is int else "X"}
-    elif origin is Literal:
-        settings = {"metavar": "{" + ",".join(arguments) + "}"}
-    elif origin is list:
-        settings = {"action": "extend", "nargs": "+", "type": arguments[0]}
-    elif origin is dict or is_dataclass(kind):
-        settings = {"type": json_argument, "metavar": "JSON"}
-    else:
-        settings = {}
-    help = declared.rules.help.replace("%", "%%")
-    if show_default and declared.default not in (None, False):
-        help += f" Default: {declared.default}."
-    add_argument(flag_for(declared.name), default=argparse.SUPPRESS, help=help, **settings)
+def _json_argument(text: str) -> Any:
+    # vLLM's older form of --limit-mm-per-prompt
+    if re.fullmatch(r"((image|video|audio)=\d{1,9}(,|$))+", text):
+        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", text)}
+    return read_json(text)
 
 
 def _number(text: str) -> int | float | str:
@@ -110,3 +85,52 @@ def _number(text: str) -> int | float | str:
         with suppress(ValueError):
             return kind(text)
     return text
+
+
+def flags_of(owner: type, section: str, show_defaults: bool = True) -> list[Flag]:
+    """A flag for each field that `owner` declares with `option`."""
+    return [_declared_flag(declared, section, show_defaults) for declared in declarations(owner)]
+
+
+def _declared_flag(declared: Declaration, section: str, show_default: bool) -> Flag:
+    help = declared.rules.help
+    if show_default and declared.default not in (MISSING, None, False):
+        help += f" Default: {declared.default}."
+    flag, kind = Flag(declared.name, help, section=section), declared.kinds[0]
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is bool:
+        return flag._replace(shape=Shape.SWITCH)
+    if kind in (int, float):
+        return flag._replace(read=_number, metavar="N" if kind is int else "X")
+    if origin is Literal:
+        return flag._replace(metavar="{" + ",".join(arguments) + "}")
+    if origin is list:
+        return flag._replace(shape=Shape.LIST, read=arguments[0], repeats=True)
+    if origin is dict or is_dataclass(kind):
+        return flag._replace(shape=Shape.JSON, read=_json_argument, metavar="JSON")
+    return flag
+
+
+ENGINE_FLAGS = flags_of(EngineOptions, "engine")
+SAMPLING_FLAGS = [
+    flag
+    for flag in flags_of(SamplingParams, "sampling (defaults from the model's generation_config.json)", False)
+    # The commands print only text, and `--seed` is the engine's, which seeds every request.
+    if flag.name not in ("seed", "logprobs", "prompt_logprobs", "detokenize")
+]
+
+
+def keywords(args: Namespace, flags: list[Flag]) -> dict[str, Any]:
+    """Those of `flags` that were given, as keywords."""
+    return {flag.name: getattr(args, flag.name) for flag in flags if flag.name in args}
+
+
+def engine_keywords(args: Namespace) -> dict[str, Any]:
+    return keywords(args, ENGINE_FLAGS)
+
+
+def sampling_keywords(args: Namespace) -> dict[str, Any]:
+    """The sampling fields that were given, checked now so that a slip costs no model load."""
+    given = keywords(args, SAMPLING_FLAGS)
+    replace(SamplingParams(max_tokens=None), **given)
+    return given

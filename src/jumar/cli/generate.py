@@ -4,8 +4,15 @@ import argparse
 from contextlib import closing
 from dataclasses import replace
 
-from jumar.cli.flags import add_engine_flags, add_sampling_flags, engine_keywords, sampling_keywords
+from jumar.cli.flags import (
+    ENGINE_FLAGS,
+    SAMPLING_FLAGS,
+    Flag,
+    engine_keywords,
+    sampling_keywords,
+)
 from jumar.config.options import EngineOptions
+from jumar.config.vllm_flags import Shape
 from jumar.frontend.offline import OfflineEngine
 from jumar.outputs import CompletionOutput
 
@@ -13,13 +20,12 @@ from jumar.outputs import CompletionOutput
 DEFAULT_MAX_TOKENS = 256
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--prompt", action="append", required=True, metavar="TEXT", help="May be given several times."
-    )
-    parser.add_argument("--chat", action="store_true", help="Send each prompt through the chat template.")
-    add_sampling_flags(parser)
-    add_engine_flags(parser)
+FLAGS = [
+    Flag("prompt", "May be given several times.", metavar="TEXT", required=True, repeats=True),
+    Flag("chat", "Send each prompt through the chat template.", Shape.SWITCH, default=False),
+    *SAMPLING_FLAGS,
+    *ENGINE_FLAGS,
+]
 
 
 def run(args: argparse.Namespace) -> None:

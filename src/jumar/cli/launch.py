@@ -1,58 +1,65 @@
-"""Reads a command line as vLLM would, and rewrites it in the one spelling that argparse is given."""
+"""Reads a command's words in one pass, in every spelling that vLLM takes. argparse cannot read those."""
 
-import argparse
 import json
 import re
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from typing import Any, NamedTuple
 
-from jumar.cli.flags import flag_for, json_argument
-from jumar.cli.json_values import json_or_text, read_json, set_key
+from jumar.cli.flags import (
+    ENGINE_FLAGS,
+    MAX_DEPTH,
+    TOO_DEEP,
+    Flag,
+    check_depth,
+    flag_for,
+    json_or_text,
+    read_json,
+)
 from jumar.config.declarations import brief, suggestion
+from jumar.config.vllm_environment import note_variables_without_effect
 from jumar.config.vllm_flags import ALIASES, SHAPES, Shape, screen
 from jumar.errors import ConfigError
+from jumar.logs import log
 
 # Other words that start with a dash, such as "-3" and "- a list item", are values.
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
-class Launch(NamedTuple):
-    words: list[str]
-    warnings: list[str]
+def starts_an_engine(flags: Sequence[Flag]) -> bool:
+    """Such a command takes a MODEL, a --config file and vLLM's other flags."""
+    return all(flag in flags for flag in ENGINE_FLAGS)
 
 
-def starts_an_engine(parser: argparse.ArgumentParser) -> bool:
-    return any(action.dest == "model" and not action.option_strings for action in parser._actions)
+def read_arguments(flags: Sequence[Flag], words: Sequence[str]) -> Namespace:
+    """The value of each of a command's flags that is given or has a default. Raises `ConfigError`."""
+    if not starts_an_engine(flags):
+        reader = _WordReader(flags, {})
+        positionals, given = reader.read_words(words)
+        if positionals:
+            raise ConfigError(f"unknown argument {positionals[0]}")
+        return _arguments(flags, given)
 
-
-def add_launch_flags(parser: argparse.ArgumentParser) -> None:
-    """`rewrite` consumes these two itself. They are declared for its reader and for the help."""
-    group = parser.add_argument_group("as in vLLM", "Its other flags are listed in docs/launch-commands.md.")
-    group.add_argument("--model", metavar="MODEL", help="In place of the positional argument.")
-    group.add_argument("--config", metavar="FILE", help="A YAML file of flags; the command line wins.")
-
-
-def rewrite(parser: argparse.ArgumentParser, words: Sequence[str]) -> Launch:
-    """The words for `parser`, with vLLM's other flags taken out. Raises `ConfigError`."""
-    reader = _Reader(parser)
+    reader = _WordReader(flags, SHAPES | {"config": Shape.VALUE})
     positionals, given = reader.read_words(words)
-    _settle_model(positionals, given)
+    if models := positionals + (given["model"].texts if "model" in given else []):
+        given["model"] = _Setting(Shape.VALUE, [_only_one(models, "model")])
     if config := given.pop("config", None):
         given = _overlay(reader.read_file(_only_one(config.texts, "--config file")), given)
-    model = given.pop("model").texts[-1] if "model" in given else reader.recover_model(given)
+    if "model" not in given:
+        given["model"] = _Setting(Shape.VALUE, [reader.recover_model(given)])
 
-    own, foreign = [], {}
-    for name, setting in given.items():
-        with _blaming(flag_for(name)):
-            if name in reader.actions:
-                own += _canonical_words(reader.actions[name], setting)
-            else:
-                foreign[name] = _plain_value(setting)
-    return Launch([*own, "--", model], screen(foreign, flag_for))
+    foreign = {name: _plain_value(name, given[name]) for name in given if name not in reader.own}
+    warnings = screen(foreign, flag_for)
+    args = _arguments(flags, given)
+    for warning in warnings:
+        log.warning("%s", warning)
+    note_variables_without_effect()
+    return args
 
 
 @dataclass
@@ -72,16 +79,12 @@ class _Spelling(NamedTuple):
     negated: bool
 
 
-class _Reader:
-    """Knows a command's own flags and vLLM's. Where both have a name, it is the command's."""
+class _WordReader:
+    """Sorts words by flag. Where a command's own flag has the name of a foreign one, it is the command's."""
 
-    def __init__(self, parser: argparse.ArgumentParser) -> None:
-        self.actions = {
-            _long_flags(action)[0].removeprefix("--").replace("-", "_"): action
-            for action in parser._actions
-            if _long_flags(action)
-        }
-        self._shapes = SHAPES | {name: _shape_of(action) for name, action in self.actions.items()}
+    def __init__(self, flags: Sequence[Flag], foreign: dict[str, Shape]) -> None:
+        self.own = {flag.name: flag for flag in flags}
+        self._shapes = foreign | {"help": Shape.SWITCH} | {flag.name: flag.shape for flag in flags}
         self._long_lists: list[tuple[str, str]] = []
         """Each list flag that took several words in a row, with the last of them."""
 
@@ -132,7 +135,7 @@ class _Reader:
         if not self._long_lists:
             raise ConfigError("MODEL is missing: give a folder or a model id")
         name, last = self._long_lists[-1]
-        if len(self._long_lists) > 1 or name in self.actions or name == "api_key":
+        if len(self._long_lists) > 1 or name in self.own or name == "api_key":
             raise ConfigError(f"MODEL is missing: put it before {flag_for(name)}, which takes a list")
         given[name].texts.remove(last)
         return last
@@ -145,7 +148,7 @@ class _Reader:
         if negated:
             name = name.removeprefix("no_")
         if name not in self._shapes:
-            known = [*map(flag_for, self._shapes), *ALIASES]
+            known = [*map(flag_for, self._shapes), *(a for a in ALIASES if ALIASES[a] in self._shapes)]
             known += [flag_for(f"no_{name}") for name, shape in self._shapes.items() if shape is Shape.SWITCH]
             raise ConfigError(f"unknown argument {stem[:80]}{suggestion(stem[:80], known)}")
         if keys and self._shapes[name] is not Shape.JSON:
@@ -181,21 +184,7 @@ class _Reader:
                 setting.texts += texts
 
     def _may_repeat(self, name: str) -> bool:
-        if name in self.actions:
-            return isinstance(self.actions[name], argparse._AppendAction)
-        return self._shapes[name] in (Shape.LIST, Shape.VALUE)
-
-
-def _long_flags(action: argparse.Action) -> list[str]:
-    return [flag for flag in action.option_strings if flag.startswith("--")]
-
-
-def _shape_of(action: argparse.Action) -> Shape:
-    if action.nargs == 0:
-        return Shape.SWITCH
-    if action.nargs == argparse.ONE_OR_MORE:
-        return Shape.LIST
-    return Shape.JSON if action.type is json_argument else Shape.VALUE
+        return self.own[name].repeats if name in self.own else self._shapes[name] in (Shape.LIST, Shape.VALUE)
 
 
 def _truth(text: str) -> bool:
@@ -211,11 +200,6 @@ def _only_one(texts: Sequence[str], what: str) -> str:
     return first
 
 
-def _settle_model(positionals: list[str], given: dict[str, _Setting]) -> None:
-    if named := positionals + (given["model"].texts if "model" in given else []):
-        given["model"] = _Setting(Shape.VALUE, [_only_one(named, "model")])
-
-
 def _overlay(from_file: dict[str, _Setting], typed: dict[str, _Setting]) -> dict[str, _Setting]:
     """A typed value replaces the file's whole; typed dotted keys change only themselves."""
     merged = from_file | typed
@@ -226,26 +210,65 @@ def _overlay(from_file: dict[str, _Setting], typed: dict[str, _Setting]) -> dict
     return merged
 
 
-def _with_keys(setting: _Setting) -> Any:
-    root = read_json(setting.texts[-1]) if setting.texts else {}
-    for keys, value in setting.keys:
-        set_key(root, keys, value)
-    return root
+def _arguments(flags: Sequence[Flag], given: dict[str, _Setting]) -> Namespace:
+    args = Namespace()
+    for flag in flags:
+        if flag.name in given:
+            setattr(args, flag.name, _own_value(flag, given[flag.name]))
+        elif flag.required:
+            raise ConfigError(f"the following arguments are required: {flag_for(flag.name)}")
+        elif flag.default is not MISSING:
+            setattr(args, flag.name, flag.default)
+    return args
 
 
-def _canonical_words(action: argparse.Action, setting: _Setting) -> list[str]:
-    flag, *negative = _long_flags(action)
-    if setting.shape is Shape.SWITCH:
-        return [flag] if _truth(setting.texts[-1]) else negative
-    texts = [json.dumps(_with_keys(setting))] if setting.keys else setting.texts
-    return [f"{flag}={text}" for text in texts]
+def _own_value(flag: Flag, setting: _Setting) -> Any:
+    if setting.keys or flag.shape is Shape.SWITCH:
+        return _plain_value(flag.name, setting)
+    values = []
+    with _blaming(f"argument {flag_for(flag.name)}"):
+        for text in setting.texts:
+            try:
+                values.append(flag.read(text))
+            except ConfigError:
+                raise
+            except ValueError:
+                raise ConfigError(f"invalid {flag.read.__name__} value: {text!r}") from None
+    return values if flag.repeats else values[-1]
 
 
-def _plain_value(setting: _Setting) -> Any:
-    """The value as the keyword of the same name would hold it."""
-    if setting.keys:
-        return _with_keys(setting)
-    return setting.texts if setting.shape is Shape.LIST else json_or_text(setting.texts[-1])
+def _plain_value(name: str, setting: _Setting) -> Any:
+    """The value as far as the flag's shape tells its type."""
+    with _blaming(flag_for(name)):
+        if not setting.keys:
+            return setting.texts if setting.shape is Shape.LIST else json_or_text(setting.texts[-1])
+        root = read_json(setting.texts[-1]) if setting.texts else {}
+        for keys, value in setting.keys:
+            _set_key(root, keys, value)
+        check_depth(root)
+        return root
+
+
+def _set_key(root: Any, keys: Sequence[str], value: Any) -> None:
+    """Set `root[a][b]` for the keys of `--flag.a.b`. A last key that ends in + extends a list."""
+    if len(keys) > MAX_DEPTH:
+        raise ConfigError(TOO_DEEP)
+    if not isinstance(root, dict):
+        raise ConfigError(f"cannot set the key {keys[0]} in a value that is not a JSON object")
+    key, *deeper = keys
+    if not key.removesuffix("+"):
+        raise ConfigError("a dotted key is empty")
+    if deeper:
+        _set_key(root.setdefault(key, {}), deeper, value)
+    elif key.endswith("+"):
+        items = root.setdefault(key.removesuffix("+"), [])
+        if not isinstance(items, list):
+            raise ConfigError(f"{key} adds to a value that is not a list")
+        if isinstance(value, str):
+            value = [json_or_text(item) for item in value.split(",")]
+        items += value if isinstance(value, list) else [value]
+    else:
+        root[key] = value
 
 
 @contextmanager

@@ -2,18 +2,17 @@
 
 import argparse
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from dataclasses import MISSING
+from typing import Any, NamedTuple, NoReturn
 
 from jumar import __version__
-from jumar.cli import bench, bench_serve, chat, check, generate, launch, self_test, serve
-from jumar.cli.flags import with_dashes
-from jumar.config.declarations import suggestion
-from jumar.config.vllm_environment import note_variables_without_effect
+from jumar.cli import bench, bench_serve, chat, check, generate, self_test, serve
+from jumar.cli.flags import Flag, flag_for
+from jumar.cli.launch import read_arguments, starts_an_engine
+from jumar.config.vllm_flags import Shape
 from jumar.errors import ConfigError, JumarError
-from jumar.logs import log
 
 # What a shell reports for a process that these signals killed.
 _EXIT_SIGINT = 130
@@ -22,26 +21,26 @@ _EXIT_SIGPIPE = 141
 
 class Command(NamedTuple):
     summary: str
-    add_arguments: Callable[[argparse.ArgumentParser], None]
+    flags: list[Flag]
     run: Callable[[argparse.Namespace], None]
 
 
 COMMANDS = {
-    "generate": Command("Answer prompts and exit.", generate.add_arguments, generate.run),
-    "chat": Command("Talk to a model in the terminal.", chat.add_arguments, chat.run),
-    "serve": Command("Run the OpenAI-compatible server.", serve.add_arguments, serve.run),
-    "check": Command("Say whether a model would start, without its weights.", check.add_arguments, check.run),
+    "generate": Command("Answer prompts and exit.", generate.FLAGS, generate.run),
+    "chat": Command("Talk to a model in the terminal.", chat.FLAGS, chat.run),
+    "serve": Command("Run the OpenAI-compatible server.", serve.FLAGS, serve.run),
+    "check": Command("Say whether a model would start, without its weights.", check.FLAGS, check.run),
     "check --self-test": Command(
-        "Compare this device's operators and graphs with the reference.",
-        self_test.add_arguments,
-        self_test.run,
+        "Compare this device's operators and graphs with the reference.", self_test.FLAGS, self_test.run
     ),
-    "bench": Command("Measure speed, start-up time and memory.", bench.add_arguments, bench.run),
-    "bench serve": Command("Measure a running server.", bench_serve.add_arguments, bench_serve.run),
+    "bench": Command("Measure speed, start-up time and memory.", bench.FLAGS, bench.run),
+    "bench serve": Command("Measure a running server.", bench_serve.FLAGS, bench_serve.run),
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _Usage(argparse.ArgumentParser):
+    """Prints help and one-line complaints. A command's words are read by `read_arguments`."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jumar: error: {' '.join(message.splitlines())}\n")
 
@@ -66,10 +65,13 @@ def parse(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
     argv = _self_test_first(argv)
     name = _command_name(argv)
     command, words = COMMANDS[name], argv[len(name.split()) :]
-    parser = _Parser(prog=f"jumar {name}", description=command.summary, allow_abbrev=False)
-    command.add_arguments(parser)
-    read = _read_launch if launch.starts_an_engine(parser) else _read_plain
-    return command, read(parser, words)
+    usage = _Usage(prog=f"jumar {name}", description=command.summary)
+    if any(word == "-h" or word.partition("=")[0] == "--help" for word in words):
+        _exit_with_help(usage, command.flags)
+    try:
+        return command, read_arguments(command.flags, words)
+    except ConfigError as error:
+        usage.error(str(error))
 
 
 def _self_test_first(argv: Sequence[str]) -> Sequence[str]:
@@ -87,7 +89,7 @@ def _command_name(argv: Sequence[str]) -> str:
 
 def _exit_without_command(argv: Sequence[str]) -> NoReturn:
     """Answer `--help` or `--version`, or else complain."""
-    parser = _Parser(prog="jumar", description="An LLM inference engine with vLLM's interface.")
+    parser = _Usage(prog="jumar", description="An LLM inference engine with vLLM's interface.")
     parser.add_argument("--version", action="version", version=f"jumar {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND")
     for name, command in COMMANDS.items():
@@ -97,27 +99,26 @@ def _exit_without_command(argv: Sequence[str]) -> NoReturn:
     parser.exit(2)
 
 
-def _read_launch(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    parser.usage = "%(prog)s MODEL [options]"
-    launch.add_launch_flags(parser)
-    if any(word == "-h" or word.partition("=")[0] == "--help" for word in words):
-        parser.print_help()
-        parser.exit()
-    try:
-        rewritten = launch.rewrite(parser, words)
-    except ConfigError as error:
-        parser.error(str(error))
-    args = parser.parse_args(rewritten.words)
-    for warning in rewritten.warnings:
-        log.warning("%s", warning)
-    note_variables_without_effect()
-    return args
-
-
-def _read_plain(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    args, unknown = parser.parse_known_args(with_dashes(words))
-    if unknown:
-        word = next((word.partition("=")[0] for word in unknown if word.startswith("-")), unknown[0])
-        flags = re.findall(r"--[\w-]+", parser.format_help())
-        parser.error(f"unknown argument {word}{suggestion(word, flags)}")
-    return args
+def _exit_with_help(usage: _Usage, flags: list[Flag]) -> NoReturn:
+    titles = dict.fromkeys(flag.section for flag in flags if flag.section)
+    sections = {title: usage.add_argument_group(title) for title in titles}
+    takes_model = starts_an_engine(flags)
+    for flag in flags:
+        settings: dict[str, Any] = {"help": flag.help.replace("%", "%%")}
+        if takes_model and flag.name == "model":
+            usage.add_argument("MODEL", **settings)
+            continue
+        if flag.shape is Shape.SWITCH:
+            settings["action"] = argparse.BooleanOptionalAction if flag.default is MISSING else "store_true"
+        else:
+            settings |= {"metavar": flag.metavar, "nargs": "+" if flag.shape is Shape.LIST else None}
+        sections.get(flag.section, usage).add_argument(flag_for(flag.name), **settings)
+    if takes_model:
+        usage.usage = "%(prog)s MODEL [options]"
+        group = usage.add_argument_group(
+            "as in vLLM", "Its other flags are listed in docs/launch-commands.md."
+        )
+        group.add_argument("--model", metavar="MODEL", help="In place of the positional argument.")
+        group.add_argument("--config", metavar="FILE", help="A YAML file of flags; the command line wins.")
+    usage.print_help()
+    usage.exit()

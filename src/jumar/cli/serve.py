@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from jumar.cli.flags import add_engine_flags, add_flags, engine_keywords, keywords
+from jumar.cli.flags import (
+    ENGINE_FLAGS,
+    engine_keywords,
+    flags_of,
+    keywords,
+)
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
@@ -21,17 +26,15 @@ from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
 from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
 from jumar.server.listener import listen
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, ServerOptions, "server")
-    add_engine_flags(parser)
+SERVER_FLAGS = flags_of(ServerOptions, "server")
+FLAGS = [*SERVER_FLAGS, *ENGINE_FLAGS]
 
 
 def run(args: argparse.Namespace) -> None:
     started = time.perf_counter()
     # Until the server takes over. The first process of a container would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    server = ServerOptions(**keywords(args, ServerOptions))
+    server = ServerOptions(**keywords(args, SERVER_FLAGS))
     options = EngineOptions(**engine_keywords(args))
     check_tool_flags(server.enable_auto_tool_choice, options)
     template = chat_template(server)

@@ -32,7 +32,7 @@ _NOTHING: dict[Shape, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class Group:
+class FlagGroup:
     """Flags that share a reason. Each shape's names are separated by spaces."""
 
     reason: str
@@ -59,15 +59,15 @@ class Group:
 
 
 IGNORED = (
-    Group(
+    FlagGroup(
         "only `jumar serve` uses it",
         switches="trust_request_chat_template enable_auto_tool_choice",
         values="host port shutdown_timeout send_timeout max_body_bytes max_n max_num_queued_reqs",
         lists="served_model_name api_key",
     ),
-    Group("`reasoning_parser` needs no switch", switches="enable_reasoning"),
-    Group("it tunes vLLM's platform plugins", json="additional_config"),
-    Group(
+    FlagGroup("`reasoning_parser` needs no switch", switches="enable_reasoning"),
+    FlagGroup("it tunes vLLM's platform plugins", json="additional_config"),
+    FlagGroup(
         "Jumar always chunks long prompts and schedules steps in its own way",
         switches="enable_chunked_prefill async_scheduling disable_async_output_proc use_v2_block_manager "
         "multi_step_stream_outputs",
@@ -75,23 +75,23 @@ IGNORED = (
         "max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold stream_interval "
         "performance_mode",
     ),
-    Group(
+    FlagGroup(
         "speculation is set through speculative_config alone",
         values="speculative_model num_speculative_tokens speculative_draft_tensor_parallel_size "
         "ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots",
     ),
-    Group(
+    FlagGroup(
         "Jumar manages its own KV cache, and keeps it and the weights on the device",
         switches="disable_hybrid_kv_cache_manager enable_sleep_mode",
         values="swap_space cpu_offload_gb kv_offloading_size kv_offloading_backend prefix_caching_hash_algo "
         "mamba_cache_mode mamba_block_size",
     ),
-    Group(
+    FlagGroup(
         "graphs are set by `compilation_config`",
         values="optimization_level max_cudagraph_capture_size max_seq_len_to_capture",
         lists="cudagraph_capture_sizes cuda_graph_sizes",
     ),
-    Group(
+    FlagGroup(
         "the back end chooses its own kernels and collectives",
         switches="disable_custom_all_reduce disable_cascade_attn enable_flashinfer_autotune enable_dbo "
         "enable_eplb numa_bind",
@@ -99,27 +99,27 @@ IGNORED = (
         "dbo_decode_token_threshold dbo_prefill_token_threshold",
         json="attention_config kernel_config eplb_config",
     ),
-    Group(
+    FlagGroup(
         "Jumar reads weights in its own way",
         switches="use_tqdm_on_load",
         values="safetensors_load_strategy max_parallel_loading_workers pt_load_map_location",
         lists="ignore_patterns",
         json="model_loader_extra_config",
     ),
-    Group(
+    FlagGroup(
         "replicas are independent, and `distributed_executor_backend` alone places them: on this host, or by Ray",
         switches="disable_nccl_for_dp_synchronization ray_workers_use_nsight",
         values="data_parallel_size_local data_parallel_address data_parallel_rpc_port "
         "master_addr master_port cp_kv_cache_interleave_size distributed_timeout_seconds",
     ),
-    Group(
+    FlagGroup(
         "Jumar arranges its own server processes",
         switches="disable_frontend_multiprocessing disable_fastapi_docs enable_request_id_headers "
         "enable_prompt_tokens_details enable_server_load_tracking",
         values="api_server_count tokenizer_pool_size tokenizer_pool_type "
         "h11_max_incomplete_event_size h11_max_header_count",
     ),
-    Group(
+    FlagGroup(
         "Jumar has its own log, metrics and spans, and never logs prompts",
         switches="disable_log_stats disable_log_requests enable_log_requests enable_log_outputs "
         "disable_uvicorn_access_log aggregate_engine_logging log_error_stack",
@@ -127,18 +127,18 @@ IGNORED = (
         lists="collect_detailed_traces",
         json="profiler_config",
     ),
-    Group(
+    FlagGroup(
         "Jumar has one way to read, cache and encode images",
         switches="disable_mm_preprocessor_cache disable_chunked_mm_input skip_mm_profiling language_model_only",
         values="mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode",
         json="media_io_kwargs",
     ),
-    Group(
+    FlagGroup(
         "it tunes LoRA adapters, and none is loaded",
         switches="fully_sharded_loras",
         values="max_loras max_lora_rank max_cpu_loras lora_dtype lora_extra_vocab_size",
     ),
-    Group(
+    FlagGroup(
         "every grammar goes to llguidance",
         switches="guided_decoding_disable_fallback",
         values="guided_decoding_backend",
@@ -146,12 +146,12 @@ IGNORED = (
 )
 
 REFUSED = (
-    Group(
+    FlagGroup(
         "only `jumar serve` and `LLM.chat` take a template",
         values="chat_template",
         json="default_chat_template_kwargs",
     ),
-    Group(
+    FlagGroup(
         "one server runs all the replicas of `data_parallel_size`, and balances them itself",
         switches="headless data_parallel_hybrid_lb data_parallel_external_lb enable_elastic_ep",
         neutral={
@@ -159,7 +159,7 @@ REFUSED = (
             "data_parallel_start_rank": (0,),
         },
     ),
-    Group(
+    FlagGroup(
         "Jumar splits a model only by tensor and by pipeline, and spans hosts only through Ray",
         neutral={
             "decode_context_parallel_size": (1,),
@@ -168,61 +168,61 @@ REFUSED = (
             "node_rank": (0,),
         },
     ),
-    Group(
+    FlagGroup(
         "Jumar shares no caches with other servers",
         json="kv_transfer_config kv_events_config ec_transfer_config",
     ),
-    Group(
+    FlagGroup(
         "Jumar always shows the model a request's tools, and runs none itself",
         switches="exclude_tools_when_tool_choice_none",
         values="tool_server",
     ),
-    Group(
+    FlagGroup(
         "Jumar has only its built-in parsers",
         values="tool_parser_plugin reasoning_parser_plugin",
         json="reasoning_config",
     ),
-    Group(
+    FlagGroup(
         "Jumar runs no logits processors, and reports the model's own logprobs",
         values="logits_processor_pattern",
         lists="logits_processors",
         neutral={"logprobs_mode": ("raw_logprobs",)},
     ),
-    Group(
+    FlagGroup(
         "Jumar loads no adapters; merge them into the weights",
         switches="enable_lora enable_prompt_adapter",
         lists="lora_modules prompt_adapters",
     ),
-    Group(
+    FlagGroup(
         "Jumar reads only text, token ids and images",
         switches="enable_prompt_embeds enable_mm_embeds",
         values="io_processor_plugin",
     ),
-    Group(
+    FlagGroup(
         "sampling defaults come from the model's generation_config.json; set others in each request",
         json="override_generation_config",
         neutral={"generation_config": ("auto",)},
     ),
-    Group(
+    FlagGroup(
         "Jumar reads the model's own config.json; change it with `hf_overrides`",
         switches="disable_sliding_window",
         values="rope_theta hf_config_path",
         json="rope_scaling quantization_config",
         neutral={"config_format": ("auto", "hf")},
     ),
-    Group(
+    FlagGroup(
         "Jumar runs its own models and workers",
         switches="calculate_kv_scales kv_sharing_fast_prefill",
         values="code_revision worker_extension_cls",
         neutral={"worker_cls": ("auto",)},
     ),
-    Group("set HF_TOKEN in the environment instead", values="hf_token"),
-    Group(
+    FlagGroup("set HF_TOKEN in the environment instead", values="hf_token"),
+    FlagGroup(
         "the form of prompts and responses is fixed",
         switches="return_tokens_as_token_ids enable_force_include_usage tokens_only",
         neutral={"response_role": ("assistant",), "chat_template_content_format": ("auto",)},
     ),
-    Group(
+    FlagGroup(
         "Jumar serves plain HTTP on a TCP port; put a reverse proxy in front of it",
         switches="enable_ssl_refresh allow_credentials grpc",
         values="ssl_keyfile ssl_certfile ssl_ca_certs uds root_path middleware "

@@ -2,16 +2,29 @@
 
 import argparse
 
+from jumar.cli.flags import JSON_OUTPUT, Flag
+from jumar.errors import ConfigError
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_argument("--device", default="auto", help="The back end to test. (default: auto)")
-    parser.add_argument(
-        "--dtype",
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+def _dtype(text: str) -> str:
+    if text not in _DTYPES:
+        raise ConfigError(f"invalid choice: {text!r} (choose from {', '.join(map(repr, _DTYPES))})")
+    return text
+
+
+FLAGS = [
+    JSON_OUTPUT,
+    Flag("device", "The back end to test. (default: auto)", default="auto"),
+    Flag(
+        "dtype",
+        "How weights are stored. (default: as this device would run a bfloat16 checkpoint)",
+        metavar="{" + ",".join(_DTYPES) + "}",
+        read=_dtype,
         default="auto",
-        choices=["auto", "bfloat16", "float16", "float32"],
-        help="How weights are stored. (default: as this device would run a bfloat16 checkpoint)",
-    )
+    ),
+]
 
 
 def run(args: argparse.Namespace) -> None:
