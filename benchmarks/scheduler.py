@@ -5,10 +5,9 @@ import random
 import time
 from statistics import median
 
-from jumar.config.sampling import SamplingSpec
 from jumar.engine.messages import SequenceRequest
 from jumar.engine.scheduler import Scheduler
-from jumar.steps import Capacity, StepResult
+from jumar.steps import Capacity, SamplingSpec, StepResult
 
 QUEUES = (256, 2560)
 # Seats for half of the short queue, so that both queues wait and both fill their batches.

@@ -11,13 +11,14 @@ import numpy as np
 import psutil
 import torch
 
-from jumar.config.images import ImageSettings, PixelRange, PlacedImage
+from jumar.config.images import ImageSettings, PixelRange
 from jumar.layers import LayerContext
 from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import DummyWeights
 from jumar.models.qwen2_5_vl import WindowedTower
 from jumar.models.settings import Settings
 from jumar.ops.backend import find_backend
+from jumar.steps import PlacedImage
 
 OUT_WIDTH = 2048
 

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
-from jumar.config.images import PlacedImage
-from jumar.config.sampling import SamplingSpec
+from jumar.config.pooling import PoolingSpec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,6 +38,67 @@ class Capacity:
     """Blocks 0 to num_blocks - 1 all belong to the scheduler; together they hold max_model_len tokens."""
     max_samples: int
     """The most rows that one step may sample (the sum of `Chunk.samples`); at least max_num_seqs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What a worker needs to tell, from an answer's tokens alone, which may come next."""
+
+    grammar: str | None = None
+    """Known to compile."""
+    after_token: int | None = None
+    """The grammar binds what follows the answer's first such token."""
+    opening_token: int | None = None
+    """If set, the grammar binds all of an answer that begins with any other."""
+    shunned: frozenset[int] = frozenset()
+    """Sampled only when nothing else is left: the end-of-sequence tokens, under `ignore_eos`."""
+    allowed_tokens: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """The answer holds none of these runs of tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingSpec:
+    """What a worker needs to sample one sequence's tokens: checked, and with every default filled in."""
+
+    seed: int = 0
+    """In [0, 2**64). A sample is a function of (seed, choice, position) and the logits alone."""
+    choice: int = 0
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps all; at most the vocabulary size."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every token that ends the sequence, EOS included. None is sampled before `min_tokens` are out."""
+    logprobs: int | None = None
+    """How many of the best tokens to report beside the sampled one; at most the vocabulary size."""
+    prompt_logprobs: int | None = None
+    constraint: Constraint | None = None
+    pooling: PoolingSpec | None = None
+    """For a sequence that samples nothing, and whose hidden states are its result."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlacedImage:
+    """An image whose tokens take a prompt's positions from `start` on, row by row."""
+
+    start: int
+    rows: int
+    columns: int
+    digest: bytes
+    patches: "NDArray[np.uint8] | None"
+    """[tokens, patches a token, channels, pixels a patch]. Left out where the cache has all of its KV."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
 
 
 @dataclass(slots=True)

@@ -10,8 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from jumar.cli.serve import check_tool_flags
 from jumar.config.options import EngineOptions
-from jumar.config.sampling import SamplingSpec
-from jumar.config.structured import Constraint, StructuredOutputsParams
+from jumar.config.structured import StructuredOutputsParams
 from jumar.errors import ConfigError, RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.parsers.answer import AnswerParser
@@ -19,6 +18,7 @@ from jumar.frontend.parsers.plan import AnswerPlanner
 from jumar.frontend.parsers.reasoning import Start
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
+from jumar.steps import Constraint, SamplingSpec
 from jumar.worker.masks.masker import Masker
 from tests.support.caller import CITIES, STRICT_TOOLS, TOOLS
 from tests.support.checkpoints import DATA

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jumar.config.compilation import parse_compilation_config
-from jumar.config.graphs import CaptureFailure, GraphKind, GraphMode, GraphSupport
+from jumar.config.graphs import GraphKind, GraphMode, GraphSupport
+from jumar.graph_reports import CaptureFailure
 from jumar.graphs.findings import OUTSIDE, Findings, merge_findings
 from jumar.graphs.plan import GraphPlanner, default_sizes
 from jumar.steps import Capacity

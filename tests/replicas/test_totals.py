@@ -1,5 +1,6 @@
-from jumar.config.graphs import Fallback, GraphMode, graph_report
+from jumar.config.graphs import GraphMode
 from jumar.engine.messages import DraftStats, EngineStats
+from jumar.graph_reports import Fallback, graph_report
 from jumar.replicas.totals import NO_STATS, after_restart, counters_only, total_graphs, total_stats
 
 FALLBACK = Fallback("FULL", "the capture failed", "Update the driver.")

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from jumar import LLM, SamplingParams, StructuredOutputsParams
-from jumar.config.sampling import SamplingSpec
-from jumar.steps import Admission, Chunk, StepPlan
+from jumar.steps import Admission, Chunk, SamplingSpec, StepPlan
 from jumar.worker.speculation.draft_model import DraftModelProposer
 from jumar.worker.speculation.ngram import NgramProposer
 from jumar.worker.speculation.passes import draw_drafts

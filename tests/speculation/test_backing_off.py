@@ -4,13 +4,12 @@ import random
 
 import pytest
 
-from jumar.config.sampling import SamplingSpec
 from jumar.config.speculation import parse_speculative_config
 from jumar.engine import speculation
 from jumar.engine.core import EngineCore
 from jumar.engine.messages import SequenceRequest
 from jumar.executor.base import Executor
-from jumar.steps import Capacity, StepResult
+from jumar.steps import Capacity, SamplingSpec, StepResult
 
 TOKENS, LONGEST = 1500, 6
 

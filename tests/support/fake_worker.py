@@ -5,10 +5,9 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from jumar.config.sampling import SamplingSpec
 from jumar.engine.messages import SequenceRequest, SequenceUpdate
 from jumar.executor.base import Executor
-from jumar.steps import Admission, Capacity, StepResult, TokenScores
+from jumar.steps import Admission, Capacity, SamplingSpec, StepResult, TokenScores
 
 VOCAB = 6  # small, so that stop tokens, equal blocks and right guesses are common
 

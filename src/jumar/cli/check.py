@@ -13,12 +13,12 @@ from jumar.cli.flags import (
     engine_keywords,
     keywords,
 )
-from jumar.config.graphs import Fallback, Hazard
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.engine.startup import check_room_for_replicas, describe_replicas, load_chosen_config, model_source
 from jumar.errors import ConfigError, JumarError
 from jumar.frontend.tracing import open_tracer
+from jumar.graph_reports import Fallback, Hazard
 from jumar.loading.revisions import resolve_revisions
 from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.logs import format_bytes

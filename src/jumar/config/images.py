@@ -1,16 +1,12 @@
-"""What a model asks of images, what the options say about them, and an image that is ready to run."""
+"""What a model asks of images, and what the options say about them."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jumar.config.declarations import brief
 from jumar.errors import ConfigError
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 MOST_ASPECT = 200
 """Of an image's longer side to its shorter: the processor's limit."""
@@ -73,22 +69,6 @@ class ImageSettings:
     """The tower reads level * gain + offset, by channel."""
     most_tokens: int
     """Of one image. Workers keep memory free for that many."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class PlacedImage:
-    """An image whose tokens take a prompt's positions from `start` on, row by row."""
-
-    start: int
-    rows: int
-    columns: int
-    digest: bytes
-    patches: "NDArray[np.uint8] | None"
-    """[tokens, patches a token, channels, pixels a patch]. Left out where the cache has all of its KV."""
-
-    @property
-    def end(self) -> int:
-        return self.start + self.rows * self.columns
 
 
 def image_limit(limit_mm_per_prompt: Mapping[str, Any] | None) -> int:

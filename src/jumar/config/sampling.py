@@ -9,8 +9,7 @@ from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
 from jumar.config.declarations import normalize_fields, option
-from jumar.config.pooling import PoolingSpec
-from jumar.config.structured import FIELD, Constraint, StructuredOutputsParams, checked_constraint
+from jumar.config.structured import FIELD, StructuredOutputsParams, checked_constraint
 from jumar.errors import RequestError
 
 MAX_CHOICES = 16384
@@ -150,31 +149,3 @@ class SamplingParams:
             raise RequestError(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters", "stop")
         if not self.detokenize:
             raise RequestError("stop strings need detokenize=True; or use stop_token_ids", "stop")
-
-
-@dataclass(frozen=True, slots=True)
-class SamplingSpec:
-    """What a worker needs to draw one sequence's tokens: checked, and with every default filled in."""
-
-    seed: int = 0
-    """In [0, 2**64). A draw is a function of (seed, choice, position) and the logits alone."""
-    choice: int = 0
-    temperature: float = 0.0
-    """0 is greedy."""
-    top_k: int = 0
-    """0 keeps all; at most the vocabulary size."""
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    min_tokens: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
-    """Every token that ends the sequence, EOS included. None is drawn before `min_tokens` are out."""
-    logprobs: int | None = None
-    """How many of the best tokens to report beside the drawn one; at most the vocabulary size."""
-    prompt_logprobs: int | None = None
-    constraint: Constraint | None = None
-    pooling: PoolingSpec | None = None
-    """For a sequence that draws nothing, and whose hidden states are its result."""

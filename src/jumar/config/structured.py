@@ -103,20 +103,3 @@ def embedded_schema(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_
         spacing = {"whitespace_flexible": False}
     own = schema.get("x-guidance")  # llguidance's options, such as `lenient`
     return "%json " + json.dumps({**schema, "x-guidance": spacing | (own if isinstance(own, dict) else {})})
-
-
-@dataclass(frozen=True, slots=True)
-class Constraint:
-    """What a worker needs to tell, from an answer's tokens alone, which may come next."""
-
-    grammar: str | None = None
-    """Known to compile."""
-    after_token: int | None = None
-    """The grammar binds what follows the answer's first such token."""
-    opening_token: int | None = None
-    """If set, the grammar binds all of an answer that begins with any other."""
-    shunned: frozenset[int] = frozenset()
-    """Drawn only when nothing else is left: the end-of-sequence tokens, under `ignore_eos`."""
-    allowed_tokens: tuple[int, ...] | None = None
-    bad_words: tuple[tuple[int, ...], ...] = ()
-    """The answer holds none of these runs of tokens."""

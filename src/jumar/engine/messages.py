@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jumar.config.images import PlacedImage
-from jumar.config.sampling import SamplingSpec
-from jumar.steps import Pooled, TokenScores
+from jumar.steps import PlacedImage, Pooled, SamplingSpec, TokenScores
 
 FinishReason = Literal["stop", "length", "error"]
 

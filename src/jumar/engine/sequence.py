@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from jumar.config.images import PlacedImage
 from jumar.engine.messages import SequenceRequest, SequenceUpdate
-from jumar.steps import Chunk, TokenScores
+from jumar.steps import Chunk, PlacedImage, TokenScores
 
 
 class Sequence:

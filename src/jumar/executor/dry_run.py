@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jumar.config.graphs import GraphMode, graph_report, merge_stage_reports
+from jumar.config.graphs import GraphMode
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, JumarError, ModelError
@@ -15,6 +15,7 @@ from jumar.executor.placement import Placement
 from jumar.executor.spec import make_spec
 from jumar.executor.startup import Startup
 from jumar.executor.summary import describe_stages, option_notes
+from jumar.graph_reports import graph_report, merge_stage_reports
 from jumar.graphs.findings import Findings
 from jumar.loading.hub import ModelSource
 from jumar.models.shrink import shrink

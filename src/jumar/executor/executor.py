@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from jumar.config.deadlines import step_deadline
-from jumar.config.graphs import merge_stage_reports
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.executor.base import Executor
 from jumar.executor.spec import make_spec
 from jumar.executor.startup import Startup
 from jumar.executor.summary import log_graphs, log_memory, option_notes
+from jumar.graph_reports import merge_stage_reports
 from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.steps import StepPlan, StepResult

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from jumar.config.graphs import Fallback
 from jumar.executor.placement import Placement
+from jumar.graph_reports import Fallback
 from jumar.graphs.recorder import Recorder
 from jumar.ops.backend import Backend
 from jumar.ops.group import DeviceSlot

@@ -10,12 +10,13 @@ from typing import Any
 
 from jumar.config.compilation import parse_compilation_config
 from jumar.config.deadlines import load_deadline, seconds_from_environment
-from jumar.config.graphs import CaptureFailure, Fallback, GraphMode, GraphSupport
+from jumar.config.graphs import GraphMode, GraphSupport
 from jumar.errors import GraphError
 from jumar.executor.draft import draft_source
 from jumar.executor.placement import Placement, find_placement
 from jumar.executor.probe import probe
 from jumar.executor.workers import WorkerGroup, WorkerHung, WorkerLost
+from jumar.graph_reports import CaptureFailure, Fallback
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan, GraphPlanner, largest_size
 from jumar.logs import log

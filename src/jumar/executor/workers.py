@@ -16,9 +16,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from jumar.config.deadlines import COLLECTIVE_GRACE, step_deadline
-from jumar.config.graphs import CaptureFailure
 from jumar.errors import EngineError, JumarError, StallError
 from jumar.executor.interrupts import HeldInterrupt
+from jumar.graph_reports import CaptureFailure
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import PeerLost, Rendezvous
 from jumar.processes import Child, Peer, limit_reads, send_before

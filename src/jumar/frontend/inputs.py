@@ -8,13 +8,14 @@ from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingSpec
-from jumar.config.sampling import SamplingParams, SamplingSpec
+from jumar.config.sampling import SamplingParams
 from jumar.engine.messages import SequenceRequest
 from jumar.errors import ModelError, RequestError
 from jumar.forks import after_fork, fork_number
 from jumar.frontend.grammars.constraints import ConstraintMaker, PendingConstraint
 from jumar.frontend.prompts import EncodedPrompt, PromptEncoder
 from jumar.loading.tokenizer import Tokenizer, end_tokens
+from jumar.steps import SamplingSpec
 
 _ENTRANCES = {
     "generate": "generate, chat or the completion routes",

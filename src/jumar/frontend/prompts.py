@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any
 
 from jumar.config.declarations import brief
-from jumar.config.images import PlacedImage
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.prompts import Prompt
@@ -19,6 +18,7 @@ from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
 from jumar.frontend.images.inputs import ImageInputs
 from jumar.frontend.parsers.plan import AnswerPlan, AnswerPlanner
 from jumar.loading.tokenizer import Tokenizer
+from jumar.steps import PlacedImage
 
 Conversation = Sequence[Mapping[str, Any]]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from jumar.config.graphs import Hazard
+from jumar.graph_reports import Hazard
 from jumar.graphs.calls import Modules, intercept
 from jumar.graphs.watcher import Watcher
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jumar.config.compilation import CompilationConfig
-from jumar.config.graphs import CaptureFailure, Fallback, GraphKind, GraphMode, GraphSupport, Hazard
+from jumar.config.graphs import GraphKind, GraphMode, GraphSupport
+from jumar.graph_reports import CaptureFailure, Fallback, Hazard
 from jumar.graphs.findings import OUTSIDE, Findings, merge_findings
 from jumar.steps import Capacity
 

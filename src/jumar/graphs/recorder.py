@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from jumar.config.graphs import Hazard
 from jumar.errors import GraphError
+from jumar.graph_reports import Hazard
 from jumar.graphs.calls import Modules, intercept
 from jumar.graphs.findings import AllowedHazard, Stack
 from jumar.graphs.watcher import Watcher

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jumar.config.graphs import HazardKind
+from jumar.graph_reports import HazardKind
 
 HOST_READING_FUNCTIONS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__", "__dlpack__"}
 """These reach no operator when the tensor is already in host memory."""

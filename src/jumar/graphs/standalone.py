@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from jumar.config.graphs import Fallback, GraphMode, Hazard, graph_report
+from jumar.config.graphs import GraphMode
 from jumar.errors import GraphError
+from jumar.graph_reports import Fallback, Hazard, graph_report
 from jumar.graphs.findings import OUTSIDE, audit_pass
 from jumar.graphs.guard import Guard
 from jumar.graphs.recorder import Graph, LateHazard, PieceChanged, Recorder

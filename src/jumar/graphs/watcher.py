@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jumar.config.graphs import Hazard, HazardKind
+from jumar.graph_reports import Hazard, HazardKind
 from jumar.graphs import rules
 from jumar.ops import batch, dispatch
 from jumar.ops.dispatch import DispatchMode, tensors_in

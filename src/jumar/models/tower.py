@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from jumar.config.images import ImageSettings, PlacedImage
+from jumar.config.images import ImageSettings
 from jumar.layers import LayerContext, Linear, Rotary
 from jumar.layers.vision import (
     ROWS_AT_ONCE,
@@ -21,6 +21,7 @@ from jumar.layers.vision import (
     in_slices,
 )
 from jumar.models.settings import Settings
+from jumar.steps import PlacedImage
 
 NORM_EPS = 1e-6
 

@@ -6,8 +6,9 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from jumar.config.graphs import CaptureFailure, GraphSupport
+from jumar.config.graphs import GraphSupport
 from jumar.errors import ConfigError
+from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
 from jumar.ops.link import Link

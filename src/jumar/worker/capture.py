@@ -6,8 +6,9 @@ from functools import partial
 
 from torch import nn
 
-from jumar.config.graphs import CaptureFailure, GraphKind, GraphSupport, Hazard
+from jumar.config.graphs import GraphKind, GraphSupport
 from jumar.errors import ModelError
+from jumar.graph_reports import CaptureFailure, Hazard
 from jumar.graphs.findings import AllowedHazard, Findings, Stack, audit_pass, merge_findings
 from jumar.graphs.guard import Guard
 from jumar.graphs.plan import GraphKey, GraphPlan

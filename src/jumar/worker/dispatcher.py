@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from jumar.config.graphs import Fallback, GraphKind, graph_report
+from jumar.config.graphs import GraphKind
 from jumar.errors import GraphError
+from jumar.graph_reports import Fallback, graph_report
 from jumar.graphs.guard import Guard
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.graphs.recorder import Graph, PieceChanged

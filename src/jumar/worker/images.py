@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from jumar.config.images import PlacedImage
 from jumar.models.tower import Tower
-from jumar.steps import Chunk, StepPlan
+from jumar.steps import Chunk, PlacedImage, StepPlan
 from jumar.worker.buffers import InputBuffers
 
 _AXES = 3  # time, row and column

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from jumar.config.sampling import SamplingSpec
 from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Download
-from jumar.steps import NOT_FINITE, Chunk, StepResult
+from jumar.steps import NOT_FINITE, Chunk, SamplingSpec, StepResult
 from jumar.worker.masks.batch import StepMasks
 from jumar.worker.pooler import PendingPools
 from jumar.worker.sampler import PendingScores

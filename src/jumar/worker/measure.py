@@ -4,8 +4,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 
 from jumar.config.pooling import PoolingSpec
-from jumar.config.sampling import SamplingSpec
-from jumar.steps import Admission, Capacity, Chunk, StepPlan
+from jumar.steps import Admission, Capacity, Chunk, SamplingSpec, StepPlan
 
 PLAIN = SamplingSpec(temperature=1, top_p=0.9)
 COSTLIEST = replace(PLAIN, repetition_penalty=1.1, logprobs=1)

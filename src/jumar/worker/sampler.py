@@ -8,12 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jumar.config.sampling import SamplingSpec
 from jumar.ops.operators import Operators
 from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
-from jumar.steps import TokenScores
+from jumar.steps import SamplingSpec, TokenScores
 from jumar.worker.buffers import Draw
 from jumar.worker.masks.masker import Mask
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from jumar.config.graphs import CaptureFailure, GraphSupport
-from jumar.config.sampling import SamplingSpec
+from jumar.config.graphs import GraphSupport
 from jumar.errors import EngineError
+from jumar.graph_reports import CaptureFailure
 from jumar.graphs.findings import Findings
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.layers import LayerContext
@@ -21,7 +21,7 @@ from jumar.models.shrink import layer_kinds
 from jumar.models.tower import Tower
 from jumar.ops.backend import Backend
 from jumar.ops.group import Group, Rendezvous
-from jumar.steps import Capacity, StepPlan, StepResult
+from jumar.steps import Capacity, SamplingSpec, StepPlan, StepResult
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.capture import Capturer
 from jumar.worker.dispatcher import Dispatcher

@@ -7,7 +7,8 @@ import torch
 from jumar.backends.accelerator import AcceleratorBackend, PinnedTransfers
 from jumar.backends.cpu.group import meet_over_gloo
 from jumar.backends.cuda.graphs import CudaPool
-from jumar.config.graphs import CaptureFailure, GraphSupport
+from jumar.config.graphs import GraphSupport
+from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import Run
 from jumar.ops.link import Link
 from jumar.ops.operators import Operators

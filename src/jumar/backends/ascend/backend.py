@@ -14,7 +14,8 @@ from jumar.backends.ascend.chips import ChipProperties, identify
 from jumar.backends.ascend.graphs import AclPool, Tasks
 from jumar.backends.ascend.operators import AscendOperators
 from jumar.backends.ascend.plain import Notices
-from jumar.config.graphs import CaptureFailure, GraphSupport
+from jumar.config.graphs import GraphSupport
+from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
 from jumar.ops.link import Link

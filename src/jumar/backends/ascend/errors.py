@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from jumar.config.graphs import CaptureFailure
+from jumar.graph_reports import CaptureFailure
 
 _FEWER = "List fewer cudagraph_capture_sizes, or choose the mode FULL_DECODE_ONLY"
 _UPDATE = (

@@ -11,8 +11,9 @@ import torch
 
 from jumar.backends.accelerator import AcceleratorBackend
 from jumar.backends.cuda.graphs import CudaPool, LateCompilation
-from jumar.config.graphs import CaptureFailure, GraphMode, GraphSupport
+from jumar.config.graphs import GraphMode, GraphSupport
 from jumar.errors import ConfigError
+from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import GraphPool
 from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec

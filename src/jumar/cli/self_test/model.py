@@ -11,11 +11,11 @@ from torch import Tensor
 from jumar.cli.self_test.comparison import INT8_BOUND, Comparison
 from jumar.cli.self_test.examples import batch_of, ints
 from jumar.cli.self_test.report import Result
-from jumar.config.graphs import Fallback
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
 from jumar.engine.startup import model_source
 from jumar.executor.spec import make_spec
+from jumar.graph_reports import Fallback
 from jumar.layers import PagedAttention
 from jumar.llm import LLM
 from jumar.loading.model_config import load_model_config

@@ -7,11 +7,12 @@ from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.config.structured import FIELD, Constraint, engine_defaults
+from jumar.config.structured import FIELD, engine_defaults
 from jumar.errors import RequestError
 from jumar.frontend.grammars.checker import GrammarChecker, Verdict
 from jumar.frontend.grammars.sources import grammar_source
 from jumar.loading.tokenizer import Tokenizer, end_tokens
+from jumar.steps import Constraint
 
 Spellings = tuple[tuple[int, ...], ...]
 

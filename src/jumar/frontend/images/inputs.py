@@ -11,13 +11,14 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from jumar.config.declarations import brief
-from jumar.config.images import ImageSettings, PixelRange, PlacedImage, image_limit
+from jumar.config.images import ImageSettings, PixelRange, image_limit
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
 from jumar.frontend.chat.messages import TEXT_PARTS
 from jumar.frontend.images.media import MediaReader
 from jumar.loading.image_config import takes_images
+from jumar.steps import PlacedImage
 
 if TYPE_CHECKING:
     from jumar.frontend.images.pictures import Picture

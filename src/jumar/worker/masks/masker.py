@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from jumar.config.sampling import SamplingSpec
 from jumar.errors import RequestError
+from jumar.steps import SamplingSpec
 from jumar.worker.masks.grammars import Grammars
 
 if TYPE_CHECKING:

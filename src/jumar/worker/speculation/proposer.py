@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from jumar.config.sampling import SamplingSpec
+from jumar.steps import SamplingSpec
 
 
 class Advance(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from jumar.config.graphs import CaptureFailure
+from jumar.graph_reports import CaptureFailure
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.ops.group import Group, Rendezvous
