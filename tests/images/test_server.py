@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from jumar.server.errors import ApiError
-from jumar.server.images import MAX_QUEUED_BYTES, ImageReaders
+from jumar.server.served import MAX_QUEUED_BYTES, PromptReaders
 from tests.support.images import ANSWERED, asking, data_url, noise, saved
 from tests.support.mock_site import CONTENT, image_site
 from tests.support.server import Server, eventually
@@ -77,10 +77,10 @@ def test_downloads_that_hang_hold_up_no_text(server, site):
 def test_queued_images_are_bounded_and_text_still_passes(monkeypatch):
     def status(queued, messages):
         try:
-            return asyncio.run(ImageReaders(lambda: queued).run(messages, lambda: 200))
+            return asyncio.run(PromptReaders(lambda: queued).run(messages, lambda: 200))
         except ApiError as error:
             return error.status_code
 
     assert (status(0, asking("a")), status(MAX_QUEUED_BYTES, asking("a"))) == (200, 429)
-    monkeypatch.setattr("jumar.server.images.MAX_READING", 0)
+    monkeypatch.setattr("jumar.server.served.MAX_READING", 0)
     assert (status(0, asking("a")), status(MAX_QUEUED_BYTES, asking())) == (429, 200)

@@ -9,11 +9,11 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
 from jumar import PoolingParams, RequestError, SamplingParams, StructuredOutputsParams
-from jumar.server import fields
 from jumar.server.errors import ApiError
-from jumar.server.fields import CHAT, COMPLETIONS, HARMLESS, OTHER_NAMES, REFUSALS, REFUSED
-from jumar.server.pooling import ClassifyBody, EmbeddingBody, PoolingBody
-from jumar.server.schemas import ChatBody, CompletionBody, DetokenizeBody, StreamOptions, TokenizeBody
+from jumar.server.openai import fields
+from jumar.server.openai.fields import CHAT, COMPLETIONS, HARMLESS, OTHER_NAMES, REFUSALS, REFUSED
+from jumar.server.openai.pooling import ClassifyBody, EmbeddingBody, PoolingBody
+from jumar.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, StreamOptions, TokenizeBody
 from tests.support.server import HELLO, events_of
 
 GOOD = {

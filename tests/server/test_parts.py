@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from jumar import Logprob
 from jumar.replicas.channel import Abort, FrameReader, frame
-from jumar.server.encoding import encode
-from jumar.server.logprobs import LogprobWriter, prompt_logprobs
+from jumar.server.bodies import encode
+from jumar.server.openai.logprobs import LogprobWriter, prompt_logprobs
 from tests.support.server import strict_json
 
 

@@ -1,12 +1,14 @@
 """`jumar serve`: whatever is cheap and can fail comes first, and the engine loads while the web stack does."""
 
 import argparse
+import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from jumar.cli.flags import (
     ENGINE_FLAGS,
@@ -14,6 +16,7 @@ from jumar.cli.flags import (
     flags_of,
     keywords,
 )
+from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
@@ -21,6 +24,7 @@ from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError
 from jumar.frontend.chat.template import ChatTemplate
 from jumar.frontend.tracing import open_tracer
+from jumar.loading.files import read_text
 from jumar.loading.revisions import on_latest_revisions
 from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
 from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
@@ -76,8 +80,28 @@ def check_tool_flags(auto_tool_choice: bool, options: EngineOptions) -> None:
 
 
 def chat_template(server: ServerOptions) -> str | None:
-    if server.chat_template is None:
-        return None
-    from jumar.server.template_option import read_chat_template
+    return None if server.chat_template is None else read_chat_template(server.chat_template)
 
-    return read_chat_template(server.chat_template)
+
+def read_chat_template(given: str) -> str:
+    """The text of --chat-template, a file or the template itself, checked now so that a slip costs no load."""
+    from jinja2 import TemplateSyntaxError
+
+    from jumar.frontend.chat.sandbox import compile_template
+
+    path = os.path.expanduser(given)
+    if os.path.exists(path):
+        if path.endswith(".json"):
+            raise ConfigError(f"--chat-template {path} is JSON; give a file that holds only the Jinja text")
+        origin, text = f"--chat-template {path}", read_text(Path(path))
+    elif "{{" in given or "{%" in given:
+        origin, text = "--chat-template", given
+    else:
+        raise ConfigError(f"--chat-template {given!r} is neither a file nor Jinja text")
+    try:
+        compile_template(text)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"{origin} is not valid Jinja, at line {error.lineno}: {error.message}") from None
+    if "messages" not in text:
+        raise ConfigError(f"{origin} never reads `messages`, so it is no chat template: {brief(text)}")
+    return text

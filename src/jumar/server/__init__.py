@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server. It never imports torch: the engine is another process."""
+"""The HTTP server: a package for each protocol, beside what they share. It never imports torch."""

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from jumar.server.bodies import error_response
 from jumar.server.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics")
@@ -28,7 +29,7 @@ class RequireApiKey:
             return await self._app(scope, receive, send)
         message = "The API key is missing or wrong; send it as Authorization: Bearer KEY."
         refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return await refusal.response()(scope, receive, send)
+        return await error_response(refusal)(scope, receive, send)
 
     def _key_index(self, scope: Scope) -> int | None:
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
@@ -42,7 +43,7 @@ async def _tenant(request: Request) -> int:
 
 
 Tenant = Annotated[int, Depends(_tenant)]
-"""The place of the request's key among the server's. Tenants share nothing that is cached."""
+"""The index of the request's API key. Tenants share nothing that is cached."""
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,6 +1,7 @@
-"""JSON on its way in: bounded in size and depth, and with no number that is not finite."""
+"""Reads requests' JSON, which must be bounded and finite, and writes responses' JSON and server-sent events."""
 
 import asyncio
+import json
 import math
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -9,12 +10,18 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 
-from jumar.server.errors import ApiError
+from jumar.server.errors import ApiError, as_api_error
+
+Json = dict[str, Any]
 
 MAX_NESTING = 64
 # A smaller body is checked in less time than it takes to hand it to a thread.
 _LARGE_BYTES = 2**14
 _LONGEST_NAME = 64
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), check_circular=False)
+# JSON leaves these as they are, but clients that read events with `splitlines` would break the line there.
+_LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
 
 
 class StrictRoute(APIRoute):
@@ -78,3 +85,29 @@ def _check_value(value: Any, field: str) -> None:
         if not (level := below):
             return
     raise ApiError(400, f"{field} is nested more than {MAX_NESTING} levels deep", field)
+
+
+def encode(content: Any) -> bytes:
+    return _utf8(_ENCODER.encode(content))
+
+
+def event(content: Json) -> bytes:
+    text = _ENCODER.encode(content)
+    return b"data: %b\n\n" % _utf8(text if text.isascii() else text.translate(_LINE_BREAKS))
+
+
+def _utf8(text: str) -> bytes:
+    # Python's escape for a lone surrogate is also JSON's.
+    return text.encode(errors="backslashreplace")
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return encode(content)
+
+
+def error_response(error: Exception) -> Response:
+    failure = as_api_error(error)
+    return JsonResponse(failure.body(), failure.status_code, failure.headers)

@@ -3,17 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
 
 from jumar.config.declarations import brief
 from jumar.errors import EngineError, NonFiniteError, RequestError
 from jumar.frontend.prompts import PromptTooLongError
 from jumar.replicas.quarantine import FatalRequestError
-from jumar.server.encoding import Json, JsonResponse
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -30,6 +27,8 @@ class ErrorBody(BaseModel):
 
 
 class ApiError(HTTPException):
+    """A failure with its HTTP status. `param` names the field at fault."""
+
     def __init__(
         self,
         status: int,
@@ -42,14 +41,11 @@ class ApiError(HTTPException):
         self.param = param
         self.code = code
 
-    def body(self) -> Json:
+    def body(self) -> dict[str, Any]:
         status = self.status_code
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         detail = ErrorDetail.model_construct(message=self.detail, type=kind, param=self.param, code=self.code)
         return {"error": dict(detail)}
-
-    def response(self) -> Response:
-        return JsonResponse(self.body(), self.status_code, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -70,14 +66,6 @@ def as_api_error(error: Exception) -> ApiError:
         case EngineError():
             return ApiError(503, str(error))
     return ApiError(500, "The server failed on this request; its log says why.")
-
-
-def handle_errors(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> Response:
-        return as_api_error(error).response()
-
-    for kind in (HTTPException, RequestValidationError, RequestError, EngineError, Exception):
-        app.add_exception_handler(kind, respond)
 
 
 def _invalid_body(problems: Sequence[Any]) -> ApiError:

@@ -107,7 +107,7 @@ class Metrics(Collector):
         engine, pool = self._engine, self._engine.pool
         stats = pool.stats()
         running, usage = stats.running, stats.used_blocks / max(stats.total_blocks, 1)
-        # The replicas' own counts lack whatever has arrived during their current steps, or waits for a seat.
+        # The replicas' own counts lack the requests that have not reached their schedulers yet.
         waiting = max(engine.unfinished - running, 0)
         for name, help, value in (
             ("num_requests_running", "Requests in the engine's batch.", running),

@@ -10,19 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jumar.errors import JumarError
 from jumar.frontend.generation import Generation
 from jumar.server.errors import as_api_error
+from jumar.server.served import TRACED
 
 if TYPE_CHECKING:
     from jumar.frontend.tracing.attributes import Attributes
     from jumar.frontend.tracing.tracer import Tracer
-
-_EXCHANGE = "jumar.exchange"
-
-
-def note_answer(scope: Scope, response_id: str, generation: Generation) -> None:
-    """Tells the request's span, if it has one, what the engine is doing for it."""
-    if exchange := scope.get(_EXCHANGE):
-        exchange.attributes["gen_ai.request.id"] = response_id
-        exchange.generation = generation
 
 
 class TraceRequests:
@@ -37,7 +29,7 @@ class TraceRequests:
             await self._app(scope, receive, send)
             return
         arrived = time.monotonic()
-        exchange = scope[_EXCHANGE] = _Exchange(receive, send)
+        exchange = scope[TRACED] = _Exchange(receive, send)
         exchange.attributes |= {"http.route": scope["path"], "gen_ai.response.model": self._model_name}
         error: str | None = "500"
         try:
@@ -64,6 +56,10 @@ class _Exchange:
         self._send = send
         self._status = 0
         self._answered = self._abandoned = False
+
+    def note_answer(self, response_id: str, generation: Generation) -> None:
+        self.attributes["gen_ai.request.id"] = response_id
+        self.generation = generation
 
     async def receive(self) -> Message:
         message = await self._receive()

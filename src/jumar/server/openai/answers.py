@@ -1,4 +1,4 @@
-"""Sends a generation to its client, whole or as events, and aborts it the moment the client leaves."""
+"""What the chat and completion routes share: from a body to the engine's requests, and from those to a response."""
 
 import asyncio
 import time
@@ -6,20 +6,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jumar.errors import JumarError
+from jumar.config.declarations import brief
+from jumar.config.sampling import SamplingParams
+from jumar.config.structured import FIELD
+from jumar.errors import JumarError, RequestError
 from jumar.frontend.generation import Generation
 from jumar.frontend.inputs import CheckedRequest
 from jumar.frontend.outputs import OutputAssembler
+from jumar.frontend.prompts import EncodedPrompt
 from jumar.outputs import CompletionOutput, RequestOutput
-from jumar.server.encoding import Json, JsonResponse, event
+from jumar.server.bodies import Json, JsonResponse, event
 from jumar.server.errors import as_api_error
-from jumar.server.schemas import GenerationBody, StreamOptions
-from jumar.server.served import ServedModel
-from jumar.server.submission import submitted
-from jumar.server.traces import note_answer
+from jumar.server.openai.schemas import GenerationBody, StreamOptions
+from jumar.server.served import ServedModel, fields_named
+
+MAX_TOKEN_SETTINGS = 2**18
+"""Entries of each list of tokens or words in one request. Each prompt counts, since each gets a copy."""
+MAX_CONSTRAINT_COPIES = 2**24
+"""The same for the characters of a constraint."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,6 +35,63 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 _DONE = b"data: [DONE]\n\n"
+
+
+def check_generation(served: ServedModel, body: GenerationBody, prompts: int) -> None:
+    """Refuses whatever can be refused before any text is tokenized."""
+    served.check_name(body.model)
+    served.inputs.require_task("generate")
+    options = served.options
+    if body.n > options.max_n:
+        raise RequestError(f"n must be at most {options.max_n} (--max-n), got {brief(body.n)}", "n")
+    if prompts * body.n > options.max_num_queued_reqs:
+        raise RequestError(
+            f"the request has {prompts} prompts with n = {body.n}, but the queue holds only "
+            f"{options.max_num_queued_reqs} answers (--max-num-queued-reqs); split it",
+            "prompt" if prompts > 1 else "n",
+        )
+    for field in ("logit_bias", "stop_token_ids", "allowed_token_ids", "bad_words"):
+        entries = getattr(body, field)
+        if isinstance(entries, dict | list) and prompts * len(entries) > MAX_TOKEN_SETTINGS:
+            raise RequestError(
+                f"{field} may have {MAX_TOKEN_SETTINGS} entries, counted once for each prompt", field
+            )
+    if body.stream_options and not body.stream:
+        raise RequestError("stream_options needs stream to be true", "stream_options")
+    if body.stream and body.prompt_logprobs is not None:
+        raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+    served.check_room(prompts * body.n)
+
+
+def make_requests(
+    served: ServedModel,
+    body: GenerationBody,
+    prompts: Sequence[EncodedPrompt],
+    tenant: int,
+    default_max_tokens: int | None,
+    **scoring: int | None,
+) -> list[CheckedRequest]:
+    """The lengths that the client gave must fit in the context. A default is cut to fit."""
+    keywords = {**served.engine.model.sampling_defaults, **body.sampling_keywords(), **scoring}
+    longest = max(len(prompt.token_ids) for prompt in prompts)
+    limit = body.limit_field()
+    if (max_tokens := getattr(body, limit)) is not None:
+        keywords["max_tokens"] = max_tokens
+        served.check_fit(longest, limit, max_tokens)
+    elif default_max_tokens is None:
+        keywords["max_tokens"] = None
+    else:
+        keywords["max_tokens"] = max(default_max_tokens, body.min_tokens)
+    served.check_fit(longest, "min_tokens", body.min_tokens)
+    with fields_named({"max_tokens": limit}):
+        params = SamplingParams(**keywords, structured_outputs=body.constraint())
+    field = body.constraint_field() or FIELD
+    if len(prompts) > 1 and len(prompts) * len(repr(params.structured_outputs)) > MAX_CONSTRAINT_COPIES:
+        raise RequestError(
+            f"{field} may have {MAX_CONSTRAINT_COPIES} characters, counted once for each prompt", field
+        )
+    with fields_named({FIELD: field}):
+        return [served.inputs.check(body.salted(prompt, tenant), params, wait=False) for prompt in prompts]
 
 
 class Writer(ABC):
@@ -42,11 +107,14 @@ class Writer(ABC):
 
     @abstractmethod
     def chunks(self, index: int, delta: CompletionOutput, assembler: OutputAssembler) -> list[Json]:
-        """The same for each event that one choice's delta makes."""
+        """The choices of each event that one delta makes."""
 
 
 class AnswerResponse(Response):
-    """Submits only when it is sent, so that no way in which a request can end leaves it in the engine."""
+    """Sends a generation whole or as events.
+
+    It submits only when it is sent, so that no way in which a request can end leaves it in the engine.
+    """
 
     def __init__(
         self,
@@ -70,9 +138,10 @@ class AnswerResponse(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._served.settle_constraints(self._request, self._requests)
-        with submitted(self._served, self._requests, self._arrived, receive) as generation:
-            note_answer(scope, self._head["id"], generation)
+        with fields_named({FIELD: self._request.constraint_field() or "tools"}):
+            await self._served.await_grammars(self._requests)
+        http = Request(scope, receive)
+        with self._served.submitted(self._requests, self._head["id"], self._arrived, http) as generation:
             if self._request.stream:
                 await self._stream(generation, send)
             else:

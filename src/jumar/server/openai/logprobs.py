@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jumar.frontend.detokenizer import Detokenizer
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import Logprob
-from jumar.server.encoding import Json
+from jumar.server.bodies import Json
 
 Table = dict[int, Logprob]
 

@@ -18,13 +18,10 @@ from jumar.frontend.inputs import CheckedRequest
 from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.pooling import PoolingInputs
 from jumar.server.auth import Tenant
-from jumar.server.bodies import StrictRoute
-from jumar.server.encoding import Json, encode
-from jumar.server.fields import CLASSIFY, EMBEDDINGS, POOLING
-from jumar.server.schemas import Message, RunFields, TemplateFields
+from jumar.server.bodies import Json, StrictRoute, encode
+from jumar.server.openai.fields import CLASSIFY, EMBEDDINGS, POOLING
+from jumar.server.openai.schemas import Message, RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
-from jumar.server.submission import submitted
-from jumar.server.traces import note_answer
 from jumar.steps import Pooled
 
 MAX_VALUES = 2**24
@@ -110,7 +107,7 @@ async def _respond(
     item: Callable[[Pooled], bytes],
 ) -> Response:
     arrived = time.monotonic()
-    served.check_name(body)
+    served.check_name(body.model)
     if body.task not in (None, task):
         raise RequestError(f"task can only be {task} here; leave it out, or use {POOLING}", "task")
     inputs = PoolingInputs(served.inputs, served.engine.model, task)
@@ -126,8 +123,7 @@ async def _respond(
     served.check_room(len(prompts))
     requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts, tenant)
     response_id = body.response_id(id_prefix)
-    with submitted(served, requests, arrived, request.receive) as generation:
-        note_answer(request.scope, response_id, generation)
+    with served.submitted(requests, response_id, arrived, request) as generation:
         await generation.finished()
     head = {
         "id": response_id,
@@ -148,7 +144,7 @@ def _make_requests(
     requests, values = [], 0
     with fields_named({"prompt": "messages" if is_chat else "input"}):
         if is_chat:
-            text, images = served.render_chat(body.messages, body)
+            text, images = body.render(body.messages, served)
             if images:
                 raise RequestError("the pooling routes take only text parts", "messages")
             prompts = [text]

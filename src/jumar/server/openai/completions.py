@@ -14,12 +14,11 @@ from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.prompts import EncodedPrompt
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
-from jumar.server.answers import AnswerResponse, Writer
 from jumar.server.auth import Tenant
-from jumar.server.bodies import StrictRoute
-from jumar.server.encoding import Json
-from jumar.server.logprobs import AnswerOffsets, LogprobWriter, Table, prompt_logprobs, prompt_offsets
-from jumar.server.schemas import CompletionBody
+from jumar.server.bodies import Json, StrictRoute
+from jumar.server.openai.answers import AnswerResponse, Writer, check_generation, make_requests
+from jumar.server.openai.logprobs import AnswerOffsets, LogprobWriter, Table, prompt_logprobs, prompt_offsets
+from jumar.server.openai.schemas import CompletionBody
 from jumar.server.served import Served, ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
@@ -32,8 +31,8 @@ async def create_completion(body: CompletionBody, served: Served, tenant: Tenant
     """Continue one prompt or several, each given as text or as token ids."""
     arrived = time.monotonic()
     prompts = _as_list(body.prompt)
-    served.check_generation(body, len(prompts))
-    requests = await asyncio.to_thread(_make_requests, served, body, prompts, tenant)
+    check_generation(served, body, len(prompts))
+    requests = await asyncio.to_thread(_read_prompts, served, body, prompts, tenant)
     return AnswerResponse(served, body, requests, _CompletionWriter(body, served.engine.tokenizer), arrived)
 
 
@@ -42,7 +41,7 @@ def _as_list(prompt: Any) -> list[Any]:
     return prompt if is_batch else [prompt]
 
 
-def _make_requests(
+def _read_prompts(
     served: ServedModel, body: CompletionBody, prompts: list[Any], tenant: int
 ) -> list[CheckedRequest]:
     def encode(prompt: Any) -> EncodedPrompt:
@@ -57,8 +56,8 @@ def _make_requests(
     if body.echo and (body.logprobs is not None or getattr(body, body.limit_field()) == 0):
         scored = max(scored or 0, body.logprobs or 0)
     encoded = [encode(prompt) for prompt in prompts]
-    return served.make_requests(
-        body, encoded, tenant, _DEFAULT_MAX_TOKENS, logprobs=body.logprobs, prompt_logprobs=scored
+    return make_requests(
+        served, body, encoded, tenant, _DEFAULT_MAX_TOKENS, logprobs=body.logprobs, prompt_logprobs=scored
     )
 
 

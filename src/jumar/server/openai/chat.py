@@ -14,12 +14,11 @@ from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.prompts import EncodedPrompt
 from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
-from jumar.server.answers import AnswerResponse, Writer
 from jumar.server.auth import Tenant
-from jumar.server.bodies import StrictRoute
-from jumar.server.encoding import Json
-from jumar.server.logprobs import LogprobWriter, prompt_logprobs
-from jumar.server.schemas import ChatBody
+from jumar.server.bodies import Json, StrictRoute
+from jumar.server.openai.answers import AnswerResponse, Writer, check_generation, make_requests
+from jumar.server.openai.logprobs import LogprobWriter, prompt_logprobs
+from jumar.server.openai.schemas import ChatBody
 from jumar.server.served import Served, ServedModel, fields_named
 
 _ROLE = "assistant"
@@ -31,13 +30,13 @@ router = APIRouter(route_class=StrictRoute)
 async def create_chat_completion(body: ChatBody, served: Served, tenant: Tenant) -> Response:
     """Answer a conversation, written out by the chat template."""
     arrived = time.monotonic()
-    served.check_generation(body, prompts=1)
-    requests = await served.readers.run(body.messages, partial(_make_requests, served, body, tenant))
+    check_generation(served, body, prompts=1)
+    requests = await served.readers.run(body.messages, partial(_read_messages, served, body, tenant))
     writer = _ChatWriter(body, requests[0].prompt, served.engine.tokenizer)
     return AnswerResponse(served, body, requests, writer, arrived)
 
 
-def _make_requests(served: ServedModel, body: ChatBody, tenant: int) -> list[CheckedRequest]:
+def _read_messages(served: ServedModel, body: ChatBody, tenant: int) -> list[CheckedRequest]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     may_call = isinstance(body.tools, list) and body.tools and body.tool_choice in (None, "auto")
@@ -55,11 +54,12 @@ def _make_requests(served: ServedModel, body: ChatBody, tenant: int) -> list[Che
             tool_choice=body.tool_choice,
             parallel_tool_calls=body.parallel_tool_calls,
             mm_processor_kwargs=body.mm_processor_kwargs,
-            **served.template_settings(body),
+            **body.template_settings(served.options),
         )
         if prompt.plan and prompt.plan.tools and (prompt.plan.tools.forced or not body.constraint_field()):
             names["structured_outputs"] = "tools"
-        return served.make_requests(
+        return make_requests(
+            served,
             body,
             [prompt],
             tenant,
@@ -85,7 +85,7 @@ class _ChatWriter(Writer):
         self._plan = prompt.plan
         self._prompt_text = {"prompt_text": prompt.text} if body.return_prompt_text else {}
         self._body = body
-        self._logprobs = LogprobWriter(tokenizer, body.top_logprobs, body.return_tokens_as_token_ids)
+        self._tokenizer = tokenizer
         self._echo = _unfinished_text(body) if body.echo else ""
         self._parsers: list[AnswerParser] = []
         """One for each choice whose stream has begun."""
@@ -140,7 +140,10 @@ class _ChatWriter(Writer):
             "stop_reason": answer.stop_reason,
         }
         if answer.logprobs is not None:
-            choice["logprobs"] = self._logprobs.for_chat(answer.token_ids, answer.logprobs)
+            writer = LogprobWriter(
+                self._tokenizer, self._body.top_logprobs, self._body.return_tokens_as_token_ids
+            )
+            choice["logprobs"] = writer.for_chat(answer.token_ids, answer.logprobs)
         if self._body.return_token_ids:
             choice["token_ids"] = answer.token_ids
         return choice

@@ -9,12 +9,26 @@ import uuid
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import NotRequired, TypedDict
 
+from jumar.config.server import ServerOptions
+from jumar.config.structured import FIELD, StructuredOutputsParams
+from jumar.errors import RequestError
+from jumar.frontend.chat.control_tokens import ChatText
+from jumar.frontend.chat.template import with_thinking_switches
 from jumar.frontend.prompts import EncodedPrompt
-from jumar.server.constraints import ConstraintFields
-from jumar.server.fields import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, applied_fields, log_unknown
+from jumar.server.openai.constraints import CONSTRAINT_KINDS, SCHEMA_PLACES, format_fields, read_constraint
+from jumar.server.openai.fields import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, applied_fields, log_unknown
+from jumar.server.served import ServedModel
 
 Count = Annotated[int, Field(ge=0)]
 
@@ -38,7 +52,7 @@ class Body(BaseModel):
 
 
 class RunFields(BaseModel):
-    """Those of every route that runs the model."""
+    """The fields of every route that runs the model."""
 
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     request_id: Annotated[str, Field(max_length=256, coerce_numbers_to_str=True)] | None = None
@@ -52,7 +66,7 @@ class RunFields(BaseModel):
 
 
 class SamplingFields(Body):
-    """Those that go to `SamplingParams` as they are."""
+    """The fields that go to `SamplingParams` as they are."""
 
     n: int = 1
     temperature: float | None = None
@@ -76,6 +90,44 @@ class SamplingFields(Body):
     def sampling_keywords(self) -> dict[str, Any]:
         given = (SamplingFields.model_fields.keys() - Body.model_fields.keys()) & self.model_fields_set
         return {name: getattr(self, name) for name in given}
+
+
+class ConstraintFields(BaseModel):
+    """The fields that constrain an answer. A request may give one."""
+
+    response_format: SkipValidation[dict[str, Any] | None] = None
+    structured_outputs: SkipValidation[dict[str, Any] | None] = None
+    guided_json: SkipValidation[dict[str, Any] | str | None] = None
+    guided_regex: str | None = None
+    guided_choice: SkipValidation[list[str] | None] = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    json_schema: SkipValidation[dict[str, Any] | str | None] = None
+    grammar: Annotated[str | None, AfterValidator(lambda text: text or None)] = None  # llama.cpp's "" is none
+    regex: str | None = None
+    ebnf: str | None = None
+
+    @field_validator("response_format", mode="before")
+    @classmethod
+    def _log_unknown(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            log_unknown(given, "response_format", ("type", *SCHEMA_PLACES))
+            if isinstance(inner := given.get("json_schema"), dict):
+                log_unknown(inner, "response_format", ("schema",))
+        return given
+
+    def constraint_field(self) -> str | None:
+        """The field that holds the constraint, which is the one to blame for it."""
+        given = [name for name in (FIELD, *CONSTRAINT_KINDS) if getattr(self, name) is not None]
+        if self.response_format is not None and format_fields(self.response_format):
+            given.insert(0, "response_format")
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} each constrain the answer; give only one", given[1])
+        return given[0] if given else None
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        field = self.constraint_field()
+        return read_constraint(field, getattr(self, field), self.guided_whitespace_pattern) if field else None
 
 
 class StreamOptions(BaseModel):
@@ -136,7 +188,7 @@ class Message(TypedDict):
 
 
 class TemplateFields(Body):
-    """Those that shape a conversation's prompt."""
+    """The fields that shape a conversation's prompt."""
 
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -147,6 +199,31 @@ class TemplateFields(Body):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+
+    def render(self, messages: Any, served: ServedModel) -> tuple[ChatText, list[Any]]:
+        """A conversation's text and images."""
+        return served.inputs.render_chat(messages, **self.template_settings(served.options))
+
+    def template_settings(self, options: ServerOptions) -> dict[str, Any]:
+        """The keywords for rendering a conversation, over the server's defaults."""
+        if self.chat_template is not None and not options.trust_request_chat_template:
+            # The sandbox keeps a template from the system, but not from looping for ever.
+            raise RequestError(
+                "a request may bring a chat_template only under --trust-request-chat-template",
+                "chat_template",
+            )
+        named = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "enable_thinking")}
+        asked = {name: value for name, value in named.items() if value is not None}
+        return {
+            "chat_template": self.chat_template,
+            "chat_template_kwargs": {
+                **(options.default_chat_template_kwargs or {}),
+                **with_thinking_switches(asked | (self.chat_template_kwargs or {})),
+            },
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+            "tools": self.tools,
+        }
 
 
 _FOR_MESSAGES = TemplateFields.model_fields.keys() - {"model", "add_generation_prompt", "mm_processor_kwargs"}

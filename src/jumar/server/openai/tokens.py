@@ -6,9 +6,8 @@ from fastapi import APIRouter, Response
 
 from jumar.config.declarations import brief
 from jumar.errors import RequestError
-from jumar.server.bodies import StrictRoute
-from jumar.server.encoding import JsonResponse
-from jumar.server.schemas import DetokenizeBody, TokenizeBody
+from jumar.server.bodies import JsonResponse, StrictRoute
+from jumar.server.openai.schemas import DetokenizeBody, TokenizeBody
 from jumar.server.served import Served, ServedModel, fields_named
 
 # Counting a text that exceeds the context is what /tokenize is for, but a megabyte takes about a second.
@@ -24,13 +23,13 @@ async def tokenize(body: TokenizeBody, served: Served) -> Response:
 
 
 def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
-    served.check_name(body)
+    served.check_name(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
     is_chat = body.prompt is None
     with fields_named({"prompt": "messages"} if is_chat else {}):
         tokenizer = served.inputs.require_tokenizer()
-        text, images = served.render_chat(body.messages, body) if body.prompt is None else (body.prompt, [])
+        text, images = body.render(body.messages, served) if body.prompt is None else (body.prompt, [])
         if len(text) > MAX_CHARACTERS:
             raise RequestError(f"the text has more than {MAX_CHARACTERS} characters; split it", "prompt")
         special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
@@ -47,7 +46,7 @@ def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
 @router.post("/detokenize")
 def detokenize(body: DetokenizeBody, served: Served) -> Response:
     """The text of token ids, by default with special tokens."""
-    served.check_name(body)
+    served.check_name(body.model)
     with fields_named({"prompt": "tokens"}):
         tokenizer = served.inputs.require_tokenizer()
     if len(body.tokens) > MAX_CHARACTERS:
