@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from jumar import LLM, SamplingParams
 from jumar.config.options import EngineOptions
-from jumar.engine.startup import load_chosen_config, model_source
-from jumar.executor.dry_run import CheckReport, rehearse
+from jumar.executor.dry_run import CheckReport, dry_run
+from jumar.executor.startup import load_chosen_config, model_source
 from tests.support.checkpoints import TINY, save_tiny
 from tests.support.engine import draft_model_of, footprint_of
 
@@ -66,7 +66,7 @@ def test_only_a_different_head_takes_memory(tmp_path, model_type):
     def weight_bytes(change):
         folder = save_with_head(tmp_path / str(change), model_type, change)
         options, verdict = EngineOptions(model=str(folder), **SMALL), CheckReport("")
-        rehearse(options, load_chosen_config(options, model_source(options)), verdict)
+        dry_run(options, load_chosen_config(options, model_source(options)), verdict)
         with LLM(folder, **SMALL) as llm:
             footprint = footprint_of(llm)
         assert verdict.weight_bytes == footprint.weights

@@ -54,8 +54,8 @@ def test_two_ranks_with_expert_parallelism(npu_host, chip, mode):
 
 def _measured_needs(model):
     from jumar.config.options import EngineOptions
-    from jumar.engine.startup import model_source
     from jumar.executor.spec import make_spec
+    from jumar.executor.startup import model_source
     from jumar.loading.model_config import load_model_config
     from jumar.steps import Capacity
     from jumar.worker.worker import Worker

@@ -16,7 +16,7 @@ from jumar import LLM, ConfigError
 from jumar.backends.accelerator import AcceleratorBackend
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.backends.cpu.group import _share_memory
-from jumar.executor.ray.actor import SILENCE_SECONDS, Launch, RayWorkerActor, RemoteChild
+from jumar.executor.ray.actor import SILENCE_SECONDS, ChildEnvironment, RayWorkerActor, RemoteChild
 from jumar.executor.ray.workers import carried_variables
 from jumar.ops.group import Rendezvous
 from jumar.processes import dumps
@@ -24,7 +24,7 @@ from tests.support.checkpoints import DATA
 from tests.support.server import eventually
 
 LOOPBACK = "127.0.0.1"
-PLAIN = Launch({}, {}, ())
+PLAIN = ChildEnvironment({}, {}, ())
 
 
 def start(launch=PLAIN, meanwhile=lambda invitation: None):
@@ -48,7 +48,7 @@ def test_the_hosts_own_variables_beat_the_engines_but_not_the_seats(monkeypatch,
     for name in "BC":
         monkeypatch.setenv(f"JUMAR_{name}", "host")
     defaults = {f"JUMAR_{name}": "engine" for name in "ABC"}
-    child = start(Launch(defaults, {"JUMAR_C": "seat"}, (str(tmp_path),)))
+    child = start(ChildEnvironment(defaults, {"JUMAR_C": "seat"}, (str(tmp_path),)))
     assert ask(child, "[__import__('os').environ['JUMAR_' + n] for n in 'ABC']") == ["engine", "host", "seat"]
     assert ask(child, "__import__('only_here').value") == 7
     child.stop()

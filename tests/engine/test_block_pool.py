@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from jumar.engine.block_pool import BlockPool
+from jumar.engine.kv_blocks import BlockPool
 
 
 def publish_new(pool, *hashes):

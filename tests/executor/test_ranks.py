@@ -15,7 +15,7 @@ from jumar import LLM, EngineError
 from jumar.backends.cpu.launcher import current_recording
 from jumar.errors import StallError
 from jumar.executor import workers as groups
-from jumar.executor.startup import Startup
+from jumar.executor.startup_steps import StartupSteps
 from jumar.layers import GatedMLP
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from tests.support.sim.harness import answer, run_engine
@@ -100,12 +100,12 @@ def test_a_rank_that_cannot_start_stops_those_that_have(tiny_model, pids, monkey
 
 
 def test_a_rank_that_hangs_while_loading_is_named(tiny_model, pids, monkeypatch):
-    def stop_the_second(startup, *args, load=Startup.load):
+    def stop_the_second(startup, *args, load=StartupSteps.load):
         os.kill(pids[1], signal.SIGSTOP)
         load(startup, *args)
 
     monkeypatch.setenv("JUMAR_LOAD_TIMEOUT_SECONDS", "2")
-    monkeypatch.setattr(Startup, "load", stop_the_second)
+    monkeypatch.setattr(StartupSteps, "load", stop_the_second)
     with pytest.raises(EngineError, match="Worker 1 did not answer within 2 s during load"):
         LLM(tiny_model, tensor_parallel_size=2)
 

@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from jumar import LLM, ConfigError, RequestError
 from jumar.config.options import EngineOptions
-from jumar.engine.startup import load_chosen_config, model_source
+from jumar.executor.startup import load_chosen_config, model_source
 from tests.support.engine import engine_of
 from tests.support.images import ANSWERED, MARKER, MAX_PIXELS, PAD, asking, data_url, noise, prompt, saved
 from tests.support.parity import MEAN_ERROR_IN_FP32
@@ -246,6 +246,6 @@ def test_a_missing_extra_is_named(llm, monkeypatch):
     ],
 )
 def test_bad_options_are_refused_before_the_weights(folder, monkeypatch, options):
-    monkeypatch.setattr("jumar.engine.startup.start_executor", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr("jumar.executor.spec.make_spec", lambda *_: pytest.fail("the model was loaded"))
     with pytest.raises(ConfigError, match=next(iter(options))):
         LLM(folder, **options)

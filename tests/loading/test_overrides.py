@@ -9,8 +9,8 @@ from transformers import AutoConfig
 from jumar import LLM, ConfigError
 from jumar.cli.main import parse
 from jumar.config.options import EngineOptions
-from jumar.engine.startup import load_chosen_config, model_source
 from jumar.executor.spec import make_spec
+from jumar.executor.startup import load_chosen_config, model_source
 from tests.support.checkpoints import TINY
 
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}

@@ -10,8 +10,8 @@ import torch
 from jumar import LLM, ConfigError, ModelRegistry
 from jumar.config.graphs import GraphMode
 from jumar.config.options import EngineOptions
-from jumar.engine.startup import load_chosen_config, model_source
 from jumar.executor.spec import make_spec
+from jumar.executor.startup import load_chosen_config, model_source
 from jumar.graph_reports import Fallback, graph_report, merge_stage_reports
 from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import Checkpoint

@@ -8,7 +8,7 @@ import pytest
 
 from jumar import ConfigError, ModelError
 from jumar.config.options import EngineOptions
-from jumar.engine.startup import load_chosen_config, model_source
+from jumar.executor.startup import load_chosen_config, model_source
 from tests.support.mock_hub import MODEL, MockHub
 from tests.support.pooling import DENSE, sentence_files, write_json
 
@@ -135,7 +135,7 @@ def test_modules_are_fetched_from_a_hub(tmp_path):
     }
     script = (
         "from jumar.config.options import EngineOptions\n"
-        "from jumar.engine.startup import load_chosen_config, model_source\n"
+        "from jumar.executor.startup import load_chosen_config, model_source\n"
         f"options = EngineOptions(model={MODEL!r})\n"
         "pooling = load_chosen_config(options, model_source(options)).pooling\n"
         "print(pooling.defaults.method, pooling.width, pooling.head[0].file.read_text())"

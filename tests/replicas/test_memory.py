@@ -4,9 +4,9 @@ import pytest
 
 from jumar import LLM, ConfigError
 from jumar.config.options import EngineOptions
-from jumar.engine.startup import load_chosen_config, model_source
 from jumar.executor.spec import make_spec
-from jumar.executor.startup import Startup
+from jumar.executor.startup import load_chosen_config, model_source
+from jumar.executor.startup_steps import StartupSteps
 from tests.support.cli import SHAPE, check, verdict
 
 GIB = 2**30
@@ -37,7 +37,7 @@ def test_check_counts_every_replica_and_says_that_they_share_nothing(capsys, hos
 
 def test_a_restart_does_not_divide_what_the_others_have_left(host):
     options = EngineOptions(SHAPE, data_parallel_size=2, max_num_batched_tokens=256)
-    startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
+    startup = StartupSteps(make_spec(options, load_chosen_config(options, model_source(options))))
     host(total=4, free=4)
     first = startup.fit(startup.profile_memory())
     host(total=4, free=2.1)

@@ -29,8 +29,8 @@ def test_overlapped_steps(device_process, tiny_model, proposer):
     def body():
         with whimsical_drafts(), LLM(tiny_model, speculative_config=config, **SMALL, **CRAMPED) as llm:
             core, depths = core_of(llm), set()
-            collect = core._executor.collect
-            core._executor.collect = lambda: depths.add(len(core._in_flight)) or collect()
+            collect = core.executor.collect
+            core.executor.collect = lambda: depths.add(len(core.in_flight)) or collect()
             return tokens(llm, settings), stats(llm), depths
 
     outcome, seen, depths = device_process.call(body, device={"asynchronous": True, "queues_operators": True})

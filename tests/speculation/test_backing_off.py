@@ -8,7 +8,7 @@ from jumar.config.speculation import parse_speculative_config
 from jumar.engine import speculation
 from jumar.engine.core import EngineCore
 from jumar.engine.messages import SequenceRequest
-from jumar.executor.base import Executor
+from jumar.executor.executor import Executor
 from jumar.steps import Capacity, SamplingSpec, StepResult
 
 TOKENS, LONGEST = 1500, 6

@@ -18,7 +18,7 @@ def pool_of(llm):
 
 
 def executor_of(llm):
-    return core_of(llm)._executor
+    return core_of(llm).executor
 
 
 def worker_of(llm):

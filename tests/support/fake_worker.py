@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from jumar.engine.messages import SequenceRequest, SequenceUpdate
-from jumar.executor.base import Executor
+from jumar.executor.executor import Executor
 from jumar.steps import Admission, Capacity, SamplingSpec, StepResult, TokenScores
 
 VOCAB = 6  # small, so that stop tokens, equal blocks and right guesses are common

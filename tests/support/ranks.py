@@ -22,7 +22,9 @@ class ForkedChild:
 
     def __init__(self, main):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["jumar.executor.executor", "jumar.backends.cpu.backend", __name__])
+        context.set_forkserver_preload(
+            ["jumar.executor.startup_steps", "jumar.backends.cpu.backend", __name__]
+        )
         self.connection, theirs = context.Pipe()
         with theirs:
             self._process = context.Process(

@@ -11,7 +11,7 @@ import psutil
 from jumar import SamplingParams
 from jumar.config.options import EngineOptions
 from jumar.engine.messages import EngineStats, SequenceUpdate
-from jumar.engine.startup import load_chosen_config, model_source
+from jumar.executor.startup import load_chosen_config, model_source
 from jumar.frontend.async_engine import EngineClient
 from jumar.replicas.channel import Add, Admitted, AskGraphs, FrameReader, Graphs, Ready, StepReport, frame
 from tests.support.checkpoints import DATA

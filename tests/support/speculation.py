@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from jumar import SamplingParams
-from jumar.engine.draft_policy import DraftLengthPolicy
+from jumar.engine.speculation import DraftLengthPolicy
 from tests.support.engine import stats_of
 
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.2}

@@ -20,8 +20,8 @@ from jumar.cli.flags import (
 )
 from jumar.config.options import EngineOptions
 from jumar.config.vllm_flags import Shape
-from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError, EngineError, JumarError
+from jumar.executor.startup import load_chosen_config, model_source
 from jumar.loading.revisions import resolve_revisions
 from jumar.logs import format_bytes, log
 
@@ -109,10 +109,10 @@ def import_torch_seconds() -> float:
 def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]:
     """What the weights and that much KV cache take, by a survey of the model that loads nothing."""
     from jumar.executor.spec import make_spec
-    from jumar.executor.startup import Startup
+    from jumar.executor.startup_steps import StartupSteps
 
     options = resolve_revisions(EngineOptions(**keywords))
-    startup = Startup(make_spec(options, load_chosen_config(options, model_source(options))))
+    startup = StartupSteps(make_spec(options, load_chosen_config(options, model_source(options))))
     with closing(startup):
         stages = [survey.footprint for survey in startup.profile_memory()]
     width = options.tensor_parallel_size  # a footprint is one rank's

@@ -15,8 +15,13 @@ from jumar.cli.flags import (
 )
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.startup import check_room_for_replicas, describe_replicas, load_chosen_config, model_source
 from jumar.errors import ConfigError, JumarError
+from jumar.executor.startup import (
+    check_room_for_replicas,
+    describe_replicas,
+    load_chosen_config,
+    model_source,
+)
 from jumar.frontend.tracing import open_tracer
 from jumar.graph_reports import Fallback, Hazard
 from jumar.loading.revisions import resolve_revisions
@@ -69,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> "CheckReport":
-    from jumar.executor.dry_run import CheckReport, rehearse
+    from jumar.executor.dry_run import CheckReport, dry_run
     from jumar.ops.planned import find_planned_device
 
     verdict = CheckReport(args.model)
@@ -104,7 +109,7 @@ def _check(args: argparse.Namespace) -> "CheckReport":
             verdict.not_checked.append("The tokenizer: there is only a config.json.")
         else:
             verdict.problems.append(str(error))
-    rehearse(options, model, verdict, args.device_memory)
+    dry_run(options, model, verdict, args.device_memory)
     try:
         if not verdict.problems and not find_planned_device(options.device, args.device_memory):
             check_room_for_replicas(options)

@@ -20,8 +20,8 @@ from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.engine.startup import load_chosen_config, model_source
 from jumar.errors import ConfigError
+from jumar.executor.startup import load_chosen_config, model_source
 from jumar.frontend.chat.template import ChatTemplate
 from jumar.frontend.tracing import open_tracer
 from jumar.loading.files import read_text

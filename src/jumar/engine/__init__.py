@@ -1,1 +1,1 @@
-"""Requests, scheduling and the KV block pool. Integers in and out; nothing here touches a tensor."""
+"""The engine's loop, scheduling and KV blocks. Integers in and out; nothing here touches text or a tensor."""

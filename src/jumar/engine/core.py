@@ -5,21 +5,22 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
 from jumar.config.speculation import SpeculativeConfig
 from jumar.engine.grammar_gate import GrammarGate
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
-from jumar.engine.pipeline import PipelineScheduler
-from jumar.engine.scheduler import Scheduler
+from jumar.engine.scheduler import PipelineScheduler, Scheduler
 from jumar.engine.speculation import Speculation
 from jumar.errors import EngineError
-from jumar.executor.base import Executor
+from jumar.executor.executor import Executor
 from jumar.steps import StepPlan, StepResult
 
 _OWN_CONTROLS = {"reset_prefix_cache"}
 
 
 class EngineCore:
-    """Driven by one thread, which calls `step` while `has_work`."""
+    """Runs sequences to their ends. One thread drives it, and calls `step` while `has_work`."""
 
     def __init__(
         self,
@@ -28,34 +29,40 @@ class EngineCore:
         speculation: SpeculativeConfig | None = None,
     ) -> None:
         self.capacity = executor.capacity
-        self._executor = executor
-        self._scheduler = (
+        self.executor = executor
+        self.scheduler = (
             PipelineScheduler(self.capacity, enable_prefix_caching, executor.stages)
             if executor.stages > 1
             else Scheduler(self.capacity, enable_prefix_caching)
         )
-        self._speculation = speculation and Speculation(speculation, self._scheduler)
+        self._speculation = speculation and Speculation(speculation, self.scheduler)
         self._gate = GrammarGate(self.capacity.max_num_seqs)
-        self._in_flight: deque[StepPlan] = deque()
+        self.in_flight: deque[StepPlan] = deque()
         self._closed = False
 
     def add(self, request: SequenceRequest) -> None:
         self._check_open()
-        if not self._gate.holds(request):
-            self._scheduler.add(request)
+        constraint = request.sampling.constraint
+        if (
+            constraint is None
+            or constraint.grammar is None
+            or not self._gate.holds(request, constraint.grammar)
+        ):
+            self.scheduler.add(request)
 
     def abort(self, seq_ids: Iterable[int]) -> None:
         """No update follows for these sequences. Unknown and finished ids are ignored."""
         for seq_id in seq_ids:
-            self._scheduler.abort(seq_id)
-            self._gate.forget(seq_id)
+            self.scheduler.abort(seq_id)
+            if self._gate.busy:
+                self._gate.forget(seq_id)
 
     def propose(self, seq_id: int, draft: Iterable[int]) -> None:
-        """Guess a sequence's next tokens. Right guesses save steps; no guess changes the output."""
-        self._scheduler.propose(seq_id, draft)
+        """Offer a draft of a sequence's next tokens. Accepted ones save steps, and none changes the output."""
+        self.scheduler.propose(seq_id, draft)
 
     def has_work(self) -> bool:
-        return bool(self._in_flight) or self._scheduler.has_work() or self._gate.busy
+        return bool(self.in_flight) or self.scheduler.has_work() or self._gate.busy
 
     def step(self, on_plan: Callable[[StepPlan], object] | None = None) -> list[SequenceUpdate]:
         """Fill the executor's queue, then wait for one result. `on_plan` sees each plan that is submitted.
@@ -66,58 +73,58 @@ class EngineCore:
         self._check_open()
         try:
             self._submit_plans(on_plan)
-            if not self._in_flight:
+            if not self.in_flight:
                 return []
-            plan = self._in_flight.popleft()
-            result = self._executor.collect()
-            updates = self._scheduler.fail(result.failures) if result.failures else []
-            updates += self._scheduler.update(plan, result)
+            plan = self.in_flight.popleft()
+            result = self.executor.collect()
+            updates = self.scheduler.fail(result.failures) if result.failures else []
+            updates += self.scheduler.update(plan, result)
             if self._gate.busy:
                 self._follow_constraints(result, updates)
             if self._speculation:
                 self._speculation.update(plan, result, updates)
             return updates
         except BaseException:
-            self._executor.abandon()
-            self._in_flight.clear()
-            self._scheduler.recover()
+            self.executor.abandon()
+            self.in_flight.clear()
+            self.scheduler.recover()
             raise
 
     def stats(self) -> EngineStats:
-        stats = self._scheduler.stats()
+        stats = self.scheduler.stats()
         if self._gate.busy:
             stats = replace(stats, waiting=stats.waiting + self._gate.holding)
         return replace(stats, drafts=self._speculation.stats()) if self._speculation else stats
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached block. Running sequences keep theirs."""
-        self._scheduler.reset_prefix_cache()
+        self.scheduler.reset_prefix_cache()
 
     def control(self, name: str, *args: Any) -> Any:
         """Call a method by its name: one of the core's own, or else that of every worker."""
         self._check_open()
         if name in _OWN_CONTROLS:
             return getattr(self, name)(*args)
-        return self._executor.control(name, *args)
+        return self.executor.control(name, *args)
 
     def close(self) -> None:
         self._closed = True
-        self._executor.close()
+        self.executor.close()
 
     def _submit_plans(self, on_plan: Callable[[StepPlan], object] | None) -> None:
-        while len(self._in_flight) < self._executor.max_in_flight:
-            drafting = self._in_flight and self._speculation and self._speculation.drafting
-            if drafting and self._executor.stages == 1:  # a pipeline's plans never build on one another
+        while len(self.in_flight) < self.executor.max_in_flight:
+            drafting = self.in_flight and self._speculation and self._speculation.drafting
+            if drafting and self.executor.stages == 1:  # a pipeline's plans never build on one another
                 return
-            plan = self._scheduler.schedule()
+            plan = self.scheduler.schedule()
             if self._gate.busy:
                 plan.grammars = self._gate.awaited()
             if not (plan.chunks or plan.released or plan.grammars):
                 return
             if self._speculation:
                 self._speculation.prepare(plan)
-            self._executor.submit(plan)
-            self._in_flight.append(plan)
+            self.executor.submit(plan)
+            self.in_flight.append(plan)
             if on_plan:
                 on_plan(plan)
 
@@ -126,8 +133,14 @@ class EngineCore:
             if update.finish_reason:
                 self._gate.forget(update.seq_id)
         for request in self._gate.open(result.grammars):
-            self._scheduler.add(request)
+            self.scheduler.add(request)
 
     def _check_open(self) -> None:
         if self._closed:
             raise EngineError("The engine is closed; create a new one.")
+
+
+def make_core(executor: Executor, options: EngineOptions, model: ModelConfig) -> EngineCore:
+    # Blocks that nothing will read again would only fill memory.
+    reads_cache = model.pooling is None or model.pooling.defaults.method == "LAST"
+    return EngineCore(executor, options.enable_prefix_caching and reads_cache, options.speculation)

@@ -23,11 +23,8 @@ class GrammarGate:
     def holding(self) -> int:
         return sum(map(len, self._held.values()))
 
-    def holds(self, request: SequenceRequest) -> bool:
-        """Takes note of a new sequence. If this is true, `open` will give it back."""
-        constraint = request.sampling.constraint
-        if constraint is None or (grammar := constraint.grammar) is None:
-            return False
+    def holds(self, request: SequenceRequest, grammar: str) -> bool:
+        """Note a new sequence, and tell whether it must wait. If so, `open` will give it back."""
         self.busy = True
         self._grammar_of[request.seq_id] = grammar
         if grammar in self._in_use:
@@ -37,10 +34,12 @@ class GrammarGate:
         return True
 
     def awaited(self) -> list[str]:
+        """The grammars that the workers should compile next."""
         room = min(_COMPILED_AT_ONCE, max(0, self._most_in_use - len(self._in_use)))
         return list(islice(self._held, room))
 
     def open(self, grammars: Iterable[str]) -> list[SequenceRequest]:
+        """Release the sequences that waited for these grammars, which are now compiled."""
         passed: list[SequenceRequest] = []
         for grammar in grammars:
             if held := self._held.pop(grammar, None):

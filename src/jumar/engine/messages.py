@@ -50,12 +50,12 @@ class SequenceUpdate:
 
 @dataclass(frozen=True, slots=True)
 class DraftStats:
-    """Of the drafts that were verified since the engine started."""
+    """Counts of the drafts that were verified since the engine started."""
 
     drafts: int
     tokens: int
     accepted: tuple[int, ...]
-    """By position in the draft."""
+    """How many tokens were accepted at each position in the draft."""
 
 
 @dataclass(frozen=True, slots=True)

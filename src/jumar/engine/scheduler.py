@@ -1,21 +1,28 @@
-"""Decides what each step runs.
+"""Decides what each step runs, by continuous batching with chunked prefill.
 
 There are no prefill and decode phases: every sequence has some positions left to run, and one token budget
 is spent on them in order of admission. A sequence is admitted only with budget left over, so only the newest
-can be in the middle of its prompt, and every decode comes before it.
+can be in the middle of its prompt, and every decode comes before it. On a CPU, batch invariance
+means that no choice made here changes a sequence's tokens.
 
 Workers run plans in order. A block may therefore be handed on while an earlier plan in flight still uses it.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import islice
 
-from jumar.engine.block_tables import BlockTables
+from jumar.engine.kv_blocks import BlockTables
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from jumar.engine.sequence import Sequence
 from jumar.errors import RequestError
 from jumar.steps import Admission, Capacity, Chunk, StepPlan, StepResult
+
+# The stages idle for about one plan as the pipe fills, so prompts are cut finer than the stages alone ask for.
+_PROMPT_PLANS_PER_STAGE = 4
+# They are cut no finer than this part of the budget, at which a device's products are still near their peak.
+_FINEST_CUT = 8
 
 
 class Scheduler:
@@ -72,7 +79,7 @@ class Scheduler:
         return updates
 
     def propose(self, seq_id: int, draft: Iterable[int]) -> None:
-        """Guess the tokens that follow those reported so far; the next chunk that samples verifies them.
+        """Offer a draft of the tokens after those reported so far; the next chunk that samples verifies them.
 
         Drafts use only what a step has left over, so they may be cut short. An empty one is ignored.
         """
@@ -112,22 +119,22 @@ class Scheduler:
             self._steps_done += 1
 
         updates = []
-        for chunk, drawn in zip(plan.chunks, result.tokens, strict=True):
+        for chunk, sampled in zip(plan.chunks, result.tokens, strict=True):
             seq = self._running.get(chunk.seq_id)
             if seq is None or seq.admitted_in_step > step:
-                # Released since. If it was preempted it will draw these tokens again, from the same seed.
+                # Released since. If it was preempted it will sample these tokens again, from the same seed.
                 continue
             if chunk.score_prompt:
                 seq.add_prompt_scores(chunk.start, result.prompt_scores[seq.seq_id])
-            rejected = chunk.samples - len(drawn)
+            rejected = chunk.samples - len(sampled)
             seq.scheduled -= rejected
             confirmed = chunk.start + chunk.count - rejected
-            if not drawn and confirmed < seq.max_len:
+            if not sampled and confirmed < seq.max_len:
                 self._tables.publish(seq, confirmed)
                 if chunk.draft:
                     seq.draft = []
                 continue
-            update = seq.advance(drawn, result.scores.get(seq.seq_id))
+            update = seq.advance(sampled, result.scores.get(seq.seq_id))
             update.pooled = result.pooled.get(seq.seq_id)
             updates.append(update)
             # Draft tokens accepted after a stop token have KV, but are no part of the sequence.
@@ -166,7 +173,7 @@ class Scheduler:
         )
 
     def _fill(self, plan: StepPlan, budget: int) -> int:
-        """Returns what is left of the budget, as do the two that it calls."""
+        """Add chunks to the plan, for running sequences and then for new ones. Returns the budget that is left."""
         budget = self._continue_running(plan, list(self._running.values()), budget)
         return self._admit_waiting(plan, budget) if self._waiting else budget
 
@@ -197,16 +204,16 @@ class Scheduler:
         return True
 
     def _admit_waiting(self, plan: StepPlan, budget: int) -> int:
-        seats = self._max_running - len(self._running)
-        if not (seats and budget):
+        free_slots = self._max_running - len(self._running)
+        if not (free_slots and budget):
             return budget
         tables = self._tables
         # A spare block for each sequence that may need one, or a newcomer would soon be preempted.
         headroom = sum(map(tables.may_outgrow, self._running.values()))
-        for seq in islice(self._waiting.values(), seats):
+        for seq in islice(self._waiting.values(), free_slots):
             hits = tables.cached_prefix(seq)
             if hits is None:
-                continue  # its prefix is in flight; it keeps its seat and its place in the queue
+                continue  # its prefix is in flight; it keeps its batch slot and its place in the queue
             headroom += tables.may_outgrow(seq)
             if tables.blocks_to_open(seq, hits) + headroom > tables.pool.num_free:
                 break
@@ -225,7 +232,7 @@ class Scheduler:
         self._tables.open(seq, hits)
         seq.admitted_in_step = self._steps_planned
         seq.scheduled = len(hits) * self._capacity.block_size
-        seq.tokens_told = len(seq.tokens)
+        seq.tokens_sent = len(seq.tokens)
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.scheduled
             if self._tables.reads_cache(seq):
@@ -234,7 +241,7 @@ class Scheduler:
         return Admission(seq.seq_id, list(seq.tokens), seq.prompt_len, seq.sampling, seq.images_to_send())
 
     def _attach_drafts(self, plan: StepPlan, budget: int) -> None:
-        """Spend what is left on drafts, so that a guess never displaces or preempts certain work."""
+        """Spend what is left on drafts, so that a draft never displaces or preempts certain work."""
         budget = min(budget, self._capacity.max_samples - len(plan.chunks))
         for chunk in plan.chunks:
             seq = self._running[chunk.seq_id]
@@ -254,3 +261,40 @@ class Scheduler:
 
     def _empty_tables(self) -> BlockTables:
         return BlockTables(self._capacity.num_blocks, self._capacity.block_size, self._caching)
+
+
+class PipelineScheduler(Scheduler):
+    """Keeps all stages of a pipeline busy, which takes as many plans of like size in flight.
+
+    A sequence waits while its next token is in flight, as only the last stage would have that token in time.
+
+    Each plan takes an equal share of all decodes, or less if that leaves some for stages that would be idle. That
+    starves none: as many plans in a row as there are stages have no sequence in common, and have room for all.
+    """
+
+    def __init__(self, capacity: Capacity, enable_prefix_caching: bool, stages: int) -> None:
+        super().__init__(capacity, enable_prefix_caching)
+        self._stages = stages
+
+    def _fill(self, plan: StepPlan, budget: int) -> int:
+        running = self._running.values()
+        decodes = [seq for seq in running if len(seq.tokens) - seq.scheduled <= 1]
+        prompts = [seq for seq in running if len(seq.tokens) - seq.scheduled > 1]
+        ready = [seq for seq in decodes if seq.scheduled < len(seq.tokens)]
+        idle_stages = max(1, self._stages - (self._steps_planned - self._steps_done))
+        chosen = ready[: math.ceil(min(len(decodes) / self._stages, len(ready) / idle_stages))]
+
+        admissible = islice(self._waiting.values(), self._max_running - len(running))
+        backlog = sum(len(seq.tokens) - seq.scheduled for seq in prompts)
+        backlog += sum(len(seq.tokens) for seq in admissible)
+        prompt_rows = max(
+            math.ceil(budget / _FINEST_CUT), backlog // (_PROMPT_PLANS_PER_STAGE * self._stages)
+        )
+        allowed = min(budget, len(chosen) + prompt_rows)
+
+        left = self._continue_running(plan, chosen + prompts, allowed)
+        if self._waiting:
+            left = self._admit_waiting(plan, left)
+        for chunk in plan.chunks:
+            chunk.drawn = self._running[chunk.seq_id].take_unsent_tokens()
+        return budget - allowed + left

@@ -17,20 +17,20 @@ class Sequence:
         self.prompt_len = len(request.prompt)
         self.max_len = min(self.prompt_len + request.max_tokens, max_model_len)
         self.max_positions = max(self.prompt_len, self.max_len - 1)
-        """The last token drawn is never run, so it needs no KV."""
+        """The last token sampled is never run, so it needs no KV."""
         self.draft: list[int] = []
-        """A guess at what follows `tokens`. It stays here while a step verifies it."""
+        """Proposed tokens to follow `tokens`. It stays here while a step verifies it."""
         self.prompt_scores: list[TokenScores] = []
         self.cached_tokens = 0 if request.generated else None
         """Set at the first admission. If that was in another engine, it has been reported already."""
         self.block_hashes: list[bytes] = []
-        """Of the first full blocks of `tokens`; extended when needed."""
+        """The hashes of the first full blocks of `tokens`; extended when needed."""
 
-        # The rest describes one stay on the workers, and starts afresh with each admission.
+        # The rest describes the state on the workers, and starts afresh with each admission.
         self.admitted_in_step = 0
         self.scheduled = 0
         """Positions that have been run or are in flight."""
-        self.tokens_told = 0
+        self.tokens_sent = 0
         """How many of `tokens` all stages of a pipeline have been given."""
         self.blocks: list[int] = []
         self.published_blocks = 0
@@ -46,7 +46,7 @@ class Sequence:
         return self.needs_prompt_scores or (pooling is not None and pooling.method != "LAST")
 
     def images_to_send(self) -> list[PlacedImage]:
-        """Of an image that lies within the cached prefix, workers need only the place."""
+        """The images for an admission. One that lies within the cached prefix goes without its pixels."""
         return [
             image if image.end > self.scheduled else replace(image, patches=None) for image in self.images
         ]
@@ -61,28 +61,28 @@ class Sequence:
         # it: a new draft to line up behind it, and one being verified to tell where the sequence stands.
         return 0 if self.draft else 1
 
-    def untold_tokens(self) -> list[int]:
-        """Each is given once."""
-        told, self.tokens_told = self.tokens_told, len(self.tokens)
-        return self.tokens[told:]
+    def take_unsent_tokens(self) -> list[int]:
+        """The tokens that a pipeline's earlier stages have not been given yet. They now count as sent."""
+        sent, self.tokens_sent = self.tokens_sent, len(self.tokens)
+        return self.tokens[sent:]
 
     def next_chunk(self, count: int, new_blocks: list[int]) -> Chunk:
         start = self.scheduled
         end = self.scheduled = start + count
-        draws = len(self.tokens) <= end < self.max_len
+        samples = len(self.tokens) <= end < self.max_len
         scores = start < self.prompt_len - 1 and self.needs_prompt_scores and end > len(self.prompt_scores)
-        return Chunk(self.seq_id, start, count, new_blocks, samples=int(draws), score_prompt=scores)
+        return Chunk(self.seq_id, start, count, new_blocks, samples=int(samples), score_prompt=scores)
 
     def add_prompt_scores(self, start: int, scores: list[TokenScores]) -> None:
         # After a preemption, a chunk may cover positions that were scored before.
         self.prompt_scores += scores[len(self.prompt_scores) - start :]
 
-    def advance(self, drawn: list[int], scores: list[TokenScores] | None) -> SequenceUpdate:
+    def advance(self, sampled: list[int], scores: list[TokenScores] | None) -> SequenceUpdate:
         """Append a step's tokens, up to the first that ends the sequence."""
         update = SequenceUpdate(self.seq_id, [], cached_tokens=self.cached_tokens or 0)
         if self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_len:
             update.prompt_scores = self.prompt_scores
-        for token in drawn:
+        for token in sampled:
             update.tokens.append(token)
             if token in self.sampling.stop_token_ids:
                 update.finish_reason, update.stop_token = "stop", token
@@ -94,5 +94,5 @@ class Sequence:
         if update.finish_reason is None and len(self.tokens) >= self.max_len:
             update.finish_reason = "stop" if self.sampling.pooling else "length"
         if self.draft:
-            self.draft = self.draft[len(drawn) :] if self.draft[: len(drawn)] == drawn else []
+            self.draft = self.draft[len(sampled) :] if self.draft[: len(sampled)] == sampled else []
         return update

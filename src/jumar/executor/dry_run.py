@@ -13,7 +13,7 @@ from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, JumarError, ModelError
 from jumar.executor.placement import Placement
 from jumar.executor.spec import make_spec
-from jumar.executor.startup import Startup
+from jumar.executor.startup_steps import StartupSteps
 from jumar.executor.summary import describe_stages, option_notes
 from jumar.graph_reports import graph_report, merge_stage_reports
 from jumar.graphs.findings import Findings
@@ -58,43 +58,44 @@ class CheckReport:
     """Why the engine would not start."""
 
 
-def rehearse(
-    options: EngineOptions, model: ModelConfig, verdict: CheckReport, device_memory: int | None = None
+def dry_run(
+    options: EngineOptions, model: ModelConfig, report: CheckReport, device_memory: int | None = None
 ) -> None:
+    """Fill in the report from the steps of `start_executor`, with a shrunken model wherever they need weights."""
     on_cluster = options.distributed_executor_backend == "ray"
     try:
         planned = find_planned_device(options.device, device_memory)
         spec = make_spec(options, model, planned)
-        verdict.architecture = spec.model_class.__name__
+        report.architecture = spec.model_class.__name__
         if on_cluster:
-            _review_cluster(spec, verdict)
+            _review_cluster(spec, report)
         whole = _start_here(spec)
         with closing(whole):
             if files := _weights_at_hand(options):
                 whole.untie(files)
-            capacity, kinds = _measure(whole, verdict)
+            capacity, kinds = _measure(whole, report)
             if planned:
-                _plan_shrunken(whole, capacity, kinds, verdict)
+                _plan_shrunken(whole, capacity, kinds, report)
         if not planned:
-            _capture_shrunken(whole.spec, capacity, kinds, verdict)
+            _capture_shrunken(whole.spec, capacity, kinds, report)
     except JumarError as error:
         if on_cluster and isinstance(error, TooFewDevices):
-            verdict.not_checked.append(
+            report.not_checked.append(
                 f"Memory and graphs: a rehearsal needs a device on this machine for each of {options.ranks} ranks."
             )
         else:
-            verdict.problems.append(str(error))
+            report.problems.append(str(error))
         return
-    verdict.not_checked.append("The weight files: their tensors' names, shapes and values.")
+    report.not_checked.append("The weight files: their tensors' names, shapes and values.")
     if planned:
-        verdict.not_checked.append(
+        report.not_checked.append(
             f"The {planned.name} itself: its free memory, whether its driver can capture, and its own operators. "
             "Run `jumar check` on that machine, without --device."
         )
     elif spec.backend.isolated:
-        verdict.not_checked.append("The streams and memory that the whole model's graphs take on the device.")
+        report.not_checked.append("The streams and memory that the whole model's graphs take on the device.")
     else:
-        verdict.not_checked.append(
+        report.not_checked.append(
             "Any accelerator: whether its driver can capture, its streams and memory, and host reads inside "
             "its own operators. Run `jumar check` on that machine."
         )
@@ -108,7 +109,7 @@ def _weights_at_hand(options: EngineOptions) -> list[Path]:
     return []
 
 
-def _review_cluster(spec: WorkerSpec, verdict: CheckReport) -> None:
+def _review_cluster(spec: WorkerSpec, report: CheckReport) -> None:
     from jumar.executor.ray.cluster import require_ray
     from jumar.executor.ray.workers import demand_of
 
@@ -117,49 +118,51 @@ def _review_cluster(spec: WorkerSpec, verdict: CheckReport) -> None:
         if not issubclass(spec.backend, PlannedDevice):
             demand_of(spec)
     except ConfigError as error:
-        verdict.problems.append(str(error))
-    verdict.not_checked.append(
+        report.problems.append(str(error))
+    report.not_checked.append(
         f"The Ray cluster: whether it has room for {spec.options.ranks * spec.options.data_parallel_size} "
         "worker(s), and Jumar and the model on each host. The ranks ran here, and memory is as if each "
         "tensor-parallel group had a host like this one."
     )
 
 
-def _start_here(spec: WorkerSpec) -> Startup:
+def _start_here(spec: WorkerSpec) -> StartupSteps:
     options = spec.options
     if options.distributed_executor_backend != "ray":
-        return Startup(spec)
-    return Startup(
+        return StartupSteps(spec)
+    return StartupSteps(
         spec,
-        site=Placement([DeviceSlot(rank, options.tensor_parallel_size) for rank in range(options.ranks)]),
+        placement=Placement(
+            [DeviceSlot(rank, options.tensor_parallel_size) for rank in range(options.ranks)]
+        ),
     )
 
 
-def _measure(startup: Startup, verdict: CheckReport) -> tuple[Capacity, dict[str, int]]:
-    surveys = startup.profile_memory()
-    kinds = {name: count for own in startup.workers.call("layer_kinds") for name, count in own.items()}
-    _record_survey(max(surveys, key=lambda survey: survey.footprint.weights), verdict)
+def _measure(steps: StartupSteps, report: CheckReport) -> tuple[Capacity, dict[str, int]]:
+    profiles = steps.profile_memory()
+    kinds = {name: count for own in steps.workers.call("layer_kinds") for name, count in own.items()}
+    _record_profile(max(profiles, key=lambda profile: profile.footprint.weights), report)
     try:
-        sizing = startup.fit(surveys)
+        sizing = steps.fit(profiles)
     except ConfigError as error:
         # The graphs are still worth checking, for the machine that it will fit on.
-        capacity = startup.fit([replace(survey, memory=_AMPLE) for survey in surveys]).capacity
-        verdict.problems.append(str(error))
-        verdict.kv_cache_bytes = verdict.kv_cache_tokens = 0
+        capacity = steps.fit([replace(profile, memory=_AMPLE) for profile in profiles]).capacity
+        report.problems.append(str(error))
+        report.kv_cache_bytes = report.kv_cache_tokens = 0
         return capacity, kinds
-    survey = surveys[sizing.stage]
-    _record_survey(survey, verdict)
-    verdict.kv_cache_bytes, verdict.kv_cache_tokens = sizing.cache_bytes, sizing.cache_tokens
-    verdict.max_model_len = sizing.capacity.max_model_len
-    verdict.notes += option_notes(survey, sizing, startup.compilation)
-    if startup.spec.stages:
-        verdict.notes.append(f"The pipeline has {describe_stages(startup.spec, sizing)}.")
+    profile = profiles[sizing.stage]
+    _record_profile(profile, report)
+    report.kv_cache_bytes, report.kv_cache_tokens = sizing.cache_bytes, sizing.cache_tokens
+    report.max_model_len = sizing.capacity.max_model_len
+    report.notes += option_notes(profile, sizing, steps.compilation)
+    if steps.spec.stages:
+        report.notes.append(f"The pipeline has {describe_stages(steps.spec, sizing)}.")
     return sizing.capacity, kinds
 
 
-def _record_survey(survey: MemoryProfile, verdict: CheckReport) -> None:
-    verdict.device, verdict.dtype, verdict.kv_cache_dtype = survey.device, survey.dtype, survey.cache_dtype
-    verdict.free_memory_bytes, verdict.weight_bytes = survey.memory.free, survey.footprint.weights
+def _record_profile(profile: MemoryProfile, report: CheckReport) -> None:
+    report.device, report.dtype, report.kv_cache_dtype = profile.device, profile.dtype, profile.cache_dtype
+    report.free_memory_bytes, report.weight_bytes = profile.memory.free, profile.footprint.weights
 
 
 def _at_full_depth(kinds: dict[str, int], findings: Findings) -> Findings:
@@ -175,32 +178,31 @@ def _shrink(spec: WorkerSpec) -> WorkerSpec:
 
 
 @contextmanager
-def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[Startup]:
+def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[StartupSteps]:
     blocks = min(capacity.num_blocks, _SCRATCH_BLOCKS)
     length = min(capacity.max_model_len, blocks * capacity.block_size)
-    startup = _start_here(_shrink(spec))
-    try:
-        startup.profile_memory()
-        startup.probe()
-        startup.load(None, replace(capacity, num_blocks=blocks, max_model_len=length))
-        yield startup
-    finally:
-        startup.close()
+    with closing(_start_here(_shrink(spec))) as steps:
+        steps.profile_memory()
+        steps.probe()
+        steps.load(None, replace(capacity, num_blocks=blocks, max_model_len=length))
+        yield steps
 
 
 def _capture_shrunken(
-    spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], verdict: CheckReport
+    spec: WorkerSpec, capacity: Capacity, kinds: dict[str, int], report: CheckReport
 ) -> None:
-    with _shrunken(spec, capacity) as startup:
-        startup.capture(partial(_at_full_depth, kinds))
-        verdict.graphs = merge_stage_reports(startup.workers.call("graph_report"))
+    with _shrunken(spec, capacity) as steps:
+        steps.capture(partial(_at_full_depth, kinds))
+        report.graphs = merge_stage_reports(steps.workers.call("graph_report"))
 
 
-def _plan_shrunken(planned: Startup, capacity: Capacity, kinds: dict[str, int], verdict: CheckReport) -> None:
+def _plan_shrunken(
+    planned: StartupSteps, capacity: Capacity, kinds: dict[str, int], report: CheckReport
+) -> None:
     """The model's hazards are the same on any device, so this machine's CPU finds them."""
-    with _shrunken(replace(planned.spec, backend=find_backend("cpu")), capacity) as startup:
-        plan = startup.plan_for(planned.workers, partial(_at_full_depth, kinds))
-    sizes, steps = (key.size for key in plan.graphs), verdict.graphs["steps"]
-    verdict.graphs = graph_report(
-        plan.mode, sizes, False, plan.hazards, plan.hazard_pieces, plan.fallbacks, steps
+    with _shrunken(replace(planned.spec, backend=find_backend("cpu")), capacity) as steps:
+        plan = steps.plan_for(planned.workers, partial(_at_full_depth, kinds))
+    sizes, counts = (key.size for key in plan.graphs), report.graphs["steps"]
+    report.graphs = graph_report(
+        plan.mode, sizes, False, plan.hazards, plan.hazard_pieces, plan.fallbacks, counts
     )

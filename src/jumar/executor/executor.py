@@ -1,61 +1,61 @@
-"""The executors, which start one replica's workers and hand them plans."""
+"""The executors, which hand the engine's plans to one replica's workers and collect the results."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
 
 from jumar.config.deadlines import step_deadline
-from jumar.config.model import ModelConfig
-from jumar.config.options import EngineOptions
-from jumar.executor.base import Executor
-from jumar.executor.spec import make_spec
-from jumar.executor.startup import Startup
-from jumar.executor.summary import log_graphs, log_memory, option_notes
 from jumar.graph_reports import merge_stage_reports
-from jumar.loading.hub import ModelSource
-from jumar.logs import log
-from jumar.steps import StepPlan, StepResult
-from jumar.worker.sizing import Sizing
-from jumar.worker.survey import MemoryProfile
+from jumar.steps import Capacity, StepPlan, StepResult
+
+if TYPE_CHECKING:  # these import torch, which the server's process never does
+    from jumar.executor.placement import Placement
+    from jumar.executor.workers import WorkerGroup
 
 
-def _announce(startup: Startup, surveys: list[MemoryProfile], sizing: Sizing) -> None:
-    survey = surveys[sizing.stage]
-    log_memory(survey, sizing, startup.spec)
-    for note in option_notes(survey, sizing, startup.compilation):
-        log.info("%s", note)
+class Executor(ABC):
+    """Runs plans in the order they were submitted."""
+
+    capacity: Capacity
+    max_in_flight: int = 1
+    """How many submitted plans may be waiting for `collect` at once."""
+    stages: int = 1
+    """With several, a plan may name only tokens that have been collected, and must bring them."""
+
+    @abstractmethod
+    def submit(self, plan: StepPlan) -> None:
+        """If this raises, no result is owed for the plan."""
+
+    @abstractmethod
+    def collect(self) -> StepResult:
+        """Wait for the oldest plan's result. If this raises, that plan is spent all the same."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """No result is owed any more for the plans submitted so far, which may or may not have run."""
+
+    @abstractmethod
+    def control(self, name: str, *args: Any) -> Any:
+        """Call the method of that name on every worker, and return one answer for the whole model."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the workers and their memory. Closing twice is harmless."""
 
 
 class ReplicaExecutor(Executor):
+    """For a model that is not pipelined: every rank runs each plan, and the first one's result counts."""
+
     def __init__(
-        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int, restart: bool
+        self, workers: "WorkerGroup", placement: "Placement", capacity: Capacity, max_in_flight: int
     ) -> None:
+        self.workers = workers
+        self.capacity = capacity
+        self.max_in_flight = max_in_flight
+        self._placement = placement
         self._step_deadline = step_deadline()
-        startup = Startup(make_spec(options, model), replica)
-        try:
-            surveys = startup.profile_memory(restart)
-            sizing = startup.fit(surveys)
-            if not startup.measures_memory:
-                _announce(startup, surveys, sizing)
-            startup.probe()
-            files = None if options.load_format == "dummy" else startup.site.weight_files(options, source)
-            if files is not None and startup.untie(files, startup.draft_files):
-                surveys = startup.profile_memory(restart)
-                sizing = startup.fit(surveys)
-                if not startup.measures_memory:
-                    _announce(startup, surveys, sizing)
-            if startup.measures_memory:
-                sizing = startup.load_and_fit(files, surveys, sizing.capacity)
-                _announce(startup, surveys, sizing)
-            else:
-                startup.load(files, sizing.capacity)
-            self.capacity = sizing.capacity
-            log_graphs(startup.capture(), options.verify_graphs, self.capacity.max_num_seqs)
-        except BaseException:
-            startup.close()
-            raise
-        self._startup, self.workers = startup, startup.workers
-        self.max_in_flight = startup.spec.backend.steps_in_flight
         self._abandoned = False
 
     def submit(self, plan: StepPlan) -> None:
@@ -79,7 +79,8 @@ class ReplicaExecutor(Executor):
         return self.workers.call(name, *args, timeout=self._step_deadline)[0]
 
     def close(self) -> None:
-        self._startup.close()
+        with closing(self._placement):
+            self.workers.close()
 
 
 def _sum_by_kernel(stages: list[dict[str, float]]) -> dict[str, float]:
@@ -97,11 +98,11 @@ class PipelineExecutor(ReplicaExecutor):
     """Every rank gets each plan at once and answers when its stage is done, so no result waits for a later plan."""
 
     def __init__(
-        self, options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int, restart: bool
+        self, workers: "WorkerGroup", placement: "Placement", capacity: Capacity, stages: int
     ) -> None:
-        super().__init__(options, model, source, replica, restart)
-        self.stages = self.max_in_flight = options.pipeline_parallel_size
-        self._stage_width = options.tensor_parallel_size
+        super().__init__(workers, placement, capacity, max_in_flight=stages)
+        self.stages = stages
+        self._ranks_per_stage = len(placement.slots) // stages
         self._unanswered = 0
         self._results: deque[StepResult] = deque()
 
@@ -119,10 +120,10 @@ class PipelineExecutor(ReplicaExecutor):
     def control(self, name: str, *args: Any) -> Any:
         while self._unanswered:
             self._results.append(self._receive())
-        by_stage = self.workers.call(name, *args, timeout=self._step_deadline)[:: self._stage_width]
+        by_stage = self.workers.call(name, *args, timeout=self._step_deadline)[:: self._ranks_per_stage]
         return _MERGE_STAGES[name](by_stage) if name in _MERGE_STAGES else by_stage[0]
 
     def _receive(self) -> StepResult:
         by_rank = self.workers.receive(self._step_deadline, before_latest=self._unanswered - 1)
         self._unanswered -= 1
-        return by_rank[-self._stage_width]
+        return by_rank[-self._ranks_per_stage]

@@ -1,4 +1,4 @@
-"""Where one replica's workers run. A site outlasts them, so that fresh workers take the same devices."""
+"""Where one replica's workers run. A placement outlasts them, so that fresh workers take the same devices."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -14,24 +14,23 @@ from jumar.worker.spec import WorkerSpec
 
 
 class Placement:
-    """As it stands, the engine's own host."""
+    """Workers on the engine's own host, with one device slot for each rank. `RayPlacement` puts them elsewhere."""
 
-    def __init__(self, seats: list[DeviceSlot]) -> None:
-        """By rank."""
-        self.seats = seats
+    def __init__(self, slots: list[DeviceSlot]) -> None:
+        self.slots = slots
 
     def start_workers(self, spec: WorkerSpec) -> WorkerGroup:
-        specs = [replace(spec, seat=seat) for seat in self.seats]
+        specs = [replace(spec, seat=slot) for slot in self.slots]
         if spec.backend.isolated or spec.options.workers_are_children:
             return ChildWorkers(specs)
         return InlineWorker(specs[0])
 
     def start_child(self, main: Callable[[Connection], None]) -> Peer:
-        """A process that can take the first seat."""
+        """Start a process that can use the first rank's device."""
         return Child(main)
 
     def weight_files(self, options: EngineOptions, source: ModelSource) -> Iterable[Path]:
-        """What a worker here is to load."""
+        """The files that the workers are to load. Those of a hub are downloaded now."""
         return source.weight_files()
 
     def close(self) -> None:

@@ -22,8 +22,8 @@ _DEADLINE = 120.0
 _REMEMBER_FAILURE = 24 * 3600
 
 
-def _capture_something_tiny(backend_class: type[Backend], seat: DeviceSlot, connection: Connection) -> None:
-    backend = backend_class(*seat)
+def _capture_something_tiny(backend_class: type[Backend], slot: DeviceSlot, connection: Connection) -> None:
+    backend = backend_class(*slot)
     try:
         x = torch.zeros(8, device=backend.device)
         graph = Recorder(backend.graph_pool(), {}, backend.device).capture(lambda: x + 1, ())
@@ -37,8 +37,8 @@ def _capture_something_tiny(backend_class: type[Backend], seat: DeviceSlot, conn
         connection.send(None)
 
 
-def _ask_device(backend: type[Backend], site: Placement) -> list[str] | None:
-    child = site.start_child(partial(_capture_something_tiny, backend, site.seats[0]))
+def _ask_device(backend: type[Backend], placement: Placement) -> list[str] | None:
+    child = placement.start_child(partial(_capture_something_tiny, backend, placement.slots[0]))
     try:
         if child.connection.poll(_DEADLINE):
             return child.connection.recv()
@@ -57,14 +57,14 @@ def _record_path(backend: type[Backend]) -> Path:
     return Path(os.environ.get("JUMAR_CACHE_DIR") or caches / "jumar") / "probes" / f"{name}.json"
 
 
-def probe(backend: type[Backend], site: Placement | None = None) -> Fallback | None:
+def probe(backend: type[Backend], placement: Placement | None = None) -> Fallback | None:
     """None if graphs work. The record is only a cache: one that cannot be read or written costs a new probe."""
     path = _record_path(backend)
     with suppress(OSError, ValueError, TypeError):
         failure = json.loads(path.read_bytes())
         if failure is None or time.time() - path.stat().st_mtime < _REMEMBER_FAILURE:
             return _as_fallback(backend, failure, path)
-    failure = _ask_device(backend, site or Placement([DeviceSlot()]))
+    failure = _ask_device(backend, placement or Placement([DeviceSlot()]))
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(failure))

@@ -1,211 +1,149 @@
-"""From options to running workers. Whatever can fail is tried before the weights are fetched."""
+"""The order in which an engine starts: whatever is cheap and can fail comes before torch and the weights.
+
+The front end reads the config and the tokenizer, and the engine's process then runs `start_executor`. Importing
+this module does not import torch, which the server's process never does.
+"""
 
 import gc
-from collections.abc import Callable, Iterable
-from contextlib import closing
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any
 
-from jumar.config.compilation import parse_compilation_config
-from jumar.config.deadlines import load_deadline, seconds_from_environment
-from jumar.config.graphs import GraphMode, GraphSupport
-from jumar.errors import GraphError
-from jumar.executor.draft import draft_source
-from jumar.executor.placement import Placement, find_placement
-from jumar.executor.probe import probe
-from jumar.executor.workers import WorkerGroup, WorkerHung, WorkerLost
-from jumar.graph_reports import CaptureFailure, Fallback
-from jumar.graphs.findings import Findings, merge_findings
-from jumar.graphs.plan import GraphKey, GraphPlan, GraphPlanner, largest_size
-from jumar.logs import log
-from jumar.ops.backend import Memory
-from jumar.steps import Capacity
-from jumar.worker.measure import with_scratch_cache
-from jumar.worker.sizing import Sizing, fit_stages
-from jumar.worker.spec import WorkerSpec
-from jumar.worker.survey import MemoryProfile
+from jumar.config.deadlines import step_deadline
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.config.reads import noting_reads
+from jumar.errors import ConfigError
+from jumar.executor.executor import Executor, PipelineExecutor, ReplicaExecutor
+from jumar.loading.hub import ModelSource
+from jumar.loading.image_config import with_images
+from jumar.loading.model_config import load_model_config
+from jumar.loading.task import with_task
+from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
+from jumar.logs import format_bytes
+from jumar.plugins import platform_attributes
+
+# Less than any process takes once it has imported torch, apart from what it shares with others.
+_PROCESS_BYTES = 128 * 2**20
 
 
-class Startup:
-    """The stages in order: `profile_memory`, `probe`, `untie`, `load` or `load_and_fit`, `capture`."""
+def model_source(options: EngineOptions) -> ModelSource:
+    return ModelSource(options.model, options.revision, options.download_dir)
 
-    def __init__(self, spec: WorkerSpec, replica: int = 0, site: Placement | None = None) -> None:
-        self.spec = spec
-        self.compilation = parse_compilation_config(
-            spec.options.compilation_config, spec.options.enforce_eager
-        )
-        self._deadline = seconds_from_environment("JUMAR_CAPTURE_TIMEOUT_SECONDS", 600)
-        self._load_deadline = load_deadline()
-        self._no_graphs: Fallback | None = None
-        self.site = site or find_placement(spec, replica)
-        try:
-            self.workers = self.site.start_workers(spec)
-        except BaseException:
-            self.site.close()
-            raise
 
-    def close(self) -> None:
-        with closing(self.site):
-            self.workers.close()
+def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConfig:
+    with noting_reads() as reads:
+        model = with_task(load_model_config(source, options.hf_overrides), source, options)
+        model = with_images(model, source, options)
+    return replace(model, keys_read=frozenset(reads))
 
-    def profile_memory(self, restart: bool = False) -> list[MemoryProfile]:
-        """By stage. At a restart the other replicas have their shares already, so what is free is this one's."""
-        surveys = []
-        sharing = min(seat.sharing for seat in self.site.seats)
-        gain = max(sharing / self.spec.options.ranks, 1) if restart and self.spec.backend.shares_memory else 1
-        for ranks in self._call_stages("profile_memory"):
-            total, free = min(s.memory.total for s in ranks), min(s.memory.free for s in ranks)
-            memory = Memory(total, max(free, min(int(free * gain), total)))
-            surveys.append(replace(ranks[0], memory=memory))
-        self._attention = frozenset().union(*(survey.attention for survey in surveys))
-        self._stage_modules = [survey.modules for survey in surveys if survey.modules]
-        return surveys
 
-    def _call_stages(self, method: str, *args: Any) -> list[list[Any]]:
-        replies = self.workers.call(method, *args, timeout=self._deadline)
-        width = self.spec.options.tensor_parallel_size
-        return [replies[first : first + width] for first in range(0, len(replies), width)]
+def load_config_and_tokenizer(
+    options: EngineOptions, source: ModelSource
+) -> tuple[ModelConfig, Tokenizer | None]:
+    return load_chosen_config(options, source), load_chosen_tokenizer(options, source)
 
-    def fit(self, surveys: list[MemoryProfile]) -> Sizing:
-        stages = [(survey.memory, survey.footprint) for survey in surveys]
-        options = self.spec.options
-        # On a cluster, a host's other seats may be other jobs'.
-        ours = min(max(seat.sharing for seat in self.site.seats), options.ranks * options.data_parallel_size)
-        return fit_stages(options, self.spec.model, self.spec.backend, stages, ours)
 
-    def probe(self) -> Fallback | None:
-        if self.spec.backend.isolated and self.compilation.mode is not GraphMode.NONE:
-            self._no_graphs = probe(self.spec.backend, self.site)
-            self._refuse([self._no_graphs] if self._no_graphs else [])
-        return self._no_graphs
+def start_executor(
+    options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0, restart: bool = False
+) -> Executor:
+    """Check the model against the machine, fetch and load its weights, and capture its graphs."""
+    with torch_imported(options, model), ExitStack() as unless_started:
+        from jumar.executor.spec import make_spec
+        from jumar.executor.startup_steps import StartupSteps
+        from jumar.executor.summary import log_graphs
 
-    def untie(self, files: Iterable[Path], draft_files: Iterable[Path] | None = None) -> bool:
-        """Lay the model out again if its checkpoint has a head that config.json ties away, as transformers does.
+        # Check the options against the model's layers, and start the workers.
+        step_deadline()  # refuses a wrong value now, rather than after the weights
+        steps = StartupSteps(make_spec(options, model), replica)
+        unless_started.callback(steps.close)
 
-        If so, or if the draft model's has, earlier surveys are out of date.
-        """
-        original = self.spec
-        while True:
-            spec = self.spec
-            if self._must_untie("must_untie", files, spec):
-                self.spec = self.spec.untied()
-            if spec.draft and draft_files and self._must_untie("must_untie_draft", draft_files, spec.draft):
-                self.spec = replace(self.spec, draft=spec.draft.untied())
-            if self.spec is spec:
-                return spec is not original
-            self._restart_workers()
+        # Check the machine: that the model fits, and that the driver can capture.
+        profiles, sizing = steps.estimate(restart)
+        steps.probe()
 
-    def _must_untie(self, method: str, files: Iterable[Path], spec: WorkerSpec) -> bool:
-        if differs := any(self.workers.call(method, files, timeout=self._load_deadline)):
-            log.warning(
-                "%s sets tie_word_embeddings, but its checkpoint has a different output head. Both are loaded.",
-                spec.model.name,
-            )
-        return differs
+        # Fetch the weights. Their output head may turn out to need memory of its own.
+        files = None if options.load_format == "dummy" else steps.placement.weight_files(options, source)
+        if files is not None and steps.untie(files, steps.draft_files):
+            profiles, sizing = steps.estimate(restart)
 
-    @cached_property
-    def draft_files(self) -> Iterable[Path] | None:
-        draft = self.spec.draft
-        return self.site.weight_files(draft.options, draft_source(draft.options)) if draft else None
+        # Load them, and allocate the KV cache.
+        if steps.measures_memory:
+            sizing = steps.load_and_fit(files, profiles, sizing.capacity)
+        else:
+            steps.load(files, sizing.capacity)
 
-    def load(self, files: Iterable[Path] | None, capacity: Capacity) -> None:
-        self._files, self._capacity = files, capacity
-        if self.spec.draft:
-            own = None if files is None else self.draft_files
-            self.workers.call("load_draft", own, capacity, timeout=self._load_deadline)
-        self.workers.call("load", files, capacity, timeout=self._load_deadline)
+        # Audit, capture and verify the graphs.
+        log_graphs(steps.capture(), options.verify_graphs, sizing.capacity.max_num_seqs)
 
-    @property
-    def measures_memory(self) -> bool:
-        options = self.spec.options
-        named = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
-        return self.spec.backend.measures_memory and not named
+        unless_started.pop_all()
+    if (stages := options.pipeline_parallel_size) > 1:
+        return PipelineExecutor(steps.workers, steps.placement, sizing.capacity, stages)
+    return ReplicaExecutor(
+        steps.workers, steps.placement, sizing.capacity, steps.spec.backend.steps_in_flight
+    )
 
-    def load_and_fit(
-        self, files: Iterable[Path] | None, surveys: list[MemoryProfile], estimate: Capacity
-    ) -> Sizing:
-        """Load, measure the largest step on the device, and give the KV cache what that leaves."""
-        self.load(files, with_scratch_cache(estimate))
-        graph_rows = 0 if self._no_graphs else largest_size(self.compilation, estimate)
-        measured = [
-            replace(survey, footprint=replace(survey.footprint, measured_work=max(work)))
-            for survey, work in zip(surveys, self._call_stages("measure", graph_rows), strict=True)
-        ]
-        sizing = self.fit(measured)
-        self._capacity = sizing.capacity
-        self.workers.call("allocate", sizing.capacity, timeout=self._deadline)
-        return sizing
 
-    def capture(self, amend: Callable[[Findings], Findings] = lambda findings: findings) -> GraphPlan:
-        """Audit, then plan, capture and verify, stepping down until something works. Eager always does."""
-        if self._no_graphs or self.compilation.mode is GraphMode.NONE:
-            plan = GraphPlan(fallbacks=(self._no_graphs,) if self._no_graphs else ())
-            self.workers.call("capture", plan, None, timeout=self._deadline)
-            return plan
-        findings = amend(self._audit())
-        planner = self._planner(self._support(findings), findings)
-        plan = planner.plan()
-        self._refuse(list(plan.fallbacks))
-        while failure := self._attempt(plan, findings):
-            planner.step_down(plan, failure)
-            if failure.harmless and self.workers.stopped:
-                self._replace_workers()
-            if failure.harmless and failure.hazards and failure.size and failure.kind:
-                # This size takes a branch that the audit did not. One pass there finds all of its hazards.
-                more = amend(self._audit(GraphKey(failure.size, failure.kind)))
-                findings = merge_findings([findings, more])
-                planner.learn(findings, self._support(findings))
-            plan = planner.plan()
-            self._refuse(list(plan.fallbacks))
-            if not failure.harmless:
-                self._replace_workers()
-        return plan
+@contextmanager
+def torch_imported(options: EngineOptions, model: ModelConfig) -> Iterator[None]:
+    """Imports torch. What the back ends prepare meanwhile lasts until the exit, so load the model inside."""
+    with ExitStack() as starting:
+        if "torch" not in sys.modules:
+            with _collecting_once():
+                for head_start in platform_attributes("while_torch_loads"):
+                    starting.enter_context(head_start(options, model))
+                importlib.import_module("jumar.executor.startup_steps")
+        yield
 
-    def plan_for(self, other: WorkerGroup, amend: Callable[[Findings], Findings]) -> GraphPlan:
-        """Audit here, and plan for what the workers of another device declare. Nothing is captured."""
-        if self.compilation.mode is GraphMode.NONE:
-            return GraphPlan()
-        findings = amend(self._audit())
-        support = other.call("graph_support", findings, timeout=self._deadline)[0]
-        plan = self._planner(support, findings).plan()
-        self._refuse(list(plan.fallbacks))
-        return plan
 
-    def _planner(self, support: GraphSupport, findings: Findings) -> GraphPlanner:
-        models = 2 if self.spec.draft and not self.spec.draft.options.enforce_eager else 1
-        return GraphPlanner(
-            self.compilation, support, self._capacity, findings, self._attention, models, self._stage_modules
+@contextmanager
+def _collecting_once() -> Iterator[None]:
+    """One garbage collection at the end, in place of hundreds over torch's objects as they are made.
+
+    That one is needed: the import leaves cycles of frames, which would keep the calling `LLM` alive.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(1)
+        gc.enable()
+
+
+def describe_replicas(options: EngineOptions) -> str:
+    replicas = options.data_parallel_size
+    return (
+        f"{replicas} replicas take {replicas * options.ranks} workers, each with a device or a share of the CPU. "
+        "Unlike vLLM's, replicas are independent and share no experts: each holds the whole model."
+    )
+
+
+def check_room_for_replicas(options: EngineOptions) -> None:
+    """Refuse more replicas than the host has memory for. They size themselves only after importing torch."""
+    if (replicas := options.data_parallel_size) == 1:
+        return
+    from jumar.backends.cpu.host import host_memory
+
+    workers_here = options.workers_are_children and options.distributed_executor_backend != "ray"
+    processes = replicas * (1 + options.ranks * workers_here)
+    _, free = host_memory()
+    if processes * _PROCESS_BYTES > free:
+        raise ConfigError(
+            f"data_parallel_size={replicas} takes {processes} processes, which need at least "
+            f"{format_bytes(processes * _PROCESS_BYTES)} before any weights, but this host has "
+            f"{format_bytes(free)} free. Use fewer replicas."
         )
 
-    def _audit(self, graph: GraphKey | None = None) -> Findings:
-        return merge_findings(self.workers.call("audit", graph, timeout=self._deadline))
 
-    def _support(self, findings: Findings) -> GraphSupport:
-        return self.workers.call("graph_support", findings, timeout=self._deadline)[0]
+def prepare_replicas(options: EngineOptions) -> dict[str, str]:
+    """For the parent of engines: the environment variables that they need in order to share its devices."""
+    if options.distributed_executor_backend != "ray":
+        return {}
+    from jumar.executor.ray.cluster import variables_for_replicas
 
-    def _replace_workers(self) -> None:
-        self._restart_workers()
-        self.load(self._files, self._capacity)
-
-    def _restart_workers(self) -> None:
-        self.workers.close()
-        gc.collect()  # a worker inside this process must give up its weights before the next one loads them
-        self.workers = self.site.start_workers(self.spec)
-
-    def _attempt(self, plan: GraphPlan, findings: Findings) -> CaptureFailure | None:
-        try:
-            failures = self.workers.call("capture", plan, findings, timeout=self._deadline)
-        except WorkerLost as error:
-            if not plan.graphs:
-                raise
-            return CaptureFailure(str(error), hung=isinstance(error, WorkerHung))
-        return next((failure for failure in failures if failure), None)
-
-    def _refuse(self, fallbacks: list[Fallback]) -> None:
-        if fallbacks and self.spec.options.graph_fallback == "error":
-            lost, reason, remedy = fallbacks[0].lost, fallbacks[0].reason.rstrip("."), fallbacks[0].remedy
-            raise GraphError(
-                f"graph_fallback is 'error', and starting would give up {lost}: {reason}. {remedy}"
-            )
+    return variables_for_replicas()

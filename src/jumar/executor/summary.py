@@ -11,9 +11,9 @@ from jumar.worker.survey import MemoryProfile
 _SHOWN_HAZARDS = 5
 
 
-def option_notes(survey: MemoryProfile, sizing: Sizing, compilation: CompilationConfig) -> list[str]:
+def option_notes(profile: MemoryProfile, sizing: Sizing, compilation: CompilationConfig) -> list[str]:
     """Where the engine departs from what the model or the user's options say."""
-    notes = list(survey.notes)
+    notes = list(profile.notes)
     if sizing.shortened_from:
         notes.append(
             f"The context is shortened from {sizing.shortened_from:,} to {sizing.capacity.max_model_len:,} tokens "
@@ -31,23 +31,27 @@ def describe_stages(spec: WorkerSpec, sizing: Sizing) -> str:
     return f"{len(spec.stages)} stages with {counts} layers; sizes are those of stage {sizing.stage}, the tightest"
 
 
-def log_memory(survey: MemoryProfile, sizing: Sizing, spec: WorkerSpec) -> None:
+def log_memory(
+    profile: MemoryProfile, sizing: Sizing, spec: WorkerSpec, compilation: CompilationConfig
+) -> None:
     length = sizing.capacity.max_model_len
     ranks, format = spec.options.ranks, spec.model.quantization.format
     log.info(
-        "device: %s%s", survey.device, f" for each of {ranks} ranks; sizes below are per rank" * (ranks > 1)
+        "device: %s%s", profile.device, f" for each of {ranks} ranks; sizes below are per rank" * (ranks > 1)
     )
     if spec.stages:
         log.info("pipeline: %s", describe_stages(spec, sizing))
-    stored = {None: survey.dtype, "int8": "int8"}.get(format, f"int8 ({format}) and {survey.dtype}")
+    stored = {None: profile.dtype, "int8": "int8"}.get(format, f"int8 ({format}) and {profile.dtype}")
     log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), stored)
     if spec.draft:
         log.info("draft model: %s, counted in the weights and the KV cache", spec.draft.model.name)
     log.info(
         "KV cache: %s tokens (%s in %s), enough for %.1f requests of %s tokens",
-        *(f"{sizing.cache_tokens:,}", format_bytes(sizing.cache_bytes), survey.cache_dtype),
+        *(f"{sizing.cache_tokens:,}", format_bytes(sizing.cache_bytes), profile.cache_dtype),
         *(sizing.cache_tokens / length, f"{length:,}"),
     )
+    for note in option_notes(profile, sizing, compilation):
+        log.info("%s", note)
 
 
 def describe_sizes(sizes: list[int]) -> str:

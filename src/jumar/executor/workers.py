@@ -1,5 +1,6 @@
 """The ranks of one engine, called as one: inside this process, or each in a child."""
 
+import importlib
 import os
 import pickle
 import tempfile
@@ -13,11 +14,11 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any
 
 from jumar.config.deadlines import COLLECTIVE_GRACE, step_deadline
 from jumar.errors import EngineError, JumarError, StallError
-from jumar.executor.interrupts import HeldInterrupt
 from jumar.graph_reports import CaptureFailure
 from jumar.models.registry import ModelRegistry
 from jumar.ops.group import PeerLost, Rendezvous
@@ -25,6 +26,9 @@ from jumar.processes import Child, Peer, limit_reads, send_before
 from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.worker import make_worker
 from jumar.worker.worker import Worker
+
+# `signal` wraps these functions to look each handler up in an enum, which would cost a step tens of microseconds.
+signal = importlib.import_module("_signal")
 
 
 class WorkerLost(EngineError):
@@ -61,6 +65,8 @@ class WorkerGroup(ABC):
 
 
 class InlineWorker(WorkerGroup):
+    """A single worker in this process. A call runs when its result is asked for."""
+
     def __init__(self, spec: WorkerSpec) -> None:
         self.worker: Worker | None = make_worker(spec)
 
@@ -80,8 +86,10 @@ class InlineWorker(WorkerGroup):
 
 
 def _reading_ahead(connection: Connection) -> Callable[[], Any]:
-    """A stage gets plans while it works. If a long one waited for it, and its own long answer for the engine,
-    neither would ever move."""
+    """Read calls on a thread, as a pipeline stage gets plans while it works.
+
+    Otherwise the engine could block on sending a long plan, while the stage blocks on sending a long result.
+    """
     calls: SimpleQueue[Any] = SimpleQueue()
 
     def read() -> None:
@@ -127,31 +135,58 @@ def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> 
             connection.send((number, reply))
 
 
+class HeldInterrupt:
+    """Keeps Ctrl-C from cutting a message in two, after which neither side could find the next one.
+
+    Within the block, a first Ctrl-C waits for its end. A second acts at once, in case the block hangs.
+    """
+
+    _handler: Callable[[int, FrameType | None], Any] | None = None
+    _pressed = 0
+
+    def __enter__(self) -> None:
+        if callable(signal.getsignal(signal.SIGINT)):
+            try:
+                self._handler = signal.signal(signal.SIGINT, self._press)
+            except ValueError:  # only the main thread may, and only it is interrupted
+                return
+
+    def __exit__(self, *error: object) -> None:
+        if self._handler:
+            signal.signal(signal.SIGINT, self._handler)
+            if self._pressed == 1:
+                self._handler(signal.SIGINT, None)
+
+    def _press(self, number: int, frame: FrameType | None) -> None:
+        self._pressed += 1
+        if self._pressed > 1 and self._handler:
+            self._handler(number, frame)
+
+
 class ChildWorkers(WorkerGroup):
-    """Ranks fail together: once one has failed, the others may be waiting for it for ever, and all are stopped."""
+    """One child process for each rank. If one fails, all are stopped, as the others may wait for it for ever."""
 
     def __init__(self, specs: list[WorkerSpec]) -> None:
-        """By rank."""
-        self._patience = step_deadline()
-        self._until_met = ExitStack()
+        self._timeout = step_deadline()
+        self._until_connected = ExitStack()
         self.children: list[Peer] = []
         self._names = [_worker_name(spec, rank) for rank, spec in enumerate(specs)]
         self._number = 0
         self._answers: dict[int, dict[int, Any]] = {}  # by call, then by rank
         self._method = ""
         try:
-            place, addresses = self._open_meeting()
+            place, addresses = self._open_rendezvous()
             for rank, spec in enumerate(specs):
-                rendezvous = Rendezvous(rank, len(specs), place, self._patience, addresses)
+                rendezvous = Rendezvous(rank, len(specs), place, self._timeout, addresses)
                 self.children.append(self._start(rank, partial(_serve, spec, rendezvous)))
-                limit_reads(self.children[-1].connection, self._patience)
+                limit_reads(self.children[-1].connection, self._timeout)
         except BaseException:
             self.close(grace=0)
             raise
 
-    def _open_meeting(self) -> tuple[str | tuple[str, int], tuple[str, ...]]:
+    def _open_rendezvous(self) -> tuple[str | tuple[str, int], tuple[str, ...]]:
         """The `place` and the `addresses` of their `Rendezvous`."""
-        folder = self._until_met.enter_context(tempfile.TemporaryDirectory(prefix="jumar-"))
+        folder = self._until_connected.enter_context(tempfile.TemporaryDirectory(prefix="jumar-"))
         return os.path.join(folder, "ranks"), ()
 
     def _start(self, rank: int, main: Callable[[Connection], None]) -> Peer:
@@ -168,13 +203,13 @@ class ChildWorkers(WorkerGroup):
         self._check_running()
         self._method = method
         message = pickle.dumps((number, method, args), pickle.HIGHEST_PROTOCOL)
-        deadline = self._deadline(self._patience)
+        deadline = self._deadline(self._timeout)
         with HeldInterrupt():
             for rank, child in enumerate(self.children):
                 try:
                     send_before(child.connection, message, deadline)
                 except TimeoutError:
-                    raise self._hung(rank, self._patience) from None
+                    raise self._hung(rank, self._timeout) from None
                 except OSError:
                     raise self._lost(f"{self._names[rank]} {child.fate()}") from None
                 except BaseException:
@@ -198,7 +233,7 @@ class ChildWorkers(WorkerGroup):
                 number, reply = self._read(rank)
                 if number < wanted:
                     continue
-                # Where a rank is deserted, the one at fault is among the rest.
+                # A rank that reports a lost peer is not at fault, so keep reading.
                 if not isinstance(reply, PeerLost) and isinstance(reply, Exception | CaptureFailure):
                     if len(ranks) > 1:
                         self._stop_for(rank)
@@ -209,10 +244,10 @@ class ChildWorkers(WorkerGroup):
                 self._answers.setdefault(number, {})[rank] = reply
         by_rank = [replies[rank] for rank in ranks.values()]
         for rank, reply in enumerate(by_rank):
-            if isinstance(reply, PeerLost):  # the first, as a stage that is left waiting deserts the next
+            if isinstance(reply, PeerLost):  # the first, as one stalled stage stalls all later ones
                 self._stop_for(rank)
                 raise reply
-        self._until_met.close()
+        self._until_connected.close()
         return by_rank
 
     def _check_running(self) -> None:
@@ -228,7 +263,7 @@ class ChildWorkers(WorkerGroup):
             try:
                 message = self.children[rank].connection.recv_bytes()
             except BlockingIOError:
-                raise self._hung(rank, self._patience) from None
+                raise self._hung(rank, self._timeout) from None
             except (EOFError, OSError):
                 raise self._lost(f"{self._names[rank]} {self.children[rank].fate()}") from None
             except BaseException:
@@ -262,4 +297,4 @@ class ChildWorkers(WorkerGroup):
             child.connection.close()
         for child in children:
             child.stop(grace)
-        self._until_met.close()
+        self._until_connected.close()

@@ -20,7 +20,7 @@ _PRELOADED = (
     "pytest",
     "torch_npu",
     "jumar.llm",
-    "jumar.executor.executor",
+    "jumar.executor.startup_steps",
     "jumar.executor.probe",
     "jumar.executor.workers",
 )

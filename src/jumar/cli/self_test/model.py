@@ -13,8 +13,8 @@ from jumar.cli.self_test.examples import batch_of, ints
 from jumar.cli.self_test.report import Result
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.engine.startup import model_source
 from jumar.executor.spec import make_spec
+from jumar.executor.startup import model_source
 from jumar.graph_reports import Fallback
 from jumar.layers import PagedAttention
 from jumar.llm import LLM

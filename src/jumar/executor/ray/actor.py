@@ -1,6 +1,6 @@
 """The actor that holds one rank's resources, and the engine's end of a process that it starts. No torch, no Ray.
 
-The worker is the actor's child, so that a frozen one can be killed and a broken one replaced in the same seat. Two
+The worker is the actor's child, so that a frozen one can be killed and a broken one replaced in the same slot. Two
 TCP connections join it to the engine. One carries calls, as a local child's socket pair does. The other, the
 lifeline, is silent until the child's fate is known. So the kernel's keep-alive finds a lost host in seconds, however
 busy or blocked both sides are, and its end tells the actor to kill the child.
@@ -24,19 +24,19 @@ from jumar.processes import Interpreter
 SILENCE_SECONDS = 10
 """After which a host that answers no packet counts as lost."""
 
-_PASS_BYTES = 32
+_SECRET_BYTES = 32
 _SECONDS_TO_DIE = 5.0
 
 
 class Invitation(NamedTuple):
-    """Pickles travel on these connections, so each must open with a secret that has come through Ray."""
+    """How the engine connects to a child. Pickles travel there, so each connection opens with a secret from Ray."""
 
     port: int
     passes: tuple[bytes, bytes]
     """For the calls, and for the lifeline."""
 
 
-class Launch(NamedTuple):
+class ChildEnvironment(NamedTuple):
     defaults: Mapping[str, str]
     """Environment variables that apply unless the host has its own value."""
     overrides: Mapping[str, str]
@@ -49,24 +49,24 @@ class RayWorkerActor:
         return metadata.version("jumar")
 
     def invite(self, address: str) -> Invitation:
-        self._door = listen_on(address)
-        self._passes = secrets.token_bytes(_PASS_BYTES), secrets.token_bytes(_PASS_BYTES)
-        return Invitation(self._door.getsockname()[1], self._passes)
+        self._listener = listen_on(address)
+        self._passes = secrets.token_bytes(_SECRET_BYTES), secrets.token_bytes(_SECRET_BYTES)
+        return Invitation(self._listener.getsockname()[1], self._passes)
 
-    def start(self, launch: Launch) -> int:
+    def start(self, settings: ChildEnvironment) -> int:
         """Once the engine has connected. Returns the child's process id."""
-        with self._door:
-            calls, lifeline = _admit(self._door, self._passes)
+        with self._listener:
+            calls, lifeline = _admit(self._listener, self._passes)
         with calls:
-            environment = {**launch.defaults, **os.environ, **launch.overrides}
-            child = Interpreter(calls, environment, [*sys.path, *launch.search_path])
-        for watch in (_report_fate, _kill_when_deserted):
+            environment = {**settings.defaults, **os.environ, **settings.overrides}
+            child = Interpreter(calls, environment, [*sys.path, *settings.search_path])
+        for watch in (_report_fate, _kill_when_engine_leaves):
             threading.Thread(target=watch, args=(child, lifeline), daemon=True).start()
         return child.pid
 
 
-def _admit(door: socket.socket, passes: Sequence[bytes]) -> list[socket.socket]:
-    """The connection that shows each pass. Visitors are heard side by side, so a silent one keeps nobody waiting."""
+def _admit(listener: socket.socket, passes: Sequence[bytes]) -> list[socket.socket]:
+    """The connection that presents each secret. All are read side by side, so a silent one delays no other."""
     admitted: dict[bytes, socket.socket] = {}
     heard: dict[socket.socket, bytes] = {}
     deadline = time.monotonic() + SILENCE_SECONDS
@@ -74,20 +74,20 @@ def _admit(door: socket.socket, passes: Sequence[bytes]) -> list[socket.socket]:
         while len(admitted) < len(passes):
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("the engine did not connect")
-            ready = wait([door, *heard], left)
+            ready = wait([listener, *heard], left)
             for visitor in [visitor for visitor in heard if visitor in ready]:
                 more = b""
                 with suppress(OSError):
-                    more = visitor.recv(_PASS_BYTES - len(heard[visitor]))
+                    more = visitor.recv(_SECRET_BYTES - len(heard[visitor]))
                 words = heard.pop(visitor) + more
                 if any(hmac.compare_digest(words, expected) for expected in passes):
                     admitted[words] = _tuned(visitor)
-                elif more and len(words) < _PASS_BYTES:
+                elif more and len(words) < _SECRET_BYTES:
                     heard[visitor] = words
                 else:
                     visitor.close()
-            if door in ready:
-                heard[door.accept()[0]] = b""
+            if listener in ready:
+                heard[listener.accept()[0]] = b""
     finally:
         for visitor in heard:
             visitor.close()
@@ -101,7 +101,7 @@ def _report_fate(child: Interpreter, lifeline: socket.socket) -> None:
         lifeline.shutdown(socket.SHUT_WR)
 
 
-def _kill_when_deserted(child: Interpreter, lifeline: socket.socket) -> None:
+def _kill_when_engine_leaves(child: Interpreter, lifeline: socket.socket) -> None:
     with suppress(OSError):
         lifeline.recv(1)
     child.end(grace=0)

@@ -33,14 +33,14 @@ class Demand(NamedTuple):
         return self.group_size * self.stages
 
 
-class Placement(NamedTuple):
+class HostAssignment(NamedTuple):
     addresses: tuple[str, ...]
-    """By rank."""
+    """The host of each rank."""
     each: int
 
 
-def place(hosts: Sequence[Host], demand: Demand, replica: int) -> Placement | None:
-    """None if too little is free. Of hosts that are alike, the earlier is preferred.
+def place(hosts: Sequence[Host], demand: Demand, replica: int) -> HostAssignment | None:
+    """Choose one replica's hosts, or None if too little is free. Of hosts that are alike, the earlier is preferred.
 
     Replicas start at once, and cannot see each other's reservations in time. So each works out where all would go
     in what other jobs leave, and takes its own part of that if it is free.
@@ -50,11 +50,11 @@ def place(hosts: Sequence[Host], demand: Demand, replica: int) -> Placement | No
     if planned := _own_part(left, demand, most, replica):
         wanted = Counter(planned)
         if all(wanted[host.address] * most <= host.free for host in hosts):
-            return Placement(planned, most)
+            return HostAssignment(planned, most)
     free = {host.address: host.free for host in hosts}
     each = demand.each or min(most, _fair_share(list(free.values()), demand._replace(replicas=1)))
     addresses = _take({address: count // each for address, count in free.items()}, demand, Counter())
-    return Placement(addresses, each) if addresses else None
+    return HostAssignment(addresses, each) if addresses else None
 
 
 def _fair_share(counts: list[int], demand: Demand) -> int:

@@ -25,12 +25,12 @@ T = TypeVar("T")
 ANSWER_SECONDS = 60.0
 """For Ray to start, or to start an actor, on a busy host."""
 
-_KNOCK_SECONDS = 2.0
+_CONNECT_SECONDS = 2.0
 _FAMILY = "_JUMAR_RAY_FAMILY"  # how the names of one engine's placement groups begin
 _joining = threading.Lock()
 
 
-def patience() -> float:
+def cluster_timeout() -> float:
     """How long to wait for a cluster to come up, and for resources to come free."""
     return seconds_from_environment("JUMAR_CLUSTER_TIMEOUT_SECONDS", 10)
 
@@ -44,7 +44,10 @@ def require_ray() -> None:
 
 
 def in_time(action: Callable[[], T], what: str, seconds: float = ANSWER_SECONDS, stay: bool = False) -> T:
-    """On a thread that is left behind if it hangs. With `stay` it never ends, as Ray's children would end with it."""
+    """Run `action` with a deadline, on a thread that is left behind if it hangs.
+
+    With `stay` the thread never ends, as Ray's children would end with it.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -62,7 +65,7 @@ def in_time(action: Callable[[], T], what: str, seconds: float = ANSWER_SECONDS,
 
 
 def join() -> None:
-    """The program's own connection, or else RAY_ADDRESS, the cluster that this host is in, or a new local one."""
+    """Connect to Ray unless the program has: at RAY_ADDRESS, else this host's cluster, else a new local one."""
     require_ray()
     import ray
 
@@ -120,18 +123,18 @@ def _running_cluster() -> str | None:
 
 def _wait_until_reachable(address: str) -> None:
     host, _, port = address.rpartition(":")
-    deadline = time.monotonic() + patience()
+    deadline = time.monotonic() + cluster_timeout()
     while not _answers(host.strip("[]"), int(port)):
         if time.monotonic() > deadline:
             raise EngineError(
-                f"The Ray cluster at {address} did not answer within {patience():g} s. Start it with "
+                f"The Ray cluster at {address} did not answer within {cluster_timeout():g} s. Start it with "
                 "`ray start --head`, or correct RAY_ADDRESS."
             )
         time.sleep(0.2)
 
 
 def _answers(host: str, port: int) -> bool:
-    with suppress(OSError, OverflowError), socket.create_connection((host, port), _KNOCK_SECONDS):
+    with suppress(OSError, OverflowError), socket.create_connection((host, port), _CONNECT_SECONDS):
         return True
     return False
 
@@ -141,8 +144,8 @@ def _with_causes(error: BaseException) -> str:
     return f"{own}: {_with_causes(error.__cause__)}" if error.__cause__ else own
 
 
-def survey_hosts(resource: str) -> tuple[list[Host], list[str]]:
-    """Those that answer, this one first, and the addresses of the rest: Ray lists a lost host for up to a minute."""
+def list_hosts(resource: str) -> tuple[list[Host], list[str]]:
+    """The hosts that answer, this one first, and the addresses of the rest: Ray lists a lost one for a minute."""
     import ray
     from ray._private.state import available_resources_per_node
 
@@ -164,7 +167,7 @@ def survey_hosts(resource: str) -> tuple[list[Host], list[str]]:
 
 
 def _held_by_replicas(resource: str) -> Counter[str]:
-    """By the resource that pins a bundle to its host."""
+    """How much this engine's replicas have reserved, by the resource that pins a bundle to its host."""
     import ray
 
     held = Counter[str]()

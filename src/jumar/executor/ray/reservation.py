@@ -13,9 +13,9 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from jumar.errors import ConfigError, EngineError
-from jumar.executor.ray.actor import Launch, RayWorkerActor, RemoteChild
+from jumar.executor.ray.actor import ChildEnvironment, RayWorkerActor, RemoteChild
 from jumar.executor.ray.bundles import CPU, Demand, describe_shortage, place
-from jumar.executor.ray.cluster import ANSWER_SECONDS, in_time, name_reservation, patience, survey_hosts
+from jumar.executor.ray.cluster import ANSWER_SECONDS, cluster_timeout, in_time, list_hosts, name_reservation
 
 _SECONDS_TO_GRANT = 3.0
 _SECONDS_TO_RELEASE = 2.0
@@ -31,10 +31,10 @@ class Reservation:
         self._resource = demand.resource
         self._version = metadata.version("jumar")
         self._group: Any = None
-        self._keepers: list[Any] = []
+        self._actors: list[Any] = []
         try:
             self._reserve(demand, replica)
-            self._keepers = in_time(lambda: [*map(self._hire, range(demand.ranks))], "start its actors")
+            self._actors = in_time(lambda: [*map(self._start_actor, range(demand.ranks))], "start its actors")
             self._check_versions()
         except BaseException:
             self.release()
@@ -42,9 +42,9 @@ class Reservation:
 
     def _reserve(self, demand: Demand, replica: int) -> None:
         """Ray grants a group whole or not at all, so replicas cannot each hold half of what the other needs."""
-        deadline = time.monotonic() + patience()
+        deadline = time.monotonic() + cluster_timeout()
         while True:
-            self.hosts, silent = survey_hosts(demand.resource)
+            self.hosts, silent = list_hosts(demand.resource)
             if placement := place(self.hosts, demand, replica):
                 self.addresses, self.each = placement
                 bundles = [
@@ -59,7 +59,7 @@ class Reservation:
                 raise ConfigError(describe_shortage(self.hosts, demand, silent))
             time.sleep(random.uniform(0.1, 0.5))
 
-    def _hire(self, rank: int) -> Any:
+    def _start_actor(self, rank: int) -> Any:
         own = {CPU: 0, "GPU": 0, self._resource: self.each}
         return (
             ray.remote(RayWorkerActor)
@@ -74,7 +74,7 @@ class Reservation:
 
     def _check_versions(self) -> None:
         for rank, address in enumerate(self.addresses):
-            if (version := self._ask(rank, lambda keeper: keeper.version.remote())) != self._version:
+            if (version := self._ask(rank, lambda actor: actor.version.remote())) != self._version:
                 raise ConfigError(
                     f"{address} has Jumar {version}, and this host has {self._version}. Install the same "
                     "version on every host."
@@ -82,12 +82,12 @@ class Reservation:
 
     def device_id(self, rank: int) -> str:
         """As the host's driver numbers it."""
-        return self._ask(rank, lambda keeper: keeper.__ray_call__.remote(_device_ids, self._resource))[0]
+        return self._ask(rank, lambda actor: actor.__ray_call__.remote(_device_ids, self._resource))[0]
 
-    def start(self, rank: int, launch: Launch, main: bytes) -> RemoteChild:
+    def start(self, rank: int, settings: ChildEnvironment, main: bytes) -> RemoteChild:
         address = self.addresses[rank]
-        invitation = self._ask(rank, lambda keeper: keeper.invite.remote(address))
-        start = partial(self._ask, rank, lambda keeper: keeper.start.remote(launch))
+        invitation = self._ask(rank, lambda actor: actor.invite.remote(address))
+        start = partial(self._ask, rank, lambda actor: actor.start.remote(settings))
         try:
             return RemoteChild(address, invitation, start, main)
         except OSError as error:
@@ -98,7 +98,7 @@ class Reservation:
 
     def _ask(self, rank: int, call: Callable[[Any], Any]) -> Any:
         try:
-            return ray.get(call(self._keepers[rank]), timeout=ANSWER_SECONDS)
+            return ray.get(call(self._actors[rank]), timeout=ANSWER_SECONDS)
         except RayError as error:
             raise EngineError(
                 f"The Ray actor of rank {rank} on {self.addresses[rank]} failed. Is that host up, with Jumar "
@@ -106,7 +106,7 @@ class Reservation:
             ) from None
 
     def release(self) -> None:
-        group, self._group, self._keepers = self._group, None, []
+        group, self._group, self._actors = self._group, None, []
         if group and ray.is_initialized():
             with suppress(Exception):  # a cluster that cannot be told lets go when this process ends
                 in_time(partial(ray.util.remove_placement_group, group), "release", _SECONDS_TO_RELEASE)

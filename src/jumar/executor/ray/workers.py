@@ -1,4 +1,4 @@
-"""A replica's workers on a Ray cluster: their seats, their environment, and how they find the model."""
+"""A replica's workers on a Ray cluster: their slots, their environment, and how they find the model."""
 
 import os
 import pickle
@@ -16,7 +16,7 @@ from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, ModelError
 from jumar.executor.placement import Placement
 from jumar.executor.ray import cluster
-from jumar.executor.ray.actor import Launch, RemoteChild, listen_on
+from jumar.executor.ray.actor import ChildEnvironment, RemoteChild, listen_on
 from jumar.executor.ray.bundles import CPU, Demand
 from jumar.executor.workers import ChildWorkers, WorkerGroup, WorkerHung, WorkerLost
 from jumar.loading.hub import ModelSource
@@ -59,14 +59,14 @@ class RayPlacement(Placement):
             arrange = (
                 self._share_cores if demand.resource == CPU else partial(self._share_devices, spec.backend)
             )
-            seats, overrides = zip(*arrange(), strict=True)
+            slots, overrides = zip(*arrange(), strict=True)
         except BaseException:
             self.close()
             raise
-        super().__init__(list(seats))
+        super().__init__(list(slots))
         defaults, path = carried_variables(spec.backend), tuple(map(os.path.abspath, sys.path))
-        self._launches = [
-            Launch(defaults, own | {_OWN_ADDRESS: address}, path)
+        self._environments = [
+            ChildEnvironment(defaults, own | {_OWN_ADDRESS: address}, path)
             for own, address in zip(overrides, self.addresses, strict=True)
         ]
         for address in dict.fromkeys(self.addresses):
@@ -79,8 +79,8 @@ class RayPlacement(Placement):
         """A rank gets the same part of its host's memory as of its CPUs."""
         each, totals = self._reservation.each, {host.address: host.total for host in self._reservation.hosts}
         for rank, address in enumerate(self.addresses):
-            seat = DeviceSlot(self.addresses[:rank].count(address), totals[address] // each)
-            yield seat, {"OMP_NUM_THREADS": str(each)}
+            slot = DeviceSlot(self.addresses[:rank].count(address), totals[address] // each)
+            yield slot, {"OMP_NUM_THREADS": str(each)}
 
     def _share_devices(self, backend: type[Backend]) -> Iterator[tuple[DeviceSlot, dict[str, str]]]:
         """A rank sees its neighbours' devices too, or their collectives could not copy straight between them."""
@@ -96,10 +96,10 @@ class RayPlacement(Placement):
 
     def start_workers(self, spec: WorkerSpec) -> WorkerGroup:
         spec = _portable_spec(spec)
-        return RayWorkers([replace(spec, seat=seat) for seat in self.seats], self)
+        return RayWorkers([replace(spec, seat=slot) for slot in self.slots], self)
 
     def start_child(self, main: Callable[[Connection], None], rank: int = 0) -> Peer:
-        return self._reservation.start(rank, self._launches[rank], dumps(main))
+        return self._reservation.start(rank, self._environments[rank], dumps(main))
 
     def weight_files(self, options: EngineOptions, source: ModelSource) -> Iterable[Path]:
         options = _portable(options)
@@ -110,32 +110,32 @@ class RayPlacement(Placement):
 
 
 class RayWorkers(ChildWorkers):
-    def __init__(self, specs: list[WorkerSpec], site: RayPlacement) -> None:
-        self._site = site
+    def __init__(self, specs: list[WorkerSpec], placement: RayPlacement) -> None:
+        self._placement = placement
         super().__init__(specs)
 
-    def _open_meeting(self) -> tuple[str | tuple[str, int], tuple[str, ...]]:
+    def _open_rendezvous(self) -> tuple[str | tuple[str, int], tuple[str, ...]]:
         import ray
 
         address = ray.util.get_node_ip_address()
         try:
-            door = listen_on(address)  # left to itself, the store would listen on every interface
+            listener = listen_on(address)  # left to itself, the store would listen on every interface
         except OSError as error:
             raise ConfigError(
                 f"Ray takes this host for {address}, where the engine cannot listen: {error.strerror}. Run it on "
                 "one of the cluster's hosts, in the same container as Ray."
             ) from None
-        port = door.getsockname()[1]
+        port = listener.getsockname()[1]
         self._store: Any = dist.TCPStore(  # type: ignore[attr-defined]
-            address, port, is_master=True, wait_for_workers=False, master_listen_fd=door.detach()
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        return (address, port), self._site.addresses
+        return (address, port), self._placement.addresses
 
     def _start(self, rank: int, main: Callable[[Connection], None]) -> Peer:
-        return self._site.start_child(partial(_unpack, dumps(main)), rank)
+        return self._placement.start_child(partial(_unpack, dumps(main)), rank)
 
     def _lost(self, what: str, error: type[WorkerLost] = WorkerLost) -> WorkerLost:
-        """Silence is no crash, which would cast doubt on the requests that were running."""
+        """A host that is cut off counts as a stall, since a crash would cast doubt on the running requests."""
         cut_off = any(isinstance(child, RemoteChild) and child.cut_off for child in self.children)
         return super()._lost(what, WorkerHung if cut_off else error)
 

@@ -1,16 +1,101 @@
-"""Each sequence's table of KV blocks, and the prefix cache that lets tables share their first blocks."""
+"""The paged KV cache's bookkeeping: the pool of blocks, each sequence's block table, and the prefix cache."""
 
 import hashlib
 import struct
+from collections import OrderedDict
+from collections.abc import Iterable
 
-from jumar.engine.block_pool import BlockPool
 from jumar.engine.sequence import Sequence
 
 _ROOT_HASH = bytes(hashlib.sha256().digest_size)
 
 
+class BlockPool:
+    """Reference-counted block numbers. A published block can be found by its hash, until LRU eviction.
+
+    A block is in exactly one state: held, idle (free and published), blank (free, with nothing worth
+    keeping) or untouched. Untouched blocks are only a range, so a pool of any size starts at no cost.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self._num_blocks = num_blocks
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._blank: list[int] = []
+        self._first_untouched = 0
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def num_free(self) -> int:
+        return self._num_blocks - len(self._holders)
+
+    def is_held(self, block: int) -> bool:
+        return block in self._holders
+
+    def allocate(self) -> int:
+        """Take a free block to write into. The caller has checked `num_free`."""
+        # Blank before untouched, because KV memory becomes resident only when it is first written.
+        if self._blank:
+            block = self._blank.pop()
+        elif self._first_untouched < self._num_blocks:
+            block = self._first_untouched
+            self._first_untouched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Hold blocks that `find` returned."""
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def release(self, table: list[int]) -> None:
+        # Backwards, so that a tail is evicted before its head: without the head, it cannot be reached.
+        for block in reversed(table):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_of.get(block_hash)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Make a held block findable. It is full, and nothing will write to it again."""
+        duplicate = self._block_of.get(block_hash)
+        if duplicate is not None:
+            if duplicate in self._holders:
+                return
+            # The idle duplicate would be evicted ahead of the blocks that are about to chain from this one.
+            del self._idle[duplicate], self._hash_of[duplicate]
+            self._blank.append(duplicate)
+        self._block_of[block_hash] = block
+        self._hash_of[block] = block_hash
+
+    def unpublish_all(self) -> None:
+        self._blank.extend(self._idle)
+        self._idle.clear()
+        self._block_of.clear()
+        self._hash_of.clear()
+
+
 class BlockTables:
-    """Only full blocks with confirmed KV are shared, so a block being written has one holder."""
+    """Gives each sequence its block table, and lets tables share their first blocks through the prefix cache.
+
+    Only full blocks with confirmed KV are shared, so a block being written has one holder.
+    """
 
     def __init__(self, num_blocks: int, block_size: int, enable_prefix_caching: bool) -> None:
         self.pool = BlockPool(num_blocks)
@@ -67,7 +152,7 @@ class BlockTables:
         return new_blocks
 
     def publish(self, seq: Sequence, positions: int) -> None:
-        """Offer the full blocks among the first `positions`, whose KV the workers have confirmed."""
+        """Put the full blocks among the first `positions` in the prefix cache. Their KV has been computed."""
         while self._caching and seq.published_blocks < positions // self._block_size:
             block_hash = self._hash(seq, seq.published_blocks)
             self.pool.publish(seq.blocks[seq.published_blocks], block_hash)
@@ -83,7 +168,7 @@ class BlockTables:
         return -(-positions // self._block_size)
 
     def _hash(self, seq: Sequence, index: int) -> bytes:
-        """Names everything that the KV in a full block depends on, by chaining from the block before."""
+        """The hash of everything that a full block's KV depends on, chained from the block before."""
         hashes, size = seq.block_hashes, self._block_size
         while len(hashes) <= index:
             first = len(hashes) * size
