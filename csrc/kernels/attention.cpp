@@ -1,10 +1,10 @@
 // Causal attention through the paged cache, with one formula for prefill and decode.
 //
-// A context is cut into spans at fixed positions. Each span has its own softmax, and spans are merged in
-// order. A position that a query may not see gets the weight zero exactly. So neither the other queries of a
-// tile nor the thread that takes a span can change a bit of the result.
+// It is an online softmax over spans: a context is cut at fixed positions, each span has its own softmax, and
+// spans are merged in order. A masked position gets exactly zero weight. That gives batch invariance: neither
+// the other queries of a tile nor the thread that takes a span can change a bit of the result.
 //
-// A latent cache stores no values, as they are the first part of its keys.
+// An MLA (latent) cache stores no values, as they are the first part of its keys.
 #include "kernels/kv_cache.h"
 #include "kernels/tile.h"
 #include "runtime/kernel.h"
@@ -36,7 +36,7 @@ struct Task {
   Index partials;  // where its result waits to be merged, in rows; -1 if the task sees the whole context
 };
 
-// A query's softmax so far is `width` unnormalized outputs, then the largest score and the total weight.
+// A query's online softmax state: `width` unnormalized outputs, then the running maximum and the sum.
 struct Partial {
   float* values;
   Index width;
@@ -83,13 +83,13 @@ void softmax(float* scores, Range seen, Range covered, const Partial& result) {
 template <class Storage>
 struct Attention {
   KvCache<const Storage> cache;
-  const float* queries;  // [tokens][heads * group][key_width]
+  const float* queries;  // [tokens][heads * group][head_dim]
   float* out;
   float scale;
-  Index group, block_size, window, value_width;
+  Index group, block_size, window, v_head_dim;
 
-  bool latent() const { return cache.value_width == 0; }
-  Index value_stride() const { return round_up(value_width, PANEL); }
+  bool latent() const { return cache.v_head_dim == 0; }
+  Index value_stride() const { return round_up(v_head_dim, PANEL); }
 
   // A task's rows are its tokens times the query heads that share one KV head.
   Index row_in_batch(const Task& task, Index head, Index row) const {
@@ -117,8 +117,8 @@ struct Attention {
     return count;
   }
 
-  // Decoding is bound by memory, which must never rest: scoring fetches this span's values, and weighing
-  // fetches the keys of the span that the thread takes next.
+  // Decoding is memory-bound, so loads must never pause: `score` prefetches this span's values, and `weigh`
+  // prefetches the keys of the span that the thread takes next.
   struct Upcoming {
     const Storage* keys[SPAN / PANEL];
     Index count = 0;
@@ -148,8 +148,8 @@ struct Attention {
       UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = cache.keys(run_at(p).slot, head);
       Tile<ROWS, PANELS> tile;
       tile.clear();
-      const Index values = cache.key_width * PANEL;  // a record's values follow its keys
-      tile.accumulate(tile_queries, 1, ROWS, panels, PANEL, cache.key_width, [&](Index k) INLINE_LAMBDA {
+      const Index values = cache.head_dim * PANEL;  // a record's values follow its keys
+      tile.accumulate(tile_queries, 1, ROWS, panels, PANEL, cache.head_dim, [&](Index k) INLINE_LAMBDA {
         UNROLL for (const Storage* panel : panels) prefetch_to_l2(panel + values + k * PANEL);
       });
       tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
@@ -170,10 +170,10 @@ struct Attention {
     const Index count = find_runs(task, positions, runs);
     for (const Run* run = runs; run < runs + count; ++run) {
       const Storage* keys = cache.keys(run->slot, head);
-      for (Index column = 0; column < value_width; column += PANEL) {
+      for (Index column = 0; column < v_head_dim; column += PANEL) {
         Raw by_depth[PANEL][PANEL], by_slot[PANEL][PANEL];
         for (Index k = 0; k < PANEL; ++k) {
-          std::memcpy(by_depth[Storage::place(k)], keys + std::min(column + k, value_width - 1) * PANEL,
+          std::memcpy(by_depth[Storage::place(k)], keys + std::min(column + k, v_head_dim - 1) * PANEL,
                       sizeof by_depth[0]);
         }
         _Pragma("GCC unroll 1") for (Index k = 0; k < PANEL; ++k) {  // as a loop, it is vectorized
@@ -217,7 +217,7 @@ struct Attention {
 
   Index scratch_floats(Index rows) const {
     return unpacked_floats() +
-           round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) + rows * cache.key_width, CACHE_LINE);
+           round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) + rows * cache.head_dim, CACHE_LINE);
   }
 
   // Leaves the softmax over task.context, for each of the task's rows, in `partials`.
@@ -225,14 +225,14 @@ struct Attention {
     Storage* unpacked = latent() ? reinterpret_cast<Storage*>(scratch) : nullptr;
     float* scores = scratch + unpacked_floats();
     float* span_partials = scores + TILE_ROWS * SCORE_STRIDE;
-    float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][key_width][the tile's height]
+    float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][head_dim][the tile's height]
     const RowTiles tiles(task.tokens * group);
     for (Index tile = 0; tile < tiles.count; ++tile) {
       const Index first = tiles.start(tile), height = tiles.height(tile);
       for (Index row = 0; row < height; ++row) {
-        const float* query = queries + row_in_batch(task, head, first + row) * cache.key_width;
-        float* to = scaled + first * cache.key_width + row;
-        for (Index k = 0; k < cache.key_width; ++k) to[k * height] = query[k] * scale;
+        const float* query = queries + row_in_batch(task, head, first + row) * cache.head_dim;
+        float* to = scaled + first * cache.head_dim + row;
+        for (Index k = 0; k < cache.head_dim; ++k) to[k * height] = query[k] * scale;
         partial(partials, first + row).clear();
       }
     }
@@ -247,7 +247,7 @@ struct Attention {
         Run runs[SPAN];
         const Index count = find_runs(task, covered, runs);
         with_constant<TILE_ROWS>(height, [&](auto rows) {
-          score<rows>(scaled + first * cache.key_width, head, runs, count, scores);
+          score<rows>(scaled + first * cache.head_dim, head, runs, count, scores);
           for (Index row = 0; row < rows; ++row) {
             softmax(scores + row * SCORE_STRIDE, in_span(visible(task, first + row, 1).clip(covered)),
                     in_span(covered), partial(span_partials, row));
@@ -270,14 +270,14 @@ struct Attention {
   void finish(const Task& task, Index head, float* partials) const {
     for (Index row = 0; row < task.tokens * group; ++row) {
       const Partial result = partial(partials, row);
-      float* to = out + row_in_batch(task, head, row) * value_width;
-      for_vectors(value_width, [&](Index i, Index n) INLINE_LAMBDA {
+      float* to = out + row_in_batch(task, head, row) * v_head_dim;
+      for_vectors(v_head_dim, [&](Index i, Index n) INLINE_LAMBDA {
         store(to + i, load(result.values + i) / result.weight(), n);
       });
     }
   }
 
-  // With too few tasks to keep the team busy, as when one stream decodes, each span becomes a task.
+  // Split-KV: with too few tasks to keep the pool busy, as when one stream decodes, each span becomes a task.
   static std::vector<Task> split_into_spans(const std::vector<Task>& tasks, Index rows_per_token,
                                             Index& rows) {
     std::vector<Task> pieces;
@@ -296,21 +296,21 @@ struct Attention {
     return pieces;
   }
 
-  void run(Team& team, std::vector<Task> tasks) const {
+  void run(ThreadPool& pool, std::vector<Task> tasks) const {
     const Index heads = cache.heads, most_rows = std::max(group, TASK_ROWS);
     Index waiting_rows = 0;
-    if (team.size() > 1 && Index(tasks.size()) * heads < TASKS_PER_THREAD * team.size()) {
+    if (pool.size() > 1 && Index(tasks.size()) * heads < TASKS_PER_THREAD * pool.size()) {
       tasks = split_into_spans(tasks, group * heads, waiting_rows);
     }
     const Index thread_floats = scratch_floats(most_rows) + most_rows * partial_stride();
-    float* scratch = team.scratch(team.size() * thread_floats + waiting_rows * partial_stride());
+    float* scratch = pool.scratch(pool.size() * thread_floats + waiting_rows * partial_stride());
     const auto waiting = [&](const Task& task, Index head) {
-      return scratch + team.size() * thread_floats +
+      return scratch + pool.size() * thread_floats +
              (task.partials + head * task.tokens * group) * partial_stride();
     };
     // Last first: a prompt's later tokens have the most to read, and should not be left to the end.
-    const Index shares = std::min(heads, ceil_div(4 * TASKS_PER_THREAD * team.size(), tasks.size()));
-    team.parallel_for(tasks.size() * shares, [&](Index index, Index thread) {
+    const Index shares = std::min(heads, ceil_div(4 * TASKS_PER_THREAD * pool.size(), tasks.size()));
+    pool.parallel_for(tasks.size() * shares, [&](Index index, Index thread) {
       const Task& task = tasks[tasks.size() - 1 - index / shares];
       const Index share = index % shares, end_head = (share + 1) * heads / shares;
       float* own = scratch + thread * thread_floats;
@@ -338,21 +338,21 @@ struct Attention {
 // Sequence s has rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] positions.
 // Rows past the last sequence are padding, and come out as zeros.
 template <bool LATENT>
-void paged_attention(Team& team, Index rows, const float* queries, const int32_t* query_starts,
+void paged_attention(ThreadPool& pool, Index rows, const float* queries, const int32_t* query_starts,
                      const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
                      const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
-                     Index key_width, Index value_width, double scale, Index window, float* out) {
+                     Index head_dim, Index v_head_dim, double scale, Index window, float* out) {
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
     const Attention<Storage> attention{
-        {static_cast<const Storage*>(cache_data), heads, key_width, LATENT ? 0 : value_width},
+        {static_cast<const Storage*>(cache_data), heads, head_dim, LATENT ? 0 : v_head_dim},
         queries,
         out,
         float(scale),
         query_heads / heads,
         block_size,
         window,
-        value_width};
+        v_head_dim};
     const Index task_tokens = std::max<Index>(1, TASK_ROWS / attention.group);
     std::vector<Task> tasks;
     Index live = 0;
@@ -365,8 +365,8 @@ void paged_attention(Team& team, Index rows, const float* queries, const int32_t
         tasks.push_back({block_tables + s * table_stride, live, position, tokens, context, -1});
       }
     }
-    std::fill(out + live * query_heads * value_width, out + rows * query_heads * value_width, 0.0f);
-    if (!tasks.empty()) attention.run(team, std::move(tasks));
+    std::fill(out + live * query_heads * v_head_dim, out + rows * query_heads * v_head_dim, 0.0f);
+    if (!tasks.empty()) attention.run(pool, std::move(tasks));
   });
 }
 

@@ -1,4 +1,4 @@
-// Around a mixture's products: choosing experts, sorting the choices by expert, and summing the results.
+// A mixture of experts, but for its products: routing, sorting the choices by expert, and the weighted sum.
 #include <cmath>
 
 #include "runtime/kernel.h"
@@ -7,7 +7,7 @@ namespace jumar {
 namespace {
 
 // The indices of the k best scores, best first. They are valid and distinct whatever the scores.
-void choose_best(const float* scores, Index count, Index k, int32_t* best) {
+void top_k(const float* scores, Index count, Index k, int32_t* best) {
   for (Index index = 0; index < count; ++index) {
     Index place = std::min(index, k);
     for (; place > 0 && scores[index] > scores[best[place - 1]]; --place) {
@@ -18,12 +18,12 @@ void choose_best(const float* scores, Index count, Index k, int32_t* best) {
 }
 
 // The k best experts of each row, with their softmax weights.
-void route(Team& team, Index rows, const float* logits, Index stride, Index experts, Index k,
+void route(ThreadPool& pool, Index rows, const float* logits, Index stride, Index experts, Index k,
            Index renormalize, float* weights, int32_t* ids) {
-  team.for_rows(rows, experts * k, [&](Index row) {
+  pool.for_rows(rows, experts * k, [&](Index row) {
     const float* scores = logits + row * stride;
     int32_t* best = ids + row * k;
-    choose_best(scores, experts, k, best);
+    top_k(scores, experts, k, best);
     const auto weight = [&](Index expert) { return std::exp(scores[expert] - scores[best[0]]); };
     float total = 0;
     for (Index i = 0; i < (renormalize ? k : experts); ++i) total += weight(renormalize ? best[i] : i);
@@ -33,17 +33,17 @@ void route(Team& team, Index rows, const float* logits, Index stride, Index expe
 KERNEL(route);
 
 // As RoutingRule in src/jumar/ops/types.py describes. `bias` may be null.
-void route_in_groups(Team& team, Index rows, const float* logits, Index stride, Index experts, Index k,
-                     Index renormalize, double scale, Index sigmoid, Index groups, Index kept_groups,
+void route_in_groups(ThreadPool& pool, Index rows, const float* logits, Index stride, Index experts, Index k,
+                     Index renormalize, double scale, Index sigmoid, Index groups, Index topk_groups,
                      const float* bias, float* weights, int32_t* ids) {
   const Index size = experts / groups, scratch_floats = round_up(2 * (experts + groups), CACHE_LINE);
   const Index counted = std::min<Index>(size, bias ? 2 : 1);
-  float* scratch = team.scratch(team.size() * scratch_floats);
-  team.for_rows(rows, 16 * experts, [&](Index row, Index thread) {
+  float* scratch = pool.scratch(pool.size() * scratch_floats);
+  pool.for_rows(rows, 16 * experts, [&](Index row, Index thread) {
     const float* own = logits + row * stride;
-    float *scores = scratch + thread * scratch_floats, *merits = scores + experts;
-    float* group_merits = merits + experts;
-    int32_t *ranking = reinterpret_cast<int32_t*>(group_merits + groups), *best = ids + row * k;
+    float *scores = scratch + thread * scratch_floats, *choice_scores = scores + experts;
+    float* group_scores = choice_scores + experts;
+    int32_t *ranking = reinterpret_cast<int32_t*>(group_scores + groups), *best = ids + row * k;
 
     const float peak = largest(own, experts);
     float total = 0;
@@ -52,33 +52,32 @@ void route_in_groups(Team& team, Index rows, const float* logits, Index stride, 
     }
     for (Index i = 0; i < experts; ++i) {
       if (!sigmoid) scores[i] /= total;
-      merits[i] = bias ? scores[i] + bias[i] : scores[i];
+      choice_scores[i] = bias ? scores[i] + bias[i] : scores[i];
     }
 
     for (Index group = 0; group < groups; ++group) {
       int32_t leaders[2];
-      choose_best(merits + group * size, size, counted, leaders);
-      group_merits[group] = 0;
-      for (Index i = 0; i < counted; ++i) group_merits[group] += merits[group * size + leaders[i]];
+      top_k(choice_scores + group * size, size, counted, leaders);
+      group_scores[group] = 0;
+      for (Index i = 0; i < counted; ++i) group_scores[group] += choice_scores[group * size + leaders[i]];
     }
-    choose_best(group_merits, groups, groups, ranking);
-    for (Index i = kept_groups; i < groups; ++i) std::fill_n(merits + ranking[i] * size, size, -INF);
+    top_k(group_scores, groups, groups, ranking);
+    for (Index i = topk_groups; i < groups; ++i) std::fill_n(choice_scores + ranking[i] * size, size, -INF);
 
-    choose_best(merits, experts, k, best);
-    float chosen = 1e-20f;  // all sigmoids may underflow
-    for (Index i = 0; i < k; ++i) chosen += scores[best[i]];
+    top_k(choice_scores, experts, k, best);
+    float top_k_total = 1e-20f;  // all sigmoids may underflow
+    for (Index i = 0; i < k; ++i) top_k_total += scores[best[i]];
     for (Index i = 0; i < k; ++i) {
-      weights[row * k + i] = scores[best[i]] / (renormalize ? chosen : 1) * float(scale);
+      weights[row * k + i] = scores[best[i]] / (renormalize ? top_k_total : 1) * float(scale);
     }
   });
 }
 KERNEL(route_in_groups);
 
 // A counting sort of the choices that fall on this rank's experts, `first` to first + count - 1.
-// sources[p] is the row behind sorted place p, and places[choice] its inverse, or -1 for another rank's
-// expert.
-void sort_choices(Team&, Index rows, const int32_t* ids, Index k, Index first, Index count, int32_t* starts,
-                  int32_t* sources, int32_t* places) {
+// sources[p] is the row behind sorted place p, and places[choice] its inverse, or -1 if it is not ours.
+void sort_choices(ThreadPool&, Index rows, const int32_t* ids, Index k, Index first, Index count,
+                  int32_t* starts, int32_t* sources, int32_t* places) {
   const auto is_ours = [&](Index choice) { return ids[choice] >= first && ids[choice] < first + count; };
   std::fill_n(starts, count + 1, 0);
   for (Index choice = 0; choice < rows * k; ++choice) {
@@ -91,10 +90,10 @@ void sort_choices(Team&, Index rows, const int32_t* ids, Index k, Index first, I
 }
 KERNEL(sort_choices);
 
-// Sums in the order of a row's own choices, which no other row can change.
-void combine_choices(Team& team, Index rows, const float* results, const int32_t* places,
+// For batch invariance, it sums in the order of a row's own choices, which no other row can change.
+void combine_choices(ThreadPool& pool, Index rows, const float* results, const int32_t* places,
                      const float* weights, Index k, Index width, float* out) {
-  team.for_rows(rows, k * width, [&](Index row) {
+  pool.for_rows(rows, k * width, [&](Index row) {
     float* sum = out + row * width;
     std::fill_n(sum, width, 0.0f);
     for (Index choice = row * k; choice < (row + 1) * k; ++choice) {

@@ -1,11 +1,11 @@
-// Sharing out matrix products among threads. A dense layer is one group of rows; a mixture of experts has a
+// Splits matrix products among threads. A dense layer is one group of rows; a mixture of experts has a
 // group for each expert, with a matrix of its own that is read only if the group has rows.
 #pragma once
 
 #include <vector>
 
 #include "kernels/tile.h"
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 namespace jumar {
 
@@ -28,7 +28,7 @@ class Groups {
   // Interleaves each tile's rows in `packed`, so that the inner loop reads its inputs as one stream.
   // fetch(group, output row, input row, buffer) returns a row's `depth` words, in the buffer or elsewhere.
   template <class Fetch>
-  void pack_inputs(Team& team, Index depth, float* packed, float* buffers, Fetch fetch) const {
+  void pack_inputs(ThreadPool& pool, Index depth, float* packed, float* buffers, Fetch fetch) const {
     std::vector<std::pair<const Group*, Index>> tiles;
     Index rows = 0;
     for (const Group& group : groups_) {
@@ -36,7 +36,7 @@ class Groups {
       for (Index tile = 0; tile < group.tiles.count; ++tile) tiles.emplace_back(&group, tile);
     }
     if (tiles.empty()) return;
-    team.for_rows(tiles.size(), rows * depth / tiles.size(), [&](Index index, Index thread) {
+    pool.for_rows(tiles.size(), rows * depth / tiles.size(), [&](Index index, Index thread) {
       const auto [group, tile] = tiles[index];
       const Index first = group->first_row + group->tiles.start(tile), height = group->tiles.height(tile);
       const float* from[TILE_ROWS];
@@ -53,7 +53,7 @@ class Groups {
 
   // Calls body(group, first tile, end tile, first panel, end panel, thread) until all outputs are covered.
   template <class Body>
-  void for_tasks(Team& team, Index columns, Body body) const {
+  void for_tasks(ThreadPool& pool, Index columns, Body body) const {
     constexpr Index BLOCK_TILES = 8;       // tiles that reuse a panel before it leaves the cache
     constexpr Index BLOCK_PANELS = 16;     // panels that reuse those tiles' inputs
     constexpr Index STREAM_PANELS = 64;    // long enough for the prefetchers to get going
@@ -67,9 +67,9 @@ class Groups {
     for (const Group& group : groups_) {
       const Index tiles = group.tiles.count, blocks = ceil_div(tiles, BLOCK_TILES);
       const Index unit = tiles == 1 ? tile_panels(group.tiles.rows) : 1, units = ceil_div(panels, unit);
-      const Index fair = ceil_div(team.size() * TASKS_PER_THREAD, blocks * groups_.size());
+      const Index fair = ceil_div(pool.size() * TASKS_PER_THREAD, blocks * groups_.size());
       const Index least = std::max(fair, ceil_div(panels, tiles == 1 ? STREAM_PANELS : BLOCK_PANELS));
-      const Index strips = std::min(units, round_up(least, team.size()));
+      const Index strips = std::min(units, round_up(least, pool.size()));
       const auto edge = [&](Index strip) { return std::min(panels, strip * units / strips * unit); };
       for (Index block = 0; block < blocks; ++block) {
         for (Index strip = 0; strip < strips; ++strip) {
@@ -78,7 +78,7 @@ class Groups {
         }
       }
     }
-    team.parallel_for(tasks.size(), [&](Index index, Index thread) {
+    pool.parallel_for(tasks.size(), [&](Index index, Index thread) {
       const Task& task = tasks[index];
       body(*task.group, task.first_tile, task.end_tile, task.first_panel, task.end_panel, thread);
     });

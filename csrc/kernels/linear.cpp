@@ -22,13 +22,13 @@ struct Outputs {
   float* of(const Group& group) const { return first + group.first_row * by_row + group.matrix * by_matrix; }
 };
 
-void float_products(Team& team, const Groups& groups, const float* packed, const void* matrices,
+void float_products(ThreadPool& pool, const Groups& groups, const float* packed, const void* matrices,
                     Index storage, const float* biases, Index columns, Index depth, Index out_stride,
                     Outputs outputs) {
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
     groups.for_tasks(
-        team, columns,
+        pool, columns,
         [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
           const Product<Storage> product{
               packed + group.first_row * depth,
@@ -45,30 +45,30 @@ void float_products(Team& team, const Groups& groups, const float* packed, const
   });
 }
 
-void linear(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
+void linear(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
             const int32_t* sources, const void* matrices, const float* biases, Index columns, Index depth,
             float* out, Index storage) {
   const Groups groups(rows, starts, count, sources);
-  float* packed = team.scratch(rows * depth);
-  groups.pack_inputs(team, depth, packed, packed,
+  float* packed = pool.scratch(rows * depth);
+  groups.pack_inputs(pool, depth, packed, packed,
                      [&](const Group&, Index, Index source, float*) { return x + source * x_stride; });
-  float_products(team, groups, packed, matrices, storage, biases, columns, depth, columns,
+  float_products(pool, groups, packed, matrices, storage, biases, columns, depth, columns,
                  Outputs{out, columns, 0});
 }
 KERNEL(linear);
 
 // Each head of a row by a float matrix of its own. Heads are the groups, and `out` is [rows][heads][columns].
-void linear_by_head(Team& team, Index rows, const float* x, Index x_stride, Index head_stride, Index heads,
-                    const void* matrices, const float* biases, Index columns, Index depth, float* out,
-                    Index storage) {
+void linear_by_head(ThreadPool& pool, Index rows, const float* x, Index x_stride, Index head_stride,
+                    Index heads, const void* matrices, const float* biases, Index columns, Index depth,
+                    float* out, Index storage) {
   std::vector<int32_t> starts(heads + 1);
   for (Index head = 0; head <= heads; ++head) starts[head] = int32_t(head * rows);
   const Groups groups(heads * rows, starts.data(), heads, nullptr);
-  float* packed = team.scratch(heads * rows * depth);
-  groups.pack_inputs(team, depth, packed, packed, [&](const Group& group, Index row, Index, float*) {
+  float* packed = pool.scratch(heads * rows * depth);
+  groups.pack_inputs(pool, depth, packed, packed, [&](const Group& group, Index row, Index, float*) {
     return x + (row - group.first_row) * x_stride + group.matrix * head_stride;
   });
-  float_products(team, groups, packed, matrices, storage, biases, columns, depth, heads * columns,
+  float_products(pool, groups, packed, matrices, storage, biases, columns, depth, heads * columns,
                  Outputs{out, 0, columns});
 }
 KERNEL(linear_by_head);
@@ -92,16 +92,16 @@ void expand_panel(const Int8Word* panel, const float* scales, const float* offse
 }
 
 // Float activations. Weights are expanded a panel at a time, in the cache.
-void linear_int8_weights(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts,
+void linear_int8_weights(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
                          Index count, const int32_t* sources, const Int8Word* matrices, const float* biases,
                          Index columns, Index depth, float* out, const float* scales, const float* offsets,
                          Index spans) {
   const Groups groups(rows, starts, count, sources);
-  float* expanded = team.scratch((team.size() * PANEL + rows) * depth);
-  float* packed = expanded + team.size() * PANEL * depth;
-  groups.pack_inputs(team, depth, packed, packed,
+  float* expanded = pool.scratch((pool.size() * PANEL + rows) * depth);
+  float* packed = expanded + pool.size() * PANEL * depth;
+  groups.pack_inputs(pool, depth, packed, packed,
                      [&](const Group&, Index, Index source, float*) { return x + source * x_stride; });
-  groups.for_tasks(team, columns,
+  groups.for_tasks(pool, columns,
                    [&](const Group& group, Index first_tile, Index end_tile, Index first_panel,
                        Index end_panel, Index thread) {
                      float* own = expanded + thread * PANEL * depth;
@@ -148,21 +148,21 @@ void quantize(const float* x, Index depth, float scale, float offset, float most
 }
 
 // Inputs are quantized with the matrix's own scale and offset if it has them, and otherwise row by row, so
-// that the largest magnitude becomes `levels`. Sums are exact. No level stands for NaN, so the row's scale
-// carries it.
+// that the largest magnitude becomes `levels`. Sums are exact. Integers have no NaN, so the row's
+// scale carries it.
 template <class Storage>
-void integer_product(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts,
+void integer_product(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
                      Index count, const int32_t* sources, const void* matrices, const float* biases,
                      Index columns, Index depth, float* out, const float* scales, const int32_t* sum_biases,
                      const float* input_scales, const float* input_offsets, double levels) {
   const Groups groups(rows, starts, count, sources);
   const Index words = round_up(depth, INT8_DEPTHS) / sizeof(Storage);  // of one row's inputs
-  const Index buffer_floats = team.size() * TILE_ROWS * Groups::buffer_stride(words);
-  float* buffers = team.scratch(buffer_floats + rows * (words + 1));
+  const Index buffer_floats = pool.size() * TILE_ROWS * Groups::buffer_stride(words);
+  float* buffers = pool.scratch(buffer_floats + rows * (words + 1));
   float *packed = buffers + buffer_floats, *row_scales = packed + rows * words;
   const float most = Index(levels);
   groups.pack_inputs(
-      team, words, packed, buffers, [&](const Group& group, Index row, Index source, float* buffer) {
+      pool, words, packed, buffers, [&](const Group& group, Index row, Index source, float* buffer) {
         const float* values = x + source * x_stride;
         const float peak = largest_magnitude(values, depth);
         if (input_scales) {
@@ -176,7 +176,7 @@ void integer_product(Team& team, Index rows, const float* x, Index x_stride, con
         return buffer;
       });
   groups.for_tasks(
-      team, columns,
+      pool, columns,
       [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
         const Index overall = group.matrix * columns;
         const Product<Storage> product{
@@ -193,14 +193,14 @@ void integer_product(Team& team, Index rows, const float* x, Index x_stride, con
       });
 }
 
-void linear_int8(Team& team, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
-                 const int32_t* sources, const void* matrices, const float* biases, Index columns,
-                 Index depth, float* out, const float* scales, const int32_t* sum_biases,
+void linear_int8(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
+                 Index count, const int32_t* sources, const void* matrices, const float* biases,
+                 Index columns, Index depth, float* out, const float* scales, const int32_t* sum_biases,
                  const float* input_scales, const float* input_offsets, double levels) {
   if (levels > MOST_LEVELS)
     throw Failure("An integer product takes at most " + std::to_string(MOST_LEVELS) + " levels.");
   const auto product = Index(levels) > INT8_MAX ? integer_product<WideInt8> : integer_product<Int8Word>;
-  product(team, rows, x, x_stride, starts, count, sources, matrices, biases, columns, depth, out, scales,
+  product(pool, rows, x, x_stride, starts, count, sources, matrices, biases, columns, depth, out, scales,
           sum_biases, input_scales, input_offsets, levels);
 }
 KERNEL(linear_int8);

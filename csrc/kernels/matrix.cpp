@@ -6,12 +6,12 @@ namespace jumar {
 namespace {
 
 // `source` holds `count` of the matrix's columns, from `first` on, already in its storage type.
-void pack_matrix(Team& team, Index count, const void* source, Index source_stride, void* matrix,
+void pack_matrix(ThreadPool& pool, Index count, const void* source, Index source_stride, void* matrix,
                  Index storage, Index first, Index depth) {
   constexpr Index STRIP = 128;  // a strip of the panel stays in L1 while its columns are filled one by one
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
-    team.parallel_for(ceil_div(first + count, PANEL) - first / PANEL, [&](Index task, Index) {
+    pool.parallel_for(ceil_div(first + count, PANEL) - first / PANEL, [&](Index task, Index) {
       const Index panel = first / PANEL + task;
       const Index begin = std::max(first, panel * PANEL), end = std::min(first + count, (panel + 1) * PANEL);
       for (Index strip = 0; strip < depth; strip += STRIP) {
@@ -29,11 +29,11 @@ void pack_matrix(Team& team, Index count, const void* source, Index source_strid
 KERNEL(pack_matrix);
 
 // The matrix holds ids `first` to first + columns - 1. Any other id gives zeros.
-void embed(Team& team, Index rows, const int32_t* ids, const void* matrix, Index storage, Index first,
+void embed(ThreadPool& pool, Index rows, const int32_t* ids, const void* matrix, Index storage, Index first,
            Index columns, Index depth, float* out) {
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
-    team.for_rows(rows, depth, [&](Index row) {
+    pool.for_rows(rows, depth, [&](Index row) {
       const Index column = ids[row] - first;
       float* to = out + row * depth;
       if (column < 0 || column >= columns) return void(std::fill_n(to, depth, 0.0f));
@@ -48,9 +48,9 @@ void embed(Team& team, Index rows, const int32_t* ids, const void* matrix, Index
 }
 KERNEL(embed);
 
-void embed_int8(Team& team, Index rows, const int32_t* ids, const Int8Word* matrix, const float* scales,
+void embed_int8(ThreadPool& pool, Index rows, const int32_t* ids, const Int8Word* matrix, const float* scales,
                 Index first, Index columns, Index depth, float* out) {
-  team.for_rows(rows, depth, [&](Index row) {
+  pool.for_rows(rows, depth, [&](Index row) {
     const Index column = ids[row] - first;
     float* to = out + row * depth;
     if (column < 0 || column >= columns) return void(std::fill_n(to, depth, 0.0f));
@@ -73,13 +73,13 @@ INLINE Vec load_plain(const Storage* from, Index count) {
 }
 
 // Each row becomes round(value / scale), with the scale that takes its largest magnitude to 127.
-void quantize_rows(Team& team, Index rows, const void* source, Index stride, Index storage, Index depth,
+void quantize_rows(ThreadPool& pool, Index rows, const void* source, Index stride, Index storage, Index depth,
                    int8_t* out, float* scales) {
   const Index thread_floats = round_up(depth, CACHE_LINE);
-  float* scratch = team.scratch(team.size() * thread_floats);
+  float* scratch = pool.scratch(pool.size() * thread_floats);
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
-    team.for_rows(rows, depth, [&](Index row, Index thread) {
+    pool.for_rows(rows, depth, [&](Index row, Index thread) {
       const Storage* from = static_cast<const Storage*>(source) + row * stride;
       float* __restrict values = scratch + thread * thread_floats;
       int8_t* __restrict to = out + row * depth;

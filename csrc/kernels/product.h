@@ -14,8 +14,7 @@ struct Rescaling {
 template <class Storage>
 struct Product {
   static constexpr Index BLOCK_FLOATS = 48 * 1024;  // inputs in use at a time: under half of a 512 KiB L2
-  static constexpr Index BYTES_AHEAD =
-      2048;  // of all a thread's streams: memory's latency times its bandwidth
+  static constexpr Index BYTES_AHEAD = 2048;        // a thread's prefetch distance: latency times bandwidth
 
   const float* x;  // [tile][depth][the tile's height]
   const Storage* matrix;
@@ -46,7 +45,7 @@ struct Product {
     return {convert(sums.low) * scales.low + shift.low, convert(sums.high) * scales.high + shift.high};
   }
 
-  // Depths `begin` to `end` of one tile. Between depth blocks the sums rest in `out`, which rounds nothing.
+  // Depths `begin` to `end` of one tile. Between depth blocks the sums wait in `out`, unrounded.
   template <int ROWS, int PANELS, class Prefetch>
   INLINE void run_tile(Index row, Index first_panel, Index panel_gap, Index begin, Index end,
                        Prefetch prefetch) const {
@@ -55,14 +54,14 @@ struct Product {
     const auto column_of = [&](int p) { return (first_panel + p * panel_gap) * PANEL; };
     const void* start = IS_INTEGER<Storage> ? static_cast<const void*>(rescaling.sum_bias) : bias;
     // Sums go through this buffer so that ragged edges cannot push the tile out of its registers.
-    Tile<ROWS, PANELS> resting;
-    resting.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
+    Tile<ROWS, PANELS> spilled;
+    spilled.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
       sum = load_columns(begin ? out + (row + r) * out_stride : start, column_of(p));
     });
     // The next panel's outputs: a store that misses would hold up the start of the tile after it.
     UNROLL for (int r = 0; r < ROWS; ++r) prefetch_to_l2(out + (row + r) * out_stride + column_of(0) + PANEL);
-    multiply(resting, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
-    resting.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
+    multiply(spilled, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
+    spilled.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
       const Index column = column_of(p);
       if (IS_INTEGER<Storage> && end == depth) sum = rescale(sum, row + r, column);
       store_floats(out + (row + r) * out_stride + column, sum, columns - column);
@@ -70,16 +69,16 @@ struct Product {
   }
 
   template <int ROWS, int PANELS, class Prefetch>
-  __attribute__((noinline)) static void multiply(Tile<ROWS, PANELS>& resting, const float* x,
+  __attribute__((noinline)) static void multiply(Tile<ROWS, PANELS>& spilled, const float* x,
                                                  const Storage* const (&panels)[PANELS], Index depth,
                                                  Prefetch prefetch) {
     Tile<ROWS, PANELS> tile;
-    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { sum = resting.sums[r][p]; });
+    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { sum = spilled.sums[r][p]; });
     tile.accumulate(x, 1, ROWS, panels, PANEL, depth, [&](Index k) INLINE_LAMBDA { prefetch(panels, k); });
-    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { resting.sums[r][p] = sum; });
+    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { spilled.sums[r][p] = sum; });
   }
 
-  // One tile of rows: bound by memory, which serves several far-apart streams faster than one.
+  // One tile of rows: memory-bound, and memory serves several far-apart streams faster than one.
   template <int ROWS>
   void stream(Index first_panel, Index end_panel) const {
     constexpr int STREAMS = tile_panels(ROWS);
@@ -97,7 +96,7 @@ struct Product {
     }
   }
 
-  // Several tiles: bound by arithmetic. While they share one panel, each fetches its part of the next.
+  // Several tiles: compute-bound. While they share one panel, each prefetches its part of the next.
   void block(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
     const Index count = end_tile - first_tile;
     const Index depth_blocks = ceil_div(count * TILE_ROWS * depth, BLOCK_FLOATS);

@@ -9,7 +9,7 @@ namespace {
 struct HeadTransform {
   const float *weight, *bias;  // the norm's, if there is one
   float eps;
-  Index width, pairs;  // values i and i + pairs turn together; those past 2 * pairs stay
+  Index width, pairs;  // values i and i + pairs rotate together; those past 2 * pairs are unchanged
 
   void apply(const float* head, const float* angles, float* out) const {
     if (weight) {
@@ -41,68 +41,68 @@ INLINE PanelRow saturated(PanelRow row) {
 template <class Storage>
 void write_slot(const KvCache<Storage>& cache, Index slot, Index head, const float* key, const float* value) {
   Storage* column = cache.keys(slot, head) + Storage::place(slot % PANEL);
-  for (Index i = 0; i < cache.key_width; i += PANEL) {
+  for (Index i = 0; i < cache.head_dim; i += PANEL) {
     Storage narrowed[PANEL];
-    Storage::write(narrowed, saturated<Storage>(load_floats(key + i, cache.key_width - i)));
+    Storage::write(narrowed, saturated<Storage>(load_floats(key + i, cache.head_dim - i)));
     UNROLL for (Index j = 0; j < PANEL; ++j) {
-      if (i + j < cache.key_width) column[(i + j) * PANEL] = narrowed[Storage::place(j)];
+      if (i + j < cache.head_dim) column[(i + j) * PANEL] = narrowed[Storage::place(j)];
     }
   }
-  for (Index i = 0; i < cache.value_width; i += PANEL) {
+  for (Index i = 0; i < cache.v_head_dim; i += PANEL) {
     Storage::write(cache.value(slot, head) + i,
-                   saturated<Storage>(load_floats(value + i, cache.value_width - i)));
+                   saturated<Storage>(load_floats(value + i, cache.v_head_dim - i)));
   }
 }
 
 // A row whose slot is outside the cache, as padding's is, writes nothing.
-void rotate_and_cache(Team& team, Index rows, const float* queries, Index query_stride, const float* keys,
-                      Index key_stride, const float* values, Index value_stride, const float* angles,
-                      Index pairs, const float* query_weight, const float* query_bias, double query_eps,
-                      const float* key_weight, const float* key_bias, double key_eps, const int32_t* slots,
-                      void* cache_data, Index storage, Index cache_slots, Index query_heads, Index heads,
-                      Index key_width, Index value_width, float* out) {
+void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index query_stride,
+                      const float* keys, Index key_stride, const float* values, Index value_stride,
+                      const float* angles, Index pairs, const float* query_weight, const float* query_bias,
+                      double query_eps, const float* key_weight, const float* key_bias, double key_eps,
+                      const int32_t* slots, void* cache_data, Index storage, Index cache_slots,
+                      Index query_heads, Index heads, Index head_dim, Index v_head_dim, float* out) {
   constexpr Index TASK_ROWS = 2 * PANEL;  // neighbouring slots share cache lines, so one thread takes them
-  const HeadTransform query_transform{query_weight, query_bias, float(query_eps), key_width, pairs};
-  const HeadTransform key_transform{key_weight, key_bias, float(key_eps), key_width, pairs};
-  const Index group = query_heads / heads, scratch_floats = round_up(key_width, CACHE_LINE);
-  float* scratch = team.scratch(team.size() * scratch_floats);
+  const HeadTransform query_transform{query_weight, query_bias, float(query_eps), head_dim, pairs};
+  const HeadTransform key_transform{key_weight, key_bias, float(key_eps), head_dim, pairs};
+  const Index group = query_heads / heads, scratch_floats = round_up(head_dim, CACHE_LINE);
+  float* scratch = pool.scratch(pool.size() * scratch_floats);
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
-    const KvCache<Storage> cache{static_cast<Storage*>(cache_data), heads, key_width, value_width};
-    team.parallel_for(ceil_div(rows, TASK_ROWS) * heads, [&](Index task, Index thread) {
+    const KvCache<Storage> cache{static_cast<Storage*>(cache_data), heads, head_dim, v_head_dim};
+    pool.parallel_for(ceil_div(rows, TASK_ROWS) * heads, [&](Index task, Index thread) {
       const Index head = task % heads, first = task / heads * TASK_ROWS;
       float* key = scratch + thread * scratch_floats;
       for (Index row = first; row < std::min(rows, first + TASK_ROWS); ++row) {
         const float* row_angles = angles + row * 2 * pairs;
         for (Index h = head * group; h < (head + 1) * group; ++h) {
-          query_transform.apply(queries + row * query_stride + h * key_width, row_angles,
-                                out + (row * query_heads + h) * key_width);
+          query_transform.apply(queries + row * query_stride + h * head_dim, row_angles,
+                                out + (row * query_heads + h) * head_dim);
         }
         if (slots[row] < 0 || slots[row] >= cache_slots) continue;
-        key_transform.apply(keys + row * key_stride + head * key_width, row_angles, key);
-        write_slot(cache, slots[row], head, key, values + row * value_stride + head * value_width);
+        key_transform.apply(keys + row * key_stride + head * head_dim, row_angles, key);
+        write_slot(cache, slots[row], head, key, values + row * value_stride + head * v_head_dim);
       }
     });
   });
 }
 KERNEL(rotate_and_cache);
 
-// For latent attention, where a query's head and the one key are each `rank` values that stay and then
-// 2 * pairs that turn. Interleaved pairs come out as the others do: all first values, then all second ones.
-void rotate_and_cache_latent(Team& team, Index rows, const float* absorbed, const float* query_pairs,
+// For MLA, where a query's head and the one key are each `rank` nope values and then 2 * pairs rope values.
+// Interleaved pairs come out as the others do: all first values, then all second ones.
+void rotate_and_cache_latent(ThreadPool& pool, Index rows, const float* absorbed, const float* query_pairs,
                              Index query_stride, Index head_stride, const float* latents, Index latent_stride,
                              const float* key_pairs, Index key_stride, const float* angles, Index pairs,
                              Index interleaved, const int32_t* slots, void* cache_data, Index storage,
                              Index cache_slots, Index heads, Index rank, float* out) {
   const Index width = rank + 2 * pairs, scratch_floats = round_up(width, CACHE_LINE);
   const Index step = interleaved ? 2 : 1, partner = interleaved ? 1 : pairs;
-  float* scratch = team.scratch(team.size() * scratch_floats);
-  team.for_rows(rows, heads * width, [&](Index row, Index thread) {
+  float* scratch = pool.scratch(pool.size() * scratch_floats);
+  pool.for_rows(rows, heads * width, [&](Index row, Index thread) {
     const float *cos = angles + row * 2 * pairs, *sin = cos + pairs;
-    const auto assemble = [&](const float* staying, const float* turning, float* to) {
-      to = std::copy_n(staying, rank, to);
+    const auto assemble = [&](const float* nope, const float* rope, float* to) {
+      to = std::copy_n(nope, rank, to);
       for (Index i = 0; i < pairs; ++i) {
-        const float first = turning[i * step], second = turning[i * step + partner];
+        const float first = rope[i * step], second = rope[i * step + partner];
         to[i] = first * cos[i] - second * sin[i];
         to[pairs + i] = second * cos[i] + first * sin[i];
       }
@@ -123,24 +123,23 @@ void rotate_and_cache_latent(Team& team, Index rows, const float* absorbed, cons
 KERNEL(rotate_and_cache_latent);
 
 // What verification compares: for each slot and head, the key and then the value.
-void read_slots(Team& team, Index, const int32_t* slots, Index count, const void* cache_data, Index storage,
-                Index heads, Index key_width, Index value_width, float* out) {
+void read_slots(ThreadPool& pool, Index, const int32_t* slots, Index count, const void* cache_data,
+                Index storage, Index heads, Index head_dim, Index v_head_dim, float* out) {
   with_storage(storage, [&](auto type) {
     using Storage = decltype(type);
-    const KvCache<const Storage> cache{static_cast<const Storage*>(cache_data), heads, key_width,
-                                       value_width};
-    team.for_rows(count * heads, key_width + value_width, [&](Index row) {
+    const KvCache<const Storage> cache{static_cast<const Storage*>(cache_data), heads, head_dim, v_head_dim};
+    pool.for_rows(count * heads, head_dim + v_head_dim, [&](Index row) {
       const Index slot = slots[row / heads], head = row % heads;
-      float* to = out + row * (key_width + value_width);
-      for (Index i = 0; i < key_width; i += PANEL) {
+      float* to = out + row * (head_dim + v_head_dim);
+      for (Index i = 0; i < head_dim; i += PANEL) {
         Storage gathered[PANEL] = {};
         const Storage* column = cache.keys(slot, head) + i * PANEL + Storage::place(slot % PANEL);
-        for (Index j = 0; j < std::min(PANEL, key_width - i); ++j)
+        for (Index j = 0; j < std::min(PANEL, head_dim - i); ++j)
           gathered[Storage::place(j)] = column[j * PANEL];
-        store_floats(to + i, Storage::read(gathered), key_width - i);
+        store_floats(to + i, Storage::read(gathered), head_dim - i);
       }
-      for (Index i = 0; i < value_width; i += PANEL) {
-        store_floats(to + key_width + i, Storage::read(cache.value(slot, head) + i), value_width - i);
+      for (Index i = 0; i < v_head_dim; i += PANEL) {
+        store_floats(to + head_dim + i, Storage::read(cache.value(slot, head) + i), v_head_dim - i);
       }
     });
   });

@@ -1,4 +1,4 @@
-// Drawing tokens and reporting logprobs. Neither sorts the vocabulary.
+// Sampling tokens and reporting logprobs. Neither sorts the vocabulary.
 #include <cmath>
 
 #include "runtime/kernel.h"
@@ -75,29 +75,29 @@ float nucleus_floor(const float* weights, Index count, float floor, float top_p,
   return begin->value;
 }
 
-INLINE Bits scramble(Bits x) {
+INLINE Bits hash32(Bits x) {
   x = (x ^ x >> 16) * 0x7feb352d;
   x = (x ^ x >> 15) * 0x846ca68b;
   return x ^ x >> 16;
 }
 
-// Each token waits an exponential time, fixed by (key, token) and divided by its weight; the first wins.
-// Similar distributions therefore tend to give the same token, which is what makes drafts pay.
-int32_t race(const float* weights, Index count, float floor, uint64_t key) {
+// The Gumbel-max trick, in its exponential form: the argmax of weight / Exp(1), with noise hashed from
+// (key, token). Similar distributions thus tend to give the same token, so that sampled drafts are accepted.
+int32_t gumbel_max(const float* weights, Index count, float floor, uint64_t key) {
   int32_t winner = 0;
-  float best = 0;  // weight / time
+  float best = 0;  // weight / exponential
   for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA {
     const Vec weight = load(weights + i, n);
     const Bits noise =
-        scramble(scramble(lane_numbers() + uint32_t(i) + uint32_t(key)) ^ uint32_t(key >> 32)) >> 1;
-    // The time -log(1 - u) is at least u, which rules out nearly every token without a logarithm.
+        hash32(hash32(lane_numbers() + uint32_t(i) + uint32_t(key)) ^ uint32_t(key >> 32)) >> 1;
+    // The exponential -log(1 - u) is at least u, which rules out nearly every token without a logarithm.
     const Vec uniform = __builtin_convertvector((Ints)noise, Vec) * 0x1p-31f;
     const Ints contender = (weight >= floor) & (weight > uniform * best);
     if (!any_lane(contender)) return;
     for (int lane = 0; lane < n; ++lane) {
-      const float speed = contender[lane] ? weight[lane] / -std::log1p((noise[lane] + 0.5) * -0x1p-31) : 0;
-      if (speed <= best) continue;
-      best = speed;
+      const float ratio = contender[lane] ? weight[lane] / -std::log1p((noise[lane] + 0.5) * -0x1p-31) : 0;
+      if (ratio <= best) continue;
+      best = ratio;
       winner = int32_t(i + lane);
     }
   });
@@ -117,43 +117,43 @@ float peak_of(const float* logits, Index count) {
 }
 
 // Tokens that tie at a cut are all kept. A row with NaN, +inf or nothing but -inf gives NO_TOKEN.
-void sample(Team& team, Index rows, const float* logits, Index stride, Index vocabulary,
+void sample(ThreadPool& pool, Index rows, const float* logits, Index stride, Index vocab_size,
             const float* temperatures, const int32_t* top_ks, const float* top_ps, const float* min_ps,
             const uint64_t* keys, int32_t* out) {
-  const Index thread_floats = round_up(3 * vocabulary, CACHE_LINE);
-  float* scratch = team.scratch(team.size() * thread_floats);
-  team.parallel_for(rows, [&](Index row, Index thread) {
+  const Index thread_floats = round_up(3 * vocab_size, CACHE_LINE);
+  float* scratch = pool.scratch(pool.size() * thread_floats);
+  pool.parallel_for(rows, [&](Index row, Index thread) {
     const float* scores = logits + row * stride;
-    const float peak = peak_of(scores, vocabulary);
+    const float peak = peak_of(scores, vocab_size);
     if (!std::isfinite(peak)) return void(out[row] = NO_TOKEN);
     if (temperatures[row] == 0) {
-      out[row] = int32_t(std::find(scores, scores + vocabulary, peak) - scores);
+      out[row] = int32_t(std::find(scores, scores + vocab_size, peak) - scores);
       return;
     }
     float* weights = scratch + thread * thread_floats;  // probabilities, scaled so that the largest is 1
-    Candidate* candidates = reinterpret_cast<Candidate*>(weights + vocabulary);
-    const float sharpness = 1 / temperatures[row];
-    for_vectors(vocabulary, [&](Index i, Index n) INLINE_LAMBDA {
-      store(weights + i, exp((load(scores + i, n) - peak) * sharpness), n);
+    Candidate* candidates = reinterpret_cast<Candidate*>(weights + vocab_size);
+    const float inverse_temperature = 1 / temperatures[row];
+    for_vectors(vocab_size, [&](Index i, Index n) INLINE_LAMBDA {
+      store(weights + i, exp((load(scores + i, n) - peak) * inverse_temperature), n);
     });
     float floor = min_ps[row];
-    if (top_ks[row] > 0 && top_ks[row] < vocabulary) {
-      const Index held = select_best(scores, vocabulary, top_ks[row], candidates);
+    if (top_ks[row] > 0 && top_ks[row] < vocab_size) {
+      const Index held = select_best(scores, vocab_size, top_ks[row], candidates);
       if (held) floor = std::max(floor, weights[candidates[held - 1].token]);
     }
-    if (top_ps[row] < 1) floor = nucleus_floor(weights, vocabulary, floor, top_ps[row], candidates);
-    out[row] = race(weights, vocabulary, floor, keys[row]);
+    if (top_ps[row] < 1) floor = nucleus_floor(weights, vocab_size, floor, top_ps[row], candidates);
+    out[row] = gumbel_max(weights, vocab_size, floor, keys[row]);
   });
 }
 KERNEL(sample);
 
 // In place. Token t of a row stays if bit t % 32 of its word t / 32 is set.
-void mask_logits(Team& team, Index rows, float* logits, Index stride, Index vocabulary,
+void mask_logits(ThreadPool& pool, Index rows, float* logits, Index stride, Index vocab_size,
                  const int32_t* allowed) {
-  team.for_rows(rows, vocabulary, [&](Index row) {
+  pool.for_rows(rows, vocab_size, [&](Index row) {
     float* scores = logits + row * stride;
-    const int32_t* words = allowed + row * ((vocabulary + 31) / 32);
-    for_vectors(vocabulary, [&](Index i, Index n) INLINE_LAMBDA {
+    const int32_t* words = allowed + row * ((vocab_size + 31) / 32);
+    for_vectors(vocab_size, [&](Index i, Index n) INLINE_LAMBDA {
       const Bits bits = (Bits{} + (uint32_t(words[i / 32]) >> i % 32)) >> lane_numbers();
       store(scores + i, (bits & 1) != 0 ? load(scores + i, n) : splat(-INF), n);
     });
@@ -162,17 +162,18 @@ void mask_logits(Team& team, Index rows, float* logits, Index stride, Index voca
 KERNEL(mask_logits);
 
 // The logprob and rank of one given token a row, and the k best tokens with theirs.
-void score(Team& team, Index rows, const float* logits, Index stride, Index vocabulary, const int32_t* tokens,
-           Index k, float* logprobs, int32_t* ranks, int32_t* top_tokens, float* top_logprobs) {
-  const Index thread_floats = round_up(2 * vocabulary, CACHE_LINE);
-  float* scratch = team.scratch(team.size() * thread_floats);
-  team.parallel_for(rows, [&](Index row, Index thread) {
+void score(ThreadPool& pool, Index rows, const float* logits, Index stride, Index vocab_size,
+           const int32_t* tokens, Index k, float* logprobs, int32_t* ranks, int32_t* top_tokens,
+           float* top_logprobs) {
+  const Index thread_floats = round_up(2 * vocab_size, CACHE_LINE);
+  float* scratch = pool.scratch(pool.size() * thread_floats);
+  pool.parallel_for(rows, [&](Index row, Index thread) {
     const float* scores = logits + row * stride;
-    const float peak = largest(scores, vocabulary);
-    const float own = scores[std::clamp<Index>(tokens[row], 0, vocabulary - 1)];
+    const float peak = largest(scores, vocab_size);
+    const float own = scores[std::clamp<Index>(tokens[row], 0, vocab_size - 1)];
     double total = 0;
     Bits ahead{};
-    for_vectors(vocabulary, [&](Index i, Index n) INLINE_LAMBDA {
+    for_vectors(vocab_size, [&](Index i, Index n) INLINE_LAMBDA {
       const Vec values = load(scores + i, n, -INF);
       total += sum_lanes(exp(values - peak));
       ahead += (Bits)(values > own) & 1;
@@ -182,7 +183,7 @@ void score(Team& team, Index rows, const float* logits, Index stride, Index voca
     ranks[row] = 1;
     for (int lane = 0; lane < LANES; ++lane) ranks[row] += ahead[lane];
     Candidate* best = reinterpret_cast<Candidate*>(scratch + thread * thread_floats);
-    const Index held = k ? select_best(scores, vocabulary, k, best) : 0;
+    const Index held = k ? select_best(scores, vocab_size, k, best) : 0;
     std::sort(best, best + held, better);
     for (Index i = 0; i < k; ++i) {
       top_tokens[row * k + i] = i < held ? best[i].token : 0;

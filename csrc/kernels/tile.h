@@ -1,7 +1,7 @@
-// The one inner loop of every matrix product: linear layers, attention scores and attention values.
+// The microkernel of every matrix product: linear layers, attention scores and attention values.
 //
 // Lanes are output columns, so each output is a single chain of multiply-adds in order of depth. The tile's
-// shape cannot change that order, which is why answers do not depend on the batch.
+// shape cannot change that order, which is what makes the products batch-invariant.
 #pragma once
 
 #include "kernels/panel.h"
@@ -38,7 +38,7 @@ struct Tile {
     constexpr Index LINE_STEPS = std::max<Index>(1, CACHE_LINE / (PANEL * sizeof(Storage)));
     // Long prompts run on full tiles, where the loop's own instructions count. Elsewhere they are not worth
     // the build's time.
-    constexpr Index TURN_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
+    constexpr Index UNROLL_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
     const auto step = [&](Index k) INLINE_LAMBDA {
       UNROLL for (int panel = 0; panel < PANELS; ++panel) {
         const PanelRow weights = Storage::read(panels[panel] + k * panel_step);
@@ -51,8 +51,8 @@ struct Tile {
       }
     };
     Index k = 0;
-    for (; k + TURN_STEPS <= depth; k += TURN_STEPS) {
-      UNROLL for (int i = 0; i < TURN_STEPS; ++i) {
+    for (; k + UNROLL_STEPS <= depth; k += UNROLL_STEPS) {
+      UNROLL for (int i = 0; i < UNROLL_STEPS; ++i) {
         if (i % LINE_STEPS == 0) prefetch(k + i);
         step(k + i);
       }

@@ -27,10 +27,10 @@ struct Launch {
 
 bool profiling = false;
 
-void run(Team& team, const Kernel& kernel, Index rows, const Word* arguments) {
-  if (!profiling) return kernel.run(team, rows, arguments);
+void run(ThreadPool& pool, const Kernel& kernel, Index rows, const Word* arguments) {
+  if (!profiling) return kernel.run(pool, rows, arguments);
   const auto start = std::chrono::steady_clock::now();
-  kernel.run(team, rows, arguments);
+  kernel.run(pool, rows, arguments);
   kernel.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
@@ -74,15 +74,15 @@ EXPORT const Kernel* jumar_find_kernel(const char* name) {
 
 EXPORT const char* jumar_kernel_signature(const Kernel* kernel) { return kernel->signature; }
 
-EXPORT Team* jumar_start_team(int threads) {
+EXPORT ThreadPool* jumar_start_team(int threads) {
   try {
-    return new Team(threads);
+    return new ThreadPool(threads);
   } catch (const std::exception&) {
     return nullptr;
   }
 }
 
-EXPORT void jumar_stop_team(Team* team) { delete team; }
+EXPORT void jumar_stop_team(ThreadPool* pool) { delete pool; }
 
 // Reports each kernel's time since the last call, and says whether to go on measuring.
 EXPORT void jumar_profile(int keep_measuring, void (*report)(const char* name, double seconds)) {
@@ -93,7 +93,7 @@ EXPORT void jumar_profile(int keep_measuring, void (*report)(const char* name, d
 }
 
 // Runs a tape. Returns null, or what went wrong; the text lasts until this thread's next call.
-EXPORT const char* jumar_run(Team* team, const Word* tape, Index bytes) {
+EXPORT const char* jumar_run(ThreadPool* pool, const Word* tape, Index bytes) {
   thread_local char message[256];
   for (const Word* end = tape + bytes / sizeof(Word); tape < end;) {
     Launch launch;
@@ -101,7 +101,7 @@ EXPORT const char* jumar_run(Team* team, const Word* tape, Index bytes) {
     tape += sizeof launch / sizeof(Word);
     const Index rows = launch.live ? *launch.live * launch.rows : launch.rows;
     try {
-      if (rows > 0) run(*team, *launch.kernel, rows, tape);
+      if (rows > 0) run(*pool, *launch.kernel, rows, tape);
     } catch (const std::bad_alloc&) {
       std::snprintf(message, sizeof message, "The %s kernel ran out of memory. Lower max_num_batched_tokens.",
                     launch.kernel->name);

@@ -1,14 +1,14 @@
-// How a kernel joins the tape.
+// Registers kernels by name, so that Python can put their launches on a tape.
 //
-// A kernel is a plain function `void name(Team&, Index rows, arguments...)`, followed by KERNEL(name). Each
-// argument is a pointer, an Index or a double, and takes one word of the tape. Python asks for the kernel's
-// signature, so neither side keeps a copy of the other's structures.
+// A kernel is a plain function `void name(ThreadPool&, Index rows, arguments...)`, followed by KERNEL(name).
+// Each argument is a pointer, an Index or a double, and takes one word of the tape. Python asks for the
+// kernel's signature, so neither side keeps a copy of the other's structures.
 #pragma once
 
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 namespace jumar {
 
@@ -18,7 +18,7 @@ struct Kernel {
   const char* name;
   const char* signature;  // one letter an argument, as Python's struct module spells them
   Index arguments;
-  void (*run)(Team& team, Index rows, const Word* arguments);
+  void (*run)(ThreadPool& pool, Index rows, const Word* arguments);
   const Kernel* next;
   mutable double seconds = 0;  // spent in it while profiling
 };
@@ -33,7 +33,7 @@ inline const Kernel* all_kernels = nullptr;
 template <auto FUNCTION>
 struct Registered;
 
-template <class... Args, void (*FUNCTION)(Team&, Index, Args...)>
+template <class... Args, void (*FUNCTION)(ThreadPool&, Index, Args...)>
 struct Registered<FUNCTION> : Kernel {
   explicit Registered(const char* name) : Kernel{name, SIGNATURE, sizeof...(Args), unpack, all_kernels} {
     all_kernels = this;
@@ -54,12 +54,12 @@ struct Registered<FUNCTION> : Kernel {
   }
 
   template <size_t... I>
-  static void call(Team& team, Index rows, const Word* words, std::index_sequence<I...>) {
-    FUNCTION(team, rows, decode<Args>(words[I])...);
+  static void call(ThreadPool& pool, Index rows, const Word* words, std::index_sequence<I...>) {
+    FUNCTION(pool, rows, decode<Args>(words[I])...);
   }
 
-  static void unpack(Team& team, Index rows, const Word* words) {
-    call(team, rows, words, std::index_sequence_for<Args...>{});
+  static void unpack(ThreadPool& pool, Index rows, const Word* words) {
+    call(pool, rows, words, std::index_sequence_for<Args...>{});
   }
 };
 

@@ -6,33 +6,33 @@
 namespace {
 
 struct Layout {
-  Index block_size, group, key_width, value_width, window;
+  Index block_size, group, head_dim, v_head_dim, window;
 };
 
 // One sequence that crosses a span's edge, in blocks that lie in reverse order.
 class Sequence : Layout {
  public:
-  static constexpr Index LENGTH = 270, HEADS = 2, PAIRS = 5, SHELF_GROUPS = 16;
+  static constexpr Index LENGTH = 270, HEADS = 2, PAIRS = 5, SUPERBLOCK_GROUPS = 16;
   static constexpr double SCALE = 0.25;
 
   Sequence(const Kernels& kernels, Layout layout, Storage storage)
       : Layout(layout), kernels_(kernels), storage_(storage), blocks_(ceil_div(LENGTH, block_size)) {
-    const Index blocks = blocks_.size(), slots = round_up(blocks * block_size, SHELF_GROUPS * kernels.panel);
+    const Index blocks = blocks_.size(),
+                slots = round_up(blocks * block_size, SUPERBLOCK_GROUPS * kernels.panel);
     for (Index i = 0; i < blocks; ++i) blocks_[i] = blocks - 1 - i;
     Ints places(LENGTH);
     for (Index i = 0; i < LENGTH; ++i) places[i] = blocks_[i / block_size] * block_size + i % block_size;
     // All ones is NaN in every storage type, so a slot that is used without being written shows.
-    cache_.assign(slots * HEADS * (key_width + round_up(value_width, kernels.panel)) * bytes_of(storage),
-                  0xff);
+    cache_.assign(slots * HEADS * (head_dim + round_up(v_head_dim, kernels.panel)) * bytes_of(storage), 0xff);
 
     const Floats angles = random_floats(LENGTH * 2 * PAIRS);
-    const Floats queries = random_floats(LENGTH * HEADS * group * key_width);
-    keys_ = random_floats(LENGTH * HEADS * key_width);
-    values_ = random_floats(LENGTH * HEADS * value_width);
+    const Floats queries = random_floats(LENGTH * HEADS * group * head_dim);
+    keys_ = random_floats(LENGTH * HEADS * head_dim);
+    values_ = random_floats(LENGTH * HEADS * v_head_dim);
     queries_.assign(queries.size(), NAN);
-    kernels.run("rotate_and_cache", LENGTH, {queries,       HEADS * group * key_width,
-                                             keys_,         HEADS * key_width,
-                                             values_,       HEADS * value_width,
+    kernels.run("rotate_and_cache", LENGTH, {queries,       HEADS * group * head_dim,
+                                             keys_,         HEADS * head_dim,
+                                             values_,       HEADS * v_head_dim,
                                              angles,        PAIRS,
                                              nullptr,       nullptr,
                                              0.0,           nullptr,
@@ -40,29 +40,29 @@ class Sequence : Layout {
                                              places,        cache_,
                                              storage,       slots,
                                              HEADS * group, HEADS,
-                                             key_width,     value_width,
+                                             head_dim,      v_head_dim,
                                              queries_});
     expect(queries_ == rotated(queries, angles), "queries are rotated wrongly");
     keys_ = rotated(keys_, angles);
     for (float& key : keys_) key = rounded(key, storage);
     for (float& value : values_) value = rounded(value, storage);
 
-    Floats held(LENGTH * HEADS * (key_width + value_width), NAN);
-    kernels.run("read_slots", 1, {places, LENGTH, cache_, storage, HEADS, key_width, value_width, held});
+    Floats held(LENGTH * HEADS * (head_dim + v_head_dim), NAN);
+    kernels.run("read_slots", 1, {places, LENGTH, cache_, storage, HEADS, head_dim, v_head_dim, held});
     for (Index head = 0; head < LENGTH * HEADS; ++head) {
-      const float* key = &held[head * (key_width + value_width)];
-      for (Index i = 0; i < key_width; ++i) expect_near(key[i], keys_[head * key_width + i], 0);
-      for (Index i = 0; i < value_width; ++i)
-        expect_near(key[key_width + i], values_[head * value_width + i], 0);
+      const float* key = &held[head * (head_dim + v_head_dim)];
+      for (Index i = 0; i < head_dim; ++i) expect_near(key[i], keys_[head * head_dim + i], 0);
+      for (Index i = 0; i < v_head_dim; ++i)
+        expect_near(key[head_dim + i], values_[head * v_head_dim + i], 0);
     }
   }
 
   void check() const {
-    const Index row_width = HEADS * group * value_width;
+    const Index row_width = HEADS * group * v_head_dim;
     const Floats all = attend(0, LENGTH);
     for (Index position : {0, 1, 31, 32, 100, 255, 256, 269}) {
       for (Index head = 0; head < HEADS * group; ++head) {
-        expect_softmax(position, head, &all[position * row_width + head * value_width]);
+        expect_softmax(position, head, &all[position * row_width + head * v_head_dim]);
       }
     }
     for (Index rows = 1; rows <= 9; ++rows) {
@@ -73,7 +73,7 @@ class Sequence : Layout {
 
  private:
   Floats rotated(Floats heads, const Floats& angles) const {
-    for (size_t start = 0; start < heads.size(); start += key_width) {
+    for (size_t start = 0; start < heads.size(); start += head_dim) {
       const float* row = &angles[start / (heads.size() / LENGTH) * 2 * PAIRS];
       for (Index i = 0; i < PAIRS; ++i) {
         const float first = heads[start + i], second = heads[start + PAIRS + i];
@@ -86,36 +86,36 @@ class Sequence : Layout {
 
   Floats attend(Index first, Index rows) const {
     const Ints starts{0, int32_t(rows)}, lengths{int32_t(first + rows)};
-    Floats out(rows * HEADS * group * value_width, NAN);
+    Floats out(rows * HEADS * group * v_head_dim, NAN);
     kernels_.run(
         "attention", rows,
-        {&queries_[first * HEADS * group * key_width], starts, lengths, 1, blocks_, Index(blocks_.size()),
-         cache_, storage_, block_size, HEADS * group, HEADS, key_width, value_width, SCALE, window, out});
+        {&queries_[first * HEADS * group * head_dim], starts, lengths, 1, blocks_, Index(blocks_.size()),
+         cache_, storage_, block_size, HEADS * group, HEADS, head_dim, v_head_dim, SCALE, window, out});
     return out;
   }
 
   void expect_softmax(Index position, Index head, const float* actual) const {
-    const float* query = &queries_[(position * HEADS * group + head) * key_width];
+    const float* query = &queries_[(position * HEADS * group + head) * head_dim];
     const Index first = std::max<Index>(0, position + 1 - window);
-    std::vector<double> sums(value_width);
+    std::vector<double> sums(v_head_dim);
     double total = 0, largest_magnitude = 0;
     for (Index seen = first; seen <= position; ++seen) {
       const Index record = seen * HEADS + head / group;
       double score = 0, magnitude = 0;
-      for (Index k = 0; k < key_width; ++k) {
-        const double term = SCALE * query[k] * keys_[record * key_width + k];
+      for (Index k = 0; k < head_dim; ++k) {
+        const double term = SCALE * query[k] * keys_[record * head_dim + k];
         score += term;
         magnitude += std::abs(term);
       }
       largest_magnitude = std::max(largest_magnitude, magnitude);
       const double weight = std::exp(score);
       total += weight;
-      for (Index i = 0; i < value_width; ++i) sums[i] += weight * values_[record * value_width + i];
+      for (Index i = 0; i < v_head_dim; ++i) sums[i] += weight * values_[record * v_head_dim + i];
     }
     // Values are at most 1. Above and below the division, a weight carries its score's error and two
     // subtractions', the roundings of a sum over positions, and a few for exponentials and merging.
-    const double roundings = (key_width + 4) * largest_magnitude + (position + 1 - first) + 8;
-    for (Index i = 0; i < value_width; ++i) expect_near(actual[i], sums[i] / total, 2 * roundings * ROUNDING);
+    const double roundings = (head_dim + 4) * largest_magnitude + (position + 1 - first) + 8;
+    for (Index i = 0; i < v_head_dim; ++i) expect_near(actual[i], sums[i] / total, 2 * roundings * ROUNDING);
   }
 
   const Kernels& kernels_;
@@ -129,7 +129,7 @@ class Sequence : Layout {
 void check_latent(const Kernels& kernels, Storage storage, Index block_size, Index rank, Index interleaved) {
   constexpr Index LENGTH = Sequence::LENGTH, HEADS = 3, PAIRS = 2;
   const Index width = rank + 2 * PAIRS, count = ceil_div(LENGTH, block_size);
-  const Index slots = round_up(count * block_size, Sequence::SHELF_GROUPS * kernels.panel);
+  const Index slots = round_up(count * block_size, Sequence::SUPERBLOCK_GROUPS * kernels.panel);
   Ints blocks(count), places(LENGTH);
   for (Index i = 0; i < count; ++i) blocks[i] = count - 1 - i;
   for (Index i = 0; i < LENGTH; ++i) places[i] = blocks[i / block_size] * block_size + i % block_size;
@@ -137,11 +137,11 @@ void check_latent(const Kernels& kernels, Storage storage, Index block_size, Ind
   const Floats absorbed = random_floats(LENGTH * HEADS * rank), latents = random_floats(LENGTH * rank);
   const Floats query_pairs = random_floats(LENGTH * HEADS * 2 * PAIRS);
   const Floats key_pairs = random_floats(LENGTH * 2 * PAIRS), angles = random_floats(LENGTH * 2 * PAIRS);
-  const auto assembled = [&](const Floats& staying, const Floats& turning, Index heads) {
+  const auto assembled = [&](const Floats& nope, const Floats& rope, Index heads) {
     Floats all(LENGTH * heads * width);
     for (Index head = 0; head < LENGTH * heads; ++head) {
-      float* to = std::copy_n(&staying[head * rank], rank, &all[head * width]);
-      const float *from = &turning[head * 2 * PAIRS], *row = &angles[head / heads * 2 * PAIRS];
+      float* to = std::copy_n(&nope[head * rank], rank, &all[head * width]);
+      const float *from = &rope[head * 2 * PAIRS], *row = &angles[head / heads * 2 * PAIRS];
       for (Index i = 0; i < PAIRS; ++i) {
         const float first = from[interleaved ? 2 * i : i], second = from[interleaved ? 2 * i + 1 : PAIRS + i];
         to[i] = first * row[i] - second * row[PAIRS + i];

@@ -36,7 +36,7 @@ struct Argument {
   Argument(const std::vector<Value>& values) : Argument(values.data()) {}
 };
 
-// The library under test, with a team of threads.
+// The library under test, with a thread pool.
 class Kernels {
  public:
   explicit Kernels(int threads);
@@ -48,7 +48,7 @@ class Kernels {
   const Index panel, int8_depths;
 
  private:
-  void* team_;
+  void* pool_;
 };
 
 enum Storage { FLOAT32, FLOAT16, BFLOAT16 };

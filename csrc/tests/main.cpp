@@ -33,9 +33,9 @@ Result call(const char* name, Args... arguments) {
 Kernels::Kernels(int threads)
     : panel(call<Index>("jumar_panel_width")),
       int8_depths(call<Index>("jumar_int8_depths")),
-      team_(call<void*>("jumar_start_team", threads)) {}
+      pool_(call<void*>("jumar_start_team", threads)) {}
 
-Kernels::~Kernels() { call<void>("jumar_stop_team", team_); }
+Kernels::~Kernels() { call<void>("jumar_stop_team", pool_); }
 
 void Kernels::run(const char* name, Index rows, std::initializer_list<Argument> arguments) const {
   last_kernel = name;
@@ -51,7 +51,7 @@ void Kernels::run(const char* name, Index rows, std::initializer_list<Argument> 
   expect(signature == call<const char*>("jumar_kernel_signature", kernel),
          "its signature is not " + signature);
   const char* failure =
-      call<const char*>("jumar_run", team_, tape.data(), Index(tape.size() * sizeof tape[0]));
+      call<const char*>("jumar_run", pool_, tape.data(), Index(tape.size() * sizeof tape[0]));
   if (failure) expect(false, failure);
   const std::lock_guard lock(launches_mutex);
   launched.insert(name);

@@ -64,15 +64,15 @@ void check_elementwise(const Kernels& kernels, Index width) {
   }
 }
 
-void check_mask(const Kernels& kernels, Index vocabulary) {
-  const Index words = ceil_div(vocabulary, 32);
-  const Floats before = random_floats(ROWS * vocabulary);
+void check_mask(const Kernels& kernels, Index vocab_size) {
+  const Index words = ceil_div(vocab_size, 32);
+  const Floats before = random_floats(ROWS * vocab_size);
   Ints allowed = random_ints(ROWS * words, 0, 0xffff);
   for (int32_t& word : allowed) word = int32_t(uint32_t(word) * 2654435761u);  // spread over all 32 bits
   Floats logits = before;
-  kernels.run("mask_logits", ROWS, {logits, vocabulary, vocabulary, allowed});
-  for (Index i = 0; i < ROWS * vocabulary; ++i) {
-    const Index row = i / vocabulary, token = i % vocabulary;
+  kernels.run("mask_logits", ROWS, {logits, vocab_size, vocab_size, allowed});
+  for (Index i = 0; i < ROWS * vocab_size; ++i) {
+    const Index row = i / vocab_size, token = i % vocab_size;
     const bool kept = uint32_t(allowed[row * words + token / 32]) >> token % 32 & 1;
     expect(logits[i] == (kept ? before[i] : -INFINITY), "a mask keeps just the allowed tokens");
   }
@@ -144,19 +144,19 @@ void check_routing_in_groups(const Kernels& kernels, bool sigmoid) {
                sigmoid ? bias.data() : nullptr, weights, ids});
   for (Index row = 0; row < ROWS; ++row) {
     std::vector<double> scores(EXPERTS);
-    Floats merits(EXPERTS), group_merits(GROUPS);
+    Floats choice_scores(EXPERTS), group_scores(GROUPS);
     for (Index i = 0; i < EXPERTS; ++i) {
       const double odds = std::exp(double(logits[row * EXPERTS + i]));
       scores[i] = sigmoid ? odds / (1 + odds) : odds;
-      merits[i] = scores[i] + sigmoid * bias[i];
+      choice_scores[i] = scores[i] + sigmoid * bias[i];
     }
     for (Index group = 0; group < GROUPS; ++group) {
-      const float* own = &merits[group * SIZE];
-      group_merits[group] = own[ranking(own, SIZE)[0]] + sigmoid * own[ranking(own, SIZE)[1]];
+      const float* own = &choice_scores[group * SIZE];
+      group_scores[group] = own[ranking(own, SIZE)[0]] + sigmoid * own[ranking(own, SIZE)[1]];
     }
-    const Ints groups = ranking(group_merits.data(), GROUPS);
-    for (Index i = KEPT; i < GROUPS; ++i) std::fill_n(&merits[groups[i] * SIZE], SIZE, -INFINITY);
-    const Ints best = ranking(merits.data(), EXPERTS);
+    const Ints groups = ranking(group_scores.data(), GROUPS);
+    for (Index i = KEPT; i < GROUPS; ++i) std::fill_n(&choice_scores[groups[i] * SIZE], SIZE, -INFINITY);
+    const Ints best = ranking(choice_scores.data(), EXPERTS);
     double total = 0;
     for (Index i = 0; i < (sigmoid ? K : EXPERTS); ++i) total += scores[best[i]];
     for (Index i = 0; i < K; ++i) {
@@ -166,9 +166,9 @@ void check_routing_in_groups(const Kernels& kernels, bool sigmoid) {
   }
 }
 
-// The draw that src/jumar/ops/sampling.py defines.
-int32_t draw(const float* logits, Index count, double temperature, Index top_k, double top_p, double min_p,
-             uint64_t key) {
+// The sampling that src/jumar/ops/sampling.py defines.
+int32_t expected_token(const float* logits, Index count, double temperature, Index top_k, double top_p,
+                       double min_p, uint64_t key) {
   const auto scramble = [](uint32_t x) {
     x = (x ^ x >> 16) * 0x7feb352d;
     x = (x ^ x >> 15) * 0x846ca68b;
@@ -193,28 +193,28 @@ int32_t draw(const float* logits, Index count, double temperature, Index top_k, 
   return winner;
 }
 
-void check_sampling(const Kernels& kernels, Index vocabulary) {
-  const Floats logits = random_floats(ROWS * vocabulary, 4);
+void check_sampling(const Kernels& kernels, Index vocab_size) {
+  const Floats logits = random_floats(ROWS * vocab_size, 4);
   const Floats temperatures{0, 1, 2, 0.5, 1}, top_ps{1, 1, 1, 0.75, 1}, min_ps{0, 0, 0, 0, 0.25};
   const Ints top_ks{0, 0, 4, 0, 0}, key_words = random_ints(2 * ROWS, 0, 1 << 30);
   std::vector<uint64_t> keys(ROWS);
   std::memcpy(keys.data(), key_words.data(), ROWS * sizeof keys[0]);
-  const Index k = std::min<Index>(3, vocabulary);
+  const Index k = std::min<Index>(3, vocab_size);
   Ints tokens(ROWS), ranks(ROWS), top_tokens(ROWS * k);
   Floats logprobs(ROWS), top_logprobs(ROWS * k);
   kernels.run("sample", ROWS,
-              {logits, vocabulary, vocabulary, temperatures, top_ks, top_ps, min_ps, keys, tokens});
+              {logits, vocab_size, vocab_size, temperatures, top_ks, top_ps, min_ps, keys, tokens});
   kernels.run("score", ROWS,
-              {logits, vocabulary, vocabulary, tokens, k, logprobs, ranks, top_tokens, top_logprobs});
+              {logits, vocab_size, vocab_size, tokens, k, logprobs, ranks, top_tokens, top_logprobs});
   for (Index row = 0; row < ROWS; ++row) {
-    const float* scores = &logits[row * vocabulary];
-    const Ints order = ranking(scores, vocabulary);
-    expect(tokens[row] ==
-               draw(scores, vocabulary, temperatures[row], top_ks[row], top_ps[row], min_ps[row], keys[row]),
-           "a wrong token is drawn");
+    const float* scores = &logits[row * vocab_size];
+    const Ints order = ranking(scores, vocab_size);
+    expect(tokens[row] == expected_token(scores, vocab_size, temperatures[row], top_ks[row], top_ps[row],
+                                         min_ps[row], keys[row]),
+           "a wrong token is sampled");
     expect(order.at(ranks[row] - 1) == tokens[row], "a rank is wrong");
     double total = 0;
-    for (Index i = 0; i < vocabulary; ++i) total += std::exp(double(scores[i]));
+    for (Index i = 0; i < vocab_size; ++i) total += std::exp(double(scores[i]));
     // Four operations with results below 16, an exponential, and a sum over at most 16 lanes.
     const double bound = (4 * 16 + 4 + 16) * ROUNDING;
     expect_near(logprobs[row], scores[tokens[row]] - std::log(total), bound);
@@ -225,24 +225,24 @@ void check_sampling(const Kernels& kernels, Index vocabulary) {
   }
 }
 
-// Each rank is a thread. A tray holds two rows, so that a collective takes several rounds.
+// Each rank is a thread. A buffer holds two rows, so that a collective takes several rounds.
 void check_collectives(Index width) {
   constexpr Index RANKS = 3;
   constexpr double TIMEOUT = 60;
   struct alignas(128) Line {
     char bytes[128];
   };
-  const Index tray = 2 * width, size = ROWS * width;
-  std::vector<Line> memory(RANKS + ceil_div(2 * RANKS * tray * sizeof(float), sizeof(Line)));
+  const Index buffer = 2 * width, size = ROWS * width;
+  std::vector<Line> memory(RANKS + ceil_div(2 * RANKS * buffer * sizeof(float), sizeof(Line)));
   const Floats x = random_floats(RANKS * size);
   const auto run_rank = [&](Index rank) {
     const Kernels kernels(1);
     const float* own = &x[rank * size];
     Floats sums(size), all(RANKS * size);
-    kernels.run("all_reduce", ROWS, {memory, tray, rank, RANKS, TIMEOUT, own, width, width, sums});
+    kernels.run("all_reduce", ROWS, {memory, buffer, rank, RANKS, TIMEOUT, own, width, width, sums});
     for (Index i = 0; i < size; ++i) expect_near(sums[i], x[i] + x[size + i] + x[2 * size + i], 0);
     kernels.run("all_gather", ROWS,
-                {memory, tray, rank, RANKS, TIMEOUT, own, width, width, all, RANKS * width});
+                {memory, buffer, rank, RANKS, TIMEOUT, own, width, width, all, RANKS * width});
     for (Index i = 0; i < RANKS * size; ++i) {
       expect_near(all[(i % size / width * RANKS + i / size) * width + i % width], x[i], 0);
     }

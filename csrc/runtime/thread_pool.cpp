@@ -1,4 +1,4 @@
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 #include <chrono>
 #include <cstdlib>
@@ -7,7 +7,7 @@
 namespace jumar {
 
 namespace {
-// Longer than the Python between two decode steps, so that helpers sleep only when the engine is idle.
+// Longer than the Python between two decode steps, so that workers sleep only when the engine is idle.
 constexpr std::chrono::microseconds SLEEP_AFTER{1000};
 }  // namespace
 
@@ -21,30 +21,30 @@ void Backoff::wait() {
 #endif
 }
 
-Team::Team(int threads) {
+ThreadPool::ThreadPool(int threads) {
   try {
-    for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Team::help, this, thread);
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::work, this, thread);
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Team::~Team() {
+ThreadPool::~ThreadPool() {
   stop();
   std::free(scratch_);
 }
 
-void Team::stop() {
+void ThreadPool::stop() {
   {
     const std::lock_guard lock(sleep_mutex_);
     stopping_ = true;
   }
   wake_.notify_all();
-  for (std::thread& helper : helpers_) helper.join();
+  for (std::thread& worker : workers_) worker.join();
 }
 
-float* Team::scratch(Index floats) {
+float* ThreadPool::scratch(Index floats) {
   if (floats > scratch_floats_) {
     std::free(scratch_);
     scratch_floats_ = 0;
@@ -55,7 +55,7 @@ float* Team::scratch(Index floats) {
   return static_cast<float*>(scratch_);
 }
 
-void Team::share(Loop loop) {
+void ThreadPool::run_loop(Loop loop) {
   loop_ = loop;
   unfinished_.store(loop.tasks, std::memory_order_relaxed);
   unclaimed_.store(loop.tasks);
@@ -67,8 +67,8 @@ void Team::share(Loop loop) {
   for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.wait();
 }
 
-// A latecomer drives the count below zero, which the next loop's store undoes, or claims from that loop.
-void Team::claim_tasks(Index thread) {
+// A late thread either takes the count below zero, which the next loop's store resets, or joins that loop.
+void ThreadPool::claim_tasks(Index thread) {
   Index finished = 0;
   for (Index left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0; ++finished) {
     loop_.call(loop_.body, loop_.tasks - left, thread);
@@ -76,15 +76,15 @@ void Team::claim_tasks(Index thread) {
   if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
-void Team::help(Index thread) {
-  const auto called = [this] { return unclaimed_.load() > 0 || stopping_.load(); };
+void ThreadPool::work(Index thread) {
+  const auto woken = [this] { return unclaimed_.load() > 0 || stopping_.load(); };
   while (!stopping_) {
     const auto deadline = std::chrono::steady_clock::now() + SLEEP_AFTER;
-    for (Backoff backoff; !called(); backoff.wait()) {
+    for (Backoff backoff; !woken(); backoff.wait()) {
       if (backoff.yielding() && std::chrono::steady_clock::now() > deadline) {
         std::unique_lock lock(sleep_mutex_);
         ++sleepers_;
-        wake_.wait(lock, called);
+        wake_.wait(lock, woken);
         --sleepers_;
         break;
       }

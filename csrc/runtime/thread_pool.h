@@ -1,4 +1,4 @@
-// The threads that run kernels, and their scratch memory.
+// The thread pool that runs kernels, and its scratch memory.
 #pragma once
 
 #include <atomic>
@@ -11,29 +11,28 @@
 
 namespace jumar {
 
-// The caller runs a kernel's serial parts and shares its loops with persistent helpers. Tasks are claimed
-// one by one and there is no barrier, so a helper that is asleep or descheduled holds nobody up.
-class Team {
+// The caller runs a kernel's serial parts and shares its loops with persistent workers. Tasks are claimed
+// one by one and there is no barrier, so a worker that is asleep or descheduled holds nobody up.
+class ThreadPool {
  public:
-  explicit Team(int threads);
-  ~Team();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
-  Index size() const { return Index(helpers_.size()) + 1; }
+  Index size() const { return Index(workers_.size()) + 1; }
 
   // Calls body(task, thread) for each task below `tasks`, and returns when all are done. It must not throw.
   template <class Body>
   void parallel_for(Index tasks, const Body& body) {
-    if (tasks == 1 || helpers_.empty()) {
+    if (tasks == 1 || workers_.empty()) {
       for (Index task = 0; task < tasks; ++task) body(task, 0);
     } else if (tasks > 1) {
-      share({tasks, &body, [](const void* erased, Index task, Index thread) {
-               (*static_cast<const Body*>(erased))(task, thread);
-             }});
+      run_loop({tasks, &body, [](const void* erased, Index task, Index thread) {
+                  (*static_cast<const Body*>(erased))(task, thread);
+                }});
     }
   }
 
-  // Calls body(row) or body(row, thread) for each row, in tasks large enough to be worth another thread's
-  // time.
+  // Calls body(row) or body(row, thread) for each row, in tasks large enough to be worth sharing.
   template <class Body>
   void for_rows(Index rows, Index row_width, const Body& body) {
     constexpr Index TASK_VALUES = 8192;
@@ -59,9 +58,9 @@ class Team {
     void (*call)(const void* body, Index task, Index thread);
   };
 
-  void share(Loop loop);
+  void run_loop(Loop loop);
   void claim_tasks(Index thread);
-  void help(Index thread);
+  void work(Index thread);
   void stop();
 
   Loop loop_{};  // read only by a thread that holds one of its tasks
@@ -71,12 +70,12 @@ class Team {
   std::atomic<bool> stopping_{false};
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
-  std::vector<std::thread> helpers_;
+  std::vector<std::thread> workers_;
   void* scratch_ = nullptr;
   Index scratch_floats_ = 0;
 };
 
-// Waits in a loop: busily at first, then giving way to whatever else wants this core.
+// A spin-wait that pauses at first, and then yields to whatever else wants this core.
 class Backoff {
  public:
   void wait();
