@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from jumar import LLM, ConfigError, SamplingParams
-from jumar.backends.cpu.launcher import Launcher
+from jumar.backends.cpu.launcher import CpuLauncher
 from jumar.backends.cpu.native import Kernels, runnable_builds
 from jumar.backends.cpu.operators import CpuOperators
 from jumar.cli.main import main
@@ -35,7 +35,7 @@ def test_the_kernels_convert_and_look_up_as_the_reference_does(build, dtype):
     rows = torch.randn(37, 160, generator=torch.Generator().manual_seed(0)).to(dtype)[:, 3:134]
     rows[5] = 0
     ids, results = torch.tensor([0, 5, 36, 37, -1], dtype=torch.int32), []
-    for ops in (Operators(torch.device("cpu")), CpuOperators(Launcher(Kernels(build, 2)))):
+    for ops in (Operators(torch.device("cpu")), CpuOperators(CpuLauncher(Kernels(build, 2)))):
         levels, scale = ops.quantize_rows(rows)
         matrix = ops.new_matrix(*rows.shape, torch.int8)
         ops.write_matrix(matrix, 0, levels)

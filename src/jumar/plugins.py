@@ -51,7 +51,7 @@ def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
 
 def platform_attributes(name: str) -> list[Any]:
     """What the platform plugins' modules define under this name, whether or not their devices are present."""
-    modules = [_blaming(entry, partial(import_module, entry.module)) for entry in _allowed(PLATFORM_GROUP)]
+    modules = [_guarded(entry, partial(import_module, entry.module)) for entry in _allowed(PLATFORM_GROUP)]
     return [getattr(module, name) for module in modules if hasattr(module, name)]
 
 
@@ -61,10 +61,11 @@ def plannable_devices() -> dict[str, str]:
 
 
 def _call(entry: EntryPoint) -> Any:
-    return _blaming(entry, lambda: entry.load()())
+    return _guarded(entry, lambda: entry.load()())
 
 
-def _blaming(entry: EntryPoint, action: Callable[[], Any]) -> Any:
+def _guarded(entry: EntryPoint, action: Callable[[], Any]) -> Any:
+    """Run a plugin's code, and name the plugin in any error."""
     try:
         return action()
     except Exception as error:

@@ -63,9 +63,9 @@ def test_on_the_npu_stand_in(npu_host, tmp_path, chip):
 @pytest.mark.heavy
 def test_among_the_triton_kernels(v3, monkeypatch):
     pytest.importorskip("triton")
-    from jumar.backends.cuda.operators import CudaOperators
+    from tests.support.triton_interpreter import interpreted_operators
 
-    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: CudaOperators(self.device, dtype))
+    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
     monkeypatch.setattr("jumar.ops.operators._SCORES_AT_ONCE", 1000)  # so that a prompt takes several turns
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
     with LLM(v3, enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm:

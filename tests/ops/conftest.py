@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from jumar.backends.cpu.launcher import Launcher
+from jumar.backends.cpu.launcher import CpuLauncher
 from jumar.backends.cpu.native import Kernels, runnable_builds
 from jumar.backends.cpu.operators import CpuOperators
 from jumar.ops.operators import Operators
@@ -15,14 +15,15 @@ from jumar.ops.operators import Operators
 
 @cache
 def cpu(build, threads):
-    return CpuOperators(Launcher(Kernels(build, threads)))
+    return CpuOperators(CpuLauncher(Kernels(build, threads)))
 
 
 @cache
 def triton(device):
     from jumar.backends.cuda.operators import CudaOperators
+    from tests.support.triton_interpreter import interpreted_operators
 
-    return CudaOperators(torch.device(device))
+    return interpreted_operators() if device == "cpu" else CudaOperators(torch.device(device))
 
 
 # By name: the operators under test, and a twin that must give the same bits, or None if none is promised.

@@ -1,4 +1,4 @@
-"""Watching torch's operators without paying for Dynamo."""
+"""A torch dispatch mode that does not import Dynamo, for intercepting torch's operators."""
 
 from typing import Any
 

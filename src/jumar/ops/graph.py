@@ -8,13 +8,13 @@ from jumar.ops.batch import Batch
 
 
 class Run(ABC):
-    """One uninterrupted stretch of captured device work."""
+    """One captured graph: a stretch of device work with no eager piece in it."""
 
     @abstractmethod
     def replay(self) -> None: ...
 
     def settle(self) -> None:
-        """Give the outputs real values right after capture, because an eager piece is about to read them."""
+        """Compute the outputs right after capture, because an eager piece is about to read them."""
         self.replay()
 
     def refresh(self, batch: Batch) -> None:  # noqa: B027
@@ -39,7 +39,7 @@ class GraphPool(ABC):
         return tensor.clone()
 
     def alias(self, tensor: Tensor) -> Tensor:
-        """The same memory, if possible without keeping the pool from reusing it later in the capture."""
+        """A view of the same memory, if possible without keeping the pool from reusing it later in the capture."""
         return tensor.detach()
 
     def copy(self, target: Tensor, source: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The definition of a product with an int8 matrix."""
+"""The reference for products with an int8 matrix."""
 
 from collections.abc import Callable
 

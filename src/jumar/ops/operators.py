@@ -12,7 +12,6 @@ from torch import Tensor
 
 from jumar.ops import int8, sampling
 from jumar.ops.batch import Batch
-from jumar.ops.routing import route_in_groups
 from jumar.ops.types import (
     CacheSpec,
     ExpertWeights,
@@ -30,14 +29,16 @@ _SCORES_AT_ONCE = 2**26
 
 
 class Operators:
+    """The reference operators, which run on any device that torch supports."""
+
     def __init__(self, device: torch.device, activation_dtype: torch.dtype = torch.float32) -> None:
         self.device = device
         self.activation_dtype = activation_dtype
 
     def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
-        """Inside, only the first count[0] rows of a tensor of `capacity` rows matter; None means all.
+        """Marks as padding all but the first count[0] rows of tensors of `capacity` rows; None marks none.
 
-        A back end may skip the others, and leave anything in their place.
+        Inside the context, a back end may skip padding rows, and leave anything in their place.
         """
         return nullcontext()
 
@@ -46,7 +47,7 @@ class Operators:
     def new_matrix(
         self, out_features: int, in_features: int, dtype: torch.dtype, experts: int | None = None
     ) -> Matrix:
-        """With `experts`, a stack, whose matrices are written one by one through `Matrix.expert`."""
+        """An unwritten matrix, or with `experts` a stack, which is written through `Matrix.expert`."""
         stack = () if experts is None else (experts,)
         data = torch.empty(*stack, out_features, in_features, dtype=dtype, device=self.device)
         return Matrix(data, out_features, in_features)
@@ -56,15 +57,15 @@ class Operators:
         matrix.data[first_row : first_row + len(rows)].copy_(rows)
 
     def finish_matrix(self, matrix: Matrix) -> Matrix:
-        """A written matrix in its fastest form for `linear`, which is then all that can read it."""
+        """Convert a written matrix to its fastest layout. After that, only `linear` can read it."""
         return matrix
 
     def finish_experts(self, stacks: ExpertWeights) -> ExpertWeights:
-        """The same, for `experts`."""
+        """Like `finish_matrix`, for the stacks that `experts` reads."""
         return stacks
 
     def quantize_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """In host memory: the rows in int8, and for each the scale that took its largest magnitude to 127."""
+        """Quantize rows to int8 on the host. Also returns the scales, which take each row's peak to 127."""
         scale = rows.float().abs().amax(-1) / 127
         return (rows.float() / torch.where(scale > 0, scale, 1).unsqueeze(-1)).round().to(torch.int8), scale
 
@@ -76,11 +77,9 @@ class Operators:
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         # Padding rows write to one spare slot at the end, as skipping them would take a mask.
         data = tuple(
-            torch.zeros(
-                num_blocks * block_size + 1, spec.num_kv_heads, width, dtype=dtype, device=self.device
-            )
-            for width in (spec.head_dim, spec.stored_v_head_dim)
-            if width
+            torch.zeros(num_blocks * block_size + 1, spec.num_kv_heads, dim, dtype=dtype, device=self.device)
+            for dim in (spec.head_dim, spec.stored_v_head_dim)
+            if dim
         )
         return KVCache(data, spec, num_blocks, block_size)
 
@@ -89,7 +88,7 @@ class Operators:
             part[block * cache.block_size : (block + 1) * cache.block_size].fill_(value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        """[blocks, block_size, heads, head_dim + stored_v_head_dim], on the host."""
+        """A host copy of some blocks: [blocks, block_size, num_kv_heads, head_dim + stored_v_head_dim]."""
         size = cache.block_size
         parts = [torch.stack([part[b * size : (b + 1) * size] for b in blocks]) for part in cache.data]
         return torch.cat(parts, -1).cpu()
@@ -101,7 +100,7 @@ class Operators:
     # The forward pass
 
     def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
-        """Rows of a matrix that starts at `first_id`. An id outside it gives zeros."""
+        """Look up rows in a table that starts at `first_id`. An id outside it gives zeros."""
         index = ids.long() - first_id
         inside = (index >= 0) & (index < matrix.out_features)
         rows = F.embedding(index * inside, matrix.data).to(self.activation_dtype)
@@ -116,15 +115,31 @@ class Operators:
         return out if bias is None else out + bias
 
     def linear_by_head(self, x: Tensor, stack: Matrix, bias: Tensor | None = None) -> Tensor:
-        """Each head of [rows, heads, in_features] by its own float matrix. `bias` is [heads, out_features]."""
+        """Multiply each head of [rows, heads, in] by its own float matrix. `bias` is [heads, out]."""
         out = (x.transpose(0, 1) @ stack.data.to(x.dtype).mT).transpose(0, 1)
         return out if bias is None else out + bias
 
     def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
-        return route_in_groups(logits, rule)
+        """Grouped top-k routing. Every shape is fixed, and nothing is read on the host."""
+        wide = logits.float().nan_to_num()  # padding rows must choose experts that exist
+        scores = wide.sigmoid() if rule.sigmoid else wide.softmax(-1)
+        choice_scores = scores if rule.bias is None else scores + rule.bias
+        if rule.topk_groups < rule.num_groups:
+            grouped = choice_scores.unflatten(-1, (rule.num_groups, -1))
+            counted = 1 if rule.bias is None else min(2, grouped.shape[-1])
+            group_scores = grouped.topk(counted).values.sum(-1)
+            kept = torch.zeros_like(group_scores).scatter(
+                -1, group_scores.topk(rule.topk_groups).indices, 1.0
+            )
+            choice_scores = grouped.masked_fill(kept.unsqueeze(-1) == 0, -torch.inf).flatten(-2)
+        experts = choice_scores.topk(rule.top_k).indices
+        weights = scores.gather(-1, experts)
+        if rule.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)  # all sigmoids may underflow
+        return Routing(weights * rule.scale, experts.int())
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        """Each row's best experts, best first, with their share of a softmax over all experts or these."""
+        """Each row's top-k experts, best first, weighted by a softmax over all experts or over those k."""
         weights, experts = logits.float().softmax(-1).topk(top_k)
         return Routing(weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int())
 
@@ -151,7 +166,7 @@ class Operators:
         return x + y
 
     def join(self, x: Tensor, y: Tensor) -> Tensor:
-        """Rows side by side."""
+        """Concatenate along the last axis."""
         return torch.cat([x, y], -1)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -176,7 +191,7 @@ class Operators:
         return torch.where(mask.unsqueeze(-1) != 0, replacements, x)
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
-        """[rows, 2 * pairs]: cosines, then sines. Pair i turns with axis axes[i] of the positions."""
+        """RoPE cosines, then sines: [rows, 2 * pairs]. Pair i reads axis axes[i] of the positions."""
         angles = torch.atleast_2d(positions).index_select(0, axes).T.float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], -1) * scale
 
@@ -193,7 +208,7 @@ class Operators:
     ) -> Tensor:
         """Normalize and rotate each head of query and key, cache key and value, and return the query.
 
-        All are [rows, heads * width]. In a head, values i and i + pairs turn together.
+        All are [rows, heads * head_dim]. In a head, values i and i + pairs rotate together.
         """
         spec = cache.spec
 
@@ -208,27 +223,27 @@ class Operators:
     def rotate_and_cache_latent(
         self, query: Latent, key: Latent, angles: Tensor, interleaved: bool, cache: KVCache, batch: Batch
     ) -> Tensor:
-        """Join each head's staying part and its rotated one, cache the key, and return [rows, heads * width].
+        """For MLA: rotate the rope parts, cache the key, and return the query as [rows, heads * head_dim].
 
-        If `interleaved`, values 2i and 2i + 1 turn together, and come out as values i and i + pairs.
+        If `interleaved`, values 2i and 2i + 1 rotate together, and come out as values i and i + pairs.
         """
-        turning = [query.rope, key.rope.unsqueeze(1)]
+        rope = [query.rope, key.rope.unsqueeze(1)]
         if interleaved:
-            turning = [torch.cat([x[..., ::2], x[..., 1::2]], -1) for x in turning]
-        turned_query, turned_key = self._rotate(turning[0], turning[1], angles)
-        whole_key = torch.cat([key.nope.unsqueeze(1), turned_key], -1)
+            rope = [torch.cat([x[..., ::2], x[..., 1::2]], -1) for x in rope]
+        rotated_query, rotated_key = self._rotate(rope[0], rope[1], angles)
+        whole_key = torch.cat([key.nope.unsqueeze(1), rotated_key], -1)
         self._write_cache(whole_key, whole_key, cache, batch)
-        return torch.cat([query.nope, turned_query], -1).flatten(1)
+        return torch.cat([query.nope, rotated_query], -1).flatten(1)
 
     def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = angles.unsqueeze(1).chunk(2, -1)
         pairs = cos.shape[-1]
 
-        def turn(x: Tensor) -> Tensor:
+        def rotate(x: Tensor) -> Tensor:
             first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
-        return turn(query), turn(key)
+        return rotate(query), rotate(key)
 
     def _write_cache(self, key: Tensor, value: Tensor, cache: KVCache, batch: Batch) -> None:
         slots = batch.slots.long() % len(cache.data[0])
@@ -254,17 +269,17 @@ class Operators:
             step = max(1, _SCORES_AT_ONCE // max(1, spec.num_kv_heads * heads.shape[2] * length))
             for first in range(length - count, length, step):
                 distance = positions[first : first + step, None] - positions
-                hidden = (distance < 0) | (distance >= (spec.window or length))
+                masked = (distance < 0) | (distance >= (spec.window or length))
                 own, row = slice(row, row + len(distance)), row + len(distance)
                 scores = torch.einsum("qhgd,khd->hgqk", heads[own], keys) * scale
-                weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+                weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
                 out[own] = torch.einsum("hgqk,khd->qhgd", weights, values)
         return out.flatten(1).to(query.dtype)
 
-    # Choosing tokens
+    # Sampling
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
-        """-inf for token t unless bit t % 32 of the row's int32 t // 32 is set. `logits` may be overwritten."""
+        """Ban token t unless bit t % 32 of the row's int32 t // 32 is set. `logits` may be overwritten."""
         bits = allowed.unsqueeze(-1) >> torch.arange(32, dtype=torch.int32, device=allowed.device) & 1
         return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 

@@ -13,7 +13,7 @@ from jumar.plugins import import_object, plannable_devices
 
 
 class PlannedDevice(Backend):
-    """For `jumar check`. A model is laid out and measured with its operators, which never run.
+    """Lets `jumar check` lay out and measure a model for an absent device. Its operators never run.
 
     A platform plugin's module lists its subclasses in `PLANNABLE`, by the name that `--device` takes.
     """
@@ -22,7 +22,7 @@ class PlannedDevice(Backend):
 
     name: ClassVar[str]
     memory_bytes: ClassVar[int]
-    """Of one device."""
+    """The memory of one device."""
 
     def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.device = torch.device("cpu")
@@ -48,7 +48,7 @@ class PlannedDevice(Backend):
 
 
 def find_planned_device(name: str, memory_bytes: int | None) -> type[PlannedDevice] | None:
-    """None if `name` is left to mean a device in this machine."""
+    """The planned device of this name, or None if the name may be that of a device in this machine."""
     devices = plannable_devices()
     if name not in devices:
         if memory_bytes:

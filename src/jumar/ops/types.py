@@ -61,7 +61,7 @@ class Matrix(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """Stacks for the experts that this rank holds, which are numbered from `first`."""
+    """The stacked weights of the experts that this rank holds, which are numbered from `first`."""
 
     gate_up: Matrix
     gate_up_bias: Tensor | None
@@ -69,19 +69,21 @@ class ExpertWeights(NamedTuple):
     down_bias: Tensor | None
     first: int = 0
     total: int | None = None
-    """How many all ranks hold together, where that is known."""
+    """The number of experts on all ranks together, if known."""
 
 
 class Routing(NamedTuple):
+    """The experts that each row goes to, and their weights."""
+
     weights: Tensor  # fp32 [rows, top_k]
     experts: Tensor  # int32 [rows, top_k]
 
 
 class RoutingRule(NamedTuple):
-    """Experts lie in equal groups. A row keeps its best groups, and chooses the best experts among them.
+    """Grouped top-k routing, as in DeepSeek: a row keeps its best groups, and takes the top-k experts of those.
 
-    An expert's merit is its score plus its bias. A group's is that of its best expert, or with a bias the sum
-    of its best two. The weights are the scores without the bias, renormalized if asked, and then scaled.
+    Experts rank by score plus bias. A group ranks by its best expert, or with a bias by the sum of its best
+    two. The weights are the scores without the bias, renormalized if asked, and then scaled.
     """
 
     top_k: int
@@ -95,7 +97,7 @@ class RoutingRule(NamedTuple):
 
 
 class Latent(NamedTuple):
-    """The two parts of latent attention's queries, [rows, heads, width], or of its keys, [rows, width]."""
+    """The unrotated and rotary parts of MLA's queries, [rows, heads, dim], or of its keys, [rows, dim]."""
 
     nope: Tensor
     rope: Tensor
@@ -115,9 +117,9 @@ class CacheSpec:
     head_dim: int
     v_head_dim: int
     window: int | None = None
-    """How many positions a query sees, its own included; None is all."""
+    """The sliding window: how many positions a query sees, its own included. None is all."""
     latent: bool = False
-    """If so, a value is the first part of its key, and is not stored again."""
+    """Whether this is an MLA cache, where a value is the first part of its key and is not stored again."""
 
     @property
     def stored_v_head_dim(self) -> int:
@@ -134,16 +136,18 @@ class KVCache(NamedTuple):
 
 
 class SamplingInputs(NamedTuple):
-    """How to draw one token a row."""
+    """The sampling parameters of each row."""
 
     temperature: Tensor  # fp32; 0 is greedy
     top_k: Tensor  # int32; 0 keeps all
     top_p: Tensor  # fp32
     min_p: Tensor  # fp32
-    key: Tensor  # int32 [rows, 2]: all the randomness of the draw
+    key: Tensor  # int32 [rows, 2]: the seed of the row's noise
 
 
 class Scores(NamedTuple):
+    """The logprob and rank of one token a row, and the row's top k."""
+
     logprob: Tensor  # [rows]
     rank: Tensor  # [rows]; the best token has rank 1
     top_tokens: Tensor  # [rows, k], best first

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from jumar.backends.cpu import native
+from jumar.backends.cpu import native, self_check
 
 pytestmark = pytest.mark.heavy
 on_x86_linux = pytest.mark.skipif(
@@ -163,9 +163,9 @@ def test_both_checks_notice_a_faulty_build(monkeypatch, caplog, fault, symptom):
     monkeypatch.delenv("JUMAR_CPU_ISA", raising=False)
     monkeypatch.setattr(native, "runnable_builds", lambda: list(paths))
     monkeypatch.setattr(native, "library_path", paths.get)
-    for cached in ("_load", "_first_correct"):
-        monkeypatch.setattr(native, cached, cache(getattr(native, cached).__wrapped__))
-    assert native.choose_build() == ("portable" if symptom else "wrong")
+    for module, cached in ((native, "_load"), (self_check, "_first_correct")):
+        monkeypatch.setattr(module, cached, cache(getattr(module, cached).__wrapped__))
+    assert self_check.choose_build() == ("portable" if symptom else "wrong")
     assert len(caplog.messages) == bool(symptom)
     if symptom:
         assert symptom in caplog.text

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from jumar.backends.cpu import native
+from jumar.backends.cpu import native, self_check
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.errors import ConfigError, EngineError
 from jumar.ops.types import CacheSpec, DynamicInt8, Norm
@@ -23,7 +23,7 @@ def ops(monkeypatch):
 
 def test_the_best_build_is_the_default(monkeypatch):
     monkeypatch.delenv("JUMAR_CPU_ISA", raising=False)
-    assert native.choose_build() == native.runnable_builds()[0]
+    assert self_check.choose_build() == native.runnable_builds()[0]
     assert native.runnable_builds()[-1] == "portable"
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
         assert "avx2" in native.runnable_builds()

@@ -6,8 +6,8 @@ from functools import cache
 
 import pytest
 
-from jumar.backends.cpu import native
-from jumar.backends.cpu.self_check import first_failure
+from jumar.backends.cpu import native, self_check
+from jumar.backends.cpu.self_check import choose_build, first_failure
 from jumar.errors import EngineError
 
 
@@ -22,8 +22,8 @@ def offer(monkeypatch):
     monkeypatch.delenv("JUMAR_CPU_ISA", raising=False)
     monkeypatch.setattr(native.Kernels, "encode", encode_wrongly)
     monkeypatch.setattr(native, "library_path", lambda build: path("portable" if build == "wrong" else build))
-    for cached in ("_load", "_first_correct"):
-        monkeypatch.setattr(native, cached, cache(getattr(native, cached).__wrapped__))
+    for module, cached in ((native, "_load"), (self_check, "_first_correct")):
+        monkeypatch.setattr(module, cached, cache(getattr(module, cached).__wrapped__))
     return lambda *builds: monkeypatch.setattr(native, "runnable_builds", lambda: list(builds))
 
 
@@ -34,7 +34,7 @@ def test_our_builds_pass(build):
 
 def test_wrong_and_damaged_builds_give_way_with_one_warning(offer, caplog):
     offer("wrong", "damaged", "portable")
-    assert native.choose_build() == native.choose_build() == "portable"
+    assert choose_build() == choose_build() == "portable"
     (warning,) = caplog.messages
     assert "wrong kernels failed their self-check" in warning
     assert "damaged kernels do not run" in warning
@@ -44,11 +44,11 @@ def test_wrong_and_damaged_builds_give_way_with_one_warning(offer, caplog):
 def test_a_wrong_build_never_serves(offer, monkeypatch):
     offer("wrong")
     with pytest.raises(EngineError, match="self-check"):
-        native.choose_build()
+        choose_build()
     offer("wrong", "portable")
     monkeypatch.setenv("JUMAR_CPU_ISA", "wrong")
     with pytest.raises(EngineError, match=r"self-check.*JUMAR_CPU_ISA"):
-        native.choose_build()
+        choose_build()
 
 
 def test_a_build_that_was_not_compiled_is_not_offered(monkeypatch):
@@ -60,5 +60,7 @@ def test_a_build_that_was_not_compiled_is_not_offered(monkeypatch):
 
 
 def test_choosing_needs_no_torch():
-    script = "import sys, jumar.backends.cpu.native as n; n.choose_build(); assert 'torch' not in sys.modules"
+    script = (
+        "import sys, jumar.backends.cpu.self_check as s; s.choose_build(); assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,10 +9,10 @@ pytest.importorskip("triton")
 
 from jumar import LLM, SamplingParams
 from jumar.backends.cpu.backend import CpuBackend
-from jumar.backends.cuda.operators import CudaOperators
 from jumar.config.graphs import GraphSupport
 from tests.support.checkpoints import DATA
 from tests.support.sim.harness import PROMPTS, run_engine
+from tests.support.triton_interpreter import interpreted_operators
 
 W8A8 = DATA / "tiny-qwen3-moe-w8a8"
 LIMITS = {"max_model_len": 64, "max_num_seqs": 4}
@@ -21,7 +21,7 @@ LIMITS = {"max_model_len": 64, "max_num_seqs": 4}
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch):
     support = GraphSupport(attention="any", max_default_sizes=1, warmups=0, verify_every_size=False)
-    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: CudaOperators(self.device, dtype))
+    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
     monkeypatch.setattr(CpuBackend, "graph_support", lambda self, only_own_operators: support)
 
 

@@ -6,8 +6,6 @@ import torch
 pytest.importorskip("triton")
 
 from jumar.backends.cuda.kernels import rowwise
-from jumar.backends.cuda.kernels.interpreter import InterpretingLauncher
-from jumar.backends.cuda.operators import CudaOperators
 from jumar.ops.operators import Operators
 from jumar.ops.types import MOST_INPUT_LEVELS, CacheSpec, DynamicInt8, KVCache
 from tests.support.ops import (
@@ -21,6 +19,7 @@ from tests.support.ops import (
     random_levels,
     write_unrotated,
 )
+from tests.support.triton_interpreter import InterpretingLauncher, interpreted_operators
 
 CPU = torch.device("cpu")
 
@@ -29,7 +28,7 @@ CPU = torch.device("cpu")
 def both():
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        yield CudaOperators(CPU, torch.bfloat16), Operators(CPU, torch.bfloat16)
+        yield interpreted_operators(torch.bfloat16), Operators(CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize("spans", [decodes(150), [*decodes(70), range(30, 70)]], ids=["decode", "mixed"])

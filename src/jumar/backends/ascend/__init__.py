@@ -6,10 +6,12 @@ from importlib.util import find_spec
 
 from jumar.logs import log
 
+VISIBILITY_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
+DRIVER_HINT = "/dev/davinci_manager", VISIBILITY_VARIABLE
 PLANNABLE = {
-    "ascend-a2": "jumar.backends.ascend.planned:PlannedA2",
-    "ascend-a3": "jumar.backends.ascend.planned:PlannedA3",
-    "ascend-310p": "jumar.backends.ascend.planned:Planned310P",
+    "ascend-a2": "jumar.backends.ascend.chips:PlannedA2",
+    "ascend-a3": "jumar.backends.ascend.chips:PlannedA3",
+    "ascend-310p": "jumar.backends.ascend.chips:Planned310P",
 }
 
 

@@ -1,6 +1,7 @@
 """The paged KV cache in each family's layout, and the operators that write and read it."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from jumar.backends.ascend.graphs import Tasks
 from jumar.backends.ascend.matrices import TILED
-from jumar.backends.ascend.parts import Part, cut
 from jumar.ops.batch import Batch
 from jumar.ops.types import CacheSpec, KVCache
 
@@ -31,7 +31,7 @@ def _fit(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 class Paging(ABC):
-    """Keys and values are each one tensor of four axes, the first of which counts blocks."""
+    """A paged cache layout. Keys and values are each one tensor of four axes, with blocks first."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -50,14 +50,14 @@ class Paging(ABC):
         return KVCache(data, spec, num_blocks, block_size)
 
     def write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
-        """Both are [rows, heads, width]."""
+        """Both are [rows, heads, head_dim]."""
         spare = self._spare_slots[cache.num_blocks * cache.block_size]
         for first in range(0, len(slots), _SPARE_SLOTS):
             own_key, own_value, own = (x[first : first + _SPARE_SLOTS] for x in (key, value, slots))
             self._write(own_key, own_value, cache, torch.where(own < 0, spare[: len(own)], own))
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        """`query` is [rows, heads, width], and so is the result."""
+        """`query` is [rows, heads, head_dim], and so is the result."""
         if batch.one_row_each:
             # Shapes follow the buffers alone, so this can be captured. Padding sequences read one position.
             count = min(len(query), len(batch.lengths))
@@ -77,7 +77,7 @@ class Paging(ABC):
 
     @abstractmethod
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
-        """Some blocks of keys or of values, as [blocks, block_size, heads, width]."""
+        """Some blocks of keys or of values, as [blocks, block_size, heads, head_dim]."""
 
     @abstractmethod
     def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None: ...
@@ -175,12 +175,53 @@ class FusedPaging(Paging):
         }
 
 
+@dataclass
+class _RowChunk:
+    """Consecutive rows of consecutive sequences, each of which ends at its last row here."""
+
+    first_row: int
+    first_sequence: int
+    counts: list[int]
+    lengths: list[int]
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + sum(self.counts))
+
+    @property
+    def sequences(self) -> slice:
+        return slice(self.first_sequence, self.first_sequence + len(self.counts))
+
+
+def _split_rows(counts: list[int], lengths: list[int], most_pairs: int) -> list[_RowChunk]:
+    """Split a step to bound a 310P's mask, which start-up does not measure, as it profiles short prompts.
+
+    A chunk's rows times its longest context stay within `most_pairs`, unless it is one row.
+    """
+    if sum(counts) * max(lengths, default=0) <= most_pairs:
+        return [_RowChunk(0, 0, counts, lengths)]
+    chunks: list[_RowChunk] = []
+    row = longest = 0
+    for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        most_rows = max(1, most_pairs // length)
+        for start in range(length - count, length, most_rows):
+            end = min(start + most_rows, length)
+            follows = chunks and chunks[-1].sequences.stop == sequence
+            if not follows or (row + end - start - chunks[-1].first_row) * max(longest, end) > most_pairs:
+                chunks.append(_RowChunk(row, sequence, [], []))
+                longest = 0
+            chunks[-1].counts.append(end - start)
+            chunks[-1].lengths.append(end)
+            row, longest = row + end - start, max(longest, end)
+    return chunks
+
+
 class TiledPaging(Paging):
-    """The 310P: [blocks, heads * width / 16, block_size, 16], and the operators of the ATB library."""
+    """The 310P: [blocks, heads * head_dim / 16, block_size, 16], and the operators of the ATB library."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._last_part: tuple[object, dict[str, Tensor]] | None = None
+        self._last_chunk: tuple[object, dict[str, Tensor]] | None = None
 
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
         return blocks.transpose(1, 2).flatten(2).unflatten(2, (spec.num_kv_heads, -1))
@@ -211,13 +252,13 @@ class TiledPaging(Paging):
         self, query: Tensor, cache: KVCache, batch: Batch, counts: list[int], lengths: list[int], scale: float
     ) -> Tensor:
         results = []
-        for part in cut(counts, lengths, _MOST_MASKED_PAIRS):
-            own = query[part.rows]
+        for chunk in _split_rows(counts, lengths, _MOST_MASKED_PAIRS):
+            own = query[chunk.rows]
             results.append(own.new_empty(own.shape))
             torch_npu._npu_paged_attention_splitfuse(
                 **self._settings(own, cache, scale),
-                **self._spans(part, cache.block_size),
-                block_table=batch.block_tables[part.sequences],
+                **self._spans(chunk, cache.block_size),
+                block_table=batch.block_tables[chunk.sequences],
                 out=results[-1],
             )
         return results[0] if len(results) == 1 else torch.cat(results)
@@ -232,25 +273,25 @@ class TiledPaging(Paging):
             "scale_value": scale,
         }
 
-    def _spans(self, part: Part, block_size: int) -> dict[str, Tensor]:
-        """What each row may see. The layers of a step in one part share these."""
-        key = tuple(part.counts), tuple(part.lengths), block_size
-        if not self._last_part or self._last_part[0] != key:
-            self._last_part = None  # its mask can be large
+    def _spans(self, chunk: _RowChunk, block_size: int) -> dict[str, Tensor]:
+        """What each row may see. The layers of a step in one chunk share these."""
+        key = tuple(chunk.counts), tuple(chunk.lengths), block_size
+        if not self._last_chunk or self._last_chunk[0] != key:
+            self._last_chunk = None  # its mask can be large
             spans = {
-                "seq_len": torch.tensor(part.counts, dtype=torch.int32, device="cpu"),
-                "context_lens": torch.tensor(part.lengths, dtype=torch.int32, device=self._device),
-                "mask": self._mask(part, block_size),
+                "seq_len": torch.tensor(chunk.counts, dtype=torch.int32, device="cpu"),
+                "context_lens": torch.tensor(chunk.lengths, dtype=torch.int32, device=self._device),
+                "mask": self._mask(chunk, block_size),
             }
-            self._last_part = key, spans
-        return self._last_part[1]
+            self._last_chunk = key, spans
+        return self._last_chunk[1]
 
-    def _mask(self, part: Part, block_size: int) -> Tensor:
+    def _mask(self, chunk: _RowChunk, block_size: int) -> Tensor:
         """[1, positions / 16, rows, 16]: -inf after each row's own position."""
-        spans = zip(part.counts, part.lengths, strict=True)
+        spans = zip(chunk.counts, chunk.lengths, strict=True)
         own = [position for count, length in spans for position in range(length - count, length)]
         rows = torch.tensor(own + [0] * (-len(own) % 16), dtype=torch.int32, device=self._device)
-        width = -(-max(part.lengths) // block_size) * block_size
+        width = -(-max(chunk.lengths) // block_size) * block_size
         positions = torch.arange(width, dtype=torch.int32, device=self._device)
         later = positions.view(1, -1, 1, 16) > rows.view(-1, 1)
         mask = torch.zeros(later.shape, dtype=torch.float16, device=self._device)

@@ -9,11 +9,10 @@ import torch
 import torch_npu
 
 from jumar.backends.accelerator import AcceleratorBackend
-from jumar.backends.ascend import errors
+from jumar.backends.ascend import VISIBILITY_VARIABLE, errors
 from jumar.backends.ascend.chips import ChipProperties, identify
 from jumar.backends.ascend.graphs import AclPool, Tasks
-from jumar.backends.ascend.operators import AscendOperators
-from jumar.backends.ascend.plain import Notices
+from jumar.backends.ascend.operators import AscendOperators, Fallbacks
 from jumar.config.graphs import GraphSupport
 from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import GraphPool
@@ -44,7 +43,7 @@ def _driver_version() -> str | None:
 
 class AscendBackend(ChipProperties, AcceleratorBackend):
     collectives = "hccl"
-    visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    visibility_variable = VISIBILITY_VARIABLE
     cluster_resource = "NPU"
     cluster_variables = ("HCCL_", "TASK_QUEUE_ENABLE")
 
@@ -55,7 +54,7 @@ class AscendBackend(ChipProperties, AcceleratorBackend):
         self.chip = identify(self.runtime.get_soc_version(), self._name)
         self.runtime.set_compile_mode(jit_compile=False)  # what is compiled on the fly cannot be captured
         self._tasks = Tasks()
-        self._notices = Notices(aloud=index == 0)
+        self._fallbacks = Fallbacks(aloud=index == 0)
         self._operators: AscendOperators | None = None
 
     @classmethod
@@ -78,7 +77,7 @@ class AscendBackend(ChipProperties, AcceleratorBackend):
     def operators(self, dtype: torch.dtype) -> Operators:
         self.require_dtype(dtype, "dtype")
         self.runtime.config.allow_internal_format = True  # for tiled weights
-        self._operators = AscendOperators(self.device, dtype, self.chip, self._tasks, self._notices)
+        self._operators = AscendOperators(self.device, dtype, self.chip, self._tasks, self._fallbacks)
         return self._operators
 
     def join(self, rendezvous: Rendezvous) -> Group:
@@ -90,7 +89,7 @@ class AscendBackend(ChipProperties, AcceleratorBackend):
         return super().link(rendezvous)
 
     def _meet(self, rendezvous: Rendezvous) -> Any:
-        # torch_npu takes each of our groups for the whole job's, and would seat all of that table's ranks in it.
+        # torch_npu takes each of our groups for the whole job's, and would put all of that table's ranks in it.
         os.environ.pop("RANK_TABLE_FILE", None)
         return super()._meet(rendezvous)
 

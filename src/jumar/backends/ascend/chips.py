@@ -1,4 +1,4 @@
-"""What is published about each family of chips. Nothing here needs torch_npu."""
+"""What is published about each family of chips, which `jumar check` plans with. Nothing here needs torch_npu."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import torch
 from jumar.config.graphs import GraphSupport
 from jumar.errors import ConfigError
 from jumar.ops.backend import Backend
+from jumar.ops.operators import Operators
+from jumar.ops.planned import PlannedDevice
 from jumar.ops.types import CacheSpec
 
 _STREAMS_LEFT_ALONE = 184  # for the runtime and for other processes; 1,800 of an A2's remain
@@ -63,7 +65,7 @@ class Chip:
         )
 
     def most_runs(self, ranks: int, linked: bool = False) -> int:
-        """On older drivers a captured run holds a stream, and up to two more if it has collectives."""
+        """How many graphs fit. On older drivers each holds a stream, and up to two more for collectives."""
         streams = self.streams - _STREAMS_LEFT_ALONE
         if linked:  # all stages follow one plan, so it must suit one with a link on each side
             streams -= 2 * _STREAMS_OF_A_COMMUNICATOR
@@ -76,7 +78,7 @@ P310 = Chip("310P", range(200, 206), streams=1024, is_310p=True)
 
 
 def identify(soc_version: int, device_name: str) -> Chip:
-    """Names mislead: a plain Ascend910B is no A2."""
+    """Find the chip by its SoC version. Names mislead: a plain Ascend910B is no A2."""
     for chip in (A2, A3, P310):
         if soc_version in chip.soc_versions:
             return chip
@@ -87,7 +89,7 @@ def identify(soc_version: int, device_name: str) -> Chip:
 
 
 class ChipProperties(Backend):
-    """What follows from the chip alone, so that a plan made without the device is the one made with it."""
+    """The part of a back end that depends on the chip alone, shared by the real device and the planned ones."""
 
     device_type = "npu"
     default_block_size = 128
@@ -137,3 +139,30 @@ class ChipProperties(Backend):
             # Four steps of bfloat16. Attention and HCCL may split their sums otherwise under capture.
             tolerance=2.0**-5,
         )
+
+
+class _PlannedOperators(Operators):
+    def __init__(self, chip: Chip, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self._chip = chip
+
+    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
+        return self._chip.cache_bytes_per_token(spec, dtype)
+
+
+class _PlannedChip(ChipProperties, PlannedDevice):
+    def operators(self, dtype: torch.dtype) -> Operators:
+        self.require_dtype(dtype, "dtype")
+        return _PlannedOperators(self.chip, dtype)
+
+
+class PlannedA2(_PlannedChip):
+    name, chip, memory_bytes = "Ascend A2", A2, 64 << 30
+
+
+class PlannedA3(_PlannedChip):
+    name, chip, memory_bytes = "Ascend A3", A3, 64 << 30
+
+
+class Planned310P(_PlannedChip):
+    name, chip, memory_bytes = "Ascend 310P", P310, 21 << 30

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from jumar.backends.ascend.chips import Chip
 from jumar.backends.ascend.matrices import LONGEST_AXIS, Packed, int8_obstacle, tiled, whole_tiles
-from jumar.backends.ascend.plain import Notices
 from jumar.ops.types import DynamicInt8, ExpertWeights, Matrix, Routing
 
 _MOST_GROUPS = 1024
@@ -64,7 +63,7 @@ def pack(chip: Chip, stacks: ExpertWeights, dtype: torch.dtype) -> ExpertWeights
 
 def mix(
     chip: Chip,
-    notices: Notices,
+    fused: Callable[[str, str | None], bool],
     x: Tensor,
     routing: Routing,
     stacks: ExpertWeights,
@@ -102,7 +101,7 @@ def mix(
     weights, width = routing.weights.to(x.dtype), x.shape[1]
     unfit = chip.is_310p and (width % 128 or width >= 10240)
     reason = "it needs a hidden size that is a multiple of 128, below 10,240" if unfit else None
-    if notices.fused("npu_moe_token_unpermute", reason):
+    if fused("npu_moe_token_unpermute", reason):
         return torch_npu.npu_moe_token_unpermute(results, places, weights)
     return (results.index_select(0, places).view(*weights.shape, width) * weights.unsqueeze(-1)).sum(1)
 

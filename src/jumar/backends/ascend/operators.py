@@ -1,4 +1,6 @@
-"""Each operator as torch_npu's fused call, within that call's documented limits."""
+"""Each operator as torch_npu's fused call, within its documented limits, and otherwise in plain torch."""
+
+from functools import reduce
 
 import torch
 import torch_npu
@@ -9,25 +11,59 @@ from jumar.backends.ascend.attention import FusedPaging, TiledPaging
 from jumar.backends.ascend.chips import Chip
 from jumar.backends.ascend.graphs import Tasks
 from jumar.backends.ascend.matrices import Packed, int8_obstacle, int8_product, pack_int8, tiled
-from jumar.backends.ascend.plain import Notices, PlainOperators
+from jumar.logs import log
+from jumar.ops import int8
 from jumar.ops.batch import Batch
+from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec, ExpertWeights, KVCache, Matrix, Norm, Routing
+
+_EXACT_SPAN = 2**24 // (128 * 128)
+
+
+def _product_in_spans(levels: Tensor, weight: Tensor) -> Tensor:
+    """Floats sum a span of eight-bit products exactly, and integers sum the spans."""
+    spans = zip(levels.split(_EXACT_SPAN, -1), weight.split(_EXACT_SPAN, -1), strict=True)
+    return reduce(torch.add, ((x @ w.float().T).int() for x, w in spans))
+
+
+class PlainOperators(Operators):
+    """The reference operators without float64, which an NPU cannot multiply."""
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if matrix.scaling is None:
+            return super().linear(x, matrix, bias)
+        out = int8.linear(x, matrix.data, matrix.scaling, _product_in_spans)
+        return out if bias is None else out + bias
+
+
+class Fallbacks:
+    """Warns once of each operator that falls back to plain torch, and why."""
+
+    def __init__(self, aloud: bool) -> None:
+        self._aloud = aloud
+        self._said: set[tuple[str, str]] = set()
+
+    def fused(self, operator: str, obstacle: str | None) -> bool:
+        if obstacle and self._aloud and (operator, obstacle) not in self._said:
+            self._said.add((operator, obstacle))
+            log.warning("Plain torch, which is slower, stands in for %s: %s.", operator, obstacle)
+        return not obstacle
 
 
 def _is_paged(cache: KVCache) -> bool:
-    """Otherwise it has the reference's layout."""
+    """Whether the cache has the chip's layout, and not the reference's."""
     return cache.data[0].dim() == 4
 
 
 class AscendOperators(PlainOperators):
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, chip: Chip, tasks: Tasks, notices: Notices
+        self, device: torch.device, dtype: torch.dtype, chip: Chip, tasks: Tasks, fallbacks: Fallbacks
     ) -> None:
         super().__init__(device, dtype)
         self.attends_in_plain_torch = False
         """Whether any layer does, so far. That form reads lengths on the host, so no graph can hold it."""
         self._chip = chip
-        self._notices = notices
+        self._fallbacks = fallbacks
         self._paging = TiledPaging(device) if chip.is_310p else FusedPaging(device, tasks)
         self._plain = PlainOperators(device, dtype)  # for experts whose products are not fused
         self._plain.silu_mul = self.silu_mul  # type: ignore[method-assign]
@@ -37,7 +73,7 @@ class AscendOperators(PlainOperators):
     def finish_matrix(self, matrix: Matrix) -> Matrix:
         chip, dtype = self._chip, self.activation_dtype
         if matrix.scaling:
-            fused = self._notices.fused("npu_quant_matmul", int8_obstacle(chip, matrix, dtype))
+            fused = self._fallbacks.fused("npu_quant_matmul", int8_obstacle(chip, matrix, dtype))
             return pack_int8(chip, matrix, dtype) if fused else matrix
         if chip.is_310p and matrix.data.dtype == torch.float16:
             return matrix._replace(data=tiled(matrix.data))
@@ -45,7 +81,7 @@ class AscendOperators(PlainOperators):
 
     def finish_experts(self, stacks: ExpertWeights) -> ExpertWeights:
         chip, dtype = self._chip, self.activation_dtype
-        fused = self._notices.fused("npu_grouped_matmul", experts.obstacle(chip, stacks, dtype))
+        fused = self._fallbacks.fused("npu_grouped_matmul", experts.obstacle(chip, stacks, dtype))
         return experts.pack(chip, stacks, dtype) if fused else stacks
 
     # The KV cache
@@ -89,7 +125,7 @@ class AscendOperators(PlainOperators):
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         # Rounding the logits could change a row's choice.
         reason = "it needs float16" if self._chip.is_310p and logits.dtype != torch.float16 else None
-        if not (logits.numel() and self._notices.fused("npu_moe_gating_top_k_softmax", reason)):
+        if not (logits.numel() and self._fallbacks.fused("npu_moe_gating_top_k_softmax", reason)):
             return super().route(logits, top_k, renormalize)
         return experts.route(self._chip, logits, top_k, renormalize)
 
@@ -100,7 +136,7 @@ class AscendOperators(PlainOperators):
             stacks = self.finish_experts(stacks)
         if not isinstance(stacks.down, Packed):
             return self._plain.experts(x, routing, stacks)
-        return experts.mix(self._chip, self._notices, x, routing, stacks, self.silu_mul)
+        return experts.mix(self._chip, self._fallbacks.fused, x, routing, stacks, self.silu_mul)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         if not self._fuses_norm(x):
@@ -117,12 +153,12 @@ class AscendOperators(PlainOperators):
     def _fuses_norm(self, x: Tensor) -> bool:
         short = self._chip.is_310p and x.shape[-1] * x.element_size() < 32
         reason = "it needs rows of at least 32 bytes" if short else None
-        return x.numel() > 0 and self._notices.fused("npu_rms_norm", reason)
+        return x.numel() > 0 and self._fallbacks.fused("npu_rms_norm", reason)
 
     def silu_mul(self, x: Tensor) -> Tensor:
         uneven = self._chip.is_310p and x.shape[-1] % 32
         reason = "it needs a width that is a multiple of 32" if uneven else None
-        if x.numel() and self._notices.fused("npu_swiglu", reason):
+        if x.numel() and self._fallbacks.fused("npu_swiglu", reason):
             return torch_npu.npu_swiglu(x)
         return super().silu_mul(x)
 
@@ -133,7 +169,7 @@ class AscendOperators(PlainOperators):
             reason = "it turns whole heads"
         elif width not in (64, 128) and (self._chip.is_310p or width >= 896):
             reason = f"it does not take heads of {width} values"
-        if not (rows and self._notices.fused("the rotary operator", reason)):
+        if not (rows and self._fallbacks.fused("the rotary operator", reason)):
             return super()._rotate(query, key, angles)
         # Both operators take each half of a head's angles twice. One copy repeats and converts them.
         tables = query.new_empty(2, rows, 2, width // 2)
@@ -156,7 +192,7 @@ class AscendOperators(PlainOperators):
         if not _is_paged(cache):
             return super().attention(query, cache, batch, scale)
         heads = query.unflatten(-1, (-1, cache.spec.head_dim))
-        if self._notices.fused("the attention operator", self._paging.obstacle(heads, cache, batch)):
+        if self._fallbacks.fused("the attention operator", self._paging.obstacle(heads, cache, batch)):
             return self._paging.attend(heads, cache, batch, scale).flatten(1)
         self.attends_in_plain_torch = True
         slots = tuple(self._paging.by_slot(part, cache.spec).flatten(0, 1) for part in cache.data)

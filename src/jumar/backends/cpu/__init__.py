@@ -4,15 +4,12 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 
 from jumar.backends.cpu.host import host_memory, usable_cores
-from jumar.backends.cpu.pages import stocked
+from jumar.backends.cpu.pages import prefaulting
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.plugins import platform_attributes
 
-_MOST_STOCK = 2 << 30
-_ACCELERATOR_DRIVERS = {
-    "/dev/nvidiactl": "CUDA_VISIBLE_DEVICES",
-    "/dev/davinci_manager": "ASCEND_RT_VISIBLE_DEVICES",
-}
+_MAX_PREFAULTED = 2 << 30
 
 
 def plugin() -> str:
@@ -20,33 +17,32 @@ def plugin() -> str:
 
 
 def while_torch_loads(options: EngineOptions, model: ModelConfig) -> AbstractContextManager[None]:
-    """The import keeps one core busy for seconds. Another makes the weights' memory resident meanwhile."""
-    chosen = options.device == "cpu" or (options.device == "auto" and not _accelerator_in_sight())
+    """Prefault the weights' memory on a second core, during the seconds that importing torch takes."""
+    chosen = options.device == "cpu" or (options.device == "auto" and not _accelerator_likely())
     if not chosen or options.workers_are_children or usable_cores() < 2 * options.data_parallel_size:
         return nullcontext()
     _, free = host_memory()
     value_bytes = 1 if options.quantization or model.quantization.format else 2
-    return stocked(
-        min(_fewest_weights(model) * value_bytes, _MOST_STOCK, free // 8 // options.data_parallel_size)
-    )
+    most = min(_MAX_PREFAULTED, free // 8 // options.data_parallel_size)
+    return prefaulting(min(_fewest_weights(model) * value_bytes, most))
 
 
-def _accelerator_in_sight() -> bool:
-    """A guess, as only torch can tell. A wrong one costs no more than the head start."""
+def _accelerator_likely() -> bool:
+    """Guess from each plugin's `DRIVER_HINT`, as only torch can tell. A wrong guess only costs time."""
     return any(
-        os.path.exists(driver) and os.environ.get(variable) not in ("", "-1")
-        for driver, variable in _ACCELERATOR_DRIVERS.items()
+        os.path.exists(device_file) and os.environ.get(variable) not in ("", "-1")
+        for device_file, variable in platform_attributes("DRIVER_HINT")
     )
 
 
 def _fewest_weights(model: ModelConfig) -> int:
-    """A bound from below, since what is touched and not used is resident beside the weights until start-up ends."""
+    """A lower bound on the parameter count, since unused prefaulted memory is resident until start-up ends."""
 
     def size(key: str) -> int:
         return max(value, 0) if isinstance(value := model.hf.get(key), int) else 0
 
-    width, heads = size("hidden_size"), size("num_attention_heads")
-    head_dim = size("head_dim") or width // max(heads, 1)
+    hidden_size, heads = size("hidden_size"), size("num_attention_heads")
+    head_dim = size("head_dim") or hidden_size // max(heads, 1)
     attention = 2 * (heads + size("num_key_value_heads")) * head_dim
     mlp = (3 if model.hf.get("hidden_act") == "silu" else 2) * size("intermediate_size")
-    return width * (model.vocab_size + size("num_hidden_layers") * (attention + mlp))
+    return hidden_size * (model.vocab_size + size("num_hidden_layers") * (attention + mlp))

@@ -4,10 +4,11 @@ import torch
 
 from jumar.backends.cpu.group import join_group, link_over_gloo
 from jumar.backends.cpu.host import chosen_threads, host_memory, threads_per_rank
-from jumar.backends.cpu.launcher import Launcher
-from jumar.backends.cpu.native import Kernels, choose_build
+from jumar.backends.cpu.launcher import CpuLauncher
+from jumar.backends.cpu.native import Kernels
 from jumar.backends.cpu.operators import CpuOperators
-from jumar.backends.cpu.pages import current_stock
+from jumar.backends.cpu.pages import prefaulted
+from jumar.backends.cpu.self_check import choose_build
 from jumar.backends.cpu.tape import TapePool
 from jumar.config.graphs import GraphSupport
 from jumar.forks import after_fork
@@ -30,7 +31,7 @@ class CpuBackend(Backend):
     def __init__(self, index: int = 0, sharing: int = 1) -> None:
         self.device = torch.device("cpu")
         self._sharing = sharing
-        self._launcher = Launcher(Kernels(choose_build(), threads_per_rank(sharing)))
+        self._launcher = CpuLauncher(Kernels(choose_build(), threads_per_rank(sharing)))
         if sharing > 1:  # then this process is ours, and has only its share
             torch.set_num_threads(self._launcher.kernels.threads)
         # OpenMP would wait for ever for the threads that the parent has used.
@@ -46,7 +47,7 @@ class CpuBackend(Backend):
 
     def memory(self) -> Memory:
         total, free = host_memory()
-        free += current_stock.get().resident_bytes()
+        free += prefaulted.get().resident_bytes()
         return Memory(total // self._sharing, free // self._sharing)
 
     def operators(self, dtype: torch.dtype) -> Operators:

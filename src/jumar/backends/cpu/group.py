@@ -12,14 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jumar.backends.cpu.arguments import as_rows
-from jumar.backends.cpu.launcher import Launcher
+from jumar.backends.cpu.launcher import CpuLauncher, as_rows
 from jumar.ops.group import DistributedGroup, Group, PeerLost, Rendezvous
 from jumar.ops.link import Link
 
 # csrc/kernels/collectives.cpp has the layout.
 _MAILBOX_BYTES = 128
-_TRAY_FLOATS = 1 << 19
+_BUFFER_FLOATS = 1 << 19
 
 
 def meet_over_gloo(rendezvous: Rendezvous) -> "dist.ProcessGroup":
@@ -33,13 +32,13 @@ def meet_over_gloo(rendezvous: Rendezvous) -> "dist.ProcessGroup":
 def link_over_gloo(rendezvous: Rendezvous) -> Link:
     # Gloo's socket thread spins on a lock that a receiver holds while it asks for data. If that thread takes
     # the receiver's core on waking, as it does when all cores are busy, it spins for a whole time slice.
-    with _starting_threads_that_never_preempt():
+    with _batch_scheduling():
         return Link(meet_over_gloo(rendezvous), torch.device("cpu"))
 
 
 @contextmanager
-def _starting_threads_that_never_preempt() -> Iterator[None]:
-    """A thread inherits the policy of the one that starts it. One that the user has chosen stays."""
+def _batch_scheduling() -> Iterator[None]:
+    """Threads started inside inherit SCHED_BATCH, unless the user has chosen a scheduling policy."""
     changed = False
     with suppress(AttributeError, OSError):  # only Linux has this policy, and a sandbox may refuse it
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -52,16 +51,16 @@ def _starting_threads_that_never_preempt() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def join_group(rendezvous: Rendezvous, launcher: Launcher) -> Group:
+def join_group(rendezvous: Rendezvous, launcher: CpuLauncher) -> Group:
     group = GlooGroup(meet_over_gloo(rendezvous), launcher)
     if not rendezvous.on_one_host:
         return group
-    memory = _share_memory(group, rendezvous.size * (_MAILBOX_BYTES + 2 * 4 * _TRAY_FLOATS))
+    memory = _share_memory(group, rendezvous.size * (_MAILBOX_BYTES + 2 * 4 * _BUFFER_FLOATS))
     return group if memory is None else SharedMemoryGroup(rendezvous, launcher, memory)
 
 
 def _share_memory(group: "GlooGroup", size: int) -> Tensor | None:
-    """An anonymous file of rank 0's, which leaves nothing behind however the ranks end."""
+    """Map an anonymous file of rank 0's, which leaves nothing behind however the ranks end."""
     descriptor, mapping, mark = -1, None, secrets.randbits(63)
     if group.rank == 0 and os.environ.get("JUMAR_CPU_SHARED_MEMORY") != "0":
         with suppress(AttributeError, OSError):
@@ -80,9 +79,9 @@ def _share_memory(group: "GlooGroup", size: int) -> Tensor | None:
 
 
 class GlooGroup(DistributedGroup):
-    """Each collective is a Python entry of the tape, and sends the live rows only."""
+    """Collectives over Gloo. Each is a Python entry of the tape, and sends the live rows only."""
 
-    def __init__(self, process_group: "dist.ProcessGroup", launcher: Launcher) -> None:
+    def __init__(self, process_group: "dist.ProcessGroup", launcher: CpuLauncher) -> None:
         super().__init__(process_group)
         self._launcher = launcher
 
@@ -110,12 +109,12 @@ class GlooGroup(DistributedGroup):
 
 
 class SharedMemoryGroup(Group):
-    """Each collective is a kernel, so a step on several ranks is still one native call."""
+    """Collectives through shared memory. Each is a kernel, so a step is still one native call."""
 
-    def __init__(self, rendezvous: Rendezvous, launcher: Launcher, memory: Tensor) -> None:
+    def __init__(self, rendezvous: Rendezvous, launcher: CpuLauncher, memory: Tensor) -> None:
         super().__init__(rendezvous.rank, rendezvous.size)
         self._launcher = launcher
-        self._exchange = memory, _TRAY_FLOATS, self.rank, self.size, rendezvous.timeout
+        self._exchange = memory, _BUFFER_FLOATS, self.rank, self.size, rendezvous.timeout
 
     def all_reduce(self, x: Tensor) -> Tensor:
         width, out = x.shape[-1], self._launcher.empty(x.shape)

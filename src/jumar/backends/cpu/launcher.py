@@ -1,4 +1,7 @@
-"""Sends kernel launches to the threads at once, or onto the tape that is being recorded."""
+"""Sends kernel launches to the thread pool at once, or onto the tape that is being recorded.
+
+The `as_` functions turn tensors into arguments. They check shapes, because a kernel trusts its arguments.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +12,11 @@ import torch
 from torch import Tensor
 
 from jumar.backends.cpu.native import Kernels
+from jumar.ops.types import Norm
 
-_FEWEST_ROWS_THAT_TORCH_SHARES = 32
-_MOST_THREADS_WORTH_SPARING = 4
+STORAGE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_MIN_ROWS_TORCH_PARALLELIZES = 32
+_MAX_THREADS_WORTH_SPARING = 4
 
 
 class Recording(Protocol):
@@ -27,12 +32,12 @@ current_recording: ContextVar[Recording | None] = ContextVar("current_recording"
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """The back end's own tensor work is no part of the model."""
+    """Hide the back end's own tensor work from the audit and from capture."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 
-class Launcher:
+class CpuLauncher:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self._live: Tensor | None = None
@@ -44,9 +49,9 @@ class Launcher:
         self._live, self._capacity = count, capacity
         # Where padding is skipped, our kernels do the heavy work. After each of torch's light operators its threads
         # would spin on their cores, which on a small machine costs more than those threads gain.
-        spare = count is not None and capacity >= _FEWEST_ROWS_THAT_TORCH_SHARES
+        spare = count is not None and capacity >= _MIN_ROWS_TORCH_PARALLELIZES
         threads = torch.get_num_threads() if spare else 1
-        if spare := 1 < threads <= _MOST_THREADS_WORTH_SPARING:
+        if spare := 1 < threads <= _MAX_THREADS_WORTH_SPARING:
             torch.set_num_threads(1)
         try:
             yield
@@ -56,7 +61,7 @@ class Launcher:
                 torch.set_num_threads(threads)
 
     def live_count(self, leading: int) -> Tensor | None:
-        """The count that applies to a tensor with this leading size, if any."""
+        """The number of live (not padding) rows in a tensor with this leading size, if it has padding."""
         return self._live if leading == self._capacity else None
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -86,3 +91,37 @@ class Launcher:
                 recording.add_call(function, tensors)
             else:
                 function(*tensors)
+
+
+def as_rows(x: Tensor, width: int, count: int | None = None) -> tuple[Tensor, int]:
+    """x as evenly spaced fp32 rows, and their stride. Only a foreign module's tensor needs a copy."""
+    if x.shape[-1] != width or (count is not None and x.numel() != count * width):
+        raise ValueError(
+            f"Expected {count or 'some'} rows of {width} values, but got shape {tuple(x.shape)}."
+        )
+    if x.dtype != torch.float32:
+        x = x.float()
+    if x.dim() == 2 and x.stride(1) == 1:
+        return x, x.stride(0)
+    return x.contiguous(), width
+
+
+def as_heads(x: Tensor, count: int, heads: int, width: int) -> tuple[Tensor, int, int]:
+    """x as fp32 rows of heads, and the strides of both."""
+    if x.shape != (count, heads, width):
+        raise ValueError(f"Expected shape {(count, heads, width)}, but got {tuple(x.shape)}.")
+    if x.dtype != torch.float32 or x.stride(2) != 1:
+        x = x.float().contiguous()
+    return x, x.stride(0), x.stride(1)
+
+
+def as_dense(x: Tensor | None, count: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
+    if x is None:
+        return None
+    if x.numel() != count:
+        raise ValueError(f"Expected {count} values, but got shape {tuple(x.shape)}.")
+    return x if x.dtype == dtype and x.is_contiguous() else x.to(dtype).contiguous()
+
+
+def as_norm(norm: Norm | None, width: int) -> tuple[Tensor | None, Tensor | None, float]:
+    return (as_dense(norm.weight, width), as_dense(norm.bias, width), norm.eps) if norm else (None, None, 0.0)

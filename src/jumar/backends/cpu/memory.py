@@ -1,4 +1,4 @@
-"""Where tensors lie: weights end to end, and captured tensors in an arena."""
+"""Allocators: a heap for weights, and an arena for captured tensors."""
 
 import math
 import weakref
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jumar.backends.cpu.pages import address, current_stock, reserve
+from jumar.backends.cpu.pages import address, prefaulted, reserve
 
 _CACHE_LINE = 64
 _SEGMENT = 256 << 20
@@ -29,7 +29,7 @@ class WeightHeap:
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = _round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE)
-        if resident := current_stock.get().take(size):
+        if resident := prefaulted.get().take(size):
             return as_tensor(resident, shape, dtype)
         if size > len(self._rest):
             if size > _SEGMENT // 4:

@@ -1,4 +1,4 @@
-"""The kernel library for this CPU, and the threads that run its tapes."""
+"""The kernel library for this CPU, and the thread pool that runs its tapes."""
 
 import ctypes
 import os
@@ -9,9 +9,7 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from jumar.backends.cpu.self_check import first_failure
-from jumar.errors import ConfigError, EngineError, StallError
-from jumar.logs import log
+from jumar.errors import EngineError, StallError
 
 BUILDS = ("avx512", "avx2", "neon", "portable")
 """Best first."""
@@ -48,43 +46,13 @@ def _load(build: str) -> ctypes.CDLL:
 
 
 def runnable_builds() -> list[str]:
-    """Those that this CPU can run, less any that the compiler was too old for."""
+    """The builds that this CPU can run, less any that the compiler was too old for."""
     can_run = _load("portable").jumar_can_run
     return [build for build in BUILDS if can_run(build.encode()) and library_path(build).exists()]
 
 
-def choose_build() -> str:
-    """The best build that passes its self-check. One that the user names is never replaced."""
-    builds = runnable_builds()
-    if named := os.environ.get("JUMAR_CPU_ISA", "").lower():
-        if named not in builds:
-            raise ConfigError(
-                f"JUMAR_CPU_ISA={named} cannot run on this CPU, or was not built. Choose from: {', '.join(builds)}."
-            )
-        builds = [named]
-    return _first_correct(tuple(builds))
-
-
-@cache
-def _first_correct(builds: tuple[str, ...]) -> str:
-    """Cached, so that a process checks once and warns once."""
-    faults: list[str] = []
-    for build in builds:
-        try:
-            wrong = first_failure(Kernels(build, 1))
-        except EngineError as error:
-            faults.append(f"The {build} kernels do not run: {error}")
-            continue
-        if not wrong:
-            if faults:
-                log.warning("%s Using the slower %s kernels.", " ".join(faults), build)
-            return build
-        faults.append(f"The {build} kernels failed their self-check, in {wrong}.")
-    raise EngineError(f"{' '.join(faults)} Reinstall Jumar with another compiler, or change JUMAR_CPU_ISA.")
-
-
 class Kernels:
-    """One build of the kernels, with a team of threads."""
+    """One build of the kernels, with a thread pool."""
 
     def __init__(self, build: str, threads: int) -> None:
         self.build = build
@@ -94,10 +62,10 @@ class Kernels:
         self.int8_depths: int = self._library.jumar_int8_depths()
         self._encoders: dict[str, tuple[int, struct.Struct]] = {}
         self._lock = threading.Lock()
-        self._team = self._team_pid = 0
+        self._pool = self._pool_pid = 0
 
     def encode(self, name: str, live: int, rows: int, arguments: list[int | float]) -> bytes:
-        """One launch of a tape. `live` is the address of an int32 that multiplies `rows`, or 0."""
+        """Encode one launch for a tape. `live` is the address of an int32 that multiplies `rows`, or 0."""
         if name not in self._encoders:
             kernel = self._library.jumar_find_kernel(name.encode())
             if not kernel:
@@ -108,12 +76,12 @@ class Kernels:
         return layout.pack(kernel, live, rows, *arguments)
 
     def run(self, tape: bytes) -> None:
-        """One native call, with the GIL released."""
+        """Run a tape in one native call, with the GIL released."""
         with self._lock:
-            # Threads do not survive a fork, so each process starts its own team.
-            if self._team_pid != os.getpid():
-                self._start_team()
-            failure = self._library.jumar_run(self._team, tape, len(tape))
+            # Threads do not survive a fork, so each process starts its own pool.
+            if self._pool_pid != os.getpid():
+                self._start_pool()
+            failure = self._library.jumar_run(self._pool, tape, len(tape))
         if failure:
             # The kernels tell of a failure in words alone; these are from csrc/kernels/collectives.cpp.
             raise (StallError if b" hangs: " in failure else EngineError)(failure.decode())
@@ -125,15 +93,15 @@ class Kernels:
         )
         return seconds
 
-    def _start_team(self) -> None:
-        team = self._library.jumar_start_team(self.threads)
-        if not team:
+    def _start_pool(self) -> None:
+        pool = self._library.jumar_start_team(self.threads)
+        if not pool:
             raise EngineError(f"Could not start {self.threads} threads. Set JUMAR_NUM_THREADS to fewer.")
-        self._team, self._team_pid = team, os.getpid()
-        # At exit a daemon thread may still be inside a tape, so the team is left to the operating system.
-        weakref.finalize(self, _stop_team, self._library, team, self._team_pid).atexit = False
+        self._pool, self._pool_pid = pool, os.getpid()
+        # At exit a daemon thread may still be inside a tape, so the pool is left to the operating system.
+        weakref.finalize(self, _stop_pool, self._library, pool, self._pool_pid).atexit = False
 
 
-def _stop_team(library: ctypes.CDLL, team: int, owner: int) -> None:
+def _stop_pool(library: ctypes.CDLL, pool: int, owner: int) -> None:
     if os.getpid() == owner:
-        library.jumar_stop_team(team)
+        library.jumar_stop_team(pool)

@@ -1,17 +1,20 @@
-"""The operators as kernel launches."""
+"""The operators as launches of the C++ kernels."""
 
+import math
+import mmap
+import sys
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-from jumar.backends.cpu import latent
-from jumar.backends.cpu.arguments import STORAGE_CODES, as_dense, as_norm, as_rows
-from jumar.backends.cpu.kv_cache import CacheOperators
-from jumar.backends.cpu.launcher import Launcher
-from jumar.backends.cpu.memory import WeightHeap
+from jumar.backends.cpu.launcher import STORAGE_CODES, CpuLauncher, as_dense, as_heads, as_norm, as_rows
+from jumar.backends.cpu.memory import WeightHeap, as_tensor
+from jumar.backends.cpu.pages import reserve
 from jumar.ops.batch import Batch
+from jumar.ops.operators import Operators
 from jumar.ops.types import (
     CacheSpec,
     DynamicInt8,
@@ -28,16 +31,24 @@ from jumar.ops.types import (
 )
 
 _NO_WINDOW = 2**31
+_SUPERBLOCK_GROUPS = 16
 
 
-class CpuOperators(CacheOperators):
-    def __init__(self, launcher: Launcher) -> None:
-        super().__init__(launcher)
+class CpuOperators(Operators):
+    def __init__(self, launcher: CpuLauncher) -> None:
+        super().__init__(torch.device("cpu"))
+        self._launcher = launcher
+        self._launch, self._empty = launcher.launch, launcher.empty
+        self._panel = launcher.kernels.panel_width
+        self._cache_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
         self._word = launcher.kernels.int8_depths
         self._weights = WeightHeap()
 
     def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
         return self._launcher.live_rows(count, capacity)
+
+    def _panels(self, columns: int) -> int:
+        return -(-columns // self._panel)
 
     # Weights: csrc/kernels/panel.h has the layout.
 
@@ -70,12 +81,70 @@ class CpuOperators(CacheOperators):
 
     def quantize_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         rows = rows if rows.dtype in STORAGE_CODES and rows.stride(1) == 1 else rows.float().contiguous()
-        out, storage = (
-            (self._empty(rows.shape, torch.int8), self._empty(rows.shape[:1])),
-            STORAGE_CODES[rows.dtype],
-        )
+        out = self._empty(rows.shape, torch.int8), self._empty(rows.shape[:1])
+        storage = STORAGE_CODES[rows.dtype]
         self._launch("quantize_rows", rows.shape[:1], rows, rows.stride(0), storage, rows.shape[1], *out)
         return out
+
+    # The KV cache: csrc/kernels/kv_cache.h has the layout.
+
+    def _record_width(self, spec: CacheSpec) -> int:
+        return spec.head_dim + self._panels(spec.stored_v_head_dim) * self._panel
+
+    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
+        return spec.num_kv_heads * self._record_width(spec) * dtype.itemsize
+
+    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
+        superblocks = -(-self._panels(num_blocks * block_size) // _SUPERBLOCK_GROUPS)
+        shape = superblocks, spec.num_kv_heads, _SUPERBLOCK_GROUPS, self._panel * self._record_width(spec)
+        memory = reserve(math.prod(shape) * dtype.itemsize)
+        data = as_tensor(memory, shape, dtype)
+        assert isinstance(memory.obj, mmap.mmap)
+        self._cache_mappings[data.data_ptr()] = memory.obj
+        return KVCache((data,), spec, num_blocks, block_size)
+
+    def _places(self, cache: KVCache) -> Tensor:
+        """Where each column of a panel row lies."""
+        half, columns = self._panel // 2, torch.arange(self._panel)
+        return columns % half * 2 + columns // half if cache.data[0].dtype == torch.bfloat16 else columns
+
+    def _slot(self, cache: KVCache, slot: int) -> tuple[Tensor, Tensor]:
+        """Views of one slot: keys [heads, head_dim], and values [heads, panels, places]."""
+        group, lane = divmod(slot, self._panel)
+        rows = self._records(cache, group).view(cache.spec.num_kv_heads, -1, self._panel)
+        keys, values = rows[:, : cache.spec.head_dim], rows[:, cache.spec.head_dim :]
+        return keys[..., self._places(cache)[lane]], values.unflatten(1, (self._panel, -1))[:, lane]
+
+    def _records(self, cache: KVCache, group: int) -> Tensor:
+        """A view [heads, one record]."""
+        return cache.data[0][group // _SUPERBLOCK_GROUPS, :, group % _SUPERBLOCK_GROUPS]
+
+    def fill_block(self, cache: KVCache, block: int, value: float) -> None:
+        slots = range(block * cache.block_size, (block + 1) * cache.block_size)
+        if cache.block_size % self._panel:
+            views = [view for slot in slots for view in self._slot(cache, slot)]
+        else:
+            views = [self._records(cache, slot // self._panel) for slot in slots[:: self._panel]]
+        for view in views:
+            view.fill_(value)
+
+    def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
+        (data,), spec, num_blocks, size = cache
+        if not all(0 <= block < num_blocks for block in blocks):
+            raise ValueError(f"Blocks {blocks} are not all among the cache's {num_blocks}.")
+        slots = torch.tensor(
+            [block * size + offset for block in blocks for offset in range(size)], dtype=torch.int32
+        )
+        out = self._empty((len(blocks), size, spec.num_kv_heads, spec.head_dim + spec.stored_v_head_dim))
+        widths = spec.num_kv_heads, spec.head_dim, spec.stored_v_head_dim
+        self._launch("read_slots", (), slots, len(slots), data, STORAGE_CODES[data.dtype], *widths, out)
+        return out.to(data.dtype)
+
+    def clear_cache(self, cache: KVCache) -> None:
+        if sys.platform == "linux":  # where dropped pages come back as zeros
+            self._cache_mappings[cache.data[0].data_ptr()].madvise(mmap.MADV_DONTNEED)
+        else:
+            super().clear_cache(cache)
 
     # The forward pass
 
@@ -102,38 +171,21 @@ class CpuOperators(CacheOperators):
         starts: Tensor | None = None,
         sources: Tensor | None = None,
     ) -> Tensor:
-        """With `starts`, by a stack of experts: csrc/kernels/groups.h explains it and `sources`."""
+        """A linear layer, or with `starts` a grouped product by experts. See csrc/kernels/groups.h."""
         data, columns, depth, scaling = matrix
         count = 1 if starts is None else data.shape[0]
         outputs, out = count * columns, self._empty((*rows, columns))
-        shared = (
-            *as_rows(x, depth),
-            starts,
-            count,
-            sources,
-            data,
-            as_dense(bias, outputs),
-            columns,
-            depth,
-            out,
-        )
+        inputs = *as_rows(x, depth), starts, count, sources
+        shared = *inputs, data, as_dense(bias, outputs), columns, depth, out
         if scaling is None:
             self._launch("linear", rows, *shared, STORAGE_CODES[data.dtype])
         elif isinstance(scaling, DynamicInt8):
-            self._launch(
-                "linear_int8",
-                rows,
-                *shared,
-                as_dense(scaling.scale, outputs),
-                None,
-                None,
-                None,
-                scaling.levels,
-            )
+            scale = as_dense(scaling.scale, outputs)
+            self._launch("linear_int8", rows, *shared, scale, None, None, None, scaling.levels)
         elif isinstance(scaling, StaticInt8):
             by_row = as_dense(scaling.scale, outputs), as_dense(scaling.sum_bias, outputs, torch.int32)
-            inputs = as_dense(scaling.input_scale, count), as_dense(scaling.input_offset, count)
-            self._launch("linear_int8", rows, *shared, *by_row, *inputs, 127.0)
+            by_input = as_dense(scaling.input_scale, count), as_dense(scaling.input_offset, count)
+            self._launch("linear_int8", rows, *shared, *by_row, *by_input, 127.0)
         else:
             spans = scaling.scale.shape[-1]
             if depth % spans:
@@ -144,7 +196,12 @@ class CpuOperators(CacheOperators):
         return out
 
     def linear_by_head(self, x: Tensor, stack: Matrix, bias: Tensor | None = None) -> Tensor:
-        return latent.linear_by_head(self._launcher, x, stack, bias)
+        data, columns, depth, _ = stack
+        count, heads = len(x), len(data)
+        out = self._empty((count, heads, columns))
+        inputs = *as_heads(x, count, heads, depth), heads, data, as_dense(bias, heads * columns)
+        self._launch("linear_by_head", (count,), *inputs, columns, depth, out, STORAGE_CODES[data.dtype])
+        return out
 
     def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
         (count, experts), top_k = logits.shape, rule.top_k
@@ -274,7 +331,22 @@ class CpuOperators(CacheOperators):
     def rotate_and_cache_latent(
         self, query: Latent, key: Latent, angles: Tensor, interleaved: bool, cache: KVCache, batch: Batch
     ) -> Tensor:
-        return latent.rotate_and_cache(self._launcher, query, key, angles, interleaved, cache, batch.slots)
+        (data,), spec, num_blocks, block_size = cache
+        if not spec.latent or spec.num_kv_heads != 1:
+            raise ValueError(f"{spec} is not a latent cache of one head.")
+        count, heads, _ = query.nope.shape
+        rank, rope_dim = spec.v_head_dim, spec.head_dim - spec.v_head_dim
+        out = self._empty((count, heads * spec.head_dim))
+        self._launch(
+            "rotate_and_cache_latent",
+            (count,),
+            *(as_dense(query.nope, count * heads * rank), *as_heads(query.rope, count, heads, rope_dim)),
+            *(*as_rows(key.nope, rank, count), *as_rows(key.rope, rope_dim, count)),
+            *(as_dense(angles, count * rope_dim), rope_dim // 2, interleaved),
+            as_dense(batch.slots, count, torch.int32),
+            *(data, STORAGE_CODES[data.dtype], num_blocks * block_size, heads, rank, out),
+        )
+        return out
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         (data,), spec, _, block_size = cache
@@ -293,22 +365,22 @@ class CpuOperators(CacheOperators):
         )
         return out
 
-    # Choosing tokens
+    # Sampling
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
-        count, vocabulary = logits.shape
-        logits, stride = as_rows(logits, vocabulary)
-        words = as_dense(allowed, count * -(-vocabulary // 32), torch.int32)
-        self._launch("mask_logits", (count,), logits, stride, vocabulary, words)
+        count, vocab_size = logits.shape
+        logits, stride = as_rows(logits, vocab_size)
+        words = as_dense(allowed, count * -(-vocab_size // 32), torch.int32)
+        self._launch("mask_logits", (count,), logits, stride, vocab_size, words)
         return logits
 
     def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
-        count, vocabulary = logits.shape
+        count, vocab_size = logits.shape
         out = self._empty((count,), torch.int32)
         self._launch(
             "sample",
             (count,),
-            *(*as_rows(logits, vocabulary), vocabulary),
+            *(*as_rows(logits, vocab_size), vocab_size),
             *(as_dense(inputs.temperature, count), as_dense(inputs.top_k, count, torch.int32)),
             *(as_dense(inputs.top_p, count), as_dense(inputs.min_p, count)),
             *(as_dense(inputs.key, 2 * count, torch.int32), out),
@@ -316,10 +388,10 @@ class CpuOperators(CacheOperators):
         return out
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
-        count, vocabulary = logits.shape
+        count, vocab_size = logits.shape
         empty, dense = self._empty, as_dense(tokens, count, torch.int32)
         out = Scores(
             empty([count]), empty([count], torch.int32), empty([count, k], torch.int32), empty([count, k])
         )
-        self._launch("score", (count,), *as_rows(logits, vocabulary), vocabulary, dense, k, *out)
+        self._launch("score", (count,), *as_rows(logits, vocab_size), vocab_size, dense, k, *out)
         return out

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 _HUGE_PAGE = 2 << 20
-_TOUCHED_AT_ONCE = 32 << 20  # each piece waits for the GIL, and whoever takes the stock waits for one piece
+_TOUCHED_AT_ONCE = 32 << 20  # each piece waits for the GIL, and `take` waits for one piece
 
 
 def address(view: memoryview | mmap.mmap) -> int:
@@ -27,8 +27,8 @@ def reserve(size: int) -> memoryview:
     return memoryview(mapping)[start : start + size]
 
 
-class Stock:
-    """Memory that a thread touches before it is needed. A first touch can cost ten times a later write."""
+class PrefaultedMemory:
+    """Memory that a thread faults in before it is needed. A page fault can cost ten times a later write."""
 
     def __init__(self, size: int = 0) -> None:
         # As much again stays untouched, so that a matrix can run on past the touched part.
@@ -49,14 +49,14 @@ class Stock:
         return self._resident
 
     def take(self, size: int) -> memoryview | None:
-        """The next bytes, for as long as some of them are resident. Several heaps may draw on one stock."""
+        """The next bytes, for as long as some of them are resident. Several heaps may share this memory."""
         self._stop_touching()
         if not self._resident or size > len(self._memory):
             return None
         taken, self._memory = self._memory[:size], self._memory[size:]
         self._resident = max(self._resident - size, 0)
         if not self._resident:
-            self.close()  # or the stock would keep the weights mapped after their model has gone
+            self.close()  # or this object would keep the weights mapped after their model has gone
         return taken
 
     def close(self) -> None:
@@ -76,18 +76,19 @@ class Stock:
             self._toucher.join()
 
 
-current_stock = ContextVar("current_stock", default=Stock())  # noqa: B039 (an empty stock never changes)
+prefaulted = ContextVar("prefaulted", default=PrefaultedMemory())  # noqa: B039 (empty, so constant)
 
 
 @contextlib.contextmanager
-def stocked(size: int) -> Iterator[None]:
+def prefaulting(size: int) -> Iterator[None]:
+    """Inside, weights are placed in `size` bytes that are being faulted in from now on."""
     try:
-        stock = Stock(size)
+        memory = PrefaultedMemory(size)
     except (MemoryError, RuntimeError):  # no room, or no thread: the model may still fit without a head start
-        stock = Stock()
-    outer = current_stock.set(stock)
+        memory = PrefaultedMemory()
+    outer = prefaulted.set(memory)
     try:
         yield
     finally:
-        current_stock.reset(outer)
-        stock.close()
+        prefaulted.reset(outer)
+        memory.close()

@@ -1,18 +1,22 @@
-"""A few small problems with known answers, which a build of the kernels must solve before it serves.
+"""Chooses the build of the kernels: the fastest that solves a few small problems with known answers.
 
 Builds are compiled by the user's compiler, and run on CPUs and hypervisors that we have never seen. Between
 them, the problems use every primitive of csrc/simd and every storage type. Tile shapes and edges are left to
 csrc/tests.
 """
 
+import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from jumar.backends.cpu.native import Kernels
+from jumar.backends.cpu import native
+from jumar.backends.cpu.native import Kernels
+from jumar.errors import ConfigError, EngineError
+from jumar.logs import log
 
 Array = NDArray[Any]
 
@@ -21,7 +25,37 @@ _ROWS, _COLUMNS, _DEPTH = 9, 45, 36  # more than one tile and more than one pane
 _ROUNDING = 2.0**-24
 
 
-def first_failure(kernels: "Kernels") -> str | None:
+def choose_build() -> str:
+    """The best build that passes its self-check. One that the user names is never replaced."""
+    builds = native.runnable_builds()
+    if named := os.environ.get("JUMAR_CPU_ISA", "").lower():
+        if named not in builds:
+            raise ConfigError(
+                f"JUMAR_CPU_ISA={named} cannot run on this CPU, or was not built. Choose from: {', '.join(builds)}."
+            )
+        builds = [named]
+    return _first_correct(tuple(builds))
+
+
+@cache
+def _first_correct(builds: tuple[str, ...]) -> str:
+    """Cached, so that a process checks once and warns once."""
+    faults: list[str] = []
+    for build in builds:
+        try:
+            wrong = first_failure(Kernels(build, 1))
+        except EngineError as error:
+            faults.append(f"The {build} kernels do not run: {error}")
+            continue
+        if not wrong:
+            if faults:
+                log.warning("%s Using the slower %s kernels.", " ".join(faults), build)
+            return build
+        faults.append(f"The {build} kernels failed their self-check, in {wrong}.")
+    raise EngineError(f"{' '.join(faults)} Reinstall Jumar with another compiler, or change JUMAR_CPU_ISA.")
+
+
+def first_failure(kernels: Kernels) -> str | None:
     """What this build computes wrongly, if anything."""
     return next((name for name, holds in _CHECKS.items() if not holds(kernels)), None)
 
@@ -32,13 +66,13 @@ def _integers(rows: int, columns: int, most: int) -> Array:
     return values.astype(np.float32)
 
 
-def _launch(kernels: "Kernels", name: str, rows: int, *arguments: Array | float) -> None:
+def _launch(kernels: Kernels, name: str, rows: int, *arguments: Array | float) -> None:
     words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
     kernels.run(kernels.encode(name, 0, rows, words))
 
 
 def _multiply(
-    kernels: "Kernels", name: str, x: Array, words: Array, storage: int, *rest: Array | float
+    kernels: Kernels, name: str, x: Array, words: Array, storage: int, *rest: Array | float
 ) -> Array:
     depth, panel = words.shape[1], kernels.panel_width
     matrix = np.zeros((-(-_COLUMNS // panel), depth, panel), words.dtype)
@@ -53,7 +87,7 @@ def _exact_product(x: Array, weights: Array) -> Array:
     return x.astype(np.int64) @ weights.astype(np.int64).T
 
 
-def _float_products(kernels: "Kernels") -> bool:
+def _float_products(kernels: Kernels) -> bool:
     # Sums stay below 2**24, so none rounds. The inputs need more bits than a 16-bit type has.
     x, weights = _integers(_ROWS, _DEPTH, 3000), _integers(_COLUMNS, _DEPTH, 100)
     stored: dict[int, Array] = {
@@ -69,12 +103,10 @@ def _float_products(kernels: "Kernels") -> bool:
     )
 
 
-def _integer_products(kernels: "Kernels") -> bool:
+def _integer_products(kernels: Kernels) -> bool:
     weights = _integers(_COLUMNS, _DEPTH, 128).clip(max=127).astype(np.int8)
-    words, storage = (
-        weights.view(f"u{kernels.int8_depths}"),
-        _FLOAT16 if kernels.int8_depths == 2 else _FLOAT32,
-    )
+    words = weights.view(f"u{kernels.int8_depths}")
+    storage = _FLOAT16 if kernels.int8_depths == 2 else _FLOAT32
     scales = np.ones(_COLUMNS, np.float32)
     for levels in (127, 3000):
         x = _integers(_ROWS, _DEPTH, levels)  # each row reaches `levels`, so quantizing changes nothing
@@ -84,7 +116,7 @@ def _integer_products(kernels: "Kernels") -> bool:
     return True
 
 
-def _attention(kernels: "Kernels") -> bool:
+def _attention(kernels: Kernels) -> bool:
     # Values have 13 bits, so the cache must round them.
     queries, keys = _integers(_ROWS, _DEPTH, 3) / 8, _integers(_ROWS, _DEPTH, 4) / 8
     values = _integers(_ROWS, _DEPTH, 8191) / 8192
@@ -99,24 +131,15 @@ def _attention(kernels: "Kernels") -> bool:
     rotated, out = np.zeros_like(queries), np.zeros_like(values)
     inputs, no_angles_or_norms = (queries, _DEPTH, keys, _DEPTH, values, _DEPTH), (0,) * 8
     one_block, one_head = (cache, _FLOAT16, slots), (1, 1, _DEPTH, _DEPTH)
-    _launch(
-        kernels,
-        "rotate_and_cache",
-        _ROWS,
-        *inputs,
-        *no_angles_or_norms,
-        places,
-        *one_block,
-        *one_head,
-        rotated,
-    )
+    arguments = *inputs, *no_angles_or_norms, places, *one_block, *one_head, rotated
+    _launch(kernels, "rotate_and_cache", _ROWS, *arguments)
     sequence = bounds, bounds[1:], 1, np.zeros(1, np.int32), 1
     _launch(kernels, "attention", _ROWS, rotated, *sequence, *one_block, *one_head, 1.0, _ROWS, out)
     # Scores are exact and values below 1. Above and below the division are a sum and an exponential.
     return bool((abs(out - expected) <= 2 * (_ROWS + 4) * _ROUNDING).all())
 
 
-_CHECKS: dict[str, Callable[["Kernels"], bool]] = {
+_CHECKS: dict[str, Callable[[Kernels], bool]] = {
     "float products": _float_products,
     "integer products": _integer_products,
     "attention": _attention,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jumar.backends.cpu.launcher import Launcher, current_recording, unobserved
+from jumar.backends.cpu.launcher import CpuLauncher, current_recording, unobserved
 from jumar.backends.cpu.memory import Arena
 from jumar.backends.cpu.native import Kernels
 from jumar.ops.dispatch import DispatchMode, tensors_in
@@ -45,8 +45,8 @@ def _with_out(op: Any) -> Any:
 
 
 class Tape(Run):
-    """Launches are recorded without running. A torch operator has to run, to show what it returns, so the
-    launches before it are caught up first and it sees real values."""
+    """A CPU graph. Launches are recorded without running. A torch operator must run to show what it returns,
+    so the launches before it are run first, and it sees real values."""
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
@@ -128,7 +128,7 @@ class _OperatorRecorder(DispatchMode):
 
 
 class TapePool(GraphPool):
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: CpuLauncher) -> None:
         self._launcher = launcher
         self._arena = Arena()
         self._recording = ExitStack()

@@ -1,5 +1,8 @@
 """The CUDA back end: Triton kernels and cuBLAS, replayed from CUDA graphs."""
 
+VISIBILITY_VARIABLE = "CUDA_VISIBLE_DEVICES"
+DRIVER_HINT = "/dev/nvidiactl", VISIBILITY_VARIABLE
+
 
 def plugin() -> str | None:
     import torch

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from jumar.backends.accelerator import AcceleratorBackend
+from jumar.backends.cuda import VISIBILITY_VARIABLE
 from jumar.backends.cuda.graphs import CudaPool, LateCompilation
 from jumar.config.graphs import GraphMode, GraphSupport
 from jumar.errors import ConfigError
@@ -30,7 +31,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 class CudaBackend(AcceleratorBackend):
     device_type = "cuda"
     collectives = "nccl"
-    visibility_variable = "CUDA_VISIBLE_DEVICES"
+    visibility_variable = VISIBILITY_VARIABLE
     cluster_resource = "GPU"
     cluster_variables = ("NCCL_", "TRITON_")
     captures_attention = True

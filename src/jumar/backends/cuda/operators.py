@@ -7,25 +7,14 @@ Weights and the KV cache keep the reference's layout.
 import torch
 from torch import Tensor
 
-from jumar.backends.cuda.kernels import attention, experts, matmul, rotary, rowwise, sampling, scores
+from jumar.backends.cuda.kernels import attention, experts, matmul, rotary, rowwise, sampling
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
 from jumar.ops.types import ExpertWeights, KVCache, Matrix, Norm, Routing, SamplingInputs, Scores
 
 
-def _launcher_for(device: torch.device) -> Launcher:
-    if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        return Launcher(device, gpu.multi_processor_count, 10 * gpu.major + gpu.minor)
-    from jumar.backends.cuda.kernels.interpreter import InterpretingLauncher
-
-    return InterpretingLauncher()
-
-
 class CudaOperators(Operators):
-    """On a CPU device the kernels run in Triton's interpreter."""
-
     def __init__(
         self,
         device: torch.device,
@@ -33,7 +22,10 @@ class CudaOperators(Operators):
         launcher: Launcher | None = None,
     ) -> None:
         super().__init__(device, activation_dtype)
-        self._launcher = launcher or _launcher_for(device)
+        if launcher is None:
+            gpu = torch.cuda.get_device_properties(device)
+            launcher = Launcher(device, gpu.multi_processor_count, 10 * gpu.major + gpu.minor)
+        self._launcher = launcher
 
     def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
         return rowwise.embed(self._launcher, ids, matrix, first_id, self.activation_dtype)
@@ -85,4 +77,4 @@ class CudaOperators(Operators):
         return sampling.sample(self._launcher, logits, inputs)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
-        return scores.score(self._launcher, logits, tokens, k)
+        return sampling.score(self._launcher, logits, tokens, k)

@@ -1,4 +1,4 @@
-"""Paged attention on tensor cores: one kernel for prefill, decode and mixed batches.
+"""Paged attention with an online softmax, on tensor cores: one kernel for prefill, decode and mixed batches.
 
 The queries that read one KV head of a sequence, row by row and within a row by head, are cut into tiles, so keys
 and values are fetched once for a whole group. The grid has room for any division of the rows among the sequences,

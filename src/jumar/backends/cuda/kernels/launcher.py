@@ -1,4 +1,4 @@
-"""Where kernels run, and the arithmetic of their grids."""
+"""Launching Triton kernels, and the arithmetic of their grids."""
 
 from typing import Any
 

@@ -29,7 +29,7 @@ def _quantize(
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     source = x + (row.to(tl.int32) // repeats).to(tl.int64) * stride + column
     values = (load_gated(source, width, mask) if GATED else tl.load(source, mask, other=0.0)).to(tl.float32)
-    # No level stands for NaN, so the step carries it. `tl.max` would pass over it, so it counts as infinity.
+    # Integers have no NaN, so the step carries it. `tl.max` would pass over it, so it counts as infinity.
     sizes = tl.abs(values) if scales is None else tl.zeros_like(values)
     peak = tl.max(tl.where(values == values, sizes, float("inf")), 1)[:, None]
     step = tl.div_rn(peak, levels) if scales is None else 1.0

@@ -50,14 +50,14 @@ def _rotate(
     WIDTH: tl.constexpr, PAIRS: tl.constexpr, PAIR_TILE: tl.constexpr, REST_TILE: tl.constexpr,
     CACHED: tl.constexpr,
 ):  # fmt: skip
-    """One head of some rows. A head is the pairs' first values, their second values, and a rest that stays."""
+    """One head of some rows. A head is the pairs' first values, their second values, and an unrotated rest."""
     pair, kept = tl.arange(0, PAIR_TILE)[None, :], 2 * PAIRS + tl.arange(0, REST_TILE)[None, :]
-    turning, staying = live & (pair < PAIRS), live & (kept < WIDTH)
-    first = tl.load(source + pair, turning, other=0.0).to(tl.float32)
-    second = tl.load(source + PAIRS + pair, turning, other=0.0).to(tl.float32)
-    rest = tl.load(source + kept, staying, other=0.0).to(tl.float32)
-    cos = tl.load(cosines + pair, turning, other=0.0).to(tl.float32)
-    sin = tl.load(cosines + PAIRS + pair, turning, other=0.0).to(tl.float32)
+    in_rope, in_rest = live & (pair < PAIRS), live & (kept < WIDTH)
+    first = tl.load(source + pair, in_rope, other=0.0).to(tl.float32)
+    second = tl.load(source + PAIRS + pair, in_rope, other=0.0).to(tl.float32)
+    rest = tl.load(source + kept, in_rest, other=0.0).to(tl.float32)
+    cos = tl.load(cosines + pair, in_rope, other=0.0).to(tl.float32)
+    sin = tl.load(cosines + PAIRS + pair, in_rope, other=0.0).to(tl.float32)
     if weight is not None:
         squares = tl.sum(first * first + second * second, 1)
         if 2 * PAIRS < WIDTH:
@@ -66,10 +66,10 @@ def _rotate(
         first = weighted(first * factor, weight, bias, pair, pair < PAIRS)
         second = weighted(second * factor, weight, bias, PAIRS + pair, pair < PAIRS)
         rest = weighted(rest * factor, weight, bias, kept, kept < WIDTH)
-    _store(target + pair, first * cos - second * sin, turning, CACHED)
-    _store(target + PAIRS + pair, second * cos + first * sin, turning, CACHED)
+    _store(target + pair, first * cos - second * sin, in_rope, CACHED)
+    _store(target + PAIRS + pair, second * cos + first * sin, in_rope, CACHED)
     if 2 * PAIRS < WIDTH:
-        _store(target + kept, rest, staying, CACHED)
+        _store(target + kept, rest, in_rest, CACHED)
 
 
 @triton.jit(do_not_specialize=["slots", "rows", "capacity"])

@@ -1,4 +1,4 @@
-"""The draw of `jumar.ops.sampling` without a sort. A row is cut into chunks, so even one row fills many processors.
+"""Gumbel-max sampling without a sort, and logprobs. Rows are cut into chunks, so even one fills the GPU.
 
 Top-k and top-p each look for the highest logit at and above which the tokens reach a goal: a count, or a share of
 the weight. A pass settles four bits of that logit, by summing each chunk at 16 thresholds. A graph always holds
@@ -13,9 +13,10 @@ from triton.language.extra import libdevice
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded
 from jumar.ops.sampling import NO_TOKEN
-from jumar.ops.types import SamplingInputs
+from jumar.ops.types import SamplingInputs, Scores
 
 _CHUNK = 4096
+_BEST_AT_ONCE = tl.constexpr(128)
 _PASSES = {torch.bfloat16: 4, torch.float16: 5}  # their values differ only in the first bits of an fp32
 _SIGN = tl.constexpr(-(2**31))
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
@@ -145,7 +146,7 @@ def _search(
 
 
 @triton.jit
-def _scramble(x):
+def _hash32(x):
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
@@ -159,7 +160,7 @@ def _best(scores, tokens):
 
 
 @triton.jit(do_not_specialize=_STEP_INPUTS)
-def _race(
+def _gumbel_max(
     logits, stride, rows, vocabulary, temperatures, top_ks, top_ps, min_ps, peaks, counts, masses,
     keys, scores, winners,
     PASSES: tl.constexpr, CHUNKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -181,10 +182,10 @@ def _race(
         weights = _weight(values, peak, temperature)
         low = tl.load(keys + 2 * row, random, other=0).to(tl.uint32, bitcast=True)
         high = tl.load(keys + 2 * row + 1, random, other=0).to(tl.uint32, bitcast=True)
-        noise = _scramble(_scramble(token.to(tl.uint32) + low) ^ high) >> 1
-        wait = -libdevice.log1p((noise.to(tl.float32) + 0.5) * -(2.0**-31))
-        races = random & (tl.abs(values) < float("inf"))
-        values = tl.where(races, tl.where(weights >= floor, weights / wait, 0.0), values)
+        noise = _hash32(_hash32(token.to(tl.uint32) + low) ^ high) >> 1
+        exponential = -libdevice.log1p((noise.to(tl.float32) + 0.5) * -(2.0**-31))
+        noisy = random & (tl.abs(values) < float("inf"))
+        values = tl.where(noisy, tl.where(weights >= floor, weights / exponential, 0.0), values)
     score, winner = _best(tl.where(mask, values, -float("inf")), token)
     place = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(scores + place, score, row < rows)
@@ -217,8 +218,56 @@ def sample(launcher: Launcher, logits: Tensor, inputs: SamplingInputs) -> Tensor
     for by_mass in (False, True):
         for done in range(passes):
             launcher.launch(_search, grid, *shared, done, BY_MASS=by_mass, **constants)
-    launcher.launch(_race, grid, *shared, keys, scores, winners, **constants)
+    launcher.launch(_gumbel_max, grid, *shared, keys, scores, winners, **constants)
     launcher.launch(
         _pick, grid[:1], scores, winners, rows, chunks, out, ROWS=tile["ROWS"], CHUNKS=padded(chunks)
     )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _summarize(logits, stride, vocabulary, tokens, peaks, totals, betters, CHUNK: tl.constexpr):
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    values = tl.load(logits + row * stride + token, token < vocabulary, other=-float("inf")).to(tl.float32)
+    own = tl.load(logits + row * stride + tl.load(tokens + row)).to(tl.float32)
+    peak = tl.maximum(tl.max(values, 0), -3e38)  # a whole chunk may be banned
+    place = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(peaks + place, peak)
+    tl.store(totals + place, tl.sum(tl.exp(values - peak), 0))
+    tl.store(betters + place, tl.sum((values > own).to(tl.int32), 0))
+
+
+@triton.jit(do_not_specialize=["tokens", "best", "k", "best_logprobs"])
+def _finish(
+    logits, stride, tokens, peaks, totals, betters, chunks, best, k, logprobs, ranks, best_logprobs,
+    CHUNKS: tl.constexpr,
+):  # fmt: skip
+    row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
+    place, used = row * chunks + chunk, chunk < chunks
+    own_peaks = tl.load(peaks + place, used, other=-float("inf"))
+    peak = tl.max(own_peaks, 0)
+    log_total = tl.log(tl.sum(tl.load(totals + place, used, other=0.0) * tl.exp(own_peaks - peak), 0))
+    own = tl.load(logits + row * stride + tl.load(tokens + row)).to(tl.float32)
+    tl.store(logprobs + row, own - peak - log_total)
+    tl.store(ranks + row, tl.sum(tl.load(betters + place, used, other=0), 0) + 1)
+    for start in range(0, k, _BEST_AT_ONCE):
+        index = start + tl.arange(0, _BEST_AT_ONCE)
+        values = tl.load(best + row * k + index, index < k, other=0.0).to(tl.float32)
+        tl.store(best_logprobs + row * k + index, values - peak - log_total, index < k)
+
+
+def score(launcher: Launcher, logits: Tensor, tokens: Tensor, k: int) -> Scores:
+    """Logprobs and ranks from one read of the logits. No softmax of a whole row is written."""
+    logits, tokens, empty = as_rows(logits), tokens.contiguous(), launcher.empty
+    rows, vocabulary = logits.shape
+    chunks, (best, best_tokens) = cdiv(vocabulary, _CHUNK), logits.topk(k)
+    parts = empty(rows, chunks), empty(rows, chunks), empty(rows, chunks, dtype=torch.int32)
+    out = Scores(empty(rows), empty(rows, dtype=torch.int64), best_tokens, empty(rows, k))
+    source = logits, logits.stride(0)
+    launcher.launch(
+        _summarize, (rows, chunks), *source, vocabulary, tokens, *parts, CHUNK=_CHUNK, num_warps=8
+    )
+    results = out.logprob, out.rank, out.top_logprobs
+    arguments = *source, tokens, *parts, chunks, best.contiguous(), k, *results
+    launcher.launch(_finish, (rows,), *arguments, CHUNKS=padded(chunks))
     return out

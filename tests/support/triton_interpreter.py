@@ -1,4 +1,4 @@
-"""Runs the kernels on a CPU, in Triton's interpreter, to test them where there is no GPU.
+"""Runs the CUDA kernels on a CPU, in Triton's interpreter, to test them where there is no GPU.
 
 TRITON_INTERPRET would fix that choice for the whole process on import. This switches for one launch, and adds
 what the interpreter lacks: bfloat16 products and rounding, libdevice, and a check of every address.
@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from jumar.backends.cpu.launcher import current_recording, unobserved
 from jumar.backends.cuda.kernels.launcher import Launcher, padded
+from jumar.backends.cuda.operators import CudaOperators
 
 _builder = interpreter.interpreter_builder
 _Builder = interpreter.InterpreterBuilder
@@ -58,6 +59,10 @@ class InterpretingLauncher(Launcher):
                 recording.add_call(lambda *_: run(), tensors)
             else:
                 run()
+
+
+def interpreted_operators(dtype: torch.dtype = torch.float32) -> CudaOperators:
+    return CudaOperators(torch.device("cpu"), dtype, InterpretingLauncher())
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
