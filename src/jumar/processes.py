@@ -49,9 +49,8 @@ def dumps(value: Any) -> bytes:
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:
-            if isinstance(
-                item, CodeType
-            ):  # cloudpickle drops the file name, which hazards and tracebacks show
+            # cloudpickle drops the file name, which hazards and tracebacks show.
+            if isinstance(item, CodeType):
                 return marshal.loads, (marshal.dumps(item),)
             return super().reducer_override(item)
 
@@ -90,7 +89,7 @@ class Interpreter:
     def __init__(
         self, connection: socket.socket, environment: Mapping[str, str] | None, search_path: Iterable[str]
     ) -> None:
-        """A new one, which reads the pickle of a function from the connection and then calls it with that."""
+        """Start a Python process, which reads a pickled function from the connection and calls it with that."""
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, str(connection.fileno()), *map(os.path.abspath, search_path)],
             stdin=subprocess.PIPE,  # never written: its end tells the child that we are gone

@@ -123,19 +123,21 @@ class Chunk:
     new_blocks: Sequence[int] = ()
     """Appended to the sequence's block table; prefix-cache hits come first in its first chunk."""
     samples: int = 0
-    """How many of the last positions draw a token: 0 in the middle of a prompt, else 1 + len(draft)."""
+    """How many of the last positions sample a token: 0 in the middle of a prompt, else 1 + len(draft)."""
     draft: Sequence[int] = ()
-    """Guessed tokens, which fill the last positions. Each is kept while it equals the draw before it."""
+    """Draft tokens, which fill the last positions. Each is accepted if it equals the token sampled before it."""
     score_prompt: bool = False
     """Report the logprobs of the prompt tokens at positions start + 1 to start + count."""
     num_draft_tokens: int = 0
-    """Ask for a draft of up to this many tokens, to follow those that this chunk draws."""
+    """Ask for a draft of up to this many tokens, to follow those that this chunk samples."""
     drawn: Sequence[int] = ()
     """For a pipeline's earlier stages: the sequence's new tokens, since its admission or its last chunk."""
 
 
 @dataclass(slots=True)
 class StepPlan:
+    """What the workers are to do in one step."""
+
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
@@ -172,6 +174,6 @@ class StepResult:
     """By seq_id, for chunks with `num_draft_tokens`, where the proposer had any."""
     drafting_seconds: float = 0.0
     grammars: Sequence[str] = ()
-    """Those that are ready."""
+    """The grammars that have been compiled."""
     failures: dict[int, str] = field(default_factory=dict)
     """By seq_id, why a sequence cannot go on. Its tokens and its KV from this step are void."""

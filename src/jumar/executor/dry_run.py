@@ -102,7 +102,7 @@ def dry_run(
 
 
 def _weights_at_hand(options: EngineOptions) -> list[Path]:
-    """A folder's, if it has more than a config. None are fetched."""
+    """The weight files, if the model is a folder that has them. None are downloaded."""
     with suppress(ModelError):
         if options.load_format != "dummy" and Path(options.model).expanduser().is_dir():
             return ModelSource(options.model).weight_files()
@@ -130,12 +130,8 @@ def _start_here(spec: WorkerSpec) -> StartupSteps:
     options = spec.options
     if options.distributed_executor_backend != "ray":
         return StartupSteps(spec)
-    return StartupSteps(
-        spec,
-        placement=Placement(
-            [DeviceSlot(rank, options.tensor_parallel_size) for rank in range(options.ranks)]
-        ),
-    )
+    slots = [DeviceSlot(rank, options.tensor_parallel_size) for rank in range(options.ranks)]
+    return StartupSteps(spec, placement=Placement(slots))
 
 
 def _measure(steps: StartupSteps, report: CheckReport) -> tuple[Capacity, dict[str, int]]:

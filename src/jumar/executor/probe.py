@@ -18,7 +18,7 @@ from jumar.ops.backend import Backend
 from jumar.ops.group import DeviceSlot
 
 _DEADLINE = 120.0
-# A failure may have been the moment's (a full device), so it is remembered for a day and not for ever.
+# A failure may be temporary (a full device), so it is remembered for a day and not for ever.
 _REMEMBER_FAILURE = 24 * 3600
 
 
@@ -58,7 +58,7 @@ def _record_path(backend: type[Backend]) -> Path:
 
 
 def probe(backend: type[Backend], placement: Placement | None = None) -> Fallback | None:
-    """None if graphs work. The record is only a cache: one that cannot be read or written costs a new probe."""
+    """Why graphs cannot work, or None. The answer is cached in a file, and any fault of that costs a new probe."""
     path = _record_path(backend)
     with suppress(OSError, ValueError, TypeError):
         failure = json.loads(path.read_bytes())

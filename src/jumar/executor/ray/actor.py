@@ -22,7 +22,7 @@ from typing import NamedTuple
 from jumar.processes import Interpreter
 
 SILENCE_SECONDS = 10
-"""After which a host that answers no packet counts as lost."""
+"""A host that answers no packet for this long counts as lost."""
 
 _SECRET_BYTES = 32
 _SECONDS_TO_DIE = 5.0
@@ -54,7 +54,7 @@ class RayWorkerActor:
         return Invitation(self._listener.getsockname()[1], self._passes)
 
     def start(self, settings: ChildEnvironment) -> int:
-        """Once the engine has connected. Returns the child's process id."""
+        """Start the child, once the engine has connected, and return its process id."""
         with self._listener:
             calls, lifeline = _admit(self._listener, self._passes)
         with calls:
@@ -68,29 +68,29 @@ class RayWorkerActor:
 def _admit(listener: socket.socket, passes: Sequence[bytes]) -> list[socket.socket]:
     """The connection that presents each secret. All are read side by side, so a silent one delays no other."""
     admitted: dict[bytes, socket.socket] = {}
-    heard: dict[socket.socket, bytes] = {}
+    received: dict[socket.socket, bytes] = {}
     deadline = time.monotonic() + SILENCE_SECONDS
     try:
         while len(admitted) < len(passes):
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("the engine did not connect")
-            ready = wait([listener, *heard], left)
-            for visitor in [visitor for visitor in heard if visitor in ready]:
+            ready = wait([listener, *received], left)
+            for client in [client for client in received if client in ready]:
                 more = b""
                 with suppress(OSError):
-                    more = visitor.recv(_SECRET_BYTES - len(heard[visitor]))
-                words = heard.pop(visitor) + more
-                if any(hmac.compare_digest(words, expected) for expected in passes):
-                    admitted[words] = _tuned(visitor)
-                elif more and len(words) < _SECRET_BYTES:
-                    heard[visitor] = words
+                    more = client.recv(_SECRET_BYTES - len(received[client]))
+                sent = received.pop(client) + more
+                if any(hmac.compare_digest(sent, expected) for expected in passes):
+                    admitted[sent] = _tuned(client)
+                elif more and len(sent) < _SECRET_BYTES:
+                    received[client] = sent
                 else:
-                    visitor.close()
+                    client.close()
             if listener in ready:
-                heard[listener.accept()[0]] = b""
+                received[listener.accept()[0]] = b""
     finally:
-        for visitor in heard:
-            visitor.close()
+        for client in received:
+            client.close()
     return [admitted[expected] for expected in passes]
 
 
@@ -108,7 +108,7 @@ def _kill_when_engine_leaves(child: Interpreter, lifeline: socket.socket) -> Non
 
 
 def listen_on(address: str) -> socket.socket:
-    """On that address alone, at a port of the system's choice."""
+    """Listen on that address alone, at a port of the system's choice."""
     return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
 
 
@@ -123,14 +123,14 @@ def _tuned(connection: socket.socket) -> socket.socket:
 
 
 class RemoteChild:
-    """As a `Child`, on another host. Nothing here waits on Ray, or without a bound."""
+    """Like a `Child`, but on another host. Nothing here waits on Ray, or without a bound."""
 
     def __init__(self, address: str, invitation: Invitation, start: Callable[[], int], main: bytes) -> None:
         """`start` calls `RayWorkerActor.start`, and `main` is the pickle that a `Child` would send."""
         self._address = address
         with ExitStack() as unless_started:
             self._calls, self._lifeline = (
-                unless_started.enter_context(_enter(address, invitation.port, secret))
+                unless_started.enter_context(_connect(address, invitation.port, secret))
                 for secret in invitation.passes
             )
             self.pid = start()
@@ -145,8 +145,8 @@ class RemoteChild:
 
     def _watch(self) -> None:
         try:
-            with self._lifeline.makefile("rb") as last_words:
-                self._fate = last_words.read().decode() or "ended with its Ray actor"
+            with self._lifeline.makefile("rb") as file:
+                self._fate = file.read().decode() or "ended with its Ray actor"
         except OSError:
             self._fate, self.cut_off = "was cut off, or its host is down", True
             _hang_up(self._calls, socket.SHUT_RDWR)  # which wakes whoever waits to read or to write
@@ -167,7 +167,7 @@ class RemoteChild:
         self._lifeline.close()
 
 
-def _enter(address: str, port: int, secret: bytes) -> socket.socket:
+def _connect(address: str, port: int, secret: bytes) -> socket.socket:
     connection = _tuned(socket.create_connection((address, port), SILENCE_SECONDS))
     connection.sendall(secret)
     return connection

@@ -81,7 +81,7 @@ class Reservation:
                 )
 
     def device_id(self, rank: int) -> str:
-        """As the host's driver numbers it."""
+        """The rank's device, as its host's driver numbers it."""
         return self._ask(rank, lambda actor: actor.__ray_call__.remote(_device_ids, self._resource))[0]
 
     def start(self, rank: int, settings: ChildEnvironment, main: bytes) -> RemoteChild:
