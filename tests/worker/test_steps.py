@@ -110,7 +110,7 @@ def test_kv_memory_is_touched_only_as_it_is_used(tmp_path):
     if resident_bytes(torch.frombuffer(mmap.mmap(-1, 1 << 20), dtype=torch.uint8)):
         pytest.skip("this kernel calls every mapped page resident")
     shape = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
-    # Slots are interleaved in shelves of up to 512, by the build. These fill whole shelves and whole huge pages.
+    # A superblock holds up to 512 slots, by the build. These fill whole superblocks and whole huge pages.
     tokens, token_bytes = 1024, 8 * 2 * 128 * torch.float32.itemsize
     with LLM(save_tiny(tmp_path, **shape), kv_cache_memory_bytes=256 << 20) as llm:
         (layer,) = worker_of(llm)._step.attention.values()

@@ -1,4 +1,4 @@
-"""A kind of device, and how one is chosen."""
+"""The interface of a back end, and how one is chosen."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -19,7 +19,7 @@ from jumar.plugins import PLATFORM_GROUP, import_object, load_plugins, plannable
 
 
 class TooFewDevices(ConfigError):
-    """This host has no device for a worker's seat."""
+    """This host has no device for a worker's device slot."""
 
 
 class Memory(NamedTuple):
@@ -46,14 +46,14 @@ class Backend(ABC):
     measures_memory: ClassVar[bool] = False
     """Whether the KV cache is sized with `peak_memory` once the weights are in, or from an estimate alone."""
     shares_memory: ClassVar[bool] = False
-    """Whether a host's workers draw on one memory, which `memory` then divides among them."""
+    """Whether a host's workers share one memory, which `memory` then divides among them."""
     graph_overhead: ClassVar[int] = 0
     """Bytes to leave for the driver's own record of the graphs, beside their tensors."""
 
     cluster_resource: ClassVar[str] = ""
     """What Ray calls this kind of device. Without it, the back end cannot run on a cluster."""
     cluster_variables: ClassVar[tuple[str, ...]] = ()
-    """How the names start of the environment variables that workers on other hosts need too."""
+    """Prefixes of the environment variables that are forwarded to workers on other hosts."""
     visibility_variable: ClassVar[str]
     """The environment variable that chooses among the host's devices."""
 
@@ -77,7 +77,7 @@ class Backend(ABC):
 
     @abstractmethod
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
-        """`only_own_operators`: the audit saw no torch operator compute anything in the model."""
+        """What can be captured. `only_own_operators`: the audit saw no torch operator compute anything."""
 
     @abstractmethod
     def graph_pool(self) -> GraphPool: ...
@@ -93,13 +93,13 @@ class Backend(ABC):
         return isinstance(error, torch.OutOfMemoryError)
 
     def join(self, rendezvous: Rendezvous) -> Group:
-        """Meet the other ranks. A worker may join several groups, each with its own `rendezvous.among`."""
+        """Form a group with the other ranks. A worker may join several, each by its own `rendezvous.among`."""
         raise ConfigError(
             f"The {self.device_type} back end runs one rank only. Set tensor_parallel_size to 1."
         )
 
     def link(self, rendezvous: Rendezvous) -> Link:
-        """Meet one rank of a neighbouring stage. The sender is the first of the two."""
+        """Connect to one rank of a neighbouring stage. The sender is the first of the two."""
         raise ConfigError(
             f"The {self.device_type} back end cannot pass tensors between stages. Set pipeline_parallel_size to 1."
         )
@@ -115,7 +115,7 @@ class Backend(ABC):
     def review_caches(
         self, specs: Collection[CacheSpec], block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
     ) -> list[str]:
-        """Learn of a model's caches before any is made, and return what the start-up log should say of them."""
+        """Check a model's caches before any is allocated, and return notes for the start-up log."""
         return []
 
     @classmethod
@@ -144,7 +144,7 @@ class Backend(ABC):
 
 
 def find_backend(device: str = "auto") -> type[Backend]:
-    """Each platform plugin returns its back end as "module:Class", or None if its device is absent."""
+    """Choose among the platform plugins. Each returns "module:Class", or None if its device is absent."""
     present = {name: target for name, plugin in load_plugins(PLATFORM_GROUP).items() if (target := plugin())}
     # The CPU is always there, so any other device that is present is the one that the user came for.
     for name in sorted(present, key=lambda name: (name == "cpu", name)):

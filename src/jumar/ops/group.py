@@ -45,7 +45,7 @@ class Rendezvous(NamedTuple):
     timeout: float
     """Seconds to wait for another rank in a collective."""
     addresses: tuple[str, ...] = ()
-    """By rank, where it can be reached. Empty if all are on this host."""
+    """Each rank's address. Empty if all are on this host."""
     name: str = "all"
 
     @property
@@ -58,14 +58,14 @@ class Rendezvous(NamedTuple):
         return len(set(self.addresses)) <= 1
 
     def among(self, ranks: Sequence[int], name: str) -> "Rendezvous":
-        """For these ranks alone, renumbered in this order. This one is among them; no other subset has the name."""
+        """A rendezvous for a subset that includes this rank, renumbered in order. `name` must be unique."""
         addresses = tuple(self.addresses[rank] for rank in ranks) if self.addresses else ()
         return self._replace(
             rank=ranks.index(self.rank), size=len(ranks), addresses=addresses, name=f"{self.name}/{name}"
         )
 
     def store(self) -> Any:
-        """Returns once every rank has come, however long that takes; their parent keeps the deadline."""
+        """Open the store, and wait for every rank with no deadline, since their parent keeps one."""
         c10d: Any = dist
         if isinstance(self.place, str):
             whole = c10d.FileStore(self.place, -1)
@@ -78,14 +78,14 @@ class Rendezvous(NamedTuple):
 
 
 class Group:
-    """As it stands, a lone rank. It can also pose as one of several, to lay out a model that never runs."""
+    """Tensor-parallel ranks. The base class is a lone rank, or lays out one of several that never runs."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
 
     def share(self, count: int, what: str, unit: int = 1, replicate: bool = False) -> Share:
-        """`count` things of `unit` values each. With `replicate`, several ranks may hold the same one."""
+        """This rank's shard of `count` things of `unit` values. With `replicate`, ranks may hold the same one."""
         if count % self.size and not (replicate and self.size % count == 0):
             raise Indivisible(f"{self.size} ranks cannot share the model's {count} {what} equally")
         first = self.rank * count // self.size
@@ -96,15 +96,15 @@ class Group:
         return Share(total, range(self.rank * each, (self.rank + 1) * each))
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over ranks, added in rank order. A ring adds each part of a tensor in another order, so
-        that a row's bits would depend on its place in the batch. A subclass may overwrite `x`."""
+        """The sum over ranks, added in rank order for batch invariance: a ring adds each part of a tensor in
+        another order, so a row's bits would depend on its place. A subclass may overwrite `x`."""
         total, *others = self._gather(x)
         for part in others:
             total = total + part
         return total
 
     def all_gather(self, x: Tensor, width: int) -> Tensor:
-        """The ranks' rows side by side, cut off at `width`."""
+        """Concatenate the ranks' rows, cut off at `width`."""
         return x if self.size == 1 else torch.cat(self._gather(x), -1)[..., :width]
 
     def _gather(self, x: Tensor) -> list[Tensor]:
