@@ -1,9 +1,8 @@
-"""Which layers of a model are in int8, and how."""
+"""How a model's layers are quantized, as plain data. `jumar.quantization` makes it and acts on it."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
 
 
 class Scheme(Enum):
@@ -20,11 +19,10 @@ class Scheme(Enum):
 
 @dataclass(frozen=True)
 class Quantization:
-    format: Literal["ascend", "compressed-tensors", "int8"] | None = None
+    format: str | None = None
+    """The name of a `WeightFormat`, or None for floats."""
     layers: dict[str, Scheme] = field(default_factory=dict)
     patterns: tuple[tuple[str, Scheme], ...] = ()
     """For layers that are not listed: the first regular expression that matches the name's start."""
-
-    def scheme(self, layer: str) -> Scheme:
-        matches = (scheme for pattern, scheme in self.patterns if re.match(pattern, layer))
-        return self.layers.get(layer) or next(matches, Scheme.FLOAT)
+    namings: tuple[Callable[[str], str], ...] = (str,)
+    """Each turns a layer's name into one under which the quantizer may have described it."""

@@ -1,24 +1,76 @@
-"""Layers that are one matrix. Wherever a size may be a `Share`, the matrix is split among the ranks."""
+"""Layers that are one matrix, and the loading of a rank's share of any matrix."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from jumar.layers.base import Layer, LayerContext, Part, Weights
-from jumar.layers.matrices import load_matrix, matrix_bytes
+from jumar.layers.base import Layer, LayerContext
 from jumar.ops.group import Share
-from jumar.ops.types import Matrix
+from jumar.ops.types import Matrix, join_scalings
+from jumar.quantization.shards import Shard, ShardLoader, Weights, fuse_scalings
 
 Size = int | Share
+Stack = Sequence[Sequence[Shard]]
+"""For each matrix of a stack, the layers that read one input and are fused into it, in order."""
 
 
 def as_share(size: Size) -> Share:
     return size if isinstance(size, Share) else Share(size, range(size))
 
 
-class Linear(Layer):
-    """`out_features` may be a dict of sibling layers in the checkpoint, which are then fused in that order.
+def matrix_bytes(context: LayerContext, stack: Stack, columns: Share) -> int:
+    format, shards = context.weight_format, [shard for fused in stack for shard in fused]
+    row_bytes = format.row_bytes(format.scheme([s.layer for s in shards]), len(columns.own), context.dtype)
+    return sum(len(shard.rows) for shard in shards) * row_bytes
 
-    With a share of the outputs, each rank keeps its own. With a share of the inputs, the ranks' results are added,
-    unless `reduce_results` is false and the caller does that.
+
+def load_matrices(
+    context: LayerContext, weights: Weights, stack: Stack, columns: Share, bias: bool = False
+) -> tuple[Matrix, Tensor | None]:
+    """A stack of matrices in the back end's layout, and their biases if any has one."""
+    ops, format, shards = context.ops, context.weight_format, [shard for fused in stack for shard in fused]
+    described = format.scheme([shard.layer for shard in shards])
+    scheme, dtype = format.storage(described, weights.is_float(shards[0].tensor), context.dtype)
+    out_features = sum(len(shard.rows) for shard in stack[0])
+    matrices = ops.new_matrix(out_features, len(columns.own), dtype, experts=len(stack))
+    scalings, biases = [], []
+    for index, fused in enumerate(stack):
+        matrix, row, parts = matrices.expert(index), 0, []
+        for shard in fused:
+            loader = ShardLoader(ops, context.dtype, weights, scheme, shard, columns, matrix, row)
+            if scaling := format.load(loader):
+                parts.append(scaling)
+            loader.write_padding()
+            biases.append(format.read_bias(loader, bias))
+            row += len(shard.rows)
+        if parts:
+            scalings.append(fuse_scalings(parts, fused))
+
+    if scalings:
+        stacked = join_scalings(scalings, lambda each: torch.stack(each).to(ops.device))
+        matrices = matrices._replace(scaling=stacked)
+    if all(values is None for values in biases):
+        return matrices, None
+    filled = [
+        torch.zeros(len(shard.rows)) if values is None else values.float()
+        for shard, values in zip(shards, biases, strict=True)
+    ]
+    return matrices, context.vector(torch.cat(filled).view(len(stack), out_features))
+
+
+def load_matrix(
+    context: LayerContext, weights: Weights, fused: Sequence[Shard], columns: Share, bias: bool = False
+) -> tuple[Matrix, Tensor | None]:
+    matrices, biases = load_matrices(context, weights, [fused], columns, bias)
+    return matrices.expert(0), None if biases is None else biases[0]
+
+
+class Linear(Layer):
+    """A linear layer, which is column-parallel given a `Share` of the outputs and row-parallel given one of the inputs.
+
+    A row-parallel layer sums the ranks' results, unless `reduce_results` is false and the caller does that.
+    `out_features` may be a dict of sibling layers in the checkpoint, which are then fused in that order.
     """
 
     weight: Matrix
@@ -40,18 +92,20 @@ class Linear(Layer):
         self.has_bias = bias
         self.bias: Tensor | None = None
 
-    def _parts(self, name: str) -> list[Part]:
+    def _shards(self, name: str) -> list[Shard]:
         parent = name[: name.rfind(".") + 1]
         return [
-            Part.of(parent + sibling if sibling else name, share, self.columns.total)
+            Shard.of(parent + sibling if sibling else name, share, self.columns.total)
             for sibling, share in self.outputs.items()
         ]
 
     def weight_bytes(self, name: str) -> int:
-        return matrix_bytes(self.context, [self._parts(name)], self.columns)
+        return matrix_bytes(self.context, [self._shards(name)], self.columns)
 
     def load(self, weights: Weights, name: str) -> None:
-        matrix, self.bias = load_matrix(self.context, weights, self._parts(name), self.columns, self.has_bias)
+        matrix, self.bias = load_matrix(
+            self.context, weights, self._shards(name), self.columns, self.has_bias
+        )
         self.weight = self.ops.finish_matrix(matrix)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -60,7 +114,7 @@ class Linear(Layer):
 
 
 class OutputHead(Linear):
-    """Each rank computes a share of the vocabulary, and all get the whole."""
+    """The column-parallel projection to logits, which every rank then gathers."""
 
     def __init__(self, context: LayerContext, hidden_size: int, vocab_size: int) -> None:
         super().__init__(context, hidden_size, context.group.padded_share(vocab_size))
@@ -71,34 +125,32 @@ class OutputHead(Linear):
 
 
 class Embedding(Layer):
+    """A vocabulary-parallel embedding."""
+
     weight: Matrix
 
     def __init__(
         self, context: LayerContext, vocab_size: int, hidden_size: int, tied_to: str | None = None
     ) -> None:
         """`tied_to` names an output head that shares the matrix. A checkpoint may keep it under either name."""
-        super().__init__(context)
+        super().__init__(context.with_format(context.weight_format.for_embedding(bool(tied_to))))
         self.vocabulary = context.group.padded_share(vocab_size)
         self.columns = as_share(hidden_size)
         self.tied_to = tied_to
-        # Looking rows up costs no bandwidth, so only a matrix that is also the head is worth converting.
-        self._storage = (
-            context if tied_to and context.quantization.format == "int8" else context.unquantized()
-        )
+
+    def _shards(self, name: str) -> list[Shard]:
+        return [Shard.of(name, self.vocabulary, self.columns.total)._replace(is_lookup=not self.tied_to)]
 
     def weight_bytes(self, name: str) -> int:
-        return matrix_bytes(
-            self._storage, [[Part.of(name, self.vocabulary, self.columns.total)]], self.columns
-        )
+        return matrix_bytes(self.context, [self._shards(name)], self.columns)
 
     def load(self, weights: Weights, name: str) -> None:
         if self.tied_to and weights.has(f"{self.tied_to}.weight") and not weights.has(f"{name}.weight"):
             name = self.tied_to
-        part = Part.of(name, self.vocabulary, self.columns.total)._replace(is_lookup=not self.tied_to)
-        self.weight = load_matrix(self._storage, weights, [part], self.columns).matrix
+        self.weight, _ = load_matrix(self.context, weights, self._shards(name), self.columns)
 
     def forward(self, ids: Tensor) -> Tensor:
-        """All ranks but the one that holds a token add zeros."""
+        # All ranks but the one that holds a token add zeros.
         return self.context.group.all_reduce(self.ops.embed(ids, self.weight, self.vocabulary.own.start))
 
     def project(self, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Multi-head latent attention. All heads make their keys and values from one small vector a token.
+"""Multi-head latent attention (MLA). All heads make their keys and values from one small vector a token.
 
 Only that latent and one rotary key are cached. The matrix that would expand them is absorbed: its key half
 goes into the query, and its value half is applied to the result. So all heads attend over the same cache, in
@@ -6,19 +6,19 @@ prefill as in decode, and each rank holds a whole copy of it.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from jumar.layers.attention import PagedAttention
-from jumar.layers.base import Layer, LayerContext, Part, Weights
-from jumar.layers.linear import Linear, as_share
-from jumar.layers.matrices import load_matrix
+from jumar.layers.base import Layer, LayerContext
+from jumar.layers.linear import Linear, as_share, load_matrix
 from jumar.layers.norm import RMSNorm
-from jumar.ops import int8
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec, Latent, Matrix
+from jumar.quantization.shards import Shard, Weights
 
 _NORM_EPS = 1e-6  # whatever the model's other norms have
 
@@ -30,7 +30,6 @@ class MLAShape:
     """None if queries come straight from the input."""
     kv_lora_rank: int
     qk_nope_head_dim: int
-    """Of the part of a head's query that does not turn."""
     qk_rope_head_dim: int
     v_head_dim: int
 
@@ -38,7 +37,7 @@ class MLAShape:
 class AbsorbedProjection(Layer):
     """The matrix from the latent to every head's key and value, held as two stacks with a matrix a head.
 
-    They are floats even in an int8 model, as the absorbed key half no longer has a scale for each output.
+    They are floats even in a quantized model, as the absorbed key half no longer has a scale for each output.
     """
 
     keys: Matrix
@@ -56,16 +55,12 @@ class AbsorbedProjection(Layer):
 
     def load(self, weights: Weights, name: str) -> None:
         context, shape = self.context, self.shape
-        on_host = replace(
-            context.unquantized() if context.quantization.format == "int8" else context,
-            ops=Operators(torch.device("cpu")),
+        format = context.weight_format.unconverted()
+        on_host = replace(context.with_format(format), ops=Operators(torch.device("cpu")))
+        shard = Shard.of(name, self.rows, shape.kv_lora_rank)
+        weight, bias = format.dequantize(
+            *load_matrix(on_host, weights, [shard], as_share(shape.kv_lora_rank))
         )
-        part = Part.of(name, self.rows, shape.kv_lora_rank)
-        stored, bias = load_matrix(on_host, weights, [part], as_share(shape.kv_lora_rank))
-        weight = stored.data
-        if stored.scaling:
-            weight, folded = int8.dequantize(weight, stored.scaling)
-            bias = bias if folded is None else folded if bias is None else bias + folded
         by_head = weight.unflatten(0, (-1, self.head_rows))
         self.keys = self._stack(by_head[:, : shape.qk_nope_head_dim].mT)
         self.values = self._stack(by_head[:, shape.qk_nope_head_dim :])
@@ -76,14 +71,14 @@ class AbsorbedProjection(Layer):
             self.value_bias = context.vector(own.contiguous())
 
     def _stack(self, by_head: Tensor) -> Matrix:
-        heads, height, depth = by_head.shape
-        stack = self.ops.new_matrix(height, depth, self.context.dtype, experts=heads)
+        num_heads, out_features, in_features = by_head.shape
+        stack = self.ops.new_matrix(out_features, in_features, self.context.dtype, experts=num_heads)
         for head, rows in enumerate(by_head):
             self.ops.write_matrix(stack.expert(head), 0, rows.contiguous())
         return stack
 
     def forward(self, x: Tensor, absorb: bool) -> Tensor:
-        """By head, queries to latents if `absorb`, or else latents to values."""
+        """Project each head's query to a latent if `absorb`, or else its latent to a value."""
         if absorb:
             return self.ops.linear_by_head(x, self.keys)
         return self.ops.linear_by_head(x, self.values, self.value_bias)
@@ -104,11 +99,9 @@ class LatentAttention(nn.Module):
         self.ops = context.ops
         self.shape = shape
         self.interleaved = interleaved
-        group = context.group
-        self.num_heads = len(group.share(shape.num_heads, "attention heads").own)
-        queries = group.share(
-            shape.num_heads, "attention heads", shape.qk_nope_head_dim + shape.qk_rope_head_dim
-        )
+        share_heads = partial(context.group.share, shape.num_heads, "attention heads")
+        self.num_heads = len(share_heads().own)
+        queries = share_heads(shape.qk_nope_head_dim + shape.qk_rope_head_dim)
         if shape.q_lora_rank:
             self.q_a_proj = Linear(context, hidden_size, shape.q_lora_rank, bias)
             self.q_a_layernorm = RMSNorm(context, shape.q_lora_rank, _NORM_EPS)
@@ -120,9 +113,7 @@ class LatentAttention(nn.Module):
         self.kv_a_layernorm = RMSNorm(context, shape.kv_lora_rank, _NORM_EPS)
         self.kv_b_proj = AbsorbedProjection(context, shape)
         self.attn = PagedAttention(context, CacheSpec(1, cached_dim, shape.kv_lora_rank, latent=True), scale)
-        self.o_proj = Linear(
-            context, group.share(shape.num_heads, "attention heads", shape.v_head_dim), hidden_size, bias
-        )
+        self.o_proj = Linear(context, share_heads(shape.v_head_dim), hidden_size, bias)
 
     def values_per_row(self) -> int:
         """What one row holds at the block's peak: each head's query in three forms, and its result."""

@@ -1,4 +1,4 @@
-"""The gated feed-forward block."""
+"""The SiLU-gated MLP: a column-parallel projection, then a row-parallel one."""
 
 from torch import Tensor, nn
 

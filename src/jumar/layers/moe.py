@@ -1,19 +1,20 @@
-"""A mixture of experts. Every shape is fixed by the number of rows, and nothing is read on the host."""
+"""Mixture-of-experts blocks. Every shape is fixed by the number of rows, and nothing is read on the host."""
 
 from torch import Tensor, nn
 
-from jumar.layers.base import Layer, LayerContext, Part, Weights
-from jumar.layers.linear import Linear, as_share
-from jumar.layers.matrices import Parts, load_matrices, matrix_bytes
+from jumar.layers.base import Layer, LayerContext
+from jumar.layers.linear import Linear, Stack, as_share, load_matrices, matrix_bytes
 from jumar.layers.mlp import GatedMLP
+from jumar.ops.group import Share
 from jumar.ops.types import ExpertWeights, Routing, RoutingRule
+from jumar.quantization.shards import Shard, Weights
 
-# Checkpoints that keep all experts in two tensors, [experts, 2 * inner, hidden_size] and [experts, hidden_size, inner].
+# Checkpoints that keep all experts in [experts, 2 * intermediate, hidden] and [experts, hidden, intermediate].
 _STACKED_NAMES = (("input_linear.weight", "output_linear.weight"), ("gate_up_proj", "down_proj"))
 
 
 class Experts(Layer):
-    """Each rank holds a slice of every expert, or with expert parallelism some experts whole.
+    """A layer's routed experts. Each rank holds a slice of all, or with expert parallelism some whole.
 
     Either way all ranks see all rows, and the sum of their results is the answer.
     """
@@ -31,38 +32,34 @@ class Experts(Layer):
         )
         self.hidden = as_share(hidden_size)
 
-    def _separate(self, name: str) -> tuple[list[Parts], list[Parts]]:
-        own, inner, hidden_size = self.experts.own, self.intermediate, self.hidden
+    def _separate(self, name: str) -> tuple[Stack, Stack]:
+        """The gate-and-up and the down shards, where each expert has tensors of its own."""
+        intermediate, hidden, halves = self.intermediate, self.hidden, ("gate_proj", "up_proj")
+        experts = [f"{name}.{expert}" for expert in self.experts.own]
         return (
-            [
-                [Part.of(f"{name}.{e}.{half}", inner, hidden_size.total) for half in ("gate_proj", "up_proj")]
-                for e in own
-            ],
-            [[Part.of(f"{name}.{e}.down_proj", hidden_size, inner.total)] for e in own],
+            [[Shard.of(f"{e}.{half}", intermediate, hidden.total) for half in halves] for e in experts],
+            [[Shard.of(f"{e}.down_proj", hidden, intermediate.total)] for e in experts],
         )
 
-    def _stacked(self, name: str, gate_up: str, down: str) -> tuple[list[Parts], list[Parts]]:
-        (num_experts, own), inner, hidden_size = self.experts, self.intermediate, self.hidden.total
+    def _stacked(self, name: str, gate_up: str, down: str) -> tuple[Stack, Stack]:
+        """The same, where two tensors hold all experts."""
 
-        def part(tensor: str, shape: tuple[int, int], first: int, rows: range) -> Part:
-            return Part(
-                name, f"{name}.{tensor}", (num_experts, *shape), range(first + rows.start, first + rows.stop)
-            )
+        def shards(tensor: str, fused: int, rows: Share, columns: Share) -> Stack:
+            shape = self.experts.total, fused * rows.total, columns.total
 
-        first_rows = [[(2 * e + half) * inner.total for half in (0, 1)] for e in own]
-        return (
-            [
-                [part(gate_up, (2 * inner.total, hidden_size), first, inner.own) for first in pair]
-                for pair in first_rows
-            ],
-            [[part(down, (hidden_size, inner.total), e * hidden_size, range(hidden_size))] for e in own],
+            def shard(block: int) -> Shard:
+                first = block * rows.total + rows.own.start
+                return Shard(name, f"{name}.{tensor}", shape, range(first, first + len(rows.own)))
+
+            return [[shard(fused * expert + part) for part in range(fused)] for expert in self.experts.own]
+
+        return shards(gate_up, 2, self.intermediate, self.hidden), shards(
+            down, 1, self.hidden, self.intermediate
         )
 
     def weight_bytes(self, name: str) -> int:
-        gate_up, down = self._separate(name)
-        return matrix_bytes(self.context, gate_up, self.hidden) + matrix_bytes(
-            self.context, down, self.intermediate
-        )
+        context, (gate_up, down) = self.context, self._separate(name)
+        return matrix_bytes(context, gate_up, self.hidden) + matrix_bytes(context, down, self.intermediate)
 
     def load(self, weights: Weights, name: str) -> None:
         stacked = [names for names in _STACKED_NAMES if weights.has(f"{name}.{names[0]}")]
@@ -78,18 +75,20 @@ class Experts(Layer):
             weights.discard_under(f"{name}.{other}.")
 
     def forward(self, x: Tensor, routing: Routing, extra: Tensor | None = None) -> Tensor:
-        """`extra` is this rank's part of another term of the sum."""
+        """The experts' weighted sum over all ranks. `extra` is this rank's part of another term of it."""
         out = self.ops.experts(x, routing, self.weight)
         return self.context.group.all_reduce(out if extra is None else self.ops.add(out, extra))
 
 
 class SparseMLP(nn.Module):
+    """Sends each row to the `top_k` experts that a softmax over the gate's logits prefers."""
+
     def __init__(
         self,
         context: LayerContext,
         hidden_size: int,
         intermediate_size: int,
-        experts: int,
+        num_experts: int,
         top_k: int,
         renormalize: bool,
     ) -> None:
@@ -97,8 +96,8 @@ class SparseMLP(nn.Module):
         self.ops = context.ops
         self.top_k = top_k
         self.renormalize = renormalize
-        self.gate = Linear(context, hidden_size, experts)
-        self.experts = Experts(context, experts, hidden_size, intermediate_size)
+        self.gate = Linear(context, hidden_size, num_experts)
+        self.experts = Experts(context, num_experts, hidden_size, intermediate_size)
 
     def values_per_row(self) -> int:
         """What one row holds at the block's peak: for each choice, its input, both products and the activation."""
@@ -109,12 +108,12 @@ class SparseMLP(nn.Module):
 
 
 class MoEGate(Linear):
-    """Gives the logits, and loads the rule's bias if it is `corrected`."""
+    """Computes the routing logits. If `corrected`, it also loads the bias of its rule."""
 
     def __init__(
-        self, context: LayerContext, hidden_size: int, experts: int, rule: RoutingRule, corrected: bool
+        self, context: LayerContext, hidden_size: int, num_experts: int, rule: RoutingRule, corrected: bool
     ) -> None:
-        super().__init__(context, hidden_size, experts)
+        super().__init__(context, hidden_size, num_experts)
         self.rule = rule
         self.corrected = corrected
 
@@ -127,6 +126,8 @@ class MoEGate(Linear):
 
 
 class GroupedSparseMLP(SparseMLP):
+    """DeepSeek's block: experts chosen by a `RoutingRule`, beside shared ones that every row passes through."""
+
     gate: MoEGate
 
     def __init__(
@@ -134,23 +135,23 @@ class GroupedSparseMLP(SparseMLP):
         context: LayerContext,
         hidden_size: int,
         intermediate_size: int,
-        router: MoEGate,
-        shared: int,
+        gate: MoEGate,
+        num_shared: int,
         shared_bias: bool = False,
     ) -> None:
-        rule = router.rule
+        rule = gate.rule
         super().__init__(
-            context, hidden_size, intermediate_size, router.output_sizes[0], rule.top_k, rule.renormalize
+            context, hidden_size, intermediate_size, gate.output_sizes[0], rule.top_k, rule.renormalize
         )
-        self.gate = router
+        self.gate = gate
         # Each rank's part joins its routed experts' result, so that one sum over ranks serves both.
         self.shared_experts = (
-            GatedMLP(context, hidden_size, shared * intermediate_size, shared_bias, reduce_results=False)
-            if shared
+            GatedMLP(context, hidden_size, num_shared * intermediate_size, shared_bias, reduce_results=False)
+            if num_shared
             else None
         )
-        self.is_plain = not (rule.sigmoid or router.corrected or rule.num_groups > 1 or rule.scale != 1)
-        """If so, `route` does, which every back end has fused."""
+        self.is_plain = not (rule.sigmoid or gate.corrected or rule.num_groups > 1 or rule.scale != 1)
+        """Whether the rule is a plain softmax and top-k, which every back end has fused as `route`."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.is_plain:

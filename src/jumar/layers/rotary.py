@@ -1,4 +1,4 @@
-"""Rotary position angles, and the ways of stretching them over longer contexts."""
+"""Rotary position embedding (RoPE), and its scalings for longer contexts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from jumar.errors import ModelError
-from jumar.layers.base import Layer, LayerContext, Weights
+from jumar.layers.base import Layer, LayerContext
+from jumar.quantization.shards import Weights
 
 Parameters = dict[str, Any]
 
@@ -18,7 +19,7 @@ def _linear(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
 
 
 def _llama3(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
-    """Pairs that turn often within the trained context stay; slow ones are slowed by the whole factor."""
+    """Keeps the high frequencies, divides the low ones by the factor, and interpolates between them."""
     turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
@@ -26,7 +27,7 @@ def _llama3(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
 
 
 def _yarn(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
-    """The same idea with a ramp over the pair's index, and attention sharpened to make up for the length."""
+    """YaRN: the same with a ramp over the frequency's index, and a gain on attention for the longer context."""
     pairs, factor = len(frequencies), rope["factor"]
 
     def pair_that_turns(times: float) -> float:
@@ -60,7 +61,7 @@ class Rotary(Layer):
     def __init__(
         self, context: LayerContext, rotary_dim: int, rope: Parameters, sections: Sequence[int] = ()
     ) -> None:
-        """With positions on several axes, `sections` says how many pairs follow each."""
+        """With positions on several axes (M-RoPE), `sections` says how many pairs follow each."""
         super().__init__(context)
         kind = rope["rope_type"]
         if kind not in _SCALINGS:

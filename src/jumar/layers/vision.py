@@ -12,14 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jumar.layers.base import Layer, LayerContext, Part, Weights
+from jumar.layers.base import Layer, LayerContext
 from jumar.layers.linear import Linear
 from jumar.ops.group import Group, Share
 from jumar.ops.types import Matrix
+from jumar.quantization.shards import Shard, Weights
 
 ROWS_AT_ONCE = 2048
 SCORES_AT_ONCE = 2**27
-"""Matters where torch has no fused attention, and so holds them all."""
+"""Bounds the attention scores in memory, on a device for which torch has no fused attention."""
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -37,7 +38,7 @@ class Windows(NamedTuple):
 
 
 def shared_if_even(context: LayerContext, count: int) -> LayerContext:
-    """Each rank holds the whole of a layer that the ranks cannot split, so a tower never limits their number."""
+    """The context for a layer of `count` units. It is replicated if the ranks cannot split them evenly."""
     return replace(context, group=Group()) if count % context.group.size else context
 
 
@@ -75,7 +76,7 @@ class PatchProjection(Layer):
         self.weight = self.ops.finish_matrix(matrix)
 
     def forward(self, patches: Tensor) -> Tensor:
-        """[rows, channels, pixels]. A still image is the same in every frame."""
+        """Embed patches of [rows, channels, pixels]. A still image is the same in every frame."""
         frames = patches.unsqueeze(2).expand(-1, -1, self.frames, -1)
         return self.ops.linear(frames.flatten(1), self.weight)
 
@@ -121,38 +122,38 @@ class PlainMLP(nn.Module):
 
 
 class _StackedQKV(Linear):
-    """The checkpoint has the three in one tensor. A rank takes its heads of each."""
+    """A column-parallel QKV projection that the checkpoint keeps in one tensor."""
 
     def __init__(self, context: LayerContext, heads: Share) -> None:
         super().__init__(context, heads.total, dict.fromkeys("qkv", heads), bias=True)
 
-    def _parts(self, name: str) -> list[Part]:
+    def _shards(self, name: str) -> list[Shard]:
         hidden_size, own = self.outputs["q"]
         shares = [
             Share(3 * hidden_size, range(i * hidden_size + own.start, i * hidden_size + own.stop))
             for i in range(3)
         ]
-        return [Part.of(name, share, hidden_size) for share in shares]
+        return [Shard.of(name, share, hidden_size) for share in shares]
 
 
 class PatchAttention(nn.Module):
-    def __init__(self, context: LayerContext, hidden_size: int, heads: int) -> None:
+    def __init__(self, context: LayerContext, hidden_size: int, num_heads: int) -> None:
         super().__init__()
-        context = shared_if_even(context, heads)
-        self.head_dim = hidden_size // heads
-        own = context.group.share(heads, "attention heads", self.head_dim)
+        context = shared_if_even(context, num_heads)
+        self.head_dim = hidden_size // num_heads
+        own = context.group.share(num_heads, "attention heads", self.head_dim)
         self.qkv = _StackedQKV(context, own)
         self.proj = Linear(context, own, hidden_size, bias=True)
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """[rows, 3, heads, head_dim], with queries and keys turned by angles of [rows, 1, 1, head_dim / 2]."""
+        """[rows, 3, heads, head_dim], with queries and keys rotated by angles of [rows, 1, 1, head_dim / 2]."""
         qkv = self.qkv(x).view(len(x), 3, -1, self.head_dim)
         first, second = qkv[:, :2].chunk(2, -1)
         qkv[:, :2] = torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
         return qkv
 
-    def mix(self, qkv: Tensor, windows: Sequence[Windows]) -> Tensor:
-        """What `proj` takes."""
+    def attend(self, qkv: Tensor, windows: Sequence[Windows]) -> Tensor:
+        """Attention within each window, before the output projection."""
         rows, _, heads, head_dim = qkv.shape
         out = qkv.new_empty(rows, heads, head_dim)
         for first_row, number, size in windows:
@@ -174,12 +175,12 @@ class VisionBlock(nn.Module):
         self.mlp = mlp
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: Sequence[Windows]) -> Tensor:
-        mixed = self.attn.mix(in_slices(self._before_attention, x, cos, sin), windows)
-        return in_slices(self._after_attention, x, mixed)
+        attended = self.attn.attend(in_slices(self._before_attention, x, cos, sin), windows)
+        return in_slices(self._after_attention, x, attended)
 
     def _before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return self.attn.project(self.norm1(x)[0], cos, sin)
 
-    def _after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
-        x = x + self.attn.proj(mixed)
+    def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.attn.proj(attended)
         return x + self.mlp(self.norm2(x)[0])

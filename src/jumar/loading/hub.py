@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from jumar.errors import ModelError
 from jumar.loading.files import read_json, refuse_lfs_pointer
@@ -40,6 +41,9 @@ class ModelSource:
     def file(self, filename: str) -> Path | None:
         """Fetches one file; None if the model has no such file."""
         return self._repository.fetch(filename)
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        return read_json(path) if (path := self.file(filename)) else None
 
     def lacks(self, what: str, remedy: str) -> ModelError:
         """The error for something that is absent, which may only mean that it was never downloaded."""

@@ -11,8 +11,8 @@ from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, changed_keys, normalize
 from jumar.loading.hub import ModelSource
 from jumar.loading.image_config import flat_config, takes_images
-from jumar.loading.quantization import detect_quantization
 from jumar.logs import log
+from jumar.quantization import detect_quantization
 
 _LENGTH_KEYS = (
     "max_position_embeddings",

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from jumar.errors import ModelError
-from jumar.layers.base import Layer, LayerContext, Weights
+from jumar.layers import Layer, LayerContext, Weights
 from jumar.loading.weights import Checkpoint
 
 
@@ -32,7 +32,7 @@ def weight_bytes(model: nn.Module, context: LayerContext, rename: Callable[[str]
 def load_weights(
     model: nn.Module, context: LayerContext, weights: Weights, rename: Callable[[str], str] = str
 ) -> None:
-    """`rename` turns a module's path into its name in the checkpoint."""
+    """Fill a model's layers and plain parameters. `rename` turns a module's path into its name in the checkpoint."""
     loaded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied parameters stay tied
     for own_path, module in model.named_modules():
         path = rename(own_path)
@@ -51,7 +51,7 @@ def load_weights(
 
 
 def refuse_unread_tensors(checkpoint: Checkpoint, harmless: Sequence[str]) -> None:
-    """A tensor that no layer asked for usually means that the model would run, and be wrong."""
+    """Refuse tensors that no layer asked for, which usually mean that the model would run and be wrong."""
     unread = [name for name in checkpoint.unread() if not any(re.search(p, name) for p in harmless)]
     if unread:
         more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""

@@ -19,22 +19,16 @@ import torch
 from torch import Tensor
 
 from jumar.errors import ModelError
-from jumar.layers.base import Weights
+from jumar.quantization.shards import Weights
 
 _CHUNK_BYTES = 4 << 20
-_MOST_HEADER_BYTES = 100 << 20
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
+_MAX_HEADER_BYTES = 100 << 20
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = _FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_MALFORMED = (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
-class _Stored(NamedTuple):
+class _StoredTensor(NamedTuple):
     path: Path
     dtype: str
     shape: tuple[int, ...]
@@ -46,12 +40,12 @@ def _damaged(path: Path, what: str) -> ModelError:
     return ModelError(f"The weight file {path} {what}. Delete it and download or copy it again.")
 
 
-def _read_header(path: Path) -> dict[str, _Stored]:
+def _read_header(path: Path) -> dict[str, _StoredTensor]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
-            if length > min(size - 8, _MOST_HEADER_BYTES):
+            if length > min(size - 8, _MAX_HEADER_BYTES):
                 raise _damaged(path, "is truncated, or is not a safetensors file")
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)
@@ -60,20 +54,12 @@ def _read_header(path: Path) -> dict[str, _Stored]:
             start, end = (8 + length + int(offset) for offset in entry["data_offsets"])
             if not 8 + length <= start <= end:
                 raise _damaged(path, f"gives wrong offsets for {name!r}")
-            tensors[name] = _Stored(path, str(entry["dtype"]), tuple(entry["shape"]), start, end)
+            tensors[name] = _StoredTensor(path, str(entry["dtype"]), tuple(entry["shape"]), start, end)
     except ModelError:
         raise
     except OSError as error:
         raise ModelError(f"Cannot read the weight file {path}: {error.strerror}.") from error
-    except (
-        struct.error,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _MALFORMED as error:
         raise _damaged(path, "is truncated, or is not a safetensors file") from error
     needed = max((tensor.end for tensor in tensors.values()), default=0)
     if needed > size:
@@ -87,8 +73,10 @@ def _chunks(rows: range, row_bytes: int) -> Iterator[range]:
 
 
 class Checkpoint(Weights):
+    """The tensors of some safetensors files, with a record of those that nothing has read."""
+
     def __init__(self, files: Iterable[Path]) -> None:
-        self._tensors: dict[str, _Stored] = {}
+        self._tensors: dict[str, _StoredTensor] = {}
         for path in files:
             self._tensors |= _read_header(path)
         self._names = sorted(self._tensors)
@@ -102,7 +90,7 @@ class Checkpoint(Weights):
         return name in self._tensors
 
     def is_float(self, name: str) -> bool:
-        return name in self._tensors and "F" in self._tensors[name].dtype
+        return name in self._tensors and self._tensors[name].dtype in _FLOATS
 
     def discard(self, name: str) -> None:
         self._unread.discard(name)
@@ -111,7 +99,7 @@ class Checkpoint(Weights):
         first, end = (bisect.bisect(self._names, prefix + tail) for tail in ("", "\U0010ffff"))
         self._unread.difference_update(self._names[first:end])
 
-    def _take(self, name: str, shape: tuple[int, ...] | None) -> tuple[_Stored, torch.dtype]:
+    def _take(self, name: str, shape: tuple[int, ...] | None) -> tuple[_StoredTensor, torch.dtype]:
         stored = self._tensors.get(name)
         advice = "Check that config.json and the weights belong together."
         if stored is None:
@@ -130,7 +118,7 @@ class Checkpoint(Weights):
         self._unread.discard(name)
         return stored, dtype
 
-    def _read_bytes(self, stored: _Stored, file: BinaryIO, offset: int, into: memoryview) -> memoryview:
+    def _read_bytes(self, stored: _StoredTensor, file: BinaryIO, offset: int, into: memoryview) -> memoryview:
         file.seek(stored.start + offset)
         if file.readinto(into) != len(into):  # type: ignore[attr-defined]
             raise _damaged(stored.path, "is truncated")
@@ -154,35 +142,37 @@ class Checkpoint(Weights):
         if shape != self._tensors[second].shape or self.is_float(first) != self.is_float(second):
             return True
         (one, one_type), (other, other_type) = self._take(first, shape), self._take(second, shape)
-        with one.path.open("rb") as one_file, other.path.open("rb") as other_file:
-            for chunk in _chunks(range(math.prod(shape)), 2 * max(one_type.itemsize, other_type.itemsize)):
-                pair = self._read_flat(one, one_file, chunk), self._read_flat(other, other_file, chunk)
-                if one_type == other_type and pair[0] == pair[1]:
-                    continue
-                values = (
-                    torch.frombuffer(pair[0], dtype=one_type),
-                    torch.frombuffer(pair[1], dtype=other_type),
-                )
-                if (values[0] != values[1]).any():
-                    return True
+        for span in _chunks(range(math.prod(shape)), 2 * max(one_type.itemsize, other_type.itemsize)):
+            left, right = self._read_flat(one, span), self._read_flat(other, span)
+            if one_type == other_type and left == right:
+                continue
+            if (torch.frombuffer(left, dtype=one_type) != torch.frombuffer(right, dtype=other_type)).any():
+                return True
         return False
 
-    def _read_flat(self, stored: _Stored, file: BinaryIO, span: range) -> bytearray:
+    def _read_flat(self, stored: _StoredTensor, span: range) -> bytearray:
         size = _DTYPES[stored.dtype].itemsize
         data = bytearray(len(span) * size)
-        self._read_bytes(stored, file, span.start * size, memoryview(data))
+        with stored.path.open("rb") as file:
+            self._read_bytes(stored, file, span.start * size, memoryview(data))
         return data
 
     def row_chunks(
-        self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: range,
+        columns: range,
+        stored_as: torch.dtype | None = None,
     ) -> Iterator[Tensor]:
         stored, dtype = self._take(name, shape)
-        if int8 and dtype != torch.int8:
+        if stored_as and dtype != stored_as:
+            described = str(stored_as).removeprefix("torch.")
             raise ModelError(
-                f"Tensor {name!r} is stored as {stored.dtype}, but is described as int8. Check that the "
+                f"Tensor {name!r} is stored as {stored.dtype}, but is described as {described}. Check that the "
                 "description of the quantization and the weights belong together."
             )
-        if not (int8 or dtype.is_floating_point):
+        if not (stored_as or dtype.is_floating_point):
             raise ModelError(
                 f"Tensor {name!r} is stored as {stored.dtype}, but nothing in the model's files says how that was "
                 "quantized. Use a bf16, fp16 or fp32 checkpoint, or copy the description of its quantization too."
@@ -201,9 +191,8 @@ class Checkpoint(Weights):
                 else:
                     buffer = self._buffer if size <= len(self._buffer) else bytearray(size)
                     data = self._read_bytes(stored, file, offset, memoryview(buffer)[:size])
-                yield torch.frombuffer(data, dtype=dtype).view(len(chunk), -1)[
-                    :, columns.start : columns.stop
-                ]
+                values = torch.frombuffer(data, dtype=dtype).view(len(chunk), -1)
+                yield values[:, columns.start : columns.stop]
 
 
 class DummyWeights(Weights):
@@ -228,7 +217,7 @@ class DummyWeights(Weights):
     def discard_under(self, prefix: str) -> None:
         """Nothing is made until it is read."""
 
-    def _draw(self, key: str, count: int, dtype: torch.dtype) -> Tensor:
+    def _values(self, key: str, count: int, dtype: torch.dtype) -> Tensor:
         if len(self._pools.get(dtype, ())) <= count:
             size = max(count, _CHUNK_BYTES // dtype.itemsize) + (1 << 20)
             levels = torch.from_numpy(np.random.default_rng(0).integers(-127, 128, size, np.int8))
@@ -239,7 +228,7 @@ class DummyWeights(Weights):
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if shape is None:  # only quantization's scales and offsets come in several shapes
             return self._scale(name)
-        values = self._draw(name, math.prod(shape), self._dtype).view(shape)
+        values = self._values(name, math.prod(shape), self._dtype).view(shape)
         return values + (len(shape) == 1 and name.endswith("weight"))  # a norm's weight is near 1
 
     def _scale(self, name: str) -> Tensor:
@@ -252,9 +241,14 @@ class DummyWeights(Weights):
         return torch.tensor([scales.get(name.rpartition(".")[2], 0.0)])
 
     def row_chunks(
-        self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: range,
+        columns: range,
+        stored_as: torch.dtype | None = None,
     ) -> Iterator[Tensor]:
-        dtype = torch.int8 if int8 else self._dtype
+        dtype = stored_as or self._dtype
         for chunk in _chunks(rows, len(columns) * dtype.itemsize):
             key = f"{name} {chunk.start} {columns.start}"
-            yield self._draw(key, len(chunk) * len(columns), dtype).view(len(chunk), -1)
+            yield self._values(key, len(chunk) * len(columns), dtype).view(len(chunk), -1)

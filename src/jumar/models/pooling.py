@@ -9,6 +9,7 @@ from jumar.config.pooling import Pooling, Projection
 from jumar.layers import LayerContext, Linear, OutputHead, Weights
 from jumar.loading.weights import Checkpoint
 from jumar.models.decoder import CausalLM
+from jumar.quantization.base import FloatFormat
 
 HEAD = "pooling_head"
 """Where a converted model keeps the module that takes hidden states to results."""
@@ -18,10 +19,8 @@ class _Projection(Linear):
     """Whole on every rank: it is small, and so the rank that pools needs no other."""
 
     def __init__(self, context: LayerContext, inputs: int, projection: Projection) -> None:
-        is_float = projection.file is not None or context.quantization.format == "int8"
-        super().__init__(
-            context.unquantized() if is_float else context, inputs, projection.width, projection.bias
-        )
+        format = context.weight_format.unconverted() if projection.file is None else FloatFormat()
+        super().__init__(context.with_format(format), inputs, projection.width, projection.bias)
         self.projection = projection
         self.activation = getattr(nn, projection.activation)()
 

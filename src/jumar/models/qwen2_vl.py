@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import nn
 
 from jumar.config.images import ImageSettings
-from jumar.config.quantization import Quantization, Scheme
 from jumar.layers import LayerContext, Rotary
 from jumar.layers.vision import ACTIVATIONS, LayerNorm, PlainMLP
 from jumar.loading.weights import Checkpoint
@@ -48,25 +47,14 @@ def _flat_name(name: str) -> str:
     return re.sub(r"^model\.(?=visual\b)", "", name).replace("model.language_model.", "model.")
 
 
-@dataclass(frozen=True)
-class _UnderEitherName(Quantization):
-    """Quantizers describe layers as they are named in memory, and transformers may rename them as it saves."""
-
-    def scheme(self, layer: str) -> Scheme:
-        names = _flat_name(layer), _nested_name(layer)
-        listed = (self.layers[name] for name in names if name in self.layers)
-        matches = (scheme for pattern, scheme in self.patterns if any(re.match(pattern, n) for n in names))
-        return next(listed, None) or next(matches, Scheme.FLOAT)
-
-
 class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
     position_axes = 3
     unused_tensors = (*Qwen2ForCausalLM.unused_tensors, _TOWER_TENSORS)
 
     def __init__(self, config: Settings, context: LayerContext) -> None:
-        super().__init__(
-            config, replace(context, quantization=_UnderEitherName(**vars(context.quantization)))
-        )
+        # Quantizers describe layers as they are named in memory, and transformers may rename them as it saves.
+        quantization = replace(context.quantization, namings=(_flat_name, _nested_name))
+        super().__init__(config, replace(context, quantization=quantization))
         rope, pairs = config.rope(), self.head_dim // 2
         sections = rope.get("mrope_section")
         is_whole = isinstance(sections, list | tuple) and all(type(s) is int and s >= 0 for s in sections)

@@ -14,6 +14,7 @@ from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.models.decoder import CausalLM
 from jumar.models.registry import ModelRegistry, UnknownArchitecture
+from jumar.quantization import format_of
 
 _OLDEST_TRANSFORMERS = (5, 27)
 
@@ -53,7 +54,7 @@ def choose_model_class(options: EngineOptions, model: ModelConfig) -> type[Causa
     origin = _find_origin(options, model)
     if problem := _missing_transformers():
         raise origin.refusal(f"{problem}. Install Jumar's extra with pip install '.[transformers]'")
-    if model.quantization.format not in (None, "int8"):
+    if format_of(model.quantization).prequantized:
         raise ConfigError(
             f"{model.name} is quantized in the {model.quantization.format} format, which "
             "model_impl='transformers' does not read. Use a float checkpoint, with quantization='int8' if you wish."

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -142,14 +143,19 @@ class StoredWeights(Weights):
         return tensor
 
     def row_chunks(
-        self, name: str, shape: tuple[int, ...], rows: range, columns: range, int8: bool = False
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: range,
+        columns: range,
+        stored_as: torch.dtype | None = None,
     ) -> Iterator[Tensor]:
         if name in self._layout.transposed:
             whole = self.read(name, shape[::-1]).T
         elif name in self._conversions:
             whole = self.read(name, shape).flatten(0, -2)
         else:
-            return self._checkpoint.row_chunks(self._stored.get(name, name), shape, rows, columns, int8)
+            return self._checkpoint.row_chunks(self._stored.get(name, name), shape, rows, columns, stored_as)
         return iter([whole[rows.start : rows.stop, columns.start : columns.stop].contiguous()])
 
     def discard(self, name: str) -> None:

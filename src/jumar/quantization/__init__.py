@@ -1,0 +1,41 @@
+"""Weight formats, with one `WeightFormat` class each. No other package tells them apart.
+
+A format is detected from a model's small files, before any weights are fetched and before torch is imported.
+So only `shards.py` imports torch at the top.
+"""
+
+from typing import Any
+
+from jumar.config.quantization import Quantization
+from jumar.quantization.base import (
+    ConvertedInt8,
+    FloatFormat,
+    ModelFiles,
+    WeightFormat,
+    quantization_config,
+    unsupported,
+)
+from jumar.quantization.compressed_tensors import CompressedTensors
+from jumar.quantization.modelslim import ModelSlim
+
+FORMATS: dict[str | None, type[WeightFormat]] = {
+    kind.name: kind for kind in (ModelSlim, CompressedTensors, ConvertedInt8, FloatFormat)
+}
+"""By the name that the `quantization` option takes, in the order of detection."""
+
+
+def detect_quantization(files: ModelFiles, hf: dict[str, Any]) -> Quantization:
+    """How a checkpoint is quantized. A method that no format recognizes is refused by name."""
+    for kind in FORMATS.values():
+        if detected := kind.detect(files, hf):
+            return detected
+    if not (config := quantization_config(hf)):
+        return Quantization()
+    method = config.get("quant_method") if isinstance(config, dict) else config
+    if method == "fp8" and isinstance(config, dict) and config.get("weight_block_size"):
+        raise unsupported(files.name, f"block FP8 ('fp8' in blocks of {config['weight_block_size']})")
+    raise unsupported(files.name, repr(method or "an unnamed method"))
+
+
+def format_of(quantization: Quantization) -> WeightFormat:
+    return FORMATS[quantization.format](quantization)
