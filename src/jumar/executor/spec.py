@@ -15,12 +15,12 @@ from jumar.config.reads import Key, noting_reads
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
-from jumar.loading.quantization import choose_quantization
 from jumar.models.pipeline import balanced_counts, layer_costs, stages_of
 from jumar.models.transformers.origin import choose_model_class
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators
+from jumar.quantization import choose_quantization
 from jumar.worker.spec import DTYPES, WorkerSpec
 
 _MOST_PADDING = 512  # models of one family pad one tokenizer's vocabulary to different sizes

@@ -4,6 +4,7 @@ from jumar.config.compilation import CompilationConfig
 from jumar.config.graphs import GraphMode
 from jumar.graphs.plan import GraphPlan
 from jumar.logs import format_bytes, log
+from jumar.quantization import format_of
 from jumar.worker.sizing import Sizing
 from jumar.worker.spec import WorkerSpec
 from jumar.worker.survey import MemoryProfile
@@ -35,13 +36,13 @@ def log_memory(
     profile: MemoryProfile, sizing: Sizing, spec: WorkerSpec, compilation: CompilationConfig
 ) -> None:
     length = sizing.capacity.max_model_len
-    ranks, format = spec.options.ranks, spec.model.quantization.format
+    ranks = spec.options.ranks
     log.info(
         "device: %s%s", profile.device, f" for each of {ranks} ranks; sizes below are per rank" * (ranks > 1)
     )
     if spec.stages:
         log.info("pipeline: %s", describe_stages(spec, sizing))
-    stored = {None: profile.dtype, "int8": "int8"}.get(format, f"int8 ({format}) and {profile.dtype}")
+    stored = format_of(spec.model.quantization).describe(profile.dtype)
     log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), stored)
     if spec.draft:
         log.info("draft model: %s, counted in the weights and the KV cache", spec.draft.model.name)

@@ -19,6 +19,11 @@ def as_share(size: Size) -> Share:
     return size if isinstance(size, Share) else Share(size, range(size))
 
 
+def block_rows(rows: Share, block: int) -> range:
+    """This rank's rows of one block, in a tensor that holds several blocks of `rows.total` rows."""
+    return range(block * rows.total + rows.own.start, block * rows.total + rows.own.stop)
+
+
 def matrix_bytes(context: LayerContext, stack: Stack, columns: Share) -> int:
     format, shards = context.weight_format, [shard for fused in stack for shard in fused]
     row_bytes = format.row_bytes(format.scheme([s.layer for s in shards]), len(columns.own), context.dtype)

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from jumar.layers.base import Layer, LayerContext
-from jumar.layers.linear import Linear, Stack, as_share, load_matrices, matrix_bytes
+from jumar.layers.linear import Linear, Stack, as_share, block_rows, load_matrices, matrix_bytes
 from jumar.layers.mlp import GatedMLP
 from jumar.ops.group import Share
 from jumar.ops.types import ExpertWeights, Routing, RoutingRule
@@ -45,17 +45,14 @@ class Experts(Layer):
         """The same, where two tensors hold all experts."""
 
         def shards(tensor: str, fused: int, rows: Share, columns: Share) -> Stack:
-            shape = self.experts.total, fused * rows.total, columns.total
+            tensor, shape = f"{name}.{tensor}", (self.experts.total, fused * rows.total, columns.total)
+            return [
+                [Shard(name, tensor, shape, block_rows(rows, fused * expert + part)) for part in range(fused)]
+                for expert in self.experts.own
+            ]
 
-            def shard(block: int) -> Shard:
-                first = block * rows.total + rows.own.start
-                return Shard(name, f"{name}.{tensor}", shape, range(first, first + len(rows.own)))
-
-            return [[shard(fused * expert + part) for part in range(fused)] for expert in self.experts.own]
-
-        return shards(gate_up, 2, self.intermediate, self.hidden), shards(
-            down, 1, self.hidden, self.intermediate
-        )
+        intermediate, hidden = self.intermediate, self.hidden
+        return shards(gate_up, 2, intermediate, hidden), shards(down, 1, hidden, intermediate)
 
     def weight_bytes(self, name: str) -> int:
         context, (gate_up, down) = self.context, self._separate(name)

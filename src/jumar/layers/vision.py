@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from jumar.layers.base import Layer, LayerContext
-from jumar.layers.linear import Linear
+from jumar.layers.linear import Linear, block_rows
 from jumar.ops.group import Group, Share
 from jumar.ops.types import Matrix
 from jumar.quantization.shards import Shard, Weights
@@ -30,7 +30,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Windows(NamedTuple):
-    """From `first_row` on lie `number` runs of `size` rows. A row attends to its own run."""
+    """`number` attention windows of `size` rows each, which lie end to end from `first_row`."""
 
     first_row: int
     number: int
@@ -128,12 +128,8 @@ class _StackedQKV(Linear):
         super().__init__(context, heads.total, dict.fromkeys("qkv", heads), bias=True)
 
     def _shards(self, name: str) -> list[Shard]:
-        hidden_size, own = self.outputs["q"]
-        shares = [
-            Share(3 * hidden_size, range(i * hidden_size + own.start, i * hidden_size + own.stop))
-            for i in range(3)
-        ]
-        return [Shard.of(name, share, hidden_size) for share in shares]
+        heads = self.outputs["q"]
+        return [Shard.of(name, Share(3 * heads.total, block_rows(heads, i)), heads.total) for i in range(3)]
 
 
 class PatchAttention(nn.Module):

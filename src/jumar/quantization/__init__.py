@@ -7,6 +7,7 @@ So only `shards.py` imports torch at the top.
 from typing import Any
 
 from jumar.config.quantization import Quantization
+from jumar.errors import ConfigError
 from jumar.quantization.base import (
     ConvertedInt8,
     FloatFormat,
@@ -35,6 +36,16 @@ def detect_quantization(files: ModelFiles, hf: dict[str, Any]) -> Quantization:
     if method == "fp8" and isinstance(config, dict) and config.get("weight_block_size"):
         raise unsupported(files.name, f"block FP8 ('fp8' in blocks of {config['weight_block_size']})")
     raise unsupported(files.name, repr(method or "an unnamed method"))
+
+
+def choose_quantization(detected: Quantization, named: str | None, random_weights: bool) -> Quantization:
+    """Apply the `quantization` option, which can convert a float checkpoint or describe random weights."""
+    if named is None or named == detected.format:
+        return detected
+    if detected.format is None and (random_weights or not FORMATS[named].prequantized):
+        return Quantization(named, patterns=FORMATS[named].recipe)
+    found = f"is in the {detected.format} format" if detected.format else "is not quantized"
+    raise ConfigError(f"quantization is {named!r}, but the checkpoint {found}. Leave the option out.")
 
 
 def format_of(quantization: Quantization) -> WeightFormat:

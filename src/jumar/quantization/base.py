@@ -54,6 +54,7 @@ class WeightFormat:
     prequantized: ClassVar[bool] = False
     """Whether the files hold quantized tensors."""
     min_value_bytes: ClassVar[int] = 2
+    """A bound from below on what one weight takes in memory."""
     recipe: ClassVar[tuple[tuple[str, Scheme], ...]] = ()
     """The patterns to use where no file gives any: for conversion, or for random weights."""
 
@@ -122,7 +123,7 @@ class FloatFormat(WeightFormat):
 
 
 class Int8Format(WeightFormat, ABC):
-    """What the formats share whose quantized layers are held as plain int8 matrices."""
+    """The base of the formats whose quantized layers are held as int8 matrices."""
 
     prequantized = True
     min_value_bytes = 1

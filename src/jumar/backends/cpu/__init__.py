@@ -8,6 +8,7 @@ from jumar.backends.cpu.pages import prefaulting
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.plugins import platform_attributes
+from jumar.quantization import FORMATS
 
 _MAX_PREFAULTED = 2 << 30
 
@@ -22,7 +23,7 @@ def while_torch_loads(options: EngineOptions, model: ModelConfig) -> AbstractCon
     if not chosen or options.workers_are_children or usable_cores() < 2 * options.data_parallel_size:
         return nullcontext()
     _, free = host_memory()
-    value_bytes = 1 if options.quantization or model.quantization.format else 2
+    value_bytes = FORMATS[options.quantization or model.quantization.format].min_value_bytes
     most = min(_MAX_PREFAULTED, free // 8 // options.data_parallel_size)
     return prefaulting(min(_fewest_weights(model) * value_bytes, most))
 
