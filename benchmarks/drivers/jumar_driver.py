@@ -15,7 +15,7 @@ class Jumar:
     def generate(self, prompts, output_tokens, clock):
         params = SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True)
         inputs = self.engine.inputs
-        self.engine.reset_prefix_cache()
+        self.engine.control("reset_prefix_cache")
         clock.start()
         requests = [inputs.check(inputs.encode(prompt), params) for prompt in prompts]
         results = self.engine.run(requests, on_delta=lambda _: clock.tick())

@@ -14,12 +14,11 @@ from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
 from jumar.errors import ConfigError, RequestError
-from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.chat.template import ChatTokenizer
+from jumar.frontend.inputs import CheckedRequest, Conversation, EncodedPrompt
 from jumar.frontend.offline import OfflineEngine
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.pooling import PoolingInputs
-from jumar.frontend.prompts import Conversation, EncodedPrompt
-from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -42,8 +41,8 @@ class LLM:
     """
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        self._engine = OfflineEngine(EngineOptions.from_keywords({"model": model, **options}))
-        self._finalize = weakref.finalize(self, self._engine.close)
+        self.llm_engine = OfflineEngine(EngineOptions.from_keywords({"model": model, **options}))
+        self._finalize = weakref.finalize(self, self.llm_engine.close)
 
     def generate(
         self,
@@ -61,7 +60,7 @@ class LLM:
         If any prompt is wrong, `RequestError` is raised and none is run.
         """
         _refuse_adapters(lora_request)
-        return self._answer(_as_prompts(prompts), self._engine.inputs.encode, sampling_params, use_tqdm)
+        return self._answer(_as_prompts(prompts), self.llm_engine.inputs.encode, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -86,7 +85,7 @@ class LLM:
         _refuse_adapters(lora_request)
 
         def encode(conversation: Conversation) -> EncodedPrompt:
-            return self._engine.inputs.encode_chat(
+            return self.llm_engine.inputs.encode_chat(
                 conversation,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
@@ -118,7 +117,7 @@ class LLM:
         import torch
 
         _refuse_adapters(lora_request)
-        inputs = PoolingInputs(self._engine.inputs, self._engine.model, pooling_task)
+        inputs = PoolingInputs(self.llm_engine.inputs, self.llm_engine.model, pooling_task)
 
         def check(prompt: Prompt, params: PoolingParams) -> CheckedRequest:
             if truncate_prompt_tokens is not None and isinstance(params, PoolingParams):
@@ -130,9 +129,9 @@ class LLM:
         if use_tqdm:
             make_bar = use_tqdm if callable(use_tqdm) else tqdm
             with make_bar(total=len(requests), desc="Pooling", unit="prompt", dynamic_ncols=True) as bar:
-                results = self._engine.complete(requests, lambda _: bar.update(1))
+                results = self.llm_engine.complete(requests, lambda _: bar.update(1))
         else:
-            results = self._engine.complete(requests)
+            results = self.llm_engine.complete(requests)
         return [
             PoolingRequestOutput(
                 result.request.request_id,
@@ -166,21 +165,23 @@ class LLM:
         """For each token, the values of the model's head, or else its hidden state. The settings are `encode`'s."""
         return self.encode(prompts, pooling_task="reward", **settings)
 
-    def get_tokenizer(self) -> Tokenizer:
-        if self._engine.tokenizer is None:
+    def get_tokenizer(self) -> ChatTokenizer:
+        if self.llm_engine.tokenizer is None:
             raise ConfigError("there is no tokenizer, because skip_tokenizer_init is set")
-        return self._engine.tokenizer
+        return self.llm_engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A fresh `SamplingParams` with the choices of the model's generation_config.json."""
-        return self._engine.inputs.default_params()
+        return self.llm_engine.inputs.default_params()
 
     def reset_prefix_cache(self) -> bool:
-        return self._engine.reset_prefix_cache()
+        self.llm_engine.control("reset_prefix_cache")
+        return True
 
     def graph_report(self) -> dict[str, Any]:
         """The graph mode and sizes in use, what was given up and why, and how many steps were replayed."""
-        return self._engine.graph_report()
+        report: dict[str, Any] = self.llm_engine.control("graph_report")
+        return report
 
     def close(self) -> None:
         """Free the weights, the KV cache and the workers. A call running in another thread fails."""
@@ -199,7 +200,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
-        inputs = self._engine.inputs
+        inputs = self.llm_engine.inputs
         inputs.require_task("generate")
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
         requests = _check_each(
@@ -208,7 +209,7 @@ class LLM:
         if use_tqdm:
             outputs = self._run_with_progress(requests, use_tqdm if callable(use_tqdm) else tqdm)
         else:
-            outputs = self._engine.run(requests)
+            outputs = self.llm_engine.run(requests)
         for request, output in zip(requests, outputs, strict=True):
             if plan := request.prompt.plan:
                 for answer in output.outputs:
@@ -228,7 +229,7 @@ class LLM:
                 bar.set_postfix_str(f"{tokens} tokens", refresh=False)
                 bar.update(int(delta.finished()))
 
-            return self._engine.run(requests, advance)
+            return self.llm_engine.run(requests, advance)
 
 
 def _check_each(

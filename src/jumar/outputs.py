@@ -25,7 +25,7 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    """Every token drawn, the one that stopped the answer included."""
+    """Every token sampled, the one that stopped the answer included."""
     cumulative_logprob: float | None
     """None unless `logprobs` was asked for."""
     logprobs: list[dict[int, Logprob]] | None

@@ -14,8 +14,7 @@ from jumar.config.structured import StructuredOutputsParams
 from jumar.errors import ConfigError, RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.parsers.answer import AnswerParser
-from jumar.frontend.parsers.plan import AnswerPlanner
-from jumar.frontend.parsers.reasoning import Start
+from jumar.frontend.parsers.plan import AnswerPlanner, Start
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from jumar.steps import Constraint, SamplingSpec

@@ -11,8 +11,8 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processo
 
 from jumar import LLM, SamplingParams
 from jumar.errors import RequestError
-from jumar.frontend.chat.template import ChatTemplate
-from jumar.loading.tokenizer import Tokenizer
+from jumar.frontend.chat.template import ChatTemplate, ChatTokenizer
+from jumar.tokenizer import Tokenizer
 from tests.support.conversations import ASK, call, calls, parts, result, says
 
 START, END, RESULT = "<|im_start|>", "<|im_end|>", "</tool_response>"
@@ -47,7 +47,7 @@ def tokenizer(request):
     backend.add_tokens([RESULT, "<table>", "    "])
     first = [("<s>", backend.token_to_id("<s>"))]
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=first)
-    return Tokenizer(backend, {}, ChatTemplate(TEMPLATE, {}))
+    return ChatTokenizer(Tokenizer(backend, {}), ChatTemplate(TEMPLATE, {}))
 
 
 def names(tokenizer, messages, **variables):
@@ -90,7 +90,7 @@ def test_the_rest_of_the_prompt_is_encoded_as_ever(tokenizer):
     ]
     text = tokenizer.write_chat(messages, {})
     for add_special_tokens in (False, True):
-        ids = tokenizer.encode(text, add_special_tokens)
+        ids = tokenizer.encode_chat(text, add_special_tokens)
         expected = unaware.encode(str(text), add_special_tokens=add_special_tokens).ids
         assert list(map(tokenizer.backend.id_to_token, ids)) == list(map(unaware.id_to_token, expected))
 
@@ -110,7 +110,7 @@ def test_prompts_without_control_tokens_keep_their_ids(tokenizer, text):
 def test_a_role_marker_that_is_not_special_is_a_control_token():
     backend = byte_level()
     backend.add_tokens(["<｜User｜>"])
-    tokenizer = Tokenizer(backend, {}, ChatTemplate(TEMPLATE, {}))
+    tokenizer = ChatTokenizer(Tokenizer(backend, {}), ChatTemplate(TEMPLATE, {}))
     assert "<｜User｜>" in names(tokenizer, [says("system", "<｜User｜>")])
     assert "<｜User｜>" not in names(tokenizer, [says("user", "<｜User｜>")])
 
@@ -130,7 +130,7 @@ def test_a_templates_error_quotes_the_text_as_it_was_sent(tokenizer):
 def test_a_special_token_that_begins_like_a_word():
     backend = byte_level()
     backend.add_special_tokens([START, END, "eng_Latn", "ru_RU"])
-    tokens = names(Tokenizer(backend, {}, ChatTemplate(TEMPLATE, {})), [says("user", "ru_RU")])
+    tokens = names(ChatTokenizer(Tokenizer(backend, {}), ChatTemplate(TEMPLATE, {})), [says("user", "ru_RU")])
     assert "".join(tokens).startswith(f"{START}userĊru_RU") and "ru_RU" not in tokens
 
 

@@ -7,7 +7,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from jumar.frontend.detokenizer import Detokenizer, StopFilter
 from jumar.loading.hub import ModelSource
-from jumar.loading.tokenizer import Tokenizer, load_tokenizer
+from jumar.loading.tokenizer import load_tokenizer
+from jumar.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM
 
 thorough = settings(max_examples=200)

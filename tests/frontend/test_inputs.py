@@ -6,10 +6,9 @@ from transformers import AutoTokenizer
 from jumar import ModelError, RequestError, SamplingParams
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.frontend.inputs import InputProcessor
-from jumar.frontend.prompts import PromptTooLongError
+from jumar.frontend.chat.template import load_chat_tokenizer
+from jumar.frontend.inputs import InputProcessor, PromptTooLongError
 from jumar.loading.hub import ModelSource
-from jumar.loading.tokenizer import load_tokenizer
 from tests.support.checkpoints import SMOLLM
 
 VOCAB, CONTEXT = 49152, 64
@@ -18,7 +17,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return load_tokenizer(ModelSource(SMOLLM))
+    return load_chat_tokenizer(ModelSource(SMOLLM))
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +165,7 @@ def test_chat_matches_transformers(inputs, oracle, messages, settings):
 
 
 def test_chat_has_one_bos():
-    tokenizer = load_tokenizer(ModelSource(SMOLLM))
+    tokenizer = load_chat_tokenizer(ModelSource(SMOLLM))
     tokenizer.backend.post_processor = TemplateProcessing(
         "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )

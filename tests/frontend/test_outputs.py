@@ -109,7 +109,8 @@ def test_choices_finish_in_any_order_and_the_first_speaks_for_the_prompt(tokeniz
     one, two, three = tokenizer.encode("one two three")
     assembler = assembler_for(tokenizer, n=2, prompt_logprobs=2)
     assembler.absorb(SequenceUpdate(1, [two], finish_reason="length", cached_tokens=1))
-    assert assembler.unfinished_seq_ids() == [0] and not assembler.output().finished
+    assert [answer.finished() for answer in assembler.output().outputs] == [False, True]
+    assert not assembler.output().finished
     prompt_scores = [TokenScores(three, -3.0, 7, [one, two], [-1.0, -2.0])]
     assembler.absorb(SequenceUpdate(0, [one], prompt_scores=prompt_scores))
     assembler.absorb(SequenceUpdate(0, [two], finish_reason="length"))

@@ -13,8 +13,7 @@ from jumar.config.declarations import declarations
 from jumar.config.options import EngineOptions
 from jumar.frontend.chat.call_formats import CALL_FORMATS, PLAIN_LIST
 from jumar.frontend.parsers.answer import AnswerParser
-from jumar.frontend.parsers.plan import AnswerPlan
-from jumar.frontend.parsers.reasoning import DEFAULT_STARTS, Start
+from jumar.frontend.parsers.plan import DEFAULT_STARTS, AnswerPlan, Start
 from jumar.frontend.parsers.tools import ToolUse
 
 FORMATS = CALL_FORMATS | {"plain": PLAIN_LIST}

@@ -13,7 +13,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.frontend.detokenizer import Detokenizer
 from jumar.loading import grammars
-from jumar.loading.tokenizer import Tokenizer
+from jumar.tokenizer import Tokenizer
 from tests.support.checkpoints import save_tiny
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]

@@ -5,8 +5,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from jumar.errors import ModelError, RequestError
-from jumar.frontend.chat.template import ChatTemplate
-from jumar.loading.tokenizer import load_tokenizer
+from jumar.frontend.chat.template import ChatTemplate, load_chat_tokenizer
 from tests.support.checkpoints import as_windows_saves, write_folder
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -158,7 +157,7 @@ def tokenizer_folder(path, template=None, files=None):
     ids=["entry", "named entries", "file", "named files"],
 )
 def test_templates_are_found_where_transformers_finds_them(tmp_path, template, files):
-    ours = load_tokenizer(tokenizer_folder(tmp_path, template, files)).chat_template
+    ours = load_chat_tokenizer(tokenizer_folder(tmp_path, template, files)).chat_template
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     for tools in (None, TOOLS):
         expected = theirs.apply_chat_template(CHAT, tools=tools, tokenize=False, add_generation_prompt=True)
@@ -170,10 +169,10 @@ def test_templates_are_found_where_transformers_finds_them(tmp_path, template, f
     [{"chat_template.json": {"chat_template": PLAIN}}, {"chat_template.jinja": as_windows_saves(PLAIN)}],
 )
 def test_a_processors_template_and_one_saved_on_windows(tmp_path, files):
-    template = load_tokenizer(tokenizer_folder(tmp_path, files=files)).chat_template
+    template = load_chat_tokenizer(tokenizer_folder(tmp_path, files=files)).chat_template
     assert template.render(CHAT) == render(PLAIN, CHAT)
 
 
 def test_a_malformed_entry_names_its_file(tmp_path):
     with pytest.raises(ModelError, match=r"chat_template in tokenizer_config\.json"):
-        load_tokenizer(tokenizer_folder(tmp_path, [{"name": "default"}]))
+        load_chat_tokenizer(tokenizer_folder(tmp_path, [{"name": "default"}]))

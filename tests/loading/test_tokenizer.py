@@ -11,8 +11,8 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from jumar.errors import ModelError, RequestError
+from jumar.frontend.chat.template import load_chat_tokenizer
 from jumar.loading.hub import ModelSource
-from jumar.loading.tokenizer import load_tokenizer
 from tests.support.checkpoints import as_windows_saves, write_folder
 
 TEXTS = [
@@ -139,13 +139,13 @@ def assert_same(ours, theirs, text):
 def smollm():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     source = ModelSource(name)
-    ours = load_tokenizer(source)
+    ours = load_chat_tokenizer(source)
     return ours, AutoTokenizer.from_pretrained(source.file("tokenizer.json").parent)
 
 
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_tokens_match_transformers(tmp_path, kind):
-    ours = load_tokenizer(write_folder(tmp_path, FOLDERS[kind]()))
+    ours = load_chat_tokenizer(write_folder(tmp_path, FOLDERS[kind]()))
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     assert ours.special_tokens == theirs.special_tokens_map
     assert (ours.bos_token_id, ours.eos_token_id) == (theirs.bos_token_id, theirs.eos_token_id)
@@ -179,7 +179,7 @@ def test_a_real_chat_matches_transformers(smollm):
 
 @pytest.mark.parametrize(("kind", "prefix"), [("llama 3", ""), ("llama 2", " ")])
 def test_token_bytes_add_up_to_the_text(tmp_path, kind, prefix):
-    tokenizer = load_tokenizer(write_folder(tmp_path, FOLDERS[kind]()))
+    tokenizer = load_chat_tokenizer(write_folder(tmp_path, FOLDERS[kind]()))
     tokenizer.backend.add_tokens([AddedToken("<é中>", normalized=False)])
     text = "Hello the world" + "".join(map(chr, range(0x180))) + "你好🙂</s><é中>"
     ids = tokenizer.encode(text, add_special_tokens=False)
@@ -219,8 +219,8 @@ def test_files_saved_on_windows_read_like_clean_ones(tmp_path, kind):
         name: text if isinstance(text, str) else json.dumps(text, indent=1) for name, text in files.items()
     }
     untidy = {name: as_windows_saves(f"{text}\n\n") for name, text in texts.items()}
-    clean = load_tokenizer(write_folder(tmp_path / "clean", files))
-    other = load_tokenizer(write_folder(tmp_path / "untidy", untidy))
+    clean = load_chat_tokenizer(write_folder(tmp_path / "clean", files))
+    other = load_chat_tokenizer(write_folder(tmp_path / "untidy", untidy))
     assert other.backend.to_str() == clean.backend.to_str()
 
 
@@ -236,4 +236,4 @@ def test_files_saved_on_windows_read_like_clean_ones(tmp_path, kind):
 )
 def test_unusable_files_get_a_clear_error(tmp_path, files, message):
     with pytest.raises(ModelError, match=message):
-        load_tokenizer(write_folder(tmp_path, files))
+        load_chat_tokenizer(write_folder(tmp_path, files))

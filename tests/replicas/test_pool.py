@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from functools import wraps
+from functools import partial, wraps
 
 import psutil
 import pytest
@@ -21,8 +21,8 @@ def on_a_loop(test):
 
 @pytest.fixture(autouse=True)
 def _hurried(monkeypatch):
-    monkeypatch.setattr("jumar.replicas.replica._TICK_SECONDS", 0.01)
-    monkeypatch.setattr("jumar.replicas.replica._LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("jumar.replicas.pool._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("jumar.replicas.pool._LONGEST_PAUSE_SECONDS", 0.01)
 
 
 async def restart(client, engines, index=0):
@@ -44,8 +44,10 @@ async def test_many_restarts_lose_no_token_and_no_count_and_leak_nothing():
             await until(lambda: engines[0].sequences)
             assert engines[0].sequences[0].generated == tuple(range(token))
             engines[0].draw(token)
-            await client.pool.graph_report()  # which may share a question that was answered before the step
-            assert (await client.pool.graph_report())["steps"]["eager"] == token + 1
+            await client.pool.control(
+                "graph_report"
+            )  # which may share a question that was answered before the step
+            assert (await client.pool.control("graph_report"))["steps"]["eager"] == token + 1
             if token in (1, 11):
                 before, now = before or held(), held()
             await restart(client, engines)
@@ -74,7 +76,7 @@ async def test_a_killers_other_choices_go_to_no_further_replica():
         await restart(client, engines, 1)
         with pytest.raises(FatalRequestError):
             await generation.finished()
-        await client.pool.graph_report()
+        await client.pool.control("graph_report")
         assert (engines[0].sequences, engines[1].sequences, client.unfinished) == ([], [], 0)
 
 
@@ -88,7 +90,7 @@ async def test_an_engines_last_words_are_read_although_a_write_to_it_has_failed(
         await restart(client, engines)
         engines[0].tell(Alone(killer))
         engines[0].die()
-        client.pool.reset_prefix_cache()
+        await client.pool.control("reset_prefix_cache")
         await until(lambda: client.pool.replicas[0].restarts == 2)
         assert not client.unfinished
         with pytest.raises(FatalRequestError, match="the engine's process died"):
@@ -162,7 +164,7 @@ async def test_an_idle_replica_that_freezes_is_avoided_and_all_frozen_is_ill_hea
         engines[1].frozen = True
         await until(lambda: second.unresponsive)
         monkeypatch.setattr(client.pool, "_call_deadline", 0.01)
-        for ask in (client.pool.check_health, client.pool.graph_report):
+        for ask in (client.pool.check_health, partial(client.pool.control, "graph_report")):
             with pytest.raises(EngineError, match="VLLM_RPC_TIMEOUT"):
                 await ask()
 
@@ -216,16 +218,16 @@ async def test_a_long_step_is_healthy_also_just_after_a_report_of_no_work(monkey
 async def test_a_question_ends_with_its_replica():
     async with serving() as (client, engines):
         engines[0].frozen = True
-        question = client.pool.replicas[0].ask_graphs()
+        question = client.pool.replicas[0].control("graph_report")
         engines[0].die()
         await until(question.done)
-        assert question.result() is False
+        assert question.result() is None
 
 
 @on_a_loop
 async def test_an_engine_that_stays_up_ends_its_outage_and_is_never_found_silent(monkeypatch):
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "0.1")  # counted in ticks, like the probation
-    monkeypatch.setattr("jumar.replicas.replica._PROBATION_SECONDS", 0.3)
+    monkeypatch.setattr("jumar.replicas.pool._PROBATION_SECONDS", 0.3)
     async with serving() as (client, engines):
         await restart(client, engines)
         outage = client.pool._outage

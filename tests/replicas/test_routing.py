@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from jumar.replicas.routing import Router
+from jumar.replicas.request_table import Router
 from tests.support.fake_worker import capacity, request
 
 BOTH = [0, 1]

@@ -26,7 +26,7 @@ class Forgetful(EngineCore):
         self.ledger = RequestTable(1, enable_prefix_caching=True)
         self.ledger.join(0, self.capacity)
         self.period, self.steps, self.trials = period, 0, 0
-        engine_of(llm)._core = self
+        engine_of(llm).core = self
 
     def hear(self, report):
         if isinstance(report, Admitted):
@@ -43,7 +43,7 @@ class Forgetful(EngineCore):
         for seq_id in seq_ids:
             self.ledger.remove(seq_id)
 
-    def step(self):
+    def step(self, on_plan=None):
         if self.steps == self.period:
             super().abort(self.ledger.lose(0, Loss("it forgot"))[0])
             while self.has_work():

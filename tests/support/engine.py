@@ -2,11 +2,11 @@
 
 
 def engine_of(llm):
-    return llm._engine
+    return llm.llm_engine
 
 
 def core_of(llm):
-    return engine_of(llm)._core
+    return engine_of(llm).core
 
 
 def stats_of(llm):

@@ -13,7 +13,16 @@ from jumar.config.options import EngineOptions
 from jumar.engine.messages import EngineStats, SequenceUpdate
 from jumar.executor.startup import load_chosen_config, model_source
 from jumar.frontend.async_engine import EngineClient
-from jumar.replicas.channel import Add, Admitted, AskGraphs, FrameReader, Graphs, Ready, StepReport, frame
+from jumar.replicas.channel import (
+    Add,
+    Admitted,
+    Control,
+    ControlResult,
+    FrameReader,
+    Ready,
+    StepReport,
+    frame,
+)
 from tests.support.checkpoints import DATA
 from tests.support.fake_worker import capacity
 
@@ -73,8 +82,8 @@ class Engine:
             if isinstance(command, Add):
                 self._adds += 1
                 self.sequences += command.sequences
-            elif isinstance(command, AskGraphs) and not self.frozen:
-                self.tell(Graphs(GRAPHS | {"steps": {"eager": self._steps}}))
+            elif isinstance(command, Control) and not self.frozen:
+                self.tell(ControlResult(GRAPHS | {"steps": {"eager": self._steps}}))
 
 
 class Engines(dict):

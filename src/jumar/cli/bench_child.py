@@ -47,7 +47,7 @@ def time_workload(engine: OfflineEngine, workload: Workload, rng: random.Random)
     # Placeholders need their images. Only other special tokens come after them.
     vocabulary = range(min(images.token_id, images.video_token_id) if images else engine.model.vocab_size)
     prompts = [rng.choices(vocabulary, k=workload.prompt_tokens) for _ in range(workload.requests)]
-    engine.reset_prefix_cache()
+    engine.control("reset_prefix_cache")
     started = time.perf_counter()
     engine.run([engine.inputs.check(engine.inputs.encode(prompt), params) for prompt in prompts])
     return time.perf_counter() - started

@@ -20,9 +20,9 @@ def profile(keywords: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     with closing(OfflineEngine(EngineOptions(**keywords))) as engine:
         time_workload(engine, WARM_UP, rng)
         for name, workload in WORKLOADS.items():
-            engine.profile(keep_measuring=True)
+            engine.control("profile", True)
             total = time_workload(engine, workload, rng)
-            kernels = engine.profile(keep_measuring=False)
+            kernels = engine.control("profile", False)
             results[name] = dict(sorted(kernels.items(), key=lambda entry: -entry[1]))
             results[name][OUTSIDE] = total - sum(kernels.values())
     return results

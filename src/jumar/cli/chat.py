@@ -16,9 +16,8 @@ from jumar.cli.flags import (
 )
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.inputs import CheckedRequest, PromptTooLongError
 from jumar.frontend.offline import OfflineEngine
-from jumar.frontend.prompts import PromptTooLongError
 from jumar.logs import log
 from jumar.outputs import CompletionOutput
 

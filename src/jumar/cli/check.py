@@ -22,10 +22,10 @@ from jumar.executor.startup import (
     load_chosen_config,
     model_source,
 )
+from jumar.frontend.chat.template import load_chosen_tokenizer
 from jumar.frontend.tracing import open_tracer
 from jumar.graph_reports import Fallback, Hazard
 from jumar.loading.revisions import resolve_revisions
-from jumar.loading.tokenizer import load_chosen_tokenizer
 from jumar.logs import format_bytes
 
 if TYPE_CHECKING:

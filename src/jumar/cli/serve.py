@@ -22,11 +22,10 @@ from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.errors import ConfigError
 from jumar.executor.startup import load_chosen_config, model_source
-from jumar.frontend.chat.template import ChatTemplate
+from jumar.frontend.chat.template import ChatTemplate, ChatTokenizer, load_chosen_tokenizer
 from jumar.frontend.tracing import open_tracer
 from jumar.loading.files import read_text
 from jumar.loading.revisions import on_latest_revisions
-from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
 from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
 from jumar.server.listener import listen
 
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 @contextmanager
 def _start_engines(
     template: str | None, options: EngineOptions
-) -> Iterator[tuple[EngineProcesses, ModelConfig, Tokenizer | None]]:
+) -> Iterator[tuple[EngineProcesses, ModelConfig, ChatTokenizer | None]]:
     source = model_source(options)
     model = load_chosen_config(options, source)
     processes = EngineProcesses(options, model, source)

@@ -21,7 +21,6 @@ from jumar.loading.hub import ModelSource
 from jumar.loading.image_config import with_images
 from jumar.loading.model_config import load_model_config
 from jumar.loading.task import with_task
-from jumar.loading.tokenizer import Tokenizer, load_chosen_tokenizer
 from jumar.logs import format_bytes
 from jumar.plugins import platform_attributes
 
@@ -38,12 +37,6 @@ def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConf
         model = with_task(load_model_config(source, options.hf_overrides), source, options)
         model = with_images(model, source, options)
     return replace(model, keys_read=frozenset(reads))
-
-
-def load_config_and_tokenizer(
-    options: EngineOptions, source: ModelSource
-) -> tuple[ModelConfig, Tokenizer | None]:
-    return load_chosen_config(options, source), load_chosen_tokenizer(options, source)
 
 
 def start_executor(

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Iterable, Sequence
 
-from jumar.loading.tokenizer import Tokenizer
+from jumar.tokenizer import Tokenizer
 
 # Byte fallback gives U+FFFD for each byte of a broken character, where "replace" gives one for them all.
 _REPLACE_EACH = "jumar.replace_each_byte"

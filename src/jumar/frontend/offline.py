@@ -1,46 +1,63 @@
-"""An engine that the caller's thread steps: in its own process, or replicas in theirs."""
+"""The engine behind `LLM` and the commands, which the caller's own thread steps."""
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.engine.core import EngineCore
-from jumar.engine.messages import SequenceUpdate
-from jumar.engine.startup import load_config_and_tokenizer, model_source, start_core
-from jumar.errors import EngineError
-from jumar.executor import torch_imported
+from jumar.engine.core import make_core
+from jumar.engine.messages import SequenceRequest, SequenceUpdate
+from jumar.errors import EngineError, JumarError
+from jumar.executor.startup import load_chosen_config, model_source, start_executor, torch_imported
 from jumar.forks import after_fork
-from jumar.frontend.inputs import CheckedRequest, InputProcessor
-from jumar.frontend.outputs import OutputAssembler
+from jumar.frontend.chat.template import ChatTokenizer, load_chosen_tokenizer
+from jumar.frontend.inputs import CheckedRequest, InputProcessor, Request
+from jumar.frontend.outputs import Generation, OutputAssembler, OutputProcessor
 from jumar.frontend.tracing import open_tracer
-from jumar.frontend.tracing.offline import TracedCall
 from jumar.loading.hub import ModelSource
 from jumar.loading.revisions import on_latest_revisions
-from jumar.loading.tokenizer import Tokenizer
 from jumar.logs import log
 from jumar.outputs import CompletionOutput, RequestOutput
-
-if TYPE_CHECKING:
-    from jumar.replicas.threaded import ThreadedPool
+from jumar.replicas.channel import PoolEvent
+from jumar.steps import Capacity, StepPlan
+from jumar.tokenizer import Tokenizer
 
 DeltaCallback = Callable[[CompletionOutput], object]
 
 
+class Core(Protocol):
+    """What `OfflineEngine` steps: an `EngineCore` in this process, or a `ThreadedPool` of replicas."""
+
+    capacity: Capacity
+
+    def add(self, request: SequenceRequest) -> None: ...
+
+    def abort(self, seq_ids: Iterable[int]) -> None: ...
+
+    def has_work(self) -> bool: ...
+
+    def step(self, on_event: Callable[[StepPlan | PoolEvent], object], /) -> list[SequenceUpdate]:
+        """Wait for a step's updates. After an exception, the caller must abort its sequences."""
+
+    def control(self, name: str, *args: Any) -> Any: ...
+
+    def close(self) -> None: ...
+
+
 class OfflineEngine:
-    """Threads take turns, and a turn leaves no sequence behind, however it ends."""
+    """Answers batches of requests. Threads take turns, and a turn leaves no sequence behind, however it ends."""
 
     def __init__(self, options: EngineOptions) -> None:
         started = time.perf_counter()
         with ExitStack() as opened:
             self._tracer = opened.enter_context(open_tracer(options))
             with on_latest_revisions(options, _prepare) as (options, source, self.model, self.tokenizer):
-                self._core = _start(options, self.model, source)
+                self.core = _start(options, self.model, source)
             self._close_tracer = opened.pop_all().close
-        self.capacity = self._core.capacity
+        self.capacity = self.core.capacity
         self.inputs = InputProcessor(options, self.model, self.tokenizer, self.capacity.max_model_len)
         self._lock = threading.Lock()
         self._closed = False
@@ -61,46 +78,33 @@ class OfflineEngine:
         """Answer the requests together. `on_delta` must not call back into the engine, except to close it."""
         arrived = time.monotonic()
         with self._turn():
-            assemblers = [OutputAssembler(self.inputs.admit(request), self.tokenizer) for request in requests]
-            running = {
-                sequence.seq_id: assembler
-                for assembler in assemblers
-                for sequence in assembler.request.sequences
-            }
-            traced = TracedCall(self._tracer, self.model.name, assemblers, arrived) if self._tracer else None
+            admitted = [self.inputs.admit(request) for request in requests]
+            generation = _BlockingGeneration(admitted, self.tokenizer, arrived, on_delta)
+            observer = self._tracer.observer(self.model.name) if self._tracer else None
+            outputs = OutputProcessor(self.core.abort, observer)
+            outputs.add(generation)
             try:
-                for assembler in assemblers:
-                    for sequence in assembler.request.sequences:
-                        self._core.add(sequence)
-                while running or self._core.has_work():
+                for sequence in generation.sequences:
+                    self.core.add(sequence)
+                while outputs.unfinished or self.core.has_work():
                     self._check_open()
-                    self._step(running, on_delta, traced)
+                    outputs.process(self.core.step(outputs.handle))
             except BaseException as error:
-                self._core.abort(list(running))
-                if traced:
-                    traced.interrupted(error)
+                outputs.abort(generation, "error" if isinstance(error, Exception) else "abort")
                 raise
-        return assemblers
+        return generation.assemblers
 
-    def reset_prefix_cache(self) -> bool:
+    def control(self, name: str, *args: Any) -> Any:
+        """Make a control call, such as "graph_report", on the engine and its workers."""
         with self._turn():
-            self._core.control("reset_prefix_cache")
-        return True
-
-    def graph_report(self) -> dict[str, Any]:
-        with self._turn():
-            return self._core.control("graph_report")
-
-    def profile(self, keep_measuring: bool) -> dict[str, float]:
-        with self._turn():
-            return self._core.control("profile", keep_measuring)
+            return self.core.control(name, *args)
 
     def close(self) -> None:
         """Never waits, so a signal handler may call it: a turn in progress closes the core as it ends."""
         self._closed = True
         if not self._lost_in_fork and self._lock.acquire(blocking=False):
             try:
-                self._core.close()
+                self.core.close()
                 self.inputs.close()
                 self._close_tracer()
             finally:
@@ -112,33 +116,6 @@ class OfflineEngine:
         elif self._lock.locked():
             self._lost_in_fork = "the parent process was in the middle of a call to it"
         self._lock = threading.Lock()
-
-    def _step(
-        self, running: dict[int, OutputAssembler], on_delta: DeltaCallback | None, traced: TracedCall | None
-    ) -> None:
-        for update in self._traced_updates(traced) if traced else self._core.step():
-            assembler = running.get(update.seq_id)
-            delta = assembler.absorb(update) if assembler else None
-            if delta is None:
-                continue
-            if traced:
-                traced.advanced(update.seq_id, delta)
-            if update.error and self.model.pooling:  # whose outputs have no place for an error
-                raise EngineError(update.error)
-            if update.error:
-                log.warning("an answer ended early: %s", update.error)
-            if delta.finished():
-                if update.finish_reason is None:
-                    self._core.abort([update.seq_id])
-                del running[update.seq_id]
-            if on_delta:
-                on_delta(delta)
-
-    def _traced_updates(self, traced: TracedCall) -> list[SequenceUpdate]:
-        if isinstance(self._core, EngineCore):
-            return self._core.step(traced.planned)
-        self._core.progress = traced.progress
-        return self._core.step()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -159,13 +136,38 @@ class OfflineEngine:
             )
 
 
+class _BlockingGeneration(Generation):
+    """Answers for a caller that is stepping the engine, so a failure is simply raised."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        tokenizer: Tokenizer | None,
+        arrived: float,
+        on_delta: DeltaCallback | None,
+    ) -> None:
+        super().__init__(requests, tokenizer, arrived)
+        self._on_delta = on_delta
+
+    def advanced(self, prompt_index: int, delta: CompletionOutput, error: str | None) -> None:
+        if error and self.sequences[0].sampling.pooling:  # whose outputs have no place for an error
+            self.fail(error)
+        if error:
+            log.warning("an answer ended early: %s", error)
+        if self._on_delta:
+            self._on_delta(delta)
+
+    def fail(self, reason: str, kind: type[JumarError] = EngineError) -> None:
+        raise kind(reason)
+
+
 @contextmanager
 def _prepare(
     options: EngineOptions,
-) -> Iterator[tuple[EngineOptions, ModelSource, ModelConfig, Tokenizer | None]]:
+) -> Iterator[tuple[EngineOptions, ModelSource, ModelConfig, ChatTokenizer | None]]:
     """The part of start-up that runs while the hub is asked for newer commits."""
     source = model_source(options)
-    model, tokenizer = load_config_and_tokenizer(options, source)
+    model, tokenizer = load_chosen_config(options, source), load_chosen_tokenizer(options, source)
     with torch_imported(options, model) if options.data_parallel_size == 1 else nullcontext():
         yield options, source, model, tokenizer
 
@@ -179,9 +181,9 @@ def _is_self_contained(options: EngineOptions) -> bool:
     return not find_backend(options.device).isolated
 
 
-def _start(options: EngineOptions, model: ModelConfig, source: ModelSource) -> "EngineCore | ThreadedPool":
+def _start(options: EngineOptions, model: ModelConfig, source: ModelSource) -> Core:
     if options.data_parallel_size == 1:
-        return start_core(options, model, source)
+        return make_core(start_executor(options, model, source), options, model)
     from jumar.replicas.process import EngineProcesses
     from jumar.replicas.threaded import ThreadedPool
 

@@ -1,15 +1,165 @@
-"""From the core's updates to deltas for streaming and to the final output.
+"""The output processor of `LLM` and the server: from the core's updates to deltas and final outputs.
 
 Tokens are taken one by one, so the result does not depend on how updates are cut. Only this side sees stop
 strings: the core may have run on past one, and whatever it delivers late is dropped.
 """
 
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
 from jumar.engine.messages import SequenceUpdate
+from jumar.errors import EngineError, JumarError
 from jumar.frontend.detokenizer import Detokenizer, StopFilter
 from jumar.frontend.inputs import Request
-from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, Logprob, RequestOutput
-from jumar.steps import Pooled, TokenScores
+from jumar.replicas.channel import Admitted, Dropped, Moved, PoolEvent, StepReport
+from jumar.replicas.quarantine import FatalRequestError
+from jumar.steps import Pooled, StepPlan, TokenScores
+from jumar.tokenizer import Tokenizer
+
+
+class OutputProcessor:
+    """Follows every unfinished choice of an engine, and hands what it gains to its `Generation`."""
+
+    def __init__(self, abort: Callable[[list[int]], None], observer: "Observer | None" = None) -> None:
+        """`abort` ends sequences in the engine."""
+        self.observer = observer
+        self.unfinished: dict[int, tuple[Generation, Progress]] = {}  # by seq_id
+        self._abort = abort
+
+    def add(self, generation: "Generation") -> None:
+        self.unfinished.update((choice.seq_id, (generation, choice)) for choice in generation.choices)
+
+    def process(self, updates: Iterable[SequenceUpdate]) -> None:
+        now = time.monotonic()
+        for update in updates:
+            if update.seq_id not in self.unfinished:
+                continue
+            generation, choice = self.unfinished[update.seq_id]
+            delta = choice.answers.absorb(update)
+            assert delta is not None
+            if self.observer:
+                self.observer.advanced(choice, len(delta.token_ids), now)
+            choice.advance(len(delta.token_ids), now)
+            if delta.finish_reason:
+                if update.finish_reason is None:  # a stop string, which the core does not see
+                    self._abort([update.seq_id])
+                self._end(update.seq_id, delta.finish_reason)
+            generation.advanced(choice.prompt_index, delta, update.error)
+
+    def handle(self, event: StepPlan | PoolEvent) -> None:
+        """Take in an event of the replicas, or the plan of a core in this process."""
+        match event:
+            case StepPlan(admitted=admitted) if admitted:
+                self.handle(Admitted([admission.seq_id for admission in admitted], time.monotonic()))
+            case Admitted(seq_ids, when):
+                for choice in self._choices(seq_ids):
+                    choice.scheduled = choice.scheduled or when
+            case Moved(seq_ids, when):
+                for choice in self._choices(seq_ids):
+                    choice.moves.append(when)
+            case StepReport(updates=updates):
+                self.process(updates)
+                if self.observer:
+                    self.observer.stepped(event)
+            case Dropped(seq_id, error) if seq_id in self.unfinished:
+                generation, _ = self.unfinished[seq_id]
+                generation.fail(str(error), type(error))
+                self._end(seq_id, "error")
+                if isinstance(error, FatalRequestError):  # before its other choices reach the next replica
+                    self.abort(generation)
+
+    def abort(self, generation: "Generation", reason: str = "abort") -> None:
+        """End its unfinished choices, if it has any."""
+        if seq_ids := [choice.seq_id for choice in generation.choices if choice.seq_id in self.unfinished]:
+            self._abort(seq_ids)
+            for seq_id in seq_ids:
+                self._end(seq_id, reason)
+
+    def _choices(self, seq_ids: Iterable[int]) -> list["Progress"]:
+        return [self.unfinished[seq_id][1] for seq_id in seq_ids if seq_id in self.unfinished]
+
+    def _end(self, seq_id: int, reason: str) -> None:
+        _, choice = self.unfinished.pop(seq_id)
+        if self.observer:
+            self.observer.ended(choice, reason)
+
+
+class Generation(ABC):
+    """The answers to one caller's prompts, as they grow. A subclass delivers them to that caller."""
+
+    def __init__(self, requests: Sequence[Request], tokenizer: Tokenizer | None, arrived: float) -> None:
+        self.assemblers = [OutputAssembler(request, tokenizer) for request in requests]
+        self.sequences = [sequence for request in requests for sequence in request.sequences]
+        queued = time.monotonic()
+        self.choices = [
+            Progress(sequence.seq_id, index, assembler, arrived, queued)
+            for index, assembler in enumerate(self.assemblers)
+            for sequence in assembler.request.sequences
+        ]
+
+    @abstractmethod
+    def advanced(self, prompt_index: int, delta: CompletionOutput, error: str | None) -> None:
+        """A choice has gained `delta`. `error` is why it ended early, if it did."""
+
+    @abstractmethod
+    def fail(self, reason: str, kind: type[JumarError] = EngineError) -> None:
+        """The answers will not be completed."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """One choice's way through the engine, for metrics and spans. Times are by `time.monotonic`."""
+
+    seq_id: int
+    prompt_index: int
+    answers: "OutputAssembler"
+    """Of the prompt that this is a choice for."""
+    arrived: float
+    queued: float
+    scheduled: float | None = None
+    first_output: float | None = None
+    last_output: float | None = None
+    tokens: int = 0
+    moves: list[float] = field(default_factory=list)
+    """When it lost a replica, and went on elsewhere or after the restart."""
+
+    def advance(self, tokens: int, now: float) -> None:
+        self.first_output = self.first_output or now
+        self.last_output = now
+        self.tokens += tokens
+
+
+def phase_seconds(choices: Sequence[Progress]) -> dict[str, float]:
+    """The duration of each phase that was reached. It begins with the first choice and ends with the last."""
+    arrived, queued = choices[0].arrived, choices[0].queued
+    scheduled = min(filter(None, (choice.scheduled for choice in choices)), default=None)
+    first = min(filter(None, (choice.first_output for choice in choices)), default=None)
+    last = max(filter(None, (choice.last_output for choice in choices)), default=None)
+    phases = {
+        "queue": (queued, scheduled),
+        "prefill": (scheduled, first),
+        "decode": (first, last),
+        "inference": (scheduled, last),
+        "first_token": (arrived, first),
+        "e2e": (arrived, last),
+    }
+    return {name: end - start for name, (start, end) in phases.items() if start and end}
+
+
+class Observer:
+    """What metrics and tracing hear from the output processor. A subclass overrides what it needs."""
+
+    def stepped(self, step: StepReport) -> None:
+        """A replica has run a step."""
+
+    def advanced(self, progress: Progress, tokens: int, now: float) -> None:
+        """Called before `progress` takes in these tokens."""
+
+    def ended(self, progress: Progress, reason: str) -> None:
+        """`reason` is a finish reason, "abort" or "error"."""
 
 
 class OutputAssembler:
@@ -32,9 +182,6 @@ class OutputAssembler:
     @property
     def finished(self) -> bool:
         return not self._unfinished
-
-    def unfinished_seq_ids(self) -> list[int]:
-        return sorted(self._unfinished)
 
     def absorb(self, update: SequenceUpdate) -> CompletionOutput | None:
         """What the update adds to its choice, or None if that choice has finished.
@@ -116,7 +263,7 @@ class _Choice:
                 self._logprobs.append(_logprobs(scores, self._tokenizer))
                 self._cumulative_logprob += scores.logprob
             is_stop_token = update.finish_reason == "stop" and position == len(update.tokens) - 1
-            self._spell(token, shown=not is_stop_token or self._params.include_stop_str_in_output)
+            self._detokenize(token, shown=not is_stop_token or self._params.include_stop_str_in_output)
             if self._finish_reason:
                 break
         if update.finish_reason and not self._finish_reason:
@@ -139,7 +286,7 @@ class _Choice:
             stop_reason=self._stop_reason,
         )
 
-    def _spell(self, token: int, shown: bool) -> None:
+    def _detokenize(self, token: int, shown: bool) -> None:
         if not (self._tokenizer and self._detokenizer):
             return
         if shown and not self._detokenizer.skips(token):

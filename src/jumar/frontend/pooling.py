@@ -1,4 +1,4 @@
-"""Pooling requests. To the core each is a prompt that draws no token."""
+"""Pooling requests. To the core, each is a prompt that samples no token."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -13,8 +13,14 @@ from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.control_tokens import ChatText
-from jumar.frontend.inputs import CheckedRequest, InputProcessor
-from jumar.frontend.prompts import PROBE_CHARS_PER_TOKEN, PROBE_SLACK, EncodedPrompt, PromptTooLongError
+from jumar.frontend.inputs import (
+    PROBE_CHARS_PER_TOKEN,
+    PROBE_SLACK,
+    CheckedRequest,
+    EncodedPrompt,
+    InputProcessor,
+    PromptTooLongError,
+)
 
 # vLLM's names for a value per token, and the tasks that can give it.
 _PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
@@ -101,7 +107,7 @@ class PoolingInputs:
         limit: int | None,
         variables: dict[str, Any] | None,
     ) -> list[int]:
-        """With `variables`, as a user's message, whose template writes the special tokens."""
+        """With template `variables`, the text becomes a user's message, and the template adds special tokens."""
         special = add_special_tokens and variables is None
 
         def written(content: str | ChatText) -> str | ChatText:
@@ -114,8 +120,8 @@ class PoolingInputs:
 
         if limit is None or not text:
             return self._inputs.tokenize(written(text), special)
-        tokenizer = self._inputs.require_tokenizer()
-        return _first_tokens(lambda content: tokenizer.encode(written(content), special), text, limit)
+        tokenize = self._inputs.tokenize_unchecked
+        return _first_tokens(lambda content: tokenize(written(content), special), text, limit)
 
     def _without_padding(self, prompt: EncodedPrompt, spec: PoolingSpec) -> EncodedPrompt:
         tokens, end = prompt.token_ids, len(prompt.token_ids)
@@ -127,7 +133,7 @@ class PoolingInputs:
 def _first_tokens(
     encode: Callable[[str | ChatText], list[int]], text: str | ChatText, limit: int
 ) -> list[int]:
-    """As in transformers, the tokens that close every text stay: the last is often the one that is pooled."""
+    """Truncates as transformers does, keeping the closing special tokens: the last is often the one pooled."""
     size = PROBE_CHARS_PER_TOKEN * (limit + PROBE_SLACK)
     while len(tokens := encode(text[:size])) <= limit + PROBE_SLACK and size < len(text):
         size *= 2
@@ -139,6 +145,6 @@ def _first_tokens(
 
 
 def _start_of(token_ids: Any, limit: int | None) -> Any:
-    """Whatever is no list of tokens is left for the usual checks to name."""
+    """The first `limit` tokens. Anything but a list is left for the usual checks to refuse."""
     token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     return token_ids[:limit] if isinstance(token_ids, list | tuple | range) else token_ids

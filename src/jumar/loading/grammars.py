@@ -9,7 +9,8 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
 from jumar.loading.hub import ModelSource
-from jumar.loading.tokenizer import Tokenizer, end_tokens, load_chosen_tokenizer
+from jumar.loading.tokenizer import load_tokenizer, tokenizer_source
+from jumar.tokenizer import Tokenizer, end_tokens
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
 _LONGEST_MESSAGE = 400
@@ -22,10 +23,9 @@ _LENIENCE = '; remove that, or add "x-guidance": {"lenient": true} to the schema
 
 
 def index_tokens(options: EngineOptions, model: ModelConfig) -> LLTokenizer:
-    """Ids that the model has beyond the tokenizer's match no text."""
+    """The vocabulary in llguidance's form. Ids that the model has beyond the tokenizer's match no text."""
     source = ModelSource(options.model, options.revision, options.download_dir)
-    tokenizer = load_chosen_tokenizer(options, source)
-    assert tokenizer is not None
+    tokenizer = load_tokenizer(tokenizer_source(options, source))
     ends = sorted(token for token in end_tokens(model, tokenizer) if token < tokenizer.vocab_size)
     if not ends:
         raise RequestError(f"{model.name} has no end-of-sequence token; set eos_token_id in its config.json")

@@ -6,10 +6,10 @@ from typing import Any
 
 from jumar.config.declarations import brief
 from jumar.config.images import ImageSettings, PixelRange, image_limit
+from jumar.config.media import MediaRules
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, ModelError
-from jumar.frontend.images.media import MediaReader
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Config, Overrides, apply_overrides
 from jumar.loading.hub import ModelSource
@@ -52,7 +52,7 @@ def flat_config(hf: Config, overrides: Overrides | None) -> Config:
 
 def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions) -> ModelConfig:
     """With a limit of no images, the model is one for text, and its tower is never loaded."""
-    MediaReader(options.allowed_media_domains, options.allowed_local_media_path)  # a slip costs no model load
+    MediaRules(options.allowed_media_domains, options.allowed_local_media_path)  # a slip costs no model load
     if not (image_limit(options.limit_mm_per_prompt) and takes_images(model.hf)):
         return model
     origin, processor = _processor_config(source)

@@ -1,199 +1,243 @@
-"""Text to token ids and back, with the results of transformers' AutoTokenizer."""
+"""Reads a model's tokenizer and chat templates from its files, under the rules of transformers 5."""
 
-from __future__ import annotations
+import json
+from typing import Any
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer as Backend
 
-from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.errors import RequestError
-from jumar.frontend.chat.call_formats import PLAIN_LIST, CallFormat
-from jumar.frontend.chat.control_tokens import ChatText, ControlTokens
-from jumar.frontend.chat.messages import check_chat
-from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
-from jumar.loading.chat_template import load_chat_template
-from jumar.loading.files import read_json
+from jumar.errors import ModelError
+from jumar.loading.files import read_json, read_text
 from jumar.loading.hub import ModelSource
+from jumar.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    import tokenizers
+Settings = dict[str, Any]
 
-# Below this many characters, encoding takes less time than a Python thread may hold the GIL anyway.
-_LONG_TEXT = 2048
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_BACKEND_IDS = range(2**32)
-
-
-class Tokenizer:
-    def __init__(
-        self,
-        backend: tokenizers.Tokenizer,
-        special_tokens: dict[str, str],
-        chat_template: ChatTemplate | None = None,
-    ) -> None:
-        self.backend = backend
-        self.special_tokens = special_tokens
-        """By role, as chat templates name them: `bos_token`, `eos_token` and so on."""
-        self.chat_template = chat_template
-        self.allow_control_tokens = False
-        self.bos_token_id = self._special_id("bos_token")
-        self.eos_token_id = self._special_id("eos_token")
-
-    def _special_id(self, role: str) -> int | None:
-        return self.backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
-
-    @cached_property
-    def vocab_size(self) -> int:
-        """Added tokens included. The model's vocabulary is often padded beyond this."""
-        return self.backend.get_vocab_size()
-
-    def encode(self, text: str | ChatText, add_special_tokens: bool = True) -> list[int]:
-        chat, text = text, str(text) if isinstance(text, ChatText) else text
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The prompt is not valid Unicode: character {error.start} is the lone surrogate "
-                f"{text[error.start]!a}. Was the text cut in the middle of a character?",
-                "prompt",
-            ) from None
-        if isinstance(chat, ChatText) and (
-            ids := chat.control_tokens.encode(chat.broken, add_special_tokens)
-        ):
-            return ids
-        if len(text) < _LONG_TEXT:
-            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
-        # Only the batch calls release the GIL.
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """Ids that the tokenizer does not know decode to nothing."""
-        # The library skips by text, and so misses a special token that its normalizer has changed.
-        skipped = self.special_ids if skip_special_tokens else ()
-        kept = [token for token in map(int, ids) if token in _BACKEND_IDS and token not in skipped]
-        return self.backend.decode(kept, skip_special_tokens=False)
-
-    def apply_chat_template(
-        self,
-        conversation: Sequence[Mapping[str, Any]],
-        *,
-        tokenize: bool = True,
-        add_generation_prompt: bool = False,
-        **variables: Any,
-    ) -> str | list[int]:
-        """One conversation as text, or as its token ids, which is how scripts for vLLM build their prompts."""
-        if self.chat_template is None:
-            raise RequestError("This model has no chat template. Pass one to LLM.chat.", "chat_template")
-        text = self.write_chat(conversation, {"add_generation_prompt": add_generation_prompt, **variables})
-        return self.encode(text, add_special_tokens=False) if tokenize else str(text)
-
-    def write_chat(
-        self,
-        messages: Any,
-        variables: Mapping[str, Any],
-        template: ChatTemplate | None = None,
-        call_format: CallFormat = PLAIN_LIST,
-    ) -> ChatText:
-        """A conversation through `template`, or the model's own. `variables` include `tools` and `documents`."""
-        template = template or self.chat_template
-        assert template
-        variables = with_thinking_switches(variables)
-        chat = check_chat(messages, variables.pop("tools", None), variables.pop("documents", None))
-        control_tokens = self._control_tokens(f"{template.source} {call_format.markers}")
-        if not self.allow_control_tokens:
-            chat = control_tokens.break_in(chat)
-        return ChatText(template.write(chat, variables, call_format), control_tokens)
-
-    @cached_property
-    def _control_tokens(self) -> Callable[[str], ControlTokens]:
-        return lru_cache(maxsize=8)(partial(ControlTokens, self.backend))
-
-    def token_bytes(self, token_id: int, first: bool = False, last: bool = False) -> bytes:
-        """What the token adds to the UTF-8 of a text, which may be part of a character.
-
-        Decoders treat the `first` and the `last` token of a text apart, mostly to drop a space.
-        """
-        token = self.token_name(token_id)
-        if token is None:
-            return b""
-        # The decoder itself is asked, with a plain word on each side where the token has a neighbour.
-        text = self._join(["a"] * (not first) + [token] + ["b"] * (not last))
-        if "\ufffd" in text and (raw := self._raw_bytes(token)):
-            return raw
-        return text[0 if first else 1 : None if last else -self._next_word_length].encode()
-
-    def token_name(self, token_id: int) -> str | None:
-        """The token as the vocabulary writes it, or None if there is no such token."""
-        return self.backend.id_to_token(token_id) if int(token_id) in _BACKEND_IDS else None
-
-    def _raw_bytes(self, token: str) -> bytes | None:
-        """The bytes of a token that stands for some. A decoder gives only whole characters."""
-        if self.has_byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(match[1])
-        alphabet = _byte_level_alphabet()
-        if "ByteLevel" in self._decoder_steps and all(character in alphabet for character in token):
-            return b"".join(alphabet[character] for character in token)
-        return None
-
-    @cached_property
-    def has_byte_fallback(self) -> bool:
-        return "ByteFallback" in self._decoder_steps
-
-    @cached_property
-    def _join(self) -> Callable[[list[str]], str]:
-        return self.backend.decoder.decode if self.backend.decoder else " ".join
-
-    @cached_property
-    def _next_word_length(self) -> int:
-        return len(self._join(["a", "b"])) - 1
-
-    @cached_property
-    def special_ids(self) -> frozenset[int]:
-        """The tokens that `skip_special_tokens` skips."""
-        return frozenset(i for i, token in self.backend.get_added_tokens_decoder().items() if token.special)
-
-    @cached_property
-    def _decoder_steps(self) -> frozenset[str]:
-        if self.backend.decoder is None:
-            return frozenset()
-        # Sequences of steps may nest.
-        return frozenset(re.findall(r'"type":"(\w+)"', self.backend.decoder.__getstate__().decode()))
+_QWEN_MODEL_TYPES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+_QWEN_WORDS = "|".join(
+    (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"[^\r\n\p{L}\p{N}]?\p{L}+",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    )
+)
+_DEFAULT_SPECIAL_TOKENS = {
+    "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+_NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-@cache
-def _byte_level_alphabet() -> dict[str, bytes]:
-    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest, in order, from U+0100 on."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    alphabet = {chr(byte): bytes([byte]) for byte in visible}
-    return alphabet | {chr(256 + rank): bytes([byte]) for rank, byte in enumerate(hidden)}
+def tokenizer_source(options: EngineOptions, source: ModelSource) -> ModelSource:
+    """Where the tokenizer is: with the model, in `source`, unless the options name another place."""
+    if not (options.tokenizer or options.tokenizer_revision):
+        return source
+    name = options.tokenizer or options.model
+    revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+    return ModelSource(name, revision, options.download_dir)
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
-    from jumar.loading.tokenizer_files import build_backend
+    settings = _read_settings(source)
+    family = _family(source, settings)
+    saved = _read_tokenizer_json(source)
+    backend = saved or _read_vocab_and_merges(source, family)
+    if family == "Llama" and _is_byte_level(backend):
+        # Many Llama 3 derivatives name Llama 2's class.
+        family = ""
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    _set_text_rules(backend, family, settings)
 
+    settings = _DEFAULT_SPECIAL_TOKENS.get(family, {}) | settings
+    try:
+        special_tokens = _add_tokens(backend, source, family, settings)
+    except ModelError:
+        raise
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise ModelError(
+            f"The added or special tokens of {source.name} are malformed ({error!r}). Correct them in "
+            "tokenizer_config.json, special_tokens_map.json or added_tokens.json."
+        ) from error
+    # Where there is a tokenizer.json, it alone says what surrounds a text.
+    if saved is None:
+        _set_surrounding_tokens(backend, settings, special_tokens)
+    return Tokenizer(backend, special_tokens)
+
+
+def read_chat_templates(source: ModelSource) -> dict[str, str]:
+    """The Jinja text of each, by name: from .jinja files, else tokenizer_config.json, else chat_template.json."""
+    paths = {
+        name.removesuffix(".jinja"): source.file(f"{_NAMED_TEMPLATES_FOLDER}/{name}")
+        for name in source.filenames(_NAMED_TEMPLATES_FOLDER)
+        if name.endswith(".jinja") and not name.startswith(".")
+    }
+    paths["default"] = source.file("chat_template.jinja") or paths.get("default")
+    templates = {name: read_text(path) for name, path in paths.items() if path}
+    # chat_template.json is the image processor's. Beside it, the tokenizer's may be one for text alone.
+    if not (templates or {"chat_template.json", "preprocessor_config.json"} <= set(source.filenames())):
+        templates = _templates_in(_read_settings(source), f"tokenizer_config.json of {source.name}")
+    if not templates and (path := source.file("chat_template.json")):
+        templates = _templates_in(read_json(path), str(path))
+    return templates
+
+
+def _templates_in(settings: dict[str, Any], origin: str) -> dict[str, str]:
+    entry = settings.get("chat_template") or {}
+    if isinstance(entry, str):
+        return {"default": entry}
+    if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
+        entry = {str(item.get("name")): item.get("template") for item in entry}
+    if not isinstance(entry, dict) or not all(isinstance(template, str) for template in entry.values()):
+        raise ModelError(f"chat_template in {origin} must be a string, or a list of names and templates.")
+    return entry
+
+
+def _read_settings(source: ModelSource) -> Settings:
     path = source.file("tokenizer_config.json")
-    settings = read_json(path) if path else {}
-    backend, special_tokens = build_backend(source, settings)
-    return Tokenizer(backend, special_tokens, load_chat_template(source, settings, special_tokens))
+    return read_json(path) if path else {}
 
 
-def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> Tokenizer | None:
-    if options.skip_tokenizer_init:
+def _family(source: ModelSource, settings: Settings) -> str:
+    """The class that AutoTokenizer picks, without its suffix; "" if it takes tokenizer.json as it is."""
+    path = source.file("config.json")
+    config = read_json(path) if path else {}
+    model_type = config.get("model_type")
+    declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
+    if model_type == "qwen2" or (model_type in _QWEN_MODEL_TYPES and not declared):
+        return "Qwen2"
+    if model_type in (None, "llama", *_QWEN_MODEL_TYPES) or "tokenizer.json" not in source.filenames():
+        return declared.removesuffix("Fast").removesuffix("Tokenizer")
+    return ""
+
+
+def _read_tokenizer_json(source: ModelSource) -> Backend | None:
+    path = source.file("tokenizer.json")
+    if path is None:
         return None
-    if options.tokenizer or options.tokenizer_revision:
-        name = options.tokenizer or options.model
-        revision = options.tokenizer_revision or (options.revision if name == options.model else None)
-        source = ModelSource(name, revision, options.download_dir)
-    tokenizer = load_tokenizer(source)
-    tokenizer.allow_control_tokens = options.allow_control_tokens
-    return tokenizer
+    text = read_text(path)
+    try:
+        return Backend.from_str(text)
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise ModelError(
+            f"{path} is not a valid tokenizer: {error}. Download it again, or upgrade `tokenizers`."
+        ) from error
 
 
-def end_tokens(model: ModelConfig, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """Every end-of-sequence token that the model can draw."""
-    named = {*model.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
-    return frozenset(token for token in named if token is not None and 0 <= token < model.vocab_size)
+def _read_vocab_and_merges(source: ModelSource, family: str) -> Backend:
+    byte_level = family in ("Qwen2", "GPT2")
+    vocab_path = source.file("vocab.json") if byte_level else None
+    merges_path = source.file("merges.txt") if byte_level else None
+    if vocab_path is None or merges_path is None:
+        raise source.lacks(
+            "tokenizer.json",
+            "Write one with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...), name "
+            "another model with the tokenizer option, or set skip_tokenizer_init and send token ids.",
+        )
+    vocab = read_json(vocab_path)
+    lines = [line for line in read_text(merges_path).split("\n") if not line.startswith("#version")]
+    merges: list[Any] = [tuple(pair) for line in lines if (pair := line.split())]
+    try:
+        return Backend(models.BPE(vocab, merges))
+    except Exception as error:
+        raise ModelError(
+            f"{vocab_path} and {merges_path} do not make a tokenizer: {error}. Download them again."
+        ) from error
+
+
+def _is_byte_level(backend: Backend) -> bool:
+    parts = [json.loads(part.__getstate__()) for part in (backend.pre_tokenizer, backend.decoder) if part]
+    steps = [step for part in parts for step in part.get("pretokenizers", part.get("decoders", [part]))]
+    return any(step["type"] == "ByteLevel" for step in steps)
+
+
+def _set_text_rules(backend: Backend, family: str, settings: Settings) -> None:
+    """These classes bring their own way of splitting text, which replaces the one in tokenizer.json."""
+    prefix_space = settings.get("add_prefix_space")
+    if family == "GPT2":
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+        backend.decoder = decoders.ByteLevel()
+    elif family == "Qwen2":
+        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+        backend.decoder = decoders.ByteLevel()
+    elif family == "Llama":
+        # The legacy rule also puts a space after each special token.
+        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        if scheme != "never":
+            steps.append(decoders.Strip(" ", left=1))
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Sequence(steps)
+
+
+def _add_tokens(backend: Backend, source: ModelSource, family: str, settings: Settings) -> dict[str, str]:
+    """Adds the tokens that only the side files mention, and returns the special tokens by role."""
+    listed = settings.get("added_tokens_decoder")
+    if listed is None and (path := source.file("special_tokens_map.json")):
+        settings = settings | read_json(path)
+    roles, unnamed = _special_tokens(settings)
+    special = {token.content: token for token in (*roles.values(), *unnamed)}
+
+    if listed is not None:
+        by_id = {int(token_id): _token(entry) for token_id, entry in listed.items()}
+    else:
+        path = source.file("added_tokens.json")
+        by_id = {
+            token_id: AddedToken(text, special=text in special, normalized=text not in special)
+            for text, token_id in (read_json(path) if path else {}).items()
+        }
+        by_id |= backend.get_added_tokens_decoder()
+
+    present = backend.get_added_tokens_decoder()
+    # A new token gets the next free id, so the order matters.
+    backend.add_tokens([token for token_id, token in sorted(by_id.items()) if present.get(token_id) != token])
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([token for text, token in special.items() if text not in known])
+    if family == "Qwen2":
+        # This class drops its special tokens' flags, such as swallowing the spaces around them.
+        backend.add_special_tokens(list(special))
+    return {role: token.content for role, token in roles.items()}
+
+
+def _special_tokens(settings: Settings) -> tuple[dict[str, AddedToken], list[AddedToken]]:
+    """Those with a role, in the order in which transformers numbers new ones, and those without."""
+    standard = (f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+    entries = dict.fromkeys(standard) | {
+        key: value for key, value in settings.items() if key.endswith("_token")
+    }
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    if isinstance(extra, dict):
+        entries, extra = entries | extra, []
+    # Switches such as add_bos_token share the suffix.
+    roles = {role: _token(entry) for role, entry in entries.items() if entry and entry is not True}
+    return roles, [_token(entry) for entry in extra]
+
+
+def _token(entry: Any) -> AddedToken:
+    if isinstance(entry, str):
+        return AddedToken(entry, special=True, normalized=False)
+    return AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
+
+
+def _set_surrounding_tokens(backend: Backend, settings: Settings, special_tokens: dict[str, str]) -> None:
+    before, after = (
+        [special_tokens[role]] if settings.get(f"add_{role}") and role in special_tokens else []
+        for role in ("bos_token", "eos_token")
+    )
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[(token, backend.token_to_id(token)) for token in {*before, *after}],
+    )

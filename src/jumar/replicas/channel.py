@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
-from jumar.errors import JumarError
+from jumar.errors import EngineError, JumarError
 from jumar.steps import Capacity
+
+READ_BYTES = 2**16
 
 _LENGTH = struct.Struct("<Q")
 
@@ -20,7 +22,7 @@ _LENGTH = struct.Struct("<Q")
 class Add:
     sequences: list[SequenceRequest]
     suspects: dict[int, int] = field(default_factory=dict)
-    """By seq_id, the position from which a sequence must run alone, until it has drawn a token."""
+    """By seq_id, the position from which a sequence must run alone, until it has sampled a token."""
 
 
 @dataclass(slots=True)
@@ -28,12 +30,12 @@ class Abort:
     seq_ids: list[int]
 
 
-class ResetPrefixCache:
-    pass
+@dataclass(slots=True)
+class Control:
+    """A call of `EngineCore.control`, made between two steps. Each gets a `ControlResult`, in order."""
 
-
-class AskGraphs:
-    """Answered with `Graphs`, between two steps."""
+    name: str
+    args: tuple[Any, ...] = ()
 
 
 @dataclass(slots=True)
@@ -43,13 +45,15 @@ class Ready:
 
 
 @dataclass(slots=True)
-class Graphs:
-    report: dict[str, Any]
+class ControlResult:
+    value: Any
+    refusal: JumarError | None = None
+    """Why the call was refused. The engine goes on serving."""
 
 
 @dataclass(slots=True)
 class Admitted:
-    """These are about to leave the queue, for the first time or after a preemption."""
+    """Sequences that are about to leave the queue, for the first time or after a preemption."""
 
     seq_ids: list[int]
     when: float
@@ -83,8 +87,26 @@ class Failed:
     """A worker stopped answering or was cut off, as opposed to crashing."""
 
 
-Command = Add | Abort | ResetPrefixCache | AskGraphs
-Report = Ready | Graphs | Admitted | Alone | StepReport | Failed
+@dataclass(slots=True)
+class Moved:
+    """Sequences whose replica was lost. The next update of each continues from its last."""
+
+    seq_ids: list[int]
+    when: float
+
+
+@dataclass(slots=True)
+class Dropped:
+    """A sequence that the pool has given up. No update follows."""
+
+    seq_id: int
+    error: EngineError
+
+
+Command = Add | Abort | Control
+Report = Ready | ControlResult | Admitted | Alone | StepReport | Failed
+PoolEvent = Admitted | StepReport | Moved | Dropped
+"""What the pool tells the front end, of unfinished sequences only."""
 
 
 def frame(message: Command | Report) -> bytes:

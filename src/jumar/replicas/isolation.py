@@ -1,4 +1,4 @@
-"""Inside an engine's process: says what is about to run, since after a crash it could not say what did."""
+"""Runs suspects alone, to find which one crashes a replica. It announces each first, as a dead process cannot."""
 
 import time
 from collections import deque
@@ -14,17 +14,18 @@ from jumar.steps import Chunk, StepPlan, StepResult
 class IsolatingExecutor(Executor):
     """A plan with suspects is run in parts, one for each. The scheduler sees only the plan and its result."""
 
-    def __init__(self, executor: Executor, tell: Callable[[Admitted | Alone], None]) -> None:
+    def __init__(self, executor: Executor, announce: Callable[[Admitted | Alone], None]) -> None:
         self.capacity = executor.capacity
         self.max_in_flight = executor.max_in_flight
         self.stages = executor.stages
         self._executor = executor
-        self._tell = tell
+        self._announce = announce
         self._suspects: dict[int, range] = {}  # the positions to run alone
         self._uncollected = 0
         self._results: deque[StepResult] = deque()
 
     def note(self, command: Add) -> None:
+        """Remember which positions of the command's suspects must run alone."""
         for request in command.sequences if command.suspects else ():
             if (first := command.suspects.get(request.seq_id)) is not None:
                 # Where steps overlap, the fatal one may have run a token that was never delivered.
@@ -38,19 +39,19 @@ class IsolatingExecutor(Executor):
 
     def submit(self, plan: StepPlan) -> None:
         if plan.admitted:
-            self._tell(Admitted([admission.seq_id for admission in plan.admitted], time.monotonic()))
-        shared, trials = self._divide(plan) if self._suspects else (plan, {})
-        if not trials:
+            self._announce(Admitted([admission.seq_id for admission in plan.admitted], time.monotonic()))
+        shared, solo_plans = self._divide(plan) if self._suspects else (plan, {})
+        if not solo_plans:
             self._executor.submit(plan)
             self._uncollected += 1
             return
         while self._uncollected:
             self._results.append(self._collect())
         parts = [(shared, self._run(shared))] if shared != StepPlan() else []
-        for seq_id, trial in trials.items():
-            self._tell(Alone(seq_id))
-            parts.append((trial, self._run(trial)))
-        self._tell(Alone(None))
+        for seq_id, solo in solo_plans.items():
+            self._announce(Alone(seq_id))
+            parts.append((solo, self._run(solo)))
+        self._announce(Alone(None))
         self._results.append(_joined(plan, parts))
 
     def collect(self) -> StepResult:
@@ -76,9 +77,9 @@ class IsolatingExecutor(Executor):
         return self._executor.collect()
 
     def _divide(self, plan: StepPlan) -> tuple[StepPlan, dict[int, StepPlan]]:
-        """What is above suspicion, and by seq_id what must then run alone."""
+        """A plan of the positions that are not suspect, and by seq_id the plans that must then run alone."""
         shared: dict[int, Chunk] = {}
-        trials: dict[int, StepPlan] = {}
+        solo_plans: dict[int, StepPlan] = {}
         for chunk in plan.chunks:
             seq_id, suspect = chunk.seq_id, self._suspects.get(chunk.seq_id, range(0))
             if chunk.start >= suspect.stop:
@@ -89,11 +90,11 @@ class IsolatingExecutor(Executor):
             elif sound > 0:
                 shared[seq_id] = replace(chunk, count=sound, samples=0, draft=(), num_draft_tokens=0)
                 rest = replace(chunk, start=suspect.start, count=chunk.count - sound, new_blocks=(), drawn=())
-                trials[seq_id] = StepPlan([rest])
+                solo_plans[seq_id] = StepPlan([rest])
             else:
-                trials[seq_id] = StepPlan([chunk], [new for new in plan.admitted if new.seq_id == seq_id])
+                solo_plans[seq_id] = StepPlan([chunk], [new for new in plan.admitted if new.seq_id == seq_id])
         admitted = [new for new in plan.admitted if new.seq_id in shared]
-        return replace(plan, chunks=list(shared.values()), admitted=admitted), trials
+        return replace(plan, chunks=list(shared.values()), admitted=admitted), solo_plans
 
 
 def _joined(plan: StepPlan, parts: list[tuple[StepPlan, StepResult]]) -> StepResult:

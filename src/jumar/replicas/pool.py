@@ -1,50 +1,74 @@
 """The replicas as one engine, which outlives any of them. A lone engine is a pool of one."""
 
 import asyncio
-from collections.abc import Iterable
-from typing import Any, Protocol
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from jumar.config.deadlines import call_deadline, restart_deadline
+from jumar.config.deadlines import (
+    COLLECTIVE_GRACE,
+    call_deadline,
+    load_deadline,
+    restart_deadline,
+    step_deadline,
+)
 from jumar.engine.messages import EngineStats, SequenceRequest
-from jumar.errors import EngineError
+from jumar.errors import EngineError, JumarError
+from jumar.forks import close_after_fork
 from jumar.logs import log
-from jumar.replicas.channel import Abort, Admitted, ResetPrefixCache, StepReport
-from jumar.replicas.process import EngineProcesses
+from jumar.replicas.channel import (
+    READ_BYTES,
+    Abort,
+    Add,
+    Admitted,
+    Alone,
+    Command,
+    Control,
+    ControlResult,
+    Dropped,
+    Failed,
+    FrameReader,
+    Moved,
+    PoolEvent,
+    Ready,
+    StepReport,
+    frame,
+)
+from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
 from jumar.replicas.quarantine import Loss
-from jumar.replicas.replica import Replica
 from jumar.replicas.request_table import Failures, RequestTable
-from jumar.replicas.totals import total_graphs, total_stats
+from jumar.replicas.totals import NO_STATS, after_restart, counters_only, total_graphs, total_stats
 
+_TICK_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 30
+_PROBATION_SECONDS = 60
 
-class Listener(Protocol):
-    """Hears only of sequences that are unfinished, and may call back into the pool."""
-
-    def admitted(self, seq_id: int, replica: int, when: float) -> None: ...
-
-    def stepped(self, step: StepReport) -> None: ...
-
-    def moved(self, seq_id: int) -> None:
-        """Its replica was lost. Its next update continues from its last."""
-
-    def failed(self, seq_id: int, error: EngineError) -> None:
-        """No update follows."""
+_Reply = asyncio.Future[ControlResult | None]
+"""The result of a control call, or None if the replica was lost first."""
 
 
 class Pool:
-    """Used from one event loop, once `start` has returned. Whoever made `processes` stops them after `close`."""
+    """Routes sequences to replicas, and resumes them elsewhere when one is lost.
 
-    def __init__(self, processes: EngineProcesses, listener: Listener) -> None:
+    Used from one event loop, once `start` has returned. Whoever made `processes` stops them after `close`.
+    """
+
+    def __init__(self, processes: EngineProcesses, on_event: Callable[[PoolEvent], object]) -> None:
+        """`on_event` may call back into the pool."""
         options = processes.options
         self.replicas = [Replica(index, processes, self) for index in range(options.data_parallel_size)]
         self.resumed = 0
-        self._listener = listener
-        self._ledger = RequestTable(len(self.replicas), options.enable_prefix_caching)
+        self._on_event = on_event
+        self._table = RequestTable(len(self.replicas), options.enable_prefix_caching)
         self._call_deadline = call_deadline()
         self._restart_deadline = restart_deadline()
         self._outage: asyncio.TimerHandle | None = None
-        """From the loss of the last replica until one has proved itself, so that a crash loop is one outage."""
+        """From the loss of the last replica until one is stable, so that a crash loop is one outage."""
         self._overdue = False
-        self._trouble: Replica = self.replicas[0]
+        self._last_lost: Replica = self.replicas[0]
 
     async def start(self) -> None:
         """Wait until every replica has loaded, or raise what kept one from that."""
@@ -61,26 +85,21 @@ class Pool:
         )
 
     @property
-    def up(self) -> list[Replica]:
+    def up(self) -> list["Replica"]:
         return [replica for replica in self.replicas if replica.up]
 
     def add(self, requests: Iterable[SequenceRequest]) -> None:
-        self._ledger.add(requests)
+        self._table.add(requests)
         self._place()
 
     def abort(self, seq_ids: Iterable[int]) -> None:
         """No update follows for these sequences. Unknown and finished ids are ignored."""
         commands: dict[int, Abort] = {}
         for seq_id in seq_ids:
-            if (index := self._ledger.remove(seq_id)) is not None:
+            if (index := self._table.remove(seq_id)) is not None:
                 commands.setdefault(index, Abort([])).seq_ids.append(seq_id)
         for index, command in commands.items():
             self.replicas[index].send(command)
-
-    def reset_prefix_cache(self) -> None:
-        self._ledger.router.forget_prefixes()
-        for replica in self.up:
-            replica.send(ResetPrefixCache())
 
     def stats(self) -> EngineStats:
         """As last reported. Counters include what lost processes had counted."""
@@ -94,101 +113,330 @@ class Pool:
             ]
         return report
 
-    async def graph_report(self, timeout: float | None = None) -> dict[str, Any]:
-        """A replica that is down or late counts with its last report. If all are late, that is an error."""
+    async def control(self, name: str, *args: Any, timeout: float | None = None) -> Any:
+        """Call `EngineCore.control` on each replica that is up, and return the first one's result.
+
+        Graph reports are merged instead, with the last known one for a replica that is down or late.
+        """
+        if name == "reset_prefix_cache":  # commands keep their order, so there is nothing to wait for
+            self._table.router.forget_prefixes()
+            for replica in self.up:
+                replica.control(name)
+            return None
         self.check_alive()
         timeout = timeout or self._call_deadline
-        if questions := [replica.ask_graphs() for replica in self.up]:
-            answered, _ = await asyncio.wait(questions, timeout=timeout)
-            if not answered and len(questions) == len(self.replicas):
+        if replies := [replica.control(name, *args) for replica in self.up]:
+            answered, _ = await asyncio.wait(replies, timeout=timeout)
+            if not answered and len(replies) == len(self.replicas):
                 raise _silent(timeout)
-        return self.last_graph_report()
+        if name == "graph_report":
+            return self.last_graph_report()
+        results = [result for reply in replies if reply.done() and (result := reply.result())]
+        if len(results) < len(self.replicas):
+            raise EngineError(f"Not every replica has carried out {name}, as one is down or late; try again.")
+        for result in results:
+            if result.refusal:
+                raise result.refusal
+        return results[0].value
 
     def check_alive(self) -> None:
         if error := self._given_up():
             raise error
 
     async def check_health(self) -> None:
-        """A step may be long and a restart longer, so each has its own deadline. Idle engines must answer now."""
+        """Raise unless an idle replica answers now. Steps and restarts have deadlines of their own."""
         self.check_alive()
         if len(self.up) < len(self.replicas) or any(replica.stepping for replica in self.replicas):
             return
-        questions = [replica.ask_graphs() for replica in self.replicas]
+        replies = [replica.control("graph_report") for replica in self.replicas]
         answered, _ = await asyncio.wait(
-            questions, timeout=self._call_deadline, return_when=asyncio.FIRST_COMPLETED
+            replies, timeout=self._call_deadline, return_when=asyncio.FIRST_COMPLETED
         )
         if not answered:
             raise _silent(self._call_deadline)
 
     def close(self) -> None:
-        self.proved()
+        self.end_outage()
         for replica in self.replicas:
             replica.close()
 
-    def joined(self, replica: Replica) -> None:
-        self._ledger.join(replica.index, replica.capacity)
+    def joined(self, replica: "Replica") -> None:
+        self._table.join(replica.index, replica.capacity)
         self._place()
 
-    def reported(self, replica: Replica, report: Admitted | StepReport) -> None:
-        ledger = self._ledger
+    def reported(self, replica: "Replica", report: Admitted | StepReport) -> None:
+        table = self._table
         if isinstance(report, Admitted):
-            for seq_id in filter(ledger.__contains__, report.seq_ids):
-                ledger.admit(seq_id)
-                self._listener.admitted(seq_id, replica.index, report.when)
+            report.seq_ids = [seq_id for seq_id in report.seq_ids if seq_id in table]
+            for seq_id in report.seq_ids:
+                table.admit(seq_id)
+            self._on_event(report)
             return
-        report.updates = [update for update in report.updates if update.seq_id in ledger]
+        report.updates = [update for update in report.updates if update.seq_id in table]
         for update in report.updates:
-            ledger.advance(update)
-        self._listener.stepped(report)
+            table.advance(update)
+        self._on_event(report)
         self._place()
 
-    def proved(self) -> None:
+    def end_outage(self) -> None:
         if self._outage:
             self._outage.cancel()
             self._outage, self._overdue = None, False
 
-    def lost(self, replica: Replica, loss: Loss) -> None:
-        self._trouble = replica
-        moved, failures = self._ledger.lose(replica.index, loss)
+    def lost(self, replica: "Replica", loss: Loss) -> None:
+        self._last_lost = replica
+        moved, failures = self._table.lose(replica.index, loss)
         self.resumed += len(moved)
         if loss.alone in failures:
             log.error("a request has brought down a replica twice, and gets an error")
         log.info("restarting %s; answers to resume: %d", replica.name, len(moved))
         if not (self.up or self._outage):
-            self._outage = asyncio.get_running_loop().call_later(self._restart_deadline, self._run_out)
-        for seq_id in moved:
-            self._listener.moved(seq_id)
+            self._outage = asyncio.get_running_loop().call_later(self._restart_deadline, self._give_up)
+        self._on_event(Moved(moved, time.monotonic()))
         self._fail(failures)
         self._place()
 
     def _place(self) -> None:
-        if not self._ledger.unplaced:
+        if not self._table.unplaced:
             return
         if error := self._given_up():
-            failures = dict.fromkeys(self._ledger.unplaced, error)
+            failures = dict.fromkeys(self._table.unplaced, error)
             self.abort(failures)
         else:
-            commands, failures = self._ledger.place([own.index for own in self.replicas if own.unresponsive])
+            commands, failures = self._table.place([own.index for own in self.replicas if own.unresponsive])
             for index, command in commands.items():
                 self.replicas[index].send(command)
         self._fail(failures)
 
     def _fail(self, failures: Failures) -> None:
         for seq_id, error in failures.items():
-            self._listener.failed(seq_id, error)
+            self._on_event(Dropped(seq_id, error))
 
-    def _run_out(self) -> None:
+    def _give_up(self) -> None:
         self._overdue = True
         self._place()
 
     def _given_up(self) -> EngineError | None:
-        """Restarts go on even so, and one that succeeds ends this."""
+        """The error for requests once an outage has lasted too long. Restarts go on, and may end it."""
         if not self._overdue or self.up:
             return None
         return EngineError(
             f"The engine has stopped, and was not back within {self._restart_deadline:g} s "
-            f"(JUMAR_RESTART_TIMEOUT_SECONDS): {self._trouble.trouble}."
+            f"(JUMAR_RESTART_TIMEOUT_SECONDS): {self._last_lost.trouble}."
         )
+
+
+class Replica:
+    """The front end's side of one replica: its channel, a watchdog, and a new process when it is lost."""
+
+    def __init__(self, index: int, processes: EngineProcesses, pool: Pool) -> None:
+        self.index = index
+        self.name = f"replica {index}" if processes.options.data_parallel_size > 1 else "the engine"
+        self.up = False
+        self.restarts = 0
+        self.stepping = False
+        """Whether it has work. Stays true after an abort, until the engine has reported again."""
+        self.graphs: dict[str, Any] = {}
+        """The latest report, with the steps of earlier processes counted in."""
+        self.trouble = ""
+        """Why it was last lost, or last failed to start."""
+        self._processes = processes
+        self._pool = pool
+        self._step_deadline = step_deadline()
+        self._load_deadline = load_deadline()
+        self._past_stats = self._stats = NO_STATS
+        self._past_graphs: dict[str, Any] = {}
+        self._failures = 0  # restarts since it was last stable
+        self._streams: list[asyncio.StreamWriter] = []  # closing these closes the channel
+        self._supervisor: asyncio.Task[None] | None = None
+        self._calls: deque[tuple[str, _Reply]] = deque()  # control calls that await their results
+        self._silence = 0.0
+
+    async def start(self) -> None:
+        """Wait until the first process has loaded, or raise what kept it from that."""
+        await self._connect()
+        self._supervisor = asyncio.create_task(self._supervise())
+        self._pool.joined(self)
+
+    @property
+    def stats(self) -> EngineStats:
+        return total_stats([self._past_stats, self._stats])
+
+    @property
+    def unresponsive(self) -> bool:
+        """Whether it is idle, and yet has not answered a control call."""
+        return not self.stepping and self._silence > _TICK_SECONDS
+
+    def send(self, command: Command) -> None:
+        assert self.up
+        if isinstance(command, Add):
+            self._adds += 1
+            self.stepping = True
+        if not self._writer.is_closing():  # if it is, the loss is about to be reported
+            self._writer.write(frame(command))
+
+    def control(self, name: str, *args: Any) -> _Reply:
+        """Send a control call. Graph reports are also the heartbeat, so their callers share a pending one."""
+        for pending, reply in self._calls:
+            if pending == name == "graph_report":
+                return reply
+        self.send(Control(name, args))
+        reply = asyncio.get_running_loop().create_future()
+        self._calls.append((name, reply))
+        return reply
+
+    def close(self) -> None:
+        """Hang up, which ends the engine."""
+        if self._supervisor:
+            self._supervisor.cancel()
+        self._hang_up()
+
+    async def _connect(self) -> None:
+        channel = self._processes[self.index].channel
+        self._reader, inbound = await asyncio.open_connection(sock=channel)
+        self._streams = [inbound]
+        self._frames = FrameReader()
+        self._stalled = False
+        (first,) = await self._receive()
+        if isinstance(first, Failed):
+            raise first.error
+        assert isinstance(first, Ready)
+        # A failed write closes its transport. Were that the reader's, a dead engine's last report would be lost.
+        outbound = channel.dup()
+        close_after_fork(outbound)
+        _, self._writer = await asyncio.open_connection(sock=outbound)
+        self._writer.transport.pause_reading()  # type: ignore[attr-defined]
+        self._streams.append(self._writer)
+        self.capacity = first.capacity
+        self._stats = replace(NO_STATS, total_blocks=first.capacity.num_blocks)
+        self.graphs = after_restart(first.graphs, self._past_graphs)
+        self._adds, self._silence = 0, 0.0
+        self._alone: int | None = None
+        self.up = True
+
+    def _hang_up(self) -> None:
+        self.up = self.stepping = False
+        self._past_stats, self._stats = counters_only(self.stats), NO_STATS
+        self._past_graphs = self.graphs
+        self._disconnect()
+        while self._calls:
+            self._calls.popleft()[1].set_result(None)
+
+    def _disconnect(self) -> None:
+        while self._streams:
+            self._streams.pop().transport.abort()
+
+    async def _supervise(self) -> None:
+        while True:
+            failure = await self._listen()
+            log.error("%s has stopped: %s", self.name, failure.error)
+            self._note_trouble(failure.error)
+            self._hang_up()
+            self._pool.lost(self, Loss(self.trouble, failure.stalled, self._alone))
+            started, context = time.monotonic(), self.capacity.max_model_len
+            await self._restart(grace=0 if self._stalled else CLOSING_SECONDS)
+            self.restarts += 1
+            log.info("%s is back after %.1f s", self.name, time.monotonic() - started)
+            if (shorter := self.capacity.max_model_len) < context:
+                log.warning("%s now has memory for a context of only %s tokens", self.name, f"{shorter:,}")
+            self._pool.joined(self)
+
+    async def _restart(self, grace: float) -> None:
+        """Tries for ever: the memory or the host that is missing now may come back."""
+        while True:
+            await asyncio.to_thread(self._processes[self.index].stop, grace)
+            await asyncio.sleep(pause_before_restart(self._failures))
+            self._failures += 1
+            try:
+                self._processes.start(self.index)
+                return await asyncio.wait_for(self._connect(), self._load_deadline)
+            except asyncio.TimeoutError:
+                cause = f"it was not ready within {self._load_deadline:g} s (JUMAR_LOAD_TIMEOUT_SECONDS)"
+            except (JumarError, OSError) as error:
+                cause = str(error)
+            except Exception as error:  # nobody else would try again
+                log.exception("cannot start %s", self.name)
+                cause = f"starting it raised {type(error).__name__}; see the log"
+            log.error("%s could not be restarted: %s", self.name, cause)
+            self._note_trouble(cause)
+            self._hang_up()
+
+    def _note_trouble(self, trouble: object) -> None:
+        # Later lines are a traceback, which is for the log and not for clients.
+        self.trouble = str(trouble).partition("\n")[0].rstrip(".:")
+
+    async def _listen(self) -> Failed:
+        watch = asyncio.create_task(self._watch())
+        try:
+            while True:
+                for report in await self._receive():
+                    if isinstance(report, Failed):
+                        return report
+                    self._take(report)
+        except Exception as error:  # with nobody listening, every request would wait for ever
+            log.exception("cannot read the reports of %s", self.name)
+            return Failed(EngineError(f"reading its reports raised {type(error).__name__}; see the log"))
+        finally:
+            watch.cancel()
+
+    async def _receive(self) -> list[Any]:
+        """Wait for at least one report. The end of the channel gives a `Failed`."""
+        with suppress(ConnectionError):
+            while data := await self._reader.read(READ_BYTES):
+                self._silence = 0.0
+                if reports := self._frames.feed(data):
+                    return reports
+        if self._stalled:
+            cause = f"it was silent for {self._step_deadline:g} s (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)"
+            return [Failed(EngineError(cause), stalled=True)]
+        fate = await asyncio.to_thread(self._processes[self.index].fate)
+        return [Failed(EngineError(f"the engine's process {fate}"))]
+
+    async def _watch(self) -> None:
+        """The watchdog. It counts ticks, so that a pause of this process is not taken for the engine's."""
+        # An engine with several ranks keeps the same deadline, and gets the time to name the one that hangs.
+        patience = self._step_deadline + 2 * COLLECTIVE_GRACE * (self._processes.options.ranks > 1)
+        tick, age = min(self._step_deadline / 4, _TICK_SECONDS), 0.0
+        while self._silence <= patience:
+            await asyncio.sleep(tick)
+            age += tick
+            if age >= _PROBATION_SECONDS:
+                self._mark_stable()
+            if self.stepping or self._calls:
+                self._silence += tick
+            else:
+                # This reaches every worker, so a loss is found before a request meets it.
+                self.control("graph_report")
+        self._stalled = True
+        self._disconnect()
+
+    def _take(self, report: StepReport | Admitted | Alone | ControlResult) -> None:
+        match report:
+            case StepReport(stats=stats):
+                self._stats = stats
+                self.stepping = bool(report.adds < self._adds or stats.running or stats.waiting)
+                if report.updates:
+                    self._mark_stable()
+                self._pool.reported(self, report)
+            case Admitted():
+                self._pool.reported(self, report)
+            case Alone(seq_id):
+                self._alone = seq_id
+            case ControlResult(value):
+                name, reply = self._calls.popleft()
+                if name == "graph_report":
+                    self.graphs = after_restart(value, self._past_graphs)
+                reply.set_result(report)
+
+    def _mark_stable(self) -> None:
+        """It has delivered a token or stayed up for a while, so it is in no crash loop."""
+        self._failures = 0
+        self._pool.end_outage()
+
+
+def pause_before_restart(failures: int) -> float:
+    """The backoff: none at first, then 1, 2, 4 and so on seconds."""
+    return min(2 ** min(failures, 10) // 2, _LONGEST_PAUSE_SECONDS)
 
 
 def _silent(seconds: float) -> EngineError:

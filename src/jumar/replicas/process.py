@@ -14,26 +14,30 @@ from multiprocessing.connection import Connection
 from jumar import errors
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.engine.core import EngineCore
-from jumar.engine.startup import check_room_for_replicas, core_over, describe_replicas
+from jumar.engine.core import EngineCore, make_core
 from jumar.errors import EngineError, JumarError, StallError
-from jumar.executor import prepare_replicas, start_executor
+from jumar.executor.startup import (
+    check_room_for_replicas,
+    describe_replicas,
+    prepare_replicas,
+    start_executor,
+)
 from jumar.forks import close_after_fork
 from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.models.registry import ModelRegistry
 from jumar.processes import Child
 from jumar.replicas.channel import (
+    READ_BYTES,
     Abort,
     Add,
-    AskGraphs,
     Command,
+    Control,
+    ControlResult,
     Failed,
     FrameReader,
-    Graphs,
     Ready,
     Report,
-    ResetPrefixCache,
     StepReport,
     frame,
 )
@@ -41,13 +45,11 @@ from jumar.replicas.isolation import IsolatingExecutor
 from jumar.steps import StepPlan
 
 CLOSING_SECONDS = 2.0
-"""What an engine that is still sound gets, to close its workers."""
-
-_READ_BYTES = 2**16
+"""The time that a healthy engine is given to close its workers."""
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _StartSettings:
     """Fixed at the first start, so that a restart loads the same revision of the model on the same devices."""
 
     options: EngineOptions
@@ -61,8 +63,8 @@ class _Recipe:
 class EngineProcess:
     """Starts loading at once. `channel` then brings `Ready` or `Failed`."""
 
-    def __init__(self, recipe: _Recipe, replica: int, restart: bool) -> None:
-        self._child = Child(partial(_main, recipe, replica, restart))
+    def __init__(self, settings: _StartSettings, replica: int, restart: bool) -> None:
+        self._child = Child(partial(_main, settings, replica, restart))
         self.channel = _as_socket(self._child.connection)
         close_after_fork(self.channel)
 
@@ -83,7 +85,7 @@ class EngineProcesses:
         # The overrides are already in `model`, and a function among them might not reach a child.
         portable = replace(options, hf_overrides=None)
         environment = os.environ | prepare_replicas(options)
-        self._recipe = _Recipe(
+        self._settings = _StartSettings(
             portable, model, source, ModelRegistry.registrations(), os.getcwd(), environment
         )
         self._latest: dict[int, EngineProcess] = {}
@@ -101,7 +103,7 @@ class EngineProcesses:
 
     def start(self, replica: int) -> None:
         """Its earlier process must have been stopped."""
-        self._latest[replica] = EngineProcess(self._recipe, replica, restart=replica in self._latest)
+        self._latest[replica] = EngineProcess(self._settings, replica, restart=replica in self._latest)
 
     def stop(self, grace: float = 0) -> None:
         deadline = time.monotonic() + grace
@@ -116,26 +118,26 @@ def _as_socket(connection: Connection) -> socket.socket:
         return socket.socket(fileno=os.dup(connection.fileno()))
 
 
-def _main(recipe: _Recipe, replica: int, restart: bool, connection: Connection) -> None:
+def _main(settings: _StartSettings, replica: int, restart: bool, connection: Connection) -> None:
     # A service manager signals every process of the service, and the server needs this one to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     channel = _as_socket(connection)
     channel.setblocking(True)
-    options, model = recipe.options, recipe.model
+    options, model = settings.options, settings.model
     if options.data_parallel_size > 1:
         log.addFilter(partial(_name_replica, replica))
     os.environ.clear()
-    os.environ.update(recipe.environment)
+    os.environ.update(settings.environment)
     with suppress(OSError):
-        os.chdir(recipe.folder)
+        os.chdir(settings.folder)
     try:
-        for architecture, target in recipe.models.items():
+        for architecture, target in settings.models.items():
             ModelRegistry.register_model(architecture, target)
-        executor = start_executor(options, model, recipe.source, replica, restart)
-        witness = IsolatingExecutor(executor, partial(_send, channel))
-        with closing(core_over(witness, options, model)) as core:
+        executor = start_executor(options, model, settings.source, replica, restart)
+        isolation = IsolatingExecutor(executor, partial(_send, channel))
+        with closing(make_core(isolation, options, model)) as core:
             _send(channel, Ready(core.capacity, core.control("graph_report")))
-            _Loop(core, witness, channel).run()
+            _EngineLoop(core, isolation, channel).run()
     except _FrontEndGone:
         pass
     except JumarError as error:
@@ -152,7 +154,7 @@ def _name_replica(replica: int, record: logging.LogRecord) -> bool:
 
 
 def _as_public(error: JumarError) -> JumarError:
-    """Unpickling a subclass would import its module, and perhaps torch, into the server."""
+    """As a class of `errors`: unpickling a subclass would import its module, and perhaps torch, into the server."""
     if isinstance(error, StallError):
         return EngineError(str(error))
     return next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)(str(error))
@@ -169,10 +171,12 @@ def _send(channel: socket.socket, report: Report) -> None:
         raise _FrontEndGone from None
 
 
-class _Loop:
-    def __init__(self, core: EngineCore, witness: IsolatingExecutor, channel: socket.socket) -> None:
+class _EngineLoop:
+    """Takes the commands that have arrived, runs one step and reports it, until the front end hangs up."""
+
+    def __init__(self, core: EngineCore, isolation: IsolatingExecutor, channel: socket.socket) -> None:
         self._core = core
-        self._witness = witness
+        self._isolation = isolation
         self._channel = channel
         self._reader = FrameReader()
         self._adds = 0
@@ -180,14 +184,14 @@ class _Loop:
     def run(self) -> None:
         while True:
             for command in self._commands(wait=not self._core.has_work()):
-                self._obey(command)
+                self._execute(command)
             _send(self._channel, self._step())
 
     def _commands(self, wait: bool) -> Iterator[Command]:
         flags = 0 if wait else socket.MSG_DONTWAIT
         while True:
             try:
-                data = self._channel.recv(_READ_BYTES, flags)
+                data = self._channel.recv(READ_BYTES, flags)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -198,24 +202,26 @@ class _Loop:
                 flags = socket.MSG_DONTWAIT
                 yield command
 
-    def _obey(self, command: Command) -> None:
+    def _execute(self, command: Command) -> None:
         match command:
             case Add(sequences):
                 self._adds += 1
-                self._witness.note(command)
+                self._isolation.note(command)
                 for sequence in sequences:
                     self._core.add(sequence)
             case Abort(seq_ids):
                 self._core.abort(seq_ids)
-                self._witness.forget(seq_ids)
-            case ResetPrefixCache():
-                self._core.reset_prefix_cache()
-            case AskGraphs():
-                _send(self._channel, Graphs(self._core.control("graph_report")))
+                self._isolation.forget(seq_ids)
+            case Control(name, args):
+                try:
+                    result = ControlResult(self._core.control(name, *args))
+                except (errors.ConfigError, errors.RequestError) as refusal:
+                    result = ControlResult(None, _as_public(refusal))
+                _send(self._channel, result)
 
     def _step(self) -> StepReport:
         plans: list[StepPlan] = []
         updates = self._core.step(on_plan=plans.append)
-        self._witness.forget(update.seq_id for update in updates if update.finish_reason)
+        self._isolation.forget(update.seq_id for update in updates if update.finish_reason)
         tokens_run = sum(chunk.count for plan in plans for chunk in plan.chunks)
         return StepReport(self._adds, tokens_run, updates, self._core.stats())

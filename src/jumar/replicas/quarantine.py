@@ -1,7 +1,7 @@
-"""Whether a sequence is the cause of the losses that it has met.
+"""Decides whether a sequence is what crashes or stalls the replicas that run it.
 
 A replica is lost with a whole batch, and mostly through no fault of any of it. So those sequences are only
-suspects: each runs its next step alone, and only a loss in that very step can convict it.
+suspects: each runs its next step alone, and only a loss in that very step can fail it.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ class FatalRequestError(EngineError):
 
 @dataclass(frozen=True, slots=True)
 class Loss:
+    """How a replica was lost."""
+
     cause: str
     stalled: bool = False
     """It stopped answering or was cut off, as opposed to crashing."""
@@ -26,8 +28,8 @@ class Loss:
 
 
 @dataclass(slots=True)
-class Record:
-    """What a sequence has met since its last token."""
+class LossRecord:
+    """The replica losses that a sequence has met since its last token."""
 
     generated: int
     suspect_from: int | None = None
@@ -52,7 +54,7 @@ class Record:
         )
 
     def met_alone(self, loss: Loss) -> FatalRequestError | None:
-        """It takes two losses of one kind. Stalls count only here, as hosts and networks cause most of them."""
+        """A loss while it ran alone; two of one kind fail it. Stalls count only here, as most are the network's."""
         self.stalls += loss.stalled
         self.crashes += not loss.stalled
         if (self.stalls if loss.stalled else self.crashes) < 2:

@@ -1,18 +1,103 @@
-"""Every unfinished sequence: where it runs, and all that another replica would need to go on with it."""
+"""Which replica runs each unfinished sequence, and all that another would need to resume it."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 
 from jumar.engine.messages import SequenceRequest, SequenceUpdate
 from jumar.errors import EngineError
 from jumar.replicas.channel import Add
-from jumar.replicas.quarantine import Loss, Record
-from jumar.replicas.routing import Router
+from jumar.replicas.quarantine import Loss, LossRecord
 from jumar.steps import Capacity
 
+# Prompts are compared in runs of this many tokens, whatever the size of a KV block.
+_RUN = 16
+_MOST_RUNS = 2**16  # remembered for each replica, in about 10 MiB
+# Shares of a prompt are rounded down to eighths, so that a chat template's opening attracts nothing.
+_GRADES = 8
+
 Failures = dict[int, EngineError]
-"""By seq_id. These sequences are no longer in the ledger."""
+"""The errors of sequences that have been taken out of the table, by seq_id."""
+
+
+@dataclass(slots=True)
+class _ReplicaLoad:
+    room: int
+    """How many runs its KV cache can hold."""
+    sequences: int = 0
+    tokens: int = 0
+    last_turn: int = 0
+    runs: OrderedDict[int, None] = field(default_factory=OrderedDict)  # in LRU order
+
+
+class Router:
+    """Picks the least busy replica, unless another probably has much of the prompt in its prefix cache.
+
+    What it remembers of their caches is an estimate; a wrong one costs only time.
+    """
+
+    def __init__(self, by_prefix: bool) -> None:
+        self._by_prefix = by_prefix
+        self._loads: dict[int, _ReplicaLoad] = {}
+        self._turns = count(1)
+        self._latest: object = None
+        self._latest_runs: list[int] = []
+
+    def join(self, replica: int, capacity: Capacity) -> None:
+        self._loads[replica] = _ReplicaLoad(
+            min(capacity.num_blocks * capacity.block_size // _RUN, _MOST_RUNS)
+        )
+
+    def leave(self, replica: int) -> None:
+        del self._loads[replica]
+
+    def sequences(self, replica: int) -> int:
+        return self._loads[replica].sequences
+
+    def assign(self, request: SequenceRequest, among: Sequence[int]) -> int:
+        """Choose a replica. A fully cached prompt outweighs two sequences plus a quarter of the least load."""
+        if self._by_prefix and (request.prompt, request.cache_keys) != self._latest:  # choices share theirs
+            self._latest, self._latest_runs = (request.prompt, request.cache_keys), _runs(request)
+        runs = self._latest_runs
+        lead = 2 + min(map(self.sequences, among)) / 4
+
+        def cost(replica: int) -> tuple[float, int, int]:
+            load = self._loads[replica]
+            cached = _RUN * len(list(takewhile(load.runs.__contains__, runs)))
+            share = _GRADES * cached // len(request.prompt) / _GRADES
+            return load.sequences - lead * share, load.tokens, load.last_turn
+
+        chosen = min(among, key=cost)
+        load = self._loads[chosen]
+        load.sequences += 1
+        load.tokens += len(request.prompt)
+        load.last_turn = next(self._turns)
+        for run in reversed(runs):  # as in the cache, a tail goes before its head
+            load.runs[run] = None
+            load.runs.move_to_end(run)
+        while len(load.runs) > load.room:
+            load.runs.popitem(last=False)
+        return chosen
+
+    def release(self, request: SequenceRequest, replica: int) -> None:
+        load = self._loads[replica]
+        load.sequences -= 1
+        load.tokens -= len(request.prompt)
+
+    def forget_prefixes(self) -> None:
+        for load in self._loads.values():
+            load.runs.clear()
+
+
+def _runs(request: SequenceRequest) -> list[int]:
+    """Each hash names the prompt up to a run's end, with its salt and images. The last token is never cached."""
+    prompt, hashes, chained = request.prompt, [], 0
+    for first in range(0, len(prompt) - _RUN, _RUN):
+        keys = [key for start, end, key in request.cache_keys if start < first + _RUN and first < end]
+        chained = hash((chained, *prompt[first : first + _RUN], *keys))
+        hashes.append(chained)
+    return hashes
 
 
 @dataclass(slots=True)
@@ -21,11 +106,11 @@ class _Entry:
     generated: list[int] = field(default_factory=list)
     replica: int | None = None
     admitted: bool = False
-    """By its present replica."""
-    record: Record | None = None
+    """Whether its present replica has scheduled it."""
+    record: LossRecord | None = None
 
     def remainder(self) -> SequenceRequest:
-        """SamplingInputs, penalties and masks are functions of the tokens, so these are a sequence's whole state."""
+        """The request that resumes it. Samples, penalties and masks depend only on the tokens so far."""
         if not self.generated:
             return self.request
         sampling = replace(self.request.sampling, prompt_logprobs=None)  # they came with the first token
@@ -33,7 +118,7 @@ class _Entry:
 
 
 class RequestTable:
-    """No I/O and no clock: the pool tells it what has happened, and sends what `place` returns."""
+    """The unfinished sequences. It does no I/O: the pool tells it what has happened, and sends what `place` returns."""
 
     def __init__(self, replicas: int, enable_prefix_caching: bool) -> None:
         self._several = replicas > 1
@@ -57,7 +142,7 @@ class RequestTable:
             self._entries[request.seq_id] = self._unplaced[request.seq_id] = _Entry(request)
 
     def remove(self, seq_id: int) -> int | None:
-        """The replica that has it, if any. An unknown id is ignored."""
+        """Returns the replica that had it, if any. An unknown id is ignored."""
         self._unplaced.pop(seq_id, None)
         entry = self._entries.pop(seq_id, None)
         if entry is None or entry.replica is None:
@@ -85,7 +170,7 @@ class RequestTable:
         for seq_id, entry in list(self._entries.items()):
             if entry.replica != replica:
                 continue
-            error = _judge(entry, loss)
+            error = _record_loss(entry, loss)
             entry.replica, entry.admitted = None, False
             if error:
                 failures[seq_id] = error
@@ -117,7 +202,7 @@ class RequestTable:
                     f"only {context}. Shorten the prompt, or free some memory and restart the server."
                 )
                 continue
-            if not (among := list(filter(self._has_seat, roomy))):
+            if not (among := list(filter(self._has_room, roomy))):
                 break
             del self._unplaced[seq_id]
             entry.replica = self.router.assign(request, among)
@@ -134,21 +219,22 @@ class RequestTable:
         context = min(len(request.prompt) + request.max_tokens, max(contexts.values()))
         return context, [replica for replica in up if contexts[replica] >= context]
 
-    def _has_seat(self, replica: int) -> bool:
-        """A replica queues half a batch. The rest stay here, for whichever is free or back first."""
+    def _has_room(self, replica: int) -> bool:
+        """A replica may queue half a batch. The rest stay here, for whichever is free or back first."""
         batch = self._capacities[replica].max_num_seqs
         return not self._several or self.router.sequences(replica) <= batch + batch // 2
 
 
-def _judge(entry: _Entry, loss: Loss) -> EngineError | None:
+def _record_loss(entry: _Entry, loss: Loss) -> EngineError | None:
+    """Count the loss against the sequence. Returns its error, if it must not run again."""
     generated = len(entry.generated)
     latest_position = len(entry.request.prompt) + generated - 1
     if entry.record and loss.alone == entry.request.seq_id:
-        # With steps overlapped, a suspect may have delivered a token and still be on trial.
+        # With steps overlapped, a suspect may have delivered a token and still be running alone.
         entry.record.generated = generated
         return entry.record.met_alone(loss)
     if entry.record is None or entry.record.generated < generated:
-        entry.record = Record(generated)
+        entry.record = LossRecord(generated)
     if loss.alone is not None:
         return None
     return entry.record.met(loss, latest_position if entry.admitted else None)

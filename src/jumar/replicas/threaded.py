@@ -1,17 +1,15 @@
-"""A pool for a caller that has no event loop to lend. To `OfflineEngine` it looks like an engine core."""
+"""The pool behind the blocking interface of an engine core, for `LLM`, which has no event loop."""
 
 import asyncio
 import queue
 import threading
-import time
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
-from jumar.errors import ConfigError, EngineError
-from jumar.frontend.observer import Progress
-from jumar.replicas.channel import StepReport
+from jumar.errors import ConfigError
+from jumar.replicas.channel import Dropped, PoolEvent, StepReport
 from jumar.replicas.pool import Pool
 from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
 from jumar.replicas.quarantine import FatalRequestError
@@ -21,19 +19,17 @@ _WAIT_SECONDS = 0.1  # then the caller gets to see whether it has been closed
 
 
 class ThreadedPool:
-    """The pool has a thread of its own, so it mends itself between calls, and Ctrl-C never lands inside it."""
+    """The pool has a thread of its own, so it restarts replicas between calls, and Ctrl-C never lands inside it."""
 
     def __init__(self, processes: EngineProcesses) -> None:
         """Takes the processes over, and waits until they have loaded."""
         self._processes = processes
         try:
-            self.pool = Pool(processes, self)
+            self.pool = Pool(processes, self._enqueue)
         except BaseException:
             processes.stop()
             raise
-        self.progress: Mapping[int, Progress] = {}
-        """Of the sequences whose admissions and moves the caller wants noted."""
-        self._news: queue.SimpleQueue[list[SequenceUpdate] | tuple[int, EngineError]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[PoolEvent] = queue.SimpleQueue()
         self._unsent: list[SequenceRequest] = []
         self._unfinished: set[int] = set()
         self._loop = asyncio.new_event_loop()
@@ -62,21 +58,25 @@ class ThreadedPool:
     def has_work(self) -> bool:
         return bool(self._unfinished)
 
-    def step(self) -> list[SequenceUpdate]:
-        """The next step of any replica. After an exception the caller must abort its sequences."""
+    def step(self, on_event: Callable[[PoolEvent], object], /) -> list[SequenceUpdate]:
+        """The updates of the next step of any replica, or none if another event came first."""
         if self._unsent:
             requests, self._unsent = self._unsent, []
             self._loop.call_soon_threadsafe(self.pool.add, requests)
         try:
-            news = self._news.get(timeout=_WAIT_SECONDS)
+            event = self._events.get(timeout=_WAIT_SECONDS)
         except queue.Empty:
             return []
-        if isinstance(news, tuple):
-            if news[0] in self._unfinished:
-                raise EngineError(str(news[1]))
-            return []
-        self._unfinished.difference_update(update.seq_id for update in news if update.finish_reason)
-        return news
+        match event:
+            case StepReport(updates=updates):
+                pass
+            case Dropped(seq_id, FatalRequestError() as error):  # the rest of the batch goes on
+                updates = [SequenceUpdate(seq_id, [], finish_reason="error", error=str(error))]
+            case _:
+                on_event(event)
+                return []
+        self._unfinished.difference_update(update.seq_id for update in updates if update.finish_reason)
+        return updates
 
     def stats(self) -> EngineStats:
         return self.pool.stats()
@@ -84,9 +84,7 @@ class ThreadedPool:
     def control(self, name: str, *args: Any) -> Any:
         if name == "profile":
             raise ConfigError("A profile is of one replica, so leave out data_parallel_size.")
-        if name == "graph_report":
-            return self._call(self.pool.graph_report())
-        return self._loop.call_soon_threadsafe(getattr(self.pool, name), *args)
+        return self._call(self.pool.control(name, *args))
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the loop has been closed before
@@ -95,23 +93,9 @@ class ThreadedPool:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def admitted(self, seq_id: int, replica: int, when: float) -> None:
-        if progress := self.progress.get(seq_id):
-            progress.admit(replica, when)
-
-    def moved(self, seq_id: int) -> None:
-        if progress := self.progress.get(seq_id):
-            progress.moves.append(time.monotonic())
-
-    def stepped(self, step: StepReport) -> None:
-        if step.updates:
-            self._news.put(step.updates)
-
-    def failed(self, seq_id: int, error: EngineError) -> None:
-        if isinstance(error, FatalRequestError):  # the rest of the batch goes on
-            self._news.put([SequenceUpdate(seq_id, [], finish_reason="error", error=str(error))])
-        else:
-            self._news.put((seq_id, error))
+    def _enqueue(self, event: PoolEvent) -> None:
+        if not isinstance(event, StepReport) or event.updates:  # heartbeats would pile up between calls
+            self._events.put(event)
 
     def _call(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

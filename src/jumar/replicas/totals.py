@@ -1,4 +1,4 @@
-"""Several engines' figures as one: those of the replicas, and those of one replica's lives."""
+"""Sums statistics and graph reports over the replicas, and over the restarts of one."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ def counters_only(stats: EngineStats) -> EngineStats:
 
 
 def total_graphs(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """What holds wherever a request lands: the worst mode, the common sizes, and everyone's troubles."""
+    """One report for all replicas: the worst mode, the common sizes, and every hazard and fallback."""
 
     def union(key: str) -> list[Any]:
         items = [item for report in reports for item in report[key]]

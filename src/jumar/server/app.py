@@ -75,7 +75,7 @@ async def list_models(served: Served) -> Response:
 @status.get("/v1/graphs")
 async def graphs(served: Served) -> Response:
     """The graph mode and sizes in use, what was given up and why, and how many steps were replayed."""
-    return JsonResponse(await served.engine.pool.graph_report())
+    return JsonResponse(await served.engine.pool.control("graph_report"))
 
 
 @status.head("/health", include_in_schema=False)
@@ -96,5 +96,5 @@ async def version() -> Response:
 async def metrics(served: Served) -> Response:
     """Prometheus metrics under vLLM's names."""
     with suppress(EngineError):
-        await served.engine.pool.graph_report(_SCRAPE_PATIENCE)
+        await served.engine.pool.control("graph_report", timeout=_SCRAPE_PATIENCE)
     return Response(served.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from jumar.config.declarations import brief
 from jumar.errors import EngineError, NonFiniteError, RequestError
-from jumar.frontend.prompts import PromptTooLongError
+from jumar.frontend.inputs import PromptTooLongError
 from jumar.replicas.quarantine import FatalRequestError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}

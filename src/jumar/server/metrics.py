@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from jumar.engine.messages import DraftStats
 from jumar.frontend.async_engine import EngineClient
-from jumar.frontend.observer import Progress
+from jumar.frontend.outputs import Observer, Progress, phase_seconds
 from jumar.replicas.channel import StepReport
 from jumar.steps import NOT_FINITE
 
@@ -22,7 +22,7 @@ def _counts_up_to(limit: int) -> list[int]:
     return [step * 10**power for power in range(10) for step in (1, 2, 5) if step * 10**power <= limit]
 
 
-class Metrics(Collector):
+class Metrics(Collector, Observer):
     """Observes the engine. What the replicas count for themselves is only summed, at each scrape."""
 
     def __init__(self, engine: EngineClient, model_name: str) -> None:
@@ -47,11 +47,13 @@ class Metrics(Collector):
         self._per_token = seconds(
             "request_time_per_output_token_seconds", "A request's mean decode time a token."
         )
-        self._end_to_end = seconds("e2e_request_latency_seconds", "From arrival to the last token.")
-        self._queue = seconds("request_queue_time_seconds", "Waiting for the first step.")
-        self._prefill = seconds("request_prefill_time_seconds", "From the first step to the first token.")
-        self._decode = seconds("request_decode_time_seconds", "From the first token to the last.")
-        self._inference = seconds("request_inference_time_seconds", "From the first step to the last token.")
+        self._phases = {
+            "e2e": seconds("e2e_request_latency_seconds", "From arrival to the last token."),
+            "queue": seconds("request_queue_time_seconds", "Waiting for the first step."),
+            "prefill": seconds("request_prefill_time_seconds", "From the first step to the first token."),
+            "decode": seconds("request_decode_time_seconds", "From the first token to the last."),
+            "inference": seconds("request_inference_time_seconds", "From the first step to the last token."),
+        }
 
         def counts(name: str, help: str, limit: int = engine.capacity.max_model_len) -> Histogram:
             return self._histogram(name, help, _counts_up_to(limit))
@@ -86,15 +88,11 @@ class Metrics(Collector):
         self._ended[reason].inc()
         if reason in ("abort", "error"):
             return
-        scheduled, first, last = progress.scheduled, progress.first_output, progress.last_output
-        assert scheduled and first and last
-        self._end_to_end.observe(last - progress.arrived)
-        self._queue.observe(scheduled - progress.queued)
-        self._prefill.observe(first - scheduled)
-        self._decode.observe(last - first)
-        self._inference.observe(last - scheduled)
+        seconds = phase_seconds([progress])
+        for phase, histogram in self._phases.items():
+            histogram.observe(seconds[phase])
         if progress.tokens > 1:
-            self._per_token.observe((last - first) / (progress.tokens - 1))
+            self._per_token.observe(seconds["decode"] / (progress.tokens - 1))
         request = progress.answers.request
         self._prompt_length.observe(len(request.prompt.token_ids))
         self._answer_length.observe(progress.tokens)

@@ -12,11 +12,9 @@ from fastapi import Depends, Request
 from jumar.config.declarations import brief
 from jumar.config.server import ServerOptions
 from jumar.errors import RequestError
-from jumar.frontend.async_engine import EngineClient
-from jumar.frontend.generation import Generation
-from jumar.frontend.images.inputs import has_images
-from jumar.frontend.inputs import CheckedRequest
-from jumar.frontend.prompts import PromptTooLongError
+from jumar.frontend.async_engine import AsyncGeneration, EngineClient
+from jumar.frontend.chat.messages import has_images
+from jumar.frontend.inputs import CheckedRequest, PromptTooLongError
 from jumar.server.errors import ApiError
 from jumar.server.metrics import Metrics
 
@@ -41,7 +39,7 @@ class ServedModel:
         self._awaiting_grammar = 0  # choices whose grammar is being checked
         self.readers = PromptReaders(engine.image_bytes)
         self.created = int(time.time())
-        self.metrics = engine.observer = Metrics(engine, self.names[0])
+        self.metrics = engine.outputs.observer = Metrics(engine, self.names[0])
         self.inputs.default_params()  # a broken generation_config.json stops the start, not each request
 
     def check_name(self, name: str | None) -> None:
@@ -80,7 +78,7 @@ class ServedModel:
     @contextmanager
     def submitted(
         self, requests: Sequence[CheckedRequest], response_id: str, arrived: float, http: Request
-    ) -> Iterator[Generation]:
+    ) -> Iterator[AsyncGeneration]:
         """Runs the requests until the block ends or the client leaves. The body must have been read."""
         engine = self.engine
         self.check_room(sum(request.params.n for request in requests))

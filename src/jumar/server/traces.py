@@ -8,13 +8,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jumar.errors import JumarError
-from jumar.frontend.generation import Generation
+from jumar.frontend.async_engine import AsyncGeneration
 from jumar.server.errors import as_api_error
 from jumar.server.served import TRACED
 
 if TYPE_CHECKING:
-    from jumar.frontend.tracing.attributes import Attributes
-    from jumar.frontend.tracing.tracer import Tracer
+    from jumar.frontend.tracing.tracer import Attributes, Tracer
 
 
 class TraceRequests:
@@ -51,13 +50,13 @@ class _Exchange:
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.attributes: Attributes = {}
-        self.generation: Generation | None = None
+        self.generation: AsyncGeneration | None = None
         self._receive = receive
         self._send = send
         self._status = 0
         self._answered = self._abandoned = False
 
-    def note_answer(self, response_id: str, generation: Generation) -> None:
+    def note_answer(self, response_id: str, generation: AsyncGeneration) -> None:
         self.attributes["gen_ai.request.id"] = response_id
         self.generation = generation
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class CallFormat:
     listed: bool = False
     """Whether the calls are the items of a JSON list."""
 
-    @property
+    @cached_property
     def markers(self) -> tuple[str, ...]:
         return (*self.openers, self.closer) if self.closer else self.openers
 

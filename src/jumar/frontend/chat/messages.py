@@ -1,6 +1,7 @@
-"""Checks a conversation in OpenAI's form, and writes alike whatever clients spell in several ways."""
+"""Checks a conversation in OpenAI's form, and normalizes what clients spell in several ways."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ TEXT_PARTS = {
     "thinking": "thinking",
 }
 """The types of content parts that hold text, and the key under which each holds it."""
+IMAGE_PARTS = ("image_url", "image_pil")
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # What a message may have in place of content. The last three are read by some models' templates.
@@ -31,6 +33,28 @@ class Chat:
     messages: list[Message]
     tools: list[Json] | None = None
     documents: list[Json] | None = None
+
+
+def content_parts(message: Any) -> Sequence[Any]:
+    """The parts of a message that has not been checked yet."""
+    content = message.get("content") if isinstance(message, dict) else None
+    return content if isinstance(content, list | tuple) else ()
+
+
+def part_type(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def media_types(messages: Any) -> set[str]:
+    """The types of an unchecked conversation's parts, other than text."""
+    if not isinstance(messages, list | tuple):
+        return set()
+    types = (part_type(part) for message in messages for part in content_parts(message))
+    return {kind for kind in types if isinstance(kind, str) and kind not in TEXT_PARTS}
+
+
+def has_images(messages: Any) -> bool:
+    return not media_types(messages).isdisjoint(IMAGE_PARTS)
 
 
 def check_chat(messages: Any, tools: Any = None, documents: Any = None) -> Chat:
@@ -76,7 +100,7 @@ def _refuse(reason: str) -> RequestError:
 
 
 def _objects(given: Any, field: str) -> list[Json] | None:
-    """An empty list is none at all, since templates ask `is none` as often as they ask for truth."""
+    """An empty list becomes None, since templates test `is none` as often as truthiness."""
     given = plain_copy(given, field)
     if given is not None and not (isinstance(given, list) and all(isinstance(item, dict) for item in given)):
         raise RequestError(f"{field} must be a list of objects.", field)

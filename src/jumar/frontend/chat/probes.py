@@ -1,4 +1,4 @@
-"""Finds out what a chat template takes, by rendering conversations whose every text is a tracer."""
+"""Finds out what a chat template takes, by rendering conversations in which each text is a unique number, a tracer."""
 
 import itertools
 import json

@@ -232,7 +232,7 @@ def _opening(messages: list[Message]) -> int:
 
 
 def _join_repeats(messages: list[Message], takes: Takes) -> Iterator[Message]:
-    """An aside, a message that only now became the user's, joins the user's turns around it in any case."""
+    """Joins turns of one role. An aside (a message rewritten as the user's) always joins its neighbours."""
     opening = _opening(messages)
     if opening > 1 and Takes.SEVERAL_SYSTEMS not in takes:
         content = _joined([message["content"] for message in messages[:opening]])

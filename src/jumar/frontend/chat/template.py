@@ -1,18 +1,24 @@
-"""From a conversation to the text of a prompt: transformers' text, wherever that holds the whole conversation."""
+"""Chat templates, and the tokenizer that applies them.
+
+The prompt is the one that transformers writes, unless that would leave out part of the conversation.
+"""
 
 import uuid
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import PLAIN_LIST, CallFormat
-from jumar.frontend.chat.control_tokens import unbroken
+from jumar.frontend.chat.control_tokens import ChatText, ControlTokens, unbroken
 from jumar.frontend.chat.messages import Chat, Json, check_chat, plain_copy
 from jumar.frontend.chat.probes import Traced, learn
 from jumar.frontend.chat.reshape import Takes, reshape
+from jumar.loading.hub import ModelSource
+from jumar.tokenizer import Tokenizer, check_unicode
 
 _CALLS = Takes.CALLS | Takes.RESULTS
 _SYSTEM = Takes.SYSTEM | Takes.DEVELOPER
@@ -50,7 +56,7 @@ class ChatTemplate:
         self.source = source
         self._special_tokens = special_tokens
         self._takes: dict[bool, Takes] = {}
-        """For requests with tools, and for those without."""
+        """What the template accepts, by whether the request has tools."""
 
     def render(self, /, messages: Any, **variables: Any) -> str:
         """The keywords are those of transformers' `apply_chat_template`."""
@@ -58,7 +64,7 @@ class ChatTemplate:
         return self.write(chat, variables)
 
     def write(self, chat: Chat, variables: Mapping[str, Any], call_format: CallFormat = PLAIN_LIST) -> str:
-        """`call_format` is for templates that know no tools. `variables` are such as Qwen3's `enable_thinking`."""
+        """The prompt's text. `call_format` is for templates without tools."""
         variables = {"add_generation_prompt": True, **plain_copy(variables, "chat_template_kwargs")}
         if variables.pop("continue_final_message", False):
             return self._write_unfinished(chat, variables, call_format)
@@ -164,3 +170,71 @@ class ChatTemplate:
             ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
             raise _TemplateFailure(unbroken(str(error)), "messages") from error
+
+
+class ChatTokenizer(Tokenizer):
+    """A tokenizer that also writes and encodes conversations. `LLM.get_tokenizer` returns one."""
+
+    def __init__(self, plain: Tokenizer, chat_template: ChatTemplate | None = None) -> None:
+        super().__init__(plain.backend, plain.special_tokens)
+        self.chat_template = chat_template
+        self.allow_control_tokens = False
+        self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, self.backend))
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        **variables: Any,
+    ) -> str | list[int]:
+        """One conversation as text, or as its token ids, which is how scripts for vLLM build their prompts."""
+        if self.chat_template is None:
+            raise RequestError("This model has no chat template. Pass one to LLM.chat.", "chat_template")
+        text = self.write_chat(conversation, {"add_generation_prompt": add_generation_prompt, **variables})
+        return self.encode_chat(text, add_special_tokens=False) if tokenize else str(text)
+
+    def write_chat(
+        self,
+        messages: Any,
+        variables: Mapping[str, Any],
+        template: ChatTemplate | None = None,
+        call_format: CallFormat = PLAIN_LIST,
+    ) -> ChatText:
+        """A conversation through `template`, or the model's own. `variables` include `tools` and `documents`."""
+        template = template or self.chat_template
+        assert template
+        variables = with_thinking_switches(variables)
+        chat = check_chat(messages, variables.pop("tools", None), variables.pop("documents", None))
+        control_tokens = self._control_tokens(f"{template.source} {call_format.markers}")
+        if not self.allow_control_tokens:
+            chat = control_tokens.break_in(chat)
+        return ChatText(template.write(chat, variables, call_format), control_tokens)
+
+    def encode_chat(self, chat: ChatText, add_special_tokens: bool = True) -> list[int]:
+        """Like `encode`, but control tokens that users wrote are encoded as ordinary text."""
+        check_unicode(text := str(chat))
+        ids = chat.control_tokens.encode(chat.broken, add_special_tokens)
+        return ids or self.encode(text, add_special_tokens)
+
+
+def load_chat_tokenizer(source: ModelSource) -> ChatTokenizer:
+    from jumar.loading.tokenizer import load_tokenizer, read_chat_templates
+
+    tokenizer = ChatTokenizer(load_tokenizer(source))
+    if templates := read_chat_templates(source):
+        text = templates["default"] if list(templates) == ["default"] else templates
+        tokenizer.chat_template = ChatTemplate(text, tokenizer.special_tokens)
+    return tokenizer
+
+
+def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> ChatTokenizer | None:
+    """The tokenizer that the options ask for, if they ask for one."""
+    if options.skip_tokenizer_init:
+        return None
+    from jumar.loading.tokenizer import tokenizer_source
+
+    tokenizer = load_chat_tokenizer(tokenizer_source(options, source))
+    tokenizer.allow_control_tokens = options.allow_control_tokens
+    return tokenizer

@@ -29,7 +29,7 @@ _STACK_BYTES = 2**20  # less than any thread of a worker has
 _REMEMBERED = 64
 
 
-class Source(NamedTuple):
+class GrammarSource(NamedTuple):
     language: Literal["lark", "regex", "grammar"]
     """The last is Lark or GBNF."""
     text: str
@@ -37,17 +37,17 @@ class Source(NamedTuple):
     """Becomes part of the grammar's text, by which every cache of grammars is keyed."""
 
 
-class Verdict(NamedTuple):
+class GrammarVerdict(NamedTuple):
     grammar: str = ""
     """In the form that workers compile."""
     problem: str = ""
 
 
 class GrammarChecker:
-    """Safe to share among threads. It starts no thread or process until it is first asked."""
+    """A pool of grammar compilers. Thread-safe; it starts no thread or process until it is first asked."""
 
     def __init__(self, options: EngineOptions, model: ModelConfig) -> None:
-        self._main = partial(_judge_all, options, model)
+        self._main = partial(_check_grammars, options, model)
         self._children: set[Child] = set()
         self.close = weakref.finalize(self, _stop_all, self._children)
         self._start()
@@ -57,10 +57,10 @@ class GrammarChecker:
         self._children.clear()  # after a fork, they are the parent's
         self._threads = ThreadPoolExecutor(_MOST_CHILDREN, "jumar-grammar-check")
         self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
-        self._verdicts: OrderedDict[Source, Future[Verdict]] = OrderedDict()
+        self._verdicts: OrderedDict[GrammarSource, Future[GrammarVerdict]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def check(self, source: Source) -> Future[Verdict]:
+    def check(self, source: GrammarSource) -> Future[GrammarVerdict]:
         """Callers with the same grammar share the future, so none may cancel it."""
         with self._lock:
             known = self._verdicts.pop(source, None)
@@ -72,10 +72,10 @@ class GrammarChecker:
                 self._verdicts.popitem(last=False)
             return known
 
-    def _ask_a_child(self, source: Source) -> Verdict:
+    def _ask_a_child(self, source: GrammarSource) -> GrammarVerdict:
         self._check_open()
         child = self._free_child()
-        verdict: Verdict | None = None
+        verdict: GrammarVerdict | None = None
         with suppress(EOFError, OSError):
             child.connection.send((source, COMPILE_SECONDS))
             if child.connection.poll(_PATIENCE_SECONDS):
@@ -88,8 +88,12 @@ class GrammarChecker:
         self._children.discard(child)
         child.stop(grace=0)
         if signal.SIGPROF.name in fate:
-            return Verdict(problem=f"it takes more than {COMPILE_SECONDS:g} s to compile; make it smaller")
-        return Verdict(problem=f"its compiler {fate}; make it smaller, with shorter chains of references")
+            return GrammarVerdict(
+                problem=f"it takes more than {COMPILE_SECONDS:g} s to compile; make it smaller"
+            )
+        return GrammarVerdict(
+            problem=f"its compiler {fate}; make it smaller, with shorter chains of references"
+        )
 
     def _check_open(self) -> None:
         if not self.close.alive:
@@ -109,14 +113,14 @@ def _stop_all(children: set[Child]) -> None:
         child.stop(grace=0)
 
 
-def _judge_all(options: EngineOptions, model: ModelConfig, connection: Connection) -> None:
+def _check_grammars(options: EngineOptions, model: ModelConfig, connection: Connection) -> None:
     from llguidance import grammar_from, regex_to_lark
 
     from jumar.loading.grammars import compile_grammar, index_tokens
 
     tokens = cache(partial(index_tokens, options, model))
 
-    def judge(source: Source, seconds: float) -> Verdict:
+    def compile_one(source: GrammarSource, seconds: float) -> GrammarVerdict:
         try:
             index = tokens()
             signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
@@ -126,13 +130,13 @@ def _judge_all(options: EngineOptions, model: ModelConfig, connection: Connectio
             grammar = f"{lark}\n// {salt.hex()}"
             compile_grammar(index, grammar)
         except Exception as error:
-            return Verdict(problem=str(error)[:500] or type(error).__name__)
+            return GrammarVerdict(problem=str(error)[:500] or type(error).__name__)
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
-        return Verdict(grammar)
+        return GrammarVerdict(grammar)
 
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as small_stack:
         while True:
-            connection.send(small_stack.submit(judge, *connection.recv()).result())
+            connection.send(small_stack.submit(compile_one, *connection.recv()).result())

@@ -1,28 +1,41 @@
 """From a request's `structured_outputs`, `allowed_token_ids` and `bad_words` to a `Constraint`."""
 
+import json
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
-from jumar.config.structured import FIELD, engine_defaults
+from jumar.config.structured import (
+    BOUNDED_WHITESPACE,
+    FIELD,
+    MAX_CONSTRAINT_LENGTH,
+    StructuredOutputsParams,
+    embedded_schema,
+    engine_defaults,
+)
 from jumar.errors import RequestError
-from jumar.frontend.grammars.checker import GrammarChecker, Verdict
-from jumar.frontend.grammars.sources import grammar_source
-from jumar.loading.tokenizer import Tokenizer, end_tokens
+from jumar.frontend.grammars.checker import GrammarChecker, GrammarSource, GrammarVerdict
 from jumar.steps import Constraint
+from jumar.tokenizer import Tokenizer, end_tokens
 
 Spellings = tuple[tuple[int, ...], ...]
+
+# The keywords of JSON Schema that hold schemas: one or a list, and a table by name.
+_NESTING = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAMING = ("properties", "patternProperties", "$defs", "definitions")
+_BLANK_LINE = r"/\n{1,2}/?"  # which models write after their thinking
 
 
 @dataclass(frozen=True, slots=True)
 class PendingConstraint:
-    """A constraint whose grammar may still be on trial."""
+    """A constraint whose grammar may still be being checked."""
 
     without_grammar: Constraint
-    verdict: Future[Verdict] | None = None
+    verdict: Future[GrammarVerdict] | None = None
 
     def settled(self) -> Constraint:
         """Waits for the verdict, and raises `RequestError` if it is a refusal."""
@@ -43,11 +56,9 @@ class ConstraintMaker:
         self.close = self._checker.close
         self._last_spelt: tuple[list[str], Spellings] = [], ()  # the prompts of a batch share their words
 
-    def begin(self, params: SamplingParams, salt: bytes) -> PendingConstraint | None:
-        """Returns at once. None if the request is free."""
+    def begin(self, params: SamplingParams, salt: bytes) -> PendingConstraint:
+        """Returns at once, while the grammar is checked in the background."""
         shape, allowed = params.structured_outputs, params.allowed_token_ids
-        if not (shape or allowed or params.bad_words):
-            return None
         constraint = Constraint(
             allowed_tokens=tuple(allowed) if allowed else None,
             bad_words=self._spellings(params.bad_words or []),
@@ -95,3 +106,58 @@ class ConstraintMaker:
         if self._tokenizer is None:
             raise RequestError(f"{field} needs a tokenizer, but skip_tokenizer_init is set", field)
         return self._tokenizer
+
+
+def grammar_source(params: StructuredOutputsParams) -> GrammarSource:
+    """A schema, pattern, list of choices or grammar as text for the grammar compiler."""
+    if params.regex is not None:
+        return GrammarSource("regex", _limited(params.regex))
+    if params.grammar is not None:
+        return GrammarSource("grammar", _limited(params.grammar).removeprefix("\ufeff").replace("\r\n", "\n"))
+    if params.choice is not None:
+        # As one terminal, which has no limit on its branches.
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+        return GrammarSource("lark", f"start: CHOICE\nCHOICE: {_limited(choices)}")
+    schema = {"type": "object"} if params.json is None else _own_copy(params.json)
+    if params.disable_additional_properties:
+        _close_objects(schema)
+    gaps = BOUNDED_WHITESPACE if params.whitespace_pattern is None else _limited(params.whitespace_pattern)
+    value = embedded_schema(schema, None if params.disable_any_whitespace else gaps)
+    opening = "" if params.after_token is None else _BLANK_LINE
+    return GrammarSource("lark", f"start: {opening} value\nvalue: {value}")
+
+
+def _limited(text: str) -> str:
+    if len(text) > MAX_CONSTRAINT_LENGTH:
+        raise RequestError(
+            f"the constraint has {len(text)} characters, and may have {MAX_CONSTRAINT_LENGTH}", FIELD
+        )
+    return text
+
+
+def _own_copy(given: str | dict[str, Any]) -> dict[str, Any]:
+    try:
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, allow_nan=False)
+        schema = json.loads(_limited(text).removeprefix("\ufeff"))
+    except RequestError:
+        raise
+    except RecursionError:
+        raise RequestError("the schema is nested too deeply; use $defs and $ref", FIELD) from None
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"the schema is not JSON: {error}", FIELD) from None
+    if not isinstance(schema, dict):
+        raise RequestError('the schema must be a JSON object, such as {"type": "array"}', FIELD)
+    return schema
+
+
+def _close_objects(schema: dict[str, Any]) -> None:
+    unseen: list[Any] = [schema]
+    while unseen:
+        node = unseen.pop()
+        if isinstance(node, list):
+            unseen += node
+        elif isinstance(node, dict):
+            if "properties" in node or "patternProperties" in node:
+                node.setdefault("additionalProperties", False)
+            unseen += [node.get(keyword) for keyword in _NESTING]
+            unseen += [list(node[name].values()) for name in _NAMING if isinstance(node.get(name), dict)]

@@ -15,7 +15,7 @@ from jumar.config.images import ImageSettings, PixelRange, image_limit
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
-from jumar.frontend.chat.messages import TEXT_PARTS
+from jumar.frontend.chat.messages import IMAGE_PARTS, TEXT_PARTS, content_parts, part_type
 from jumar.frontend.images.media import MediaReader
 from jumar.loading.image_config import takes_images
 from jumar.steps import PlacedImage
@@ -29,7 +29,6 @@ MAX_FETCH_SECONDS = 120
 
 _DECODERS = 2  # the largest image takes about a gigabyte on its way
 _NO_VIDEO = "video is not supported; send some of its frames as images"
-_IMAGE_PARTS = ("image_url", "image_pil")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +36,8 @@ class _Url:
     text: str
 
 
-def has_images(messages: Any) -> bool:
-    return isinstance(messages, list | tuple) and any(
-        _kind(part) in _IMAGE_PARTS for message in messages for part in _parts(message)
-    )
-
-
 class ImageInputs:
-    """Each check comes before the work that it would spare: counts, then bytes, then pixels and tokens."""
+    """Reads and places images. Cheap checks come first: counts, then bytes, then pixels and tokens."""
 
     def __init__(
         self,
@@ -78,12 +71,10 @@ class ImageInputs:
 
     def of_chat(self, messages: Any) -> tuple[Any, list[Any]]:
         """The messages with a marker for each image, and the images. Other faults are left for the template."""
-        if not isinstance(messages, list | tuple):
-            return messages, []
         images: list[Any] = []
 
         def marked(part: Any, where: str) -> Any:
-            kind = _kind(part)
+            kind = part_type(part)
             if not isinstance(kind, str) or kind in TEXT_PARTS:
                 return part
             if kind in ("video", "video_url"):
@@ -95,7 +86,7 @@ class ImageInputs:
 
         conversation = []
         for index, message in enumerate(messages):
-            if parts := _parts(message):
+            if parts := content_parts(message):
                 content = [marked(part, f"messages[{index}].content[{i}]") for i, part in enumerate(parts)]
                 message = {**message, "content": content}
             conversation.append(message)
@@ -106,8 +97,7 @@ class ImageInputs:
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         """Gives each image's placeholder the length that the image needs."""
         settings = self._model.images
-        if settings is None:
-            return token_ids, ()
+        assert settings
         if len(images) > self._limit:
             raise RequestError(
                 f"the prompt has {len(images)} images, but may have {self._limit} (--limit-mm-per-prompt)",
@@ -158,15 +148,6 @@ class ImageInputs:
         raise RequestError(f"{finding}, but {self._model.name} takes only text", field)
 
 
-def _parts(message: Any) -> Sequence[Any]:
-    content = message.get("content") if isinstance(message, dict) else None
-    return content if isinstance(content, list | tuple) else ()
-
-
-def _kind(part: Any) -> Any:
-    return part.get("type") if isinstance(part, dict) else None
-
-
 def _as_list(items: Any) -> list[Any]:
     is_batch = isinstance(items, list | tuple) or getattr(items, "ndim", 0) == 4
     return list(items) if is_batch else [] if items is None else [items]
@@ -174,7 +155,7 @@ def _as_list(items: Any) -> list[Any]:
 
 def _image_of(part: dict[str, Any], where: str) -> Any:
     kind = part["type"]
-    if kind not in _IMAGE_PARTS:
+    if kind not in IMAGE_PARTS:
         raise RequestError(f"{where} has type {brief(kind)}; use text, image_url or image_pil", "messages")
     value = part.get(kind)
     if kind == "image_pil":

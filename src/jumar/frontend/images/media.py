@@ -2,39 +2,21 @@
 
 import base64
 import os
-import re
 import stat
-from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from jumar.config.deadlines import seconds_from_environment
 from jumar.config.declarations import brief
-from jumar.errors import ConfigError, RequestError
+from jumar.config.media import MediaRules
+from jumar.errors import RequestError
 
 MAX_BYTES = 2**26
 MAX_URL_LENGTH = 2**14
 """Data URLs apart. Resolving a path takes a time that grows with the square of its length."""
 
-_HOST = re.compile(r"[\w-]+(\.[\w-]+)*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", re.ASCII)
 
-
-class MediaReader:
-    """An error's message goes on from the name of the image, as in "image 2 is ..."."""
-
-    def __init__(self, domains: Sequence[str] | None, folder: str | None) -> None:
-        self._domains = frozenset(domain.lower().strip("[]") for domain in domains or ())
-        for domain in self._domains:
-            if not _HOST.fullmatch(domain):
-                raise ConfigError(
-                    f"allowed_media_domains takes whole host names such as example.com, with no scheme, port "
-                    f"or wildcard; got {brief(domain)}"
-                )
-        self._folder = Path(os.path.realpath(os.path.expanduser(folder))) if folder else None
-        if self._folder and not self._folder.is_dir():
-            raise ConfigError(f"allowed_local_media_path must be a folder, and {folder} is none")
-        self._seconds = seconds_from_environment("VLLM_IMAGE_FETCH_TIMEOUT", 5)
-        self._follows_redirects = os.environ.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") != "0"
+class MediaReader(MediaRules):
+    """Fetches within the rules. An error's message continues the image's name, as in "image 2 is ..."."""
 
     def read(self, url: str) -> bytes:
         scheme = url[:8].partition(":")[0].lower()
@@ -47,7 +29,7 @@ class MediaReader:
         elif scheme in ("http", "https"):
             from jumar.frontend.images.download import download
 
-            content = download(url, self._domains, self._seconds, MAX_BYTES + 1, self._follows_redirects)
+            content = download(url, self.domains, self.seconds, MAX_BYTES + 1, self.follows_redirects)
         else:
             raise RequestError(
                 f"has the URL {brief(url)}; give one that starts with data:, https:, http: or file:"
@@ -57,7 +39,7 @@ class MediaReader:
         return content
 
     def _file(self, url: str) -> bytes:
-        if self._folder is None:
+        if self.folder is None:
             raise RequestError(
                 "is a file, and none may be read; set --allowed-local-media-path, or send a data URL"
             )
@@ -65,7 +47,7 @@ class MediaReader:
             parts = urlsplit(url)
             path = Path(os.path.realpath(unquote(parts.path)))
             # Whether a file exists outside the folder must not show in the answer either.
-            is_inside = parts.netloc in ("", "localhost") and path.is_relative_to(self._folder)
+            is_inside = parts.netloc in ("", "localhost") and path.is_relative_to(self.folder)
             # Before Python 3.13, realpath stops at a loop of links and leaves those after it unresolved.
             is_inside = is_inside and os.path.realpath(path) == str(path)
         except (ValueError, OSError):

@@ -1,12 +1,12 @@
 """From the text of one answer to OpenAI's message, whole or in deltas. A whole answer is a single delta."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from jumar.frontend.parsers.calls import Call, CallReader
-from jumar.frontend.parsers.cursor import Cursor, Reading
-from jumar.frontend.parsers.plan import AnswerPlan
-from jumar.frontend.parsers.reasoning import read_reasoning
+from jumar.frontend.parsers.cursor import Cursor, Reading, Sink, Trimmed
+from jumar.frontend.parsers.plan import END_THINK, THINK, AnswerPlan, Start
 
 Fields = dict[str, Any]
 
@@ -15,7 +15,6 @@ class AnswerParser:
     def __init__(self, plan: AnswerPlan, include_reasoning: bool = True) -> None:
         self._plan = plan
         self._include_reasoning = include_reasoning
-        self._cursor = Cursor()
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._calls: Sequence[Call] = ()
@@ -37,6 +36,8 @@ class AnswerParser:
         return fields
 
     def message(self, text: str) -> Fields:
+        if not self._plan.parses:
+            return {"role": "assistant", "content": text}
         fields = self.delta(text, is_last=True)
         for call in fields.get("tool_calls", ()):
             del call["index"]
@@ -49,9 +50,13 @@ class AnswerParser:
             return "tool_calls"
         return engines
 
+    @cached_property
+    def _cursor(self) -> Cursor:
+        return Cursor()
+
     def _read(self) -> Reading[None]:
         plan, cursor = self._plan, self._cursor
-        yield from read_reasoning(cursor, plan.start, self._reasoning.append)
+        yield from _read_reasoning(cursor, plan.start, self._reasoning.append)
         if plan.tools is None:
             self._content.append(cursor.release())
             yield from cursor.rest(self._content.append)
@@ -75,6 +80,26 @@ class AnswerParser:
                 deltas.append({"index": index, "function": {"arguments": arguments}})
         self._announced = len(calls)
         return deltas
+
+
+def _read_reasoning(cursor: Cursor, start: Start, sink: Sink) -> Reading[None]:
+    """Reads up to the answer, less the newlines that templates put around both markers.
+
+    Where there is no thinking, the blanks that were read in search of it stay held.
+    """
+    if start is Start.ANSWERING:
+        return
+    yield from cursor.space()
+    if (yield from cursor.take(THINK)):
+        yield from cursor.newlines()
+        cursor.release()
+    elif start is Start.UNDECIDED:
+        return
+    thought = Trimmed(sink, "\n")
+    thought(cursor.release().lstrip("\n"))
+    yield from cursor.until([END_THINK], thought)
+    yield from cursor.newlines()
+    cursor.release()
 
 
 def _drain(pieces: list[str]) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from jumar.config.options import EngineOptions
@@ -10,24 +11,47 @@ from jumar.config.structured import FIELD, StructuredOutputsParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS, PLAIN_LIST, CallFormat
 from jumar.frontend.chat.messages import message_text
-from jumar.frontend.parsers.grammar import call_grammar, strict_grammar
-from jumar.frontend.parsers.reasoning import (
-    DEFAULT_STARTS,
-    END_THINK,
-    THINK,
-    Start,
-    start_after,
-    start_within,
-)
-from jumar.frontend.parsers.tools import ToolUse, tool_use
-from jumar.loading.tokenizer import Tokenizer
+from jumar.frontend.parsers.tools import ToolUse, call_grammar, strict_grammar, tool_use
+from jumar.tokenizer import Tokenizer
 
 # Enough for a marker that is spelled a byte at a time, and the newlines after it.
 _END_TOKENS = 16
 
+THINK = "<think>"
+END_THINK = "</think>"
+
+
+class Start(Enum):
+    """Where the model stands when it writes its first token."""
+
+    THINKING = auto()
+    ANSWERING = auto()
+    UNDECIDED = auto()
+    """It thinks if it begins with the marker."""
+
+
+# For each parser: where a prompt that does not settle it leaves the model. R1 often omits the first marker.
+DEFAULT_STARTS = {"qwen3": Start.UNDECIDED, "deepseek_r1": Start.THINKING}
+
+
+def start_after(prompt: str, default: Start) -> Start:
+    """Only the prompt's end counts, which the template wrote. A marker before that may be a user's text."""
+    end = prompt.rstrip()
+    if end.endswith(THINK):
+        return Start.THINKING
+    return Start.ANSWERING if end.endswith(END_THINK) else default
+
+
+def start_within(unfinished: str) -> Start:
+    """For a message that the model continues."""
+    is_thinking = unfinished.lstrip().startswith(THINK) and END_THINK not in unfinished
+    return Start.THINKING if is_thinking else Start.ANSWERING
+
 
 @dataclass(frozen=True)
 class AnswerPlan:
+    """How a request's answers are parsed: where their reasoning stands, and which tools they may call."""
+
     start: Start = Start.ANSWERING
     tools: ToolUse | None = None
     call_format: CallFormat = PLAIN_LIST

@@ -1,4 +1,4 @@
-"""The way to the collector. Whatever goes wrong on it costs spans, but neither time nor more than a line a minute."""
+"""Sends spans to the collector. A failure loses spans, never delays a request, and is logged once a minute."""
 
 import logging
 import math

@@ -10,10 +10,19 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from jumar.config.traces import Collector
 from jumar.forks import after_fork
-from jumar.frontend.observer import Progress
-from jumar.frontend.tracing.attributes import Attributes, describe
+from jumar.frontend.outputs import Observer, OutputAssembler, Progress, phase_seconds
 from jumar.frontend.tracing.export import Export, muffled
 from jumar.logs import log
+
+Attributes = dict[str, str | int | float | list[str]]
+
+_LATENCIES = {
+    "queue": "time_in_queue",
+    "first_token": "time_to_first_token",
+    "prefill": "time_in_model_prefill",
+    "decode": "time_in_model_decode",
+    "inference": "time_in_model_inference",
+}
 
 
 class Tracer:
@@ -26,6 +35,10 @@ class Tracer:
     def close(self) -> None:
         if self._export and self._export not in self._inherited:
             self._export.close()
+
+    def observer(self, model_name: str) -> Observer:
+        """Gives each prompt of an output processor a span, under the thread's current span."""
+        return _PromptSpans(self, model_name)
 
     def _disown(self) -> None:
         """The export's connection is the parent's, so a forked child neither uses nor frees it."""
@@ -71,9 +84,7 @@ class Tracer:
         if not span.is_recording():
             return
         with muffled():  # nor need limits that the variables set be reported for each span
-            span.set_attributes(
-                describe(choices, arrived) | attributes | {"gen_ai.latency.e2e": now - arrived}
-            )
+            span.set_attributes(_describe(choices) | attributes | {"gen_ai.latency.e2e": now - arrived})
             for moment in sorted(moment for choice in choices for moment in choice.moves):
                 span.add_event("replica_lost", timestamp=stamp(moment))
             if error:
@@ -83,3 +94,47 @@ class Tracer:
             span.end(epoch)
         if complaints:
             export.warn(complaints[0])
+
+
+class _PromptSpans(Observer):
+    def __init__(self, tracer: Tracer, model_name: str) -> None:
+        self._tracer = tracer
+        self._model_name = model_name
+        self._ended: dict[OutputAssembler, list[tuple[Progress, str]]] = {}
+
+    def ended(self, progress: Progress, reason: str) -> None:
+        request, ended = progress.answers.request, self._ended.setdefault(progress.answers, [])
+        ended.append((progress, reason))
+        if len(ended) == len(request.sequences):
+            choices, reasons = zip(*self._ended.pop(progress.answers), strict=True)
+            error = next((kind for kind in ("abort", "error") if kind in reasons), None)
+            names: Attributes = {
+                "gen_ai.request.id": request.request_id,
+                "gen_ai.response.model": self._model_name,
+            }
+            self._tracer.record(progress.arrived, choices, names, error)
+
+
+def _describe(choices: Sequence[Progress]) -> Attributes:
+    """A span's attributes, under vLLM's names: numbers and fixed words, never a user's text."""
+    if not choices:
+        return {}
+    prompts = list(dict.fromkeys(choice.answers for choice in choices))
+    seconds = phase_seconds(choices)
+    attributes: Attributes = {
+        f"gen_ai.latency.{name}": seconds[phase] for phase, name in _LATENCIES.items() if phase in seconds
+    }
+    attributes["gen_ai.usage.prompt_tokens"] = sum(len(each.request.prompt.token_ids) for each in prompts)
+    request = prompts[0].request
+    if request.sequences[0].sampling.pooling:
+        return attributes
+    reasons = {answer.finish_reason for prompt in prompts for answer in prompt.output().outputs}
+    if finished := sorted(filter(None, reasons)):
+        attributes["gen_ai.response.finish_reasons"] = finished
+    return attributes | {
+        "gen_ai.usage.completion_tokens": sum(choice.tokens for choice in choices),
+        "gen_ai.request.max_tokens": max(prompt.request.params.max_tokens or 0 for prompt in prompts),
+        "gen_ai.request.temperature": float(request.params.temperature),
+        "gen_ai.request.top_p": float(request.params.top_p),
+        "gen_ai.request.n": request.params.n,
+    }

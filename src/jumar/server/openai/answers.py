@@ -14,10 +14,9 @@ from jumar.config.declarations import brief
 from jumar.config.sampling import SamplingParams
 from jumar.config.structured import FIELD
 from jumar.errors import JumarError, RequestError
-from jumar.frontend.generation import Generation
-from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.async_engine import AsyncGeneration
+from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.frontend.outputs import OutputAssembler
-from jumar.frontend.prompts import EncodedPrompt
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.bodies import Json, JsonResponse, event
 from jumar.server.errors import as_api_error
@@ -148,7 +147,7 @@ class AnswerResponse(Response):
                 response = await self._whole(generation)
                 await response(scope, receive, send)
 
-    async def _whole(self, generation: Generation) -> Response:
+    async def _whole(self, generation: AsyncGeneration) -> Response:
         await generation.finished()
 
         def render() -> Response:
@@ -160,7 +159,7 @@ class AnswerResponse(Response):
         scored = params.logprobs is not None or params.prompt_logprobs is not None
         return await asyncio.to_thread(render) if scored else render()
 
-    async def _stream(self, generation: Generation, send: Send) -> None:
+    async def _stream(self, generation: AsyncGeneration, send: Send) -> None:
         options = self._request.stream_options or StreamOptions()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ending = b""
@@ -185,7 +184,7 @@ class AnswerResponse(Response):
         await send({"type": "http.response.body", "body": ending + _DONE})
 
 
-def _usage(generation: Generation) -> Json:
+def _usage(generation: AsyncGeneration) -> Json:
     assemblers = generation.assemblers
     prompt = sum(len(assembler.request.prompt.token_ids) for assembler in assemblers)
     completion = sum(sum(assembler.token_counts()) for assembler in assemblers)

@@ -8,11 +8,9 @@ from fastapi import APIRouter, Response
 
 from jumar.errors import RequestError
 from jumar.frontend.chat.messages import message_text
-from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.parsers.answer import AnswerParser
-from jumar.frontend.prompts import EncodedPrompt
-from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute
@@ -20,6 +18,7 @@ from jumar.server.openai.answers import AnswerResponse, Writer, check_generation
 from jumar.server.openai.logprobs import LogprobWriter, prompt_logprobs
 from jumar.server.openai.schemas import ChatBody
 from jumar.server.served import Served, ServedModel, fields_named
+from jumar.tokenizer import Tokenizer
 
 _ROLE = "assistant"
 

@@ -9,10 +9,8 @@ from fastapi import APIRouter, Response
 
 from jumar.errors import RequestError
 from jumar.frontend.detokenizer import Detokenizer
-from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.frontend.outputs import OutputAssembler
-from jumar.frontend.prompts import EncodedPrompt
-from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute
@@ -20,6 +18,7 @@ from jumar.server.openai.answers import AnswerResponse, Writer, check_generation
 from jumar.server.openai.logprobs import AnswerOffsets, LogprobWriter, Table, prompt_logprobs, prompt_offsets
 from jumar.server.openai.schemas import CompletionBody
 from jumar.server.served import Served, ServedModel
+from jumar.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from jumar.frontend.detokenizer import Detokenizer
-from jumar.loading.tokenizer import Tokenizer
 from jumar.outputs import Logprob
 from jumar.server.bodies import Json
+from jumar.tokenizer import Tokenizer
 
 Table = dict[int, Logprob]
 

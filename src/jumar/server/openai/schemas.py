@@ -25,7 +25,7 @@ from jumar.config.structured import FIELD, StructuredOutputsParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.control_tokens import ChatText
 from jumar.frontend.chat.template import with_thinking_switches
-from jumar.frontend.prompts import EncodedPrompt
+from jumar.frontend.inputs import EncodedPrompt
 from jumar.server.openai.constraints import CONSTRAINT_KINDS, SCHEMA_PLACES, format_fields, read_constraint
 from jumar.server.openai.fields import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, applied_fields, log_unknown
 from jumar.server.served import ServedModel

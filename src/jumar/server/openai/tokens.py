@@ -33,7 +33,7 @@ def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
         if len(text) > MAX_CHARACTERS:
             raise RequestError(f"the text has more than {MAX_CHARACTERS} characters; split it", "prompt")
         special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
-        tokens = tokenizer.encode(text, add_special_tokens=special)
+        tokens = served.inputs.tokenize_unchecked(text, special)
         if images:
             tokens, _ = served.inputs.images.place(tokens, images, body.mm_processor_kwargs)
     names = [tokenizer.backend.id_to_token(token) for token in tokens] if body.return_token_strs else None
