@@ -60,14 +60,14 @@ def race(engines: list[OfflineEngine], batch: list, params: SamplingParams) -> t
                 messages, add_generation_prompt=not begun, continue_final_message=begun
             )
             (sequence,) = inputs.admit(inputs.check(prompt, params)).sequences
-            engine._core.add(sequence)
+            engine.core.add(sequence)
             own[sequence.seq_id] = []
         answers.append(own)
     seconds, counts = [0.0, 0.0], [0, 0]
-    while busy := [side for side in (0, 1) if engines[side]._core.has_work()]:
+    while busy := [side for side in (0, 1) if engines[side].core.has_work()]:
         side = min(busy, key=counts.__getitem__)
         started = time.perf_counter()
-        updates = engines[side]._core.step()
+        updates = engines[side].core.step()
         seconds[side] += time.perf_counter() - started
         for update in updates:
             answers[side][update.seq_id] += update.tokens
@@ -78,7 +78,7 @@ def race(engines: list[OfflineEngine], batch: list, params: SamplingParams) -> t
 
 
 def drafted(engine: OfflineEngine) -> tuple[int, int]:
-    stats = engine._core.stats().drafts
+    stats = engine.core.stats().drafts
     return sum(stats.accepted), stats.tokens
 
 
