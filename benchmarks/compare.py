@@ -21,7 +21,7 @@ from comparison.table import markdown
 from comparison.workloads import START_UP, WORKLOADS
 from comparison.workspace import DEFAULT_FOLDER, Unavailable, Workspace, say
 
-from jumar.backends.cpu.host import usable_cores
+from jumar.host import usable_cores
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jumar.backends.cpu.host import usable_cores
+from jumar.host import usable_cores
 
 SCRIPT = Path(__file__).parents[1] / "benchmarks/parallel.py"
 

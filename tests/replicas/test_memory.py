@@ -48,7 +48,7 @@ def test_a_restart_does_not_divide_what_the_others_have_left(host):
 
 def test_more_replicas_than_the_host_has_memory_for_are_not_started(capsys, monkeypatch, tiny_model):
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
-    monkeypatch.setattr("jumar.backends.cpu.host.host_memory", lambda: (8 * GIB, GIB))
+    monkeypatch.setattr("jumar.executor.startup.host_memory", lambda: (8 * GIB, GIB))
     monkeypatch.delattr("jumar.replicas.process.Child")
     with pytest.raises(ConfigError, match=r"data_parallel_size=3 takes 9 processes.*1\.00 GiB"):
         LLM(tiny_model, data_parallel_size=3, tensor_parallel_size=2)

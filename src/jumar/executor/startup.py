@@ -17,6 +17,7 @@ from jumar.config.options import EngineOptions
 from jumar.config.reads import noting_reads
 from jumar.errors import ConfigError
 from jumar.executor.executor import Executor, PipelineExecutor, ReplicaExecutor
+from jumar.host import host_memory
 from jumar.loading.hub import ModelSource
 from jumar.loading.image_config import with_images
 from jumar.loading.model_config import load_model_config
@@ -120,8 +121,6 @@ def check_room_for_replicas(options: EngineOptions) -> None:
     """Refuse more replicas than the host has memory for. They size themselves only after importing torch."""
     if (replicas := options.data_parallel_size) == 1:
         return
-    from jumar.backends.cpu.host import host_memory
-
     workers_here = options.workers_are_children and options.distributed_executor_backend != "ray"
     processes = replicas * (1 + options.ranks * workers_here)
     _, free = host_memory()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from jumar.backends.cpu import host
+from jumar import host
 from jumar.errors import ConfigError
 
 GIB = 1 << 30

@@ -3,10 +3,10 @@
 import os
 from contextlib import AbstractContextManager, nullcontext
 
-from jumar.backends.cpu.host import host_memory, usable_cores
 from jumar.backends.cpu.pages import prefaulting
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.host import host_memory, usable_cores
 from jumar.plugins import platform_attributes
 from jumar.quantization import FORMATS
 

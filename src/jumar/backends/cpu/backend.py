@@ -3,7 +3,6 @@
 import torch
 
 from jumar.backends.cpu.group import join_group, link_over_gloo
-from jumar.backends.cpu.host import chosen_threads, host_memory, threads_per_rank
 from jumar.backends.cpu.launcher import CpuLauncher
 from jumar.backends.cpu.native import Kernels
 from jumar.backends.cpu.operators import CpuOperators
@@ -12,6 +11,7 @@ from jumar.backends.cpu.self_check import choose_build
 from jumar.backends.cpu.tape import TapePool
 from jumar.config.graphs import GraphSupport
 from jumar.forks import after_fork
+from jumar.host import chosen_threads, host_memory, threads_per_rank
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
