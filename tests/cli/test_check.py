@@ -68,9 +68,8 @@ def test_a_hazard_in_a_layer_of_its_own_kind_is_found(capsys, tiny_model):
     overrides = {"architectures": ["HazardInOneLateLayer"], "num_hidden_layers": 20}
     status, text = check(capsys, tiny_model, "--hf-overrides", json.dumps(overrides))
     assert status == 0
-    assert (
-        f"{__file__}:{Counting.forward.__code__.co_firstlineno + 1}: bincount in model.layers.17.mlp" in text
-    )
+    code = Counting.forward.__code__
+    assert f"{code.co_filename}:{code.co_firstlineno + 1}: bincount in model.layers.17.mlp" in text
 
 
 @pytest.mark.parametrize(

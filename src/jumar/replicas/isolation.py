@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from jumar.executor.base import Executor
+from jumar.executor.executor import Executor
 from jumar.replicas.channel import Add, Admitted, Alone
 from jumar.steps import Chunk, StepPlan, StepResult
 
