@@ -30,7 +30,7 @@ def peak_bytes():
 def weight_bytes(keywords):
     options = EngineOptions(**keywords)
     model = load_model_config(ModelSource(options.model), options.hf_overrides)
-    return Worker(make_spec(options, model)).survey().footprint.weights
+    return Worker(make_spec(options, model)).profile_memory().footprint.weights
 
 
 def main():

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from jumar import LLM, ConfigError, ModelError, SamplingParams
-from jumar.worker.speculation.mtp import HeadProposer
+from jumar.worker.speculation.draft_model import HeadProposer
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import HEAD, V3, add_good_head, rewrite
 from tests.support.parity import load_oracle

@@ -18,7 +18,7 @@ from jumar.frontend.parsers.plan import AnswerPlanner, Start
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from jumar.steps import Constraint, SamplingSpec
-from jumar.worker.masks.masker import Masker
+from jumar.worker.masks import Masker
 from tests.support.caller import CITIES, STRICT_TOOLS, TOOLS
 from tests.support.checkpoints import DATA
 

@@ -60,4 +60,4 @@ def test_a_sequence_that_loses_its_place_in_mid_prompt_starts_afresh(tiny_model,
         )
         assert same_bits(pooled(llm), expected)
         assert len(admitted) >= len(PROMPTS) + 2
-        assert not core.executor.workers.worker._runner.pooler._pools
+        assert not core.executor.workers.worker._runner._pooler._pools

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from jumar import LLM
-from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.model_runner import ModelRunner
 from tests.support.ascend import SMALL, graphs
 from tests.support.checkpoints import DATA, save_tiny
 from tests.support.pooling import (
@@ -30,9 +30,9 @@ def test_steps_overlap_and_nothing_waits_for_the_device(device_process, sentence
     folder, modules = sentence_model
 
     def body():
-        idle, run, driver = [], Dispatcher.run, device.driver
+        idle, run, driver = [], ModelRunner.run, device.driver
         with LLM(folder, max_num_batched_tokens=8, **ON_SIM) as llm, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Dispatcher, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
+            patch.setattr(ModelRunner, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
             patch.setattr(driver, "synchronize", lambda *cause: 1 / 0)
             return [values.tolist() for values in pooled(llm, SHORT)], idle, llm.graph_report()
 

@@ -7,9 +7,8 @@ import torch
 
 from jumar import LLM, SamplingParams, StructuredOutputsParams
 from jumar.steps import Admission, Chunk, SamplingSpec, StepPlan
-from jumar.worker.speculation.draft_model import DraftModelProposer
+from jumar.worker.speculation.draft_model import DraftModelProposer, sample_drafts
 from jumar.worker.speculation.ngram import NgramProposer
-from jumar.worker.speculation.passes import draw_drafts
 from tests.support.checkpoints import SMOLLM
 from tests.support.engine import model_of, worker_of
 from tests.support.speculation import (
@@ -186,7 +185,7 @@ def test_a_proposer_is_not_shown_blocks_that_a_later_plan_has_handed_on(tiny_mod
 
 
 def test_an_interrupt_while_drafting_leaves_the_engine_usable(tiny_model, expected, monkeypatch):
-    calls, draft = [], draw_drafts
+    calls, draft = [], sample_drafts
 
     def interrupt_once(*arguments):
         calls.append(None)
@@ -194,7 +193,7 @@ def test_an_interrupt_while_drafting_leaves_the_engine_usable(tiny_model, expect
             raise KeyboardInterrupt
         return draft(*arguments)
 
-    monkeypatch.setattr("jumar.worker.speculation.draft_model.draw_drafts", interrupt_once)
+    monkeypatch.setattr("jumar.worker.speculation.draft_model.sample_drafts", interrupt_once)
     with LLM(tiny_model, speculative_config=draft_model(tiny_model)) as llm:
         with pytest.raises(KeyboardInterrupt):
             answers(llm, PLAIN)

@@ -24,7 +24,7 @@ from jumar.ops.transfers import Transfers
 from jumar.ops.types import MOST_INPUT_LEVELS, DynamicInt8, ExpertWeights, Norm, StaticInt8, WeightInt8
 from jumar.steps import Capacity
 from jumar.worker.buffers import InputBuffers
-from jumar.worker.step import Step
+from jumar.worker.shard import ModelStep
 
 META = torch.device("meta")
 PROCESSORS = {80: 108, 90: 132}  # A100 and H100
@@ -134,7 +134,7 @@ def hollow_step(launcher, name, dtype=torch.bfloat16, attention=None, mlp=None):
             layer.load(None, path)
         elif isinstance(layer, PagedAttention):
             layer.cache = ops.new_cache(layer.spec, 40_000, 16, dtype)
-    return Step(model)
+    return ModelStep(model)
 
 
 def run_steps(step, batches, max_num_seqs=256):

@@ -27,12 +27,12 @@ def worker_of(llm):
 
 
 def model_of(llm):
-    return worker_of(llm)._step.model
+    return worker_of(llm).target.model
 
 
 def draft_model_of(llm):
-    return worker_of(llm)._draft._step.model
+    return worker_of(llm).draft.model
 
 
 def footprint_of(llm):
-    return worker_of(llm)._surveyed[1]
+    return worker_of(llm).memory_profile.footprint

@@ -5,7 +5,7 @@ import torch
 
 from jumar import LLM, SamplingParams
 from jumar.worker.buffers import InputBuffers
-from jumar.worker.dispatcher import Dispatcher
+from jumar.worker.model_runner import ModelRunner
 from tests.support.engine import core_of, engine_of, stats_of
 from tests.support.sim import device, runtime
 from tests.support.sim.backend import SimTransfers
@@ -22,9 +22,9 @@ def on_a_cpu(tiny_model):
 
 def test_the_device_always_has_the_next_step_and_answers_as_a_cpu_does(device_process, tiny_model, on_a_cpu):
     def body():
-        idle, run, driver = [], Dispatcher.run, device.driver
+        idle, run, driver = [], ModelRunner.run, device.driver
         with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Dispatcher, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
+            patch.setattr(ModelRunner, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
             patch.setattr(driver, "synchronize", lambda *cause: 1 / 0)
             return answers(llm), idle, llm.graph_report()["steps"]
 
@@ -66,7 +66,7 @@ def test_drafts_line_up_behind_tokens_that_are_still_on_the_device(device_proces
 @pytest.mark.parametrize("error", [ValueError, pytest.param(KeyboardInterrupt, marks=pytest.mark.heavy)])
 def test_a_failed_launch_leaves_no_stale_result_behind(device_process, tiny_model, on_a_cpu, error):
     def body():
-        calls, run = [], Dispatcher.run
+        calls, run = [], ModelRunner.run
 
         def fail_once(*arguments):
             calls.append(None)
@@ -75,7 +75,7 @@ def test_a_failed_launch_leaves_no_stale_result_behind(device_process, tiny_mode
             return run(*arguments)
 
         with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Dispatcher, "run", fail_once)
+            patch.setattr(ModelRunner, "run", fail_once)
             with pytest.raises(error, match="planted"):
                 answers(llm)
             assert len(calls) == 4  # nothing was built on the lost step

@@ -113,7 +113,7 @@ def test_kv_memory_is_touched_only_as_it_is_used(tmp_path):
     # A superblock holds up to 512 slots, by the build. These fill whole superblocks and whole huge pages.
     tokens, token_bytes = 1024, 8 * 2 * 128 * torch.float32.itemsize
     with LLM(save_tiny(tmp_path, **shape), kv_cache_memory_bytes=256 << 20) as llm:
-        (layer,) = worker_of(llm)._step.attention.values()
+        (layer,) = worker_of(llm).target.step.attention.values()
         (memory,) = layer.cache.data
         assert resident_bytes(memory) == 0
         llm.generate([3] * tokens, SamplingParams(max_tokens=1), use_tqdm=False)

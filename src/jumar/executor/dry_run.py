@@ -23,8 +23,8 @@ from jumar.ops.backend import Memory, TooFewDevices, find_backend
 from jumar.ops.group import DeviceSlot
 from jumar.ops.planned import PlannedDevice, find_planned_device
 from jumar.steps import Capacity
+from jumar.worker.memory import MemoryProfile
 from jumar.worker.spec import WorkerSpec
-from jumar.worker.survey import MemoryProfile
 
 _SCRATCH_BLOCKS = 16
 _AMPLE = Memory(2**62, 2**62)

@@ -23,10 +23,8 @@ from jumar.graphs.plan import GraphKey, GraphPlan, GraphPlanner, largest_size
 from jumar.logs import log
 from jumar.ops.backend import Memory
 from jumar.steps import Capacity
-from jumar.worker.measure import with_scratch_cache
-from jumar.worker.sizing import Sizing, fit_stages
+from jumar.worker.memory import MemoryProfile, Sizing, fit_stages, with_scratch_cache
 from jumar.worker.spec import WorkerSpec
-from jumar.worker.survey import MemoryProfile
 
 
 class StartupSteps:
@@ -129,7 +127,7 @@ class StartupSteps:
         self._files, self._capacity = files, capacity
         if self.spec.draft:
             own = None if files is None else self.draft_files
-            self.workers.call("load_draft", own, capacity, timeout=self._load_deadline)
+            self.workers.call("load_draft", own, timeout=self._load_deadline)
         self.workers.call("load", files, capacity, timeout=self._load_deadline)
 
     @property

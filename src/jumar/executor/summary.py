@@ -5,9 +5,8 @@ from jumar.config.graphs import GraphMode
 from jumar.graphs.plan import GraphPlan
 from jumar.logs import format_bytes, log
 from jumar.quantization import format_of
-from jumar.worker.sizing import Sizing
+from jumar.worker.memory import MemoryProfile, Sizing
 from jumar.worker.spec import WorkerSpec
-from jumar.worker.survey import MemoryProfile
 
 _SHOWN_HAZARDS = 5
 

@@ -24,7 +24,6 @@ from jumar.models.registry import ModelRegistry
 from jumar.ops.group import PeerLost, Rendezvous
 from jumar.processes import Child, Peer, limit_reads, send_before
 from jumar.worker.spec import WorkerSpec
-from jumar.worker.speculation.worker import make_worker
 from jumar.worker.worker import Worker
 
 # `signal` wraps these functions to look each handler up in an enum, which would cost a step tens of microseconds.
@@ -68,7 +67,7 @@ class InlineWorker(WorkerGroup):
     """A single worker in this process. A call runs when its result is asked for."""
 
     def __init__(self, spec: WorkerSpec) -> None:
-        self.worker: Worker | None = make_worker(spec)
+        self.worker: Worker | None = Worker(spec)
 
     def send(self, method: str, *args: Any) -> None:
         self._call = method, args
@@ -121,7 +120,7 @@ def _serve(spec: WorkerSpec, rendezvous: Rendezvous, connection: Connection) -> 
         try:
             if worker is None:
                 ModelRegistry.run_plugins()
-                worker = make_worker(spec, rendezvous if rendezvous.size > 1 else None)
+                worker = Worker(spec, rendezvous if rendezvous.size > 1 else None)
             reply = getattr(worker, method)(*args)
         except JumarError as error:
             reply = error

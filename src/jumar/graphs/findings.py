@@ -1,20 +1,22 @@
-"""One audited pass, and the eager pieces that it calls for."""
+"""The audit: one eager pass that finds hazards, and the eager pieces that they call for."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from jumar.graph_reports import Hazard
-from jumar.graphs.calls import Modules, intercept
 from jumar.graphs.watcher import Watcher
 
+Modules = Mapping[str, nn.Module]
+Handler = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 OUTSIDE = "<outside every module>"
 """As a piece, it means that nothing can be captured."""
 
@@ -23,8 +25,33 @@ AllowedHazard = Callable[[Hazard, Stack], bool]
 """Whether a hazard is one that the back end has declared, and deals with itself."""
 
 
+def _relay(handler: Handler, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return handler(name, forward, args, kwargs)
+
+
+@contextmanager
+def intercept(modules: Modules, handler: Handler) -> Iterator[None]:
+    """Route each module's `forward` through handler(name, forward, args, kwargs).
+
+    Hooks would not do: they cannot replace a call, and `module.forward(x)` skips them.
+    """
+    shadowed = [(vars(module), vars(module).get("forward")) for module in modules.values()]
+    for name, module in modules.items():
+        vars(module)["forward"] = partial(_relay, handler, name, module.forward)
+    try:
+        yield
+    finally:
+        for attributes, forward in shadowed:
+            if forward is None:
+                del attributes["forward"]
+            else:
+                attributes["forward"] = forward
+
+
 @dataclass(frozen=True)
 class Findings:
+    """What an audit saw."""
+
     hazards: tuple[Hazard, ...]
     pieces: frozenset[str]
     calls: tuple[Stack, ...]
@@ -64,7 +91,7 @@ def merge_findings(all_findings: Iterable[Findings]) -> Findings:
 
 
 def audit_pass(
-    run: Callable[[], Any], modules: Modules, device: torch.device, excuse: AllowedHazard | None = None
+    run: Callable[[], Any], modules: Modules, device: torch.device, allowed: AllowedHazard | None = None
 ) -> Findings:
     """Run once, eagerly and on real tensors, which alone take the real branches."""
     hazards: dict[tuple[Hazard, Stack], None] = {}
@@ -73,7 +100,7 @@ def audit_pass(
     leaky: set[str] = set()
 
     def found(hazard: Hazard) -> None:
-        if not (excuse and excuse(hazard, tuple(stack))):
+        if not (allowed and allowed(hazard, tuple(stack))):
             hazards[hazard, tuple(stack)] = None
 
     def crosses_safely(value: Any, arguments: Any) -> bool:

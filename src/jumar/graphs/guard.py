@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from jumar.graphs.calls import Modules
+from jumar.graphs.findings import Modules
 from jumar.ops.dispatch import tensors_in
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -37,7 +37,7 @@ class TrackedModule(nn.Module):
     """A module whose attributes a guard need not look at again until one has been set."""
 
     changes = 0
-    """Counts those, and every new submodule of any module."""
+    """Counts every such assignment, and every new submodule of any module."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         TrackedModule.count()
@@ -55,7 +55,7 @@ class Guard:
     """Watches tensors and submodules. A `thorough` one also watches Python values and tensors' layouts.
 
     A step's weights push everything else out of the caches, so each object looked at costs several misses. The
-    checks are therefore flat lists under `map`, and leave out the attributes whose changes are announced.
+    checks are therefore flat lists under `map`, and leave out the attributes whose changes a `TrackedModule` counts.
     """
 
     def __init__(self, modules: Modules, thorough: bool = False, skip: Collection[str] = ()) -> None:
@@ -70,7 +70,7 @@ class Guard:
         self._snapshots: list[tuple[str, Any, Any]] = []
         self._tensor_names: list[str] = []
         self.tensors: list[Tensor] = []
-        self._silent_tensors: list[Tensor] = []
+        self._untracked_tensors: list[Tensor] = []
         depth = _THOROUGH_DEPTH if thorough else _DEPTH
         for path, module in modules.items():
             attributes, first_tensor = vars(module), len(self.tensors)
@@ -80,15 +80,15 @@ class Guard:
                 for key in holder.keys() - (_BOOKKEEPING if holder is attributes else set()):
                     self._watch(f"{path}.{key}".lstrip("."), holder, key, depth)
             if thorough or not isinstance(module, TrackedModule):
-                self._silent_tensors += self.tensors[first_tensor:]
-        announced = {id(vars(m)["_modules"]) for m in modules.values()}
-        announced |= {id(vars(m)) for m in modules.values() if isinstance(m, TrackedModule)}
+                self._untracked_tensors += self.tensors[first_tensor:]
+        tracked = {id(vars(m)["_modules"]) for m in modules.values()}
+        tracked |= {id(vars(m)) for m in modules.values() if isinstance(m, TrackedModule)}
         self._slots = self._holders, self._keys, self._values
-        silent = [thorough or id(holder) not in announced for holder in self._holders]
-        self._silent_slots = tuple(list(compress(column, silent)) for column in self._slots)
+        untracked = [thorough or id(holder) not in tracked for holder in self._holders]
+        self._untracked_slots = tuple(list(compress(column, untracked)) for column in self._slots)
         self._changes_seen = TrackedModule.changes
         self._descriptions = list(map(self._describe, self.tensors))
-        self._silent_descriptions = list(map(self._describe, self._silent_tensors))
+        self._untracked_descriptions = list(map(self._describe, self._untracked_tensors))
         # While these hold the old memory, nothing else can come to have its address.
         self.held = [tensor.detach() for tensor in self.tensors]
 
@@ -118,12 +118,12 @@ class Guard:
     def changed(self, in_passing: bool = False) -> list[str]:
         """The names of whatever was replaced, moved or resized.
 
-        `in_passing` leaves out the changes that go unannounced, such as an own tensor being given other memory,
-        or a layer being deleted. No forward pass makes them, so nobody looks between two tokens of an answer.
+        `in_passing` skips the changes that `TrackedModule` does not count, such as its tensor being given other
+        memory, or a layer being deleted. No forward pass makes them, so the check can wait for a new sequence.
         """
         changes = TrackedModule.changes
         (holders, keys, values), looked_at, descriptions = (
-            (self._silent_slots, self._silent_tensors, self._silent_descriptions)
+            (self._untracked_slots, self._untracked_tensors, self._untracked_descriptions)
             if in_passing and changes == self._changes_seen
             else (self._slots, self.tensors, self._descriptions)
         )

@@ -1,4 +1,4 @@
-"""Capturing a graph: runs on the device, with eager calls of modules between them."""
+"""Capturing a graph, as runs on the device with eager calls of modules between them, and checking its replay."""
 
 import gc
 from collections.abc import Callable, Collection
@@ -11,11 +11,31 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from jumar.errors import GraphError
 from jumar.graph_reports import Hazard
-from jumar.graphs.calls import Modules, intercept
-from jumar.graphs.findings import AllowedHazard, Stack
+from jumar.graphs.findings import AllowedHazard, Modules, Stack, intercept
 from jumar.graphs.watcher import Watcher
 from jumar.ops.batch import Batch
 from jumar.ops.graph import GraphPool, Run
+
+
+class Mismatch(GraphError):
+    """A graph was captured without complaint, and is wrong."""
+
+
+def require_same(what: str, eager: Tensor, replayed: Tensor, tolerance: float) -> None:
+    """Compare a replay with eager execution. NaN equals NaN. `tolerance` is relative to the largest finite value."""
+    if eager.shape != replayed.shape or eager.dtype != replayed.dtype:
+        outlines = [f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (replayed, eager)]
+        raise Mismatch(f"{what} is {outlines[0]} under replay, but {outlines[1]} in eager execution")
+    eager, replayed = eager.cpu(), replayed.cpu()
+    if torch.equal(eager, replayed):
+        return
+    if not (eager.is_floating_point() or eager.is_complex()):
+        raise Mismatch(f"{what} differs from eager execution")
+    if not torch.equal(eager.isnan(), replayed.isnan()):
+        raise Mismatch(f"{what} has NaN where eager execution has none, or the reverse")
+    error = float(torch.where((eager == replayed) | eager.isnan(), 0, (eager - replayed).abs()).max())
+    if error > tolerance * float(eager.abs().nan_to_num(0, 0).max()):
+        raise Mismatch(f"{what} differs from eager execution by up to {error:.3g}")
 
 
 class LateHazard(GraphError):
@@ -100,11 +120,11 @@ class Recorder:
         self,
         run: Callable[[], Any],
         pieces: Collection[str],
-        excuse: AllowedHazard | None = None,
+        allowed: AllowedHazard | None = None,
         refresh_from: Batch | None = None,
     ) -> Graph:
         """Runs that feed a piece are replayed on the way, so they too need `refresh_from` where replays do."""
-        recording = _Recording(self._pool, self._device, pieces, excuse, refresh_from)
+        recording = _Recording(self._pool, self._device, pieces, allowed, refresh_from)
         collecting = gc.isenabled()
         gc.disable()  # a finalizer that touches the device would invalidate the capture
         try:
@@ -123,7 +143,7 @@ class _Recording:
         pool: GraphPool,
         device: torch.device,
         pieces: Collection[str],
-        excuse: AllowedHazard | None,
+        allowed: AllowedHazard | None,
         refresh_from: Batch | None,
     ) -> None:
         self.steps: list[Run | _Piece] = []
@@ -135,7 +155,7 @@ class _Recording:
         stack: list[str] = []
 
         def refuse(hazard: Hazard) -> None:
-            if not (excuse and excuse(hazard, tuple(stack))):
+            if not (allowed and allowed(hazard, tuple(stack))):
                 raise LateHazard(hazard, tuple(stack))
 
         self._watcher = Watcher(device, stack, refuse)

@@ -13,8 +13,7 @@ from jumar.errors import GraphError
 from jumar.graph_reports import Fallback, Hazard, graph_report
 from jumar.graphs.findings import OUTSIDE, audit_pass
 from jumar.graphs.guard import Guard
-from jumar.graphs.recorder import Graph, LateHazard, PieceChanged, Recorder
-from jumar.graphs.verify import Mismatch, require_same
+from jumar.graphs.recorder import Graph, LateHazard, Mismatch, PieceChanged, Recorder, require_same
 from jumar.logs import log
 from jumar.ops.backend import backend_of
 from jumar.ops.dispatch import tensors_in
@@ -25,7 +24,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 def audit(module: nn.Module, *inputs: Any, **keywords: Any) -> list[Hazard]:
     """Everything in `module(*inputs)` that a graph cannot hold. The module and inputs are left as they were."""
     modules = _modules_of(module)
-    with torch.inference_mode(False), _State(Guard(modules, thorough=True)).preserved():
+    with torch.inference_mode(False), _ModuleState(Guard(modules, thorough=True)).preserved():
         args, kwargs = _clone((inputs, keywords))
         return list(
             audit_pass(lambda: module(*args, **kwargs), modules, _device(module, args, kwargs)).hazards
@@ -57,7 +56,7 @@ def _device(module: nn.Module, *inputs: Any) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-class _State:
+class _ModuleState:
     """What running a module may change: its attributes, its buffers' values and the random generator."""
 
     def __init__(self, guard: Guard) -> None:
@@ -74,7 +73,7 @@ class _State:
                     buffer.copy_(saved)
 
     @contextmanager
-    def preserved(self) -> Iterator["_State"]:
+    def preserved(self) -> Iterator["_ModuleState"]:
         try:
             yield self
         finally:
@@ -90,12 +89,12 @@ def _other_inputs(inputs: list[Any]) -> Iterator[list[Any]]:
         values = tensor.cpu().flatten()
         return values[torch.randperm(len(values), generator=generator)].view(tensor.shape).to(tensor.device)
 
-    def redrawn(tensor: Tensor) -> Tensor:
+    def resampled(tensor: Tensor) -> Tensor:
         if tensor.is_floating_point():
             return torch.randn(tensor.shape, generator=generator).to(tensor.dtype).to(tensor.device)
         return ~tensor if tensor.dtype == torch.bool else shuffled(tensor) // 2
 
-    for change in (shuffled, redrawn):
+    for change in (shuffled, resampled):
         yield tree_map_only(Tensor, change, inputs)
 
 
@@ -130,7 +129,7 @@ class CapturedModule:
                 self._prepare(leaves)
             while self._graph and not self._writes_to_shared_input(leaves):
                 # A piece can end a replay half way, after buffers have been written.
-                before = _State(self._guard) if self._pieces else None
+                before = _ModuleState(self._guard) if self._pieces else None
                 try:
                     result = self._replay(self._graph, leaves)
                 except PieceChanged as error:
@@ -191,7 +190,7 @@ class CapturedModule:
         self._inputs = _clone(leaves)
         device = self._device = _device(self.module, leaves)
         self._autocast = _autocast(device)
-        with _State(Guard(modules, thorough=True)).preserved() as state:
+        with _ModuleState(Guard(modules, thorough=True)).preserved() as state:
             trial = _clone(leaves)
             versions = [tensor._version for tensor in tensors_in(trial)]
             self._findings = audit_pass(lambda: self._eager(trial), modules, device)
@@ -208,7 +207,7 @@ class CapturedModule:
         self._guard = Guard(modules, thorough=True, skip=own_changes)
 
     def _capture(
-        self, modules: dict[str, nn.Module], device: torch.device, leaves: list[Any], state: _State
+        self, modules: dict[str, nn.Module], device: torch.device, leaves: list[Any], state: _ModuleState
     ) -> None:
         if opaque := [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *_PLAIN))]:
             reason = f"a graph cannot see changes inside an argument of type {type(opaque[0]).__name__}"
@@ -236,7 +235,7 @@ class CapturedModule:
         reason = f"no submodule encloses {self._hazards[0].op}" if self._hazards else "a piece's shape varies"
         return self._give_up(reason, "Rewrite it, or move it into a submodule that returns fixed shapes.")
 
-    def _verify(self, graph: Graph, leaves: list[Any], state: _State, tolerance: float) -> bool:
+    def _verify(self, graph: Graph, leaves: list[Any], state: _ModuleState, tolerance: float) -> bool:
         def outcome(run: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
             state.reset_values()
             own = _clone(inputs)

@@ -1,4 +1,4 @@
-"""Sees hazards as they happen.
+"""Sees the torch calls that a graph cannot hold as they happen, and says what to write in their place.
 
 It takes two modes. Only a dispatch mode sees inside composite functions, and only a function mode sees
 `tolist`, `numpy` and `torch.tensor`. When the device is the CPU itself, tensors that would be in host memory
@@ -17,10 +17,61 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jumar.graph_reports import Hazard, HazardKind
-from jumar.graphs import rules
 from jumar.ops import batch, dispatch
 from jumar.ops.dispatch import DispatchMode, tensors_in
 
+_HOST_READING_FUNCTIONS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__", "__dlpack__"}
+"""These reach no operator when the tensor is already in host memory."""
+
+_DATA_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+_SHOWN_NAMES = {"__getitem__": "index", "__setitem__": "index_put", "__repr__": "print", "__array__": "numpy"}
+
+_ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty"}
+
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_UNTAGGED_SHAPES = {
+    "unique_consecutive",
+    "unique_dim_consecutive",
+    "unique_dim",
+    "_unique",
+    "_unique2",
+    "_pack_padded_sequence",
+}
+_HOST_READS = {"_local_scalar_dense", "equal", "allclose", "is_nonzero", "_linalg_check_errors"}
+
+_ADVICE = {
+    "bincount": "Count into a fixed size: "
+    "torch.zeros(n, dtype=i.dtype, device=i.device).scatter_add_(0, i, torch.ones_like(i)).",
+    "unique": "Mark what is present in a tensor of fixed size with scatter_.",
+    "nonzero": "Keep the mask, and select with torch.where(mask, a, b).",
+    "where": "Keep the mask, and select with torch.where(mask, a, b).",
+    "masked_select": "Keep every element, and neutralize the others with torch.where(mask, x, 0).",
+    "repeat_interleave": "Pass output_size=.",
+    "one_hot": "Pass num_classes=.",
+    "bool": "Compute both branches, and choose with torch.where.",
+    "print": "Print outside the captured code.",
+    "format": "Format the value outside the captured code.",
+}
+_ADVICE_BY_KIND: dict[tuple[HazardKind, str | None], str] = {
+    (
+        "data_dependent_shape",
+        "index",
+    ): "Keep every element, and neutralize the others with torch.where(mask, x, 0).",
+    ("data_dependent_shape", "index_put"): "Use x.masked_fill_(mask, value), or torch.where.",
+    ("host_to_device_copy", "index"): "Use a slice, or keep the indices in a buffer on the device.",
+    (
+        "host_to_device_copy",
+        "index_put",
+    ): "Use index_fill_, or keep indices and values in buffers on the device.",
+    ("data_dependent_shape", None): "Give the result a fixed size, and mask what is unused.",
+    ("host_read", None): "Keep the value in a tensor on the device.",
+    (
+        "host_to_device_copy",
+        None,
+    ): "Make the tensor once with register_buffer, or on the device with torch.full.",
+    ("host_value", None): "Read the batch's tensors; a graph would keep this step's number for ever.",
+}
 _NOT_THE_CALLER = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
@@ -28,6 +79,38 @@ _NOT_THE_CALLER = (
     dispatch.__file__,
 )
 _FACTORIES = {"zeros", "ones", "full", "empty", "arange", "linspace", "eye", "rand", "randn", "randint"}
+
+
+def _advice(kind: HazardKind, op: str) -> str:
+    return _ADVICE_BY_KIND.get((kind, op)) or _ADVICE.get(op) or _ADVICE_BY_KIND[kind, None]
+
+
+def _operator_name(op: Any) -> str:
+    return op.overloadpacket.__name__
+
+
+def _operator_hazard(op: Any, args: Any, kwargs: Any) -> HazardKind | None:
+    """torch's tags, corrected where the arguments decide."""
+    name = _operator_name(op)
+    if name in _INDEXING:
+        masked = any(isinstance(i, Tensor) and i.dtype in (torch.bool, torch.uint8) for i in args[1])
+        return "data_dependent_shape" if masked else None
+    if name == "repeat_interleave" and kwargs.get("output_size") is not None:
+        return None
+    if name in _UNTAGGED_SHAPES or torch.Tag.dynamic_output_shape in op.tags:
+        return "data_dependent_shape"
+    return "host_read" if name in _HOST_READS or torch.Tag.data_dependent_output in op.tags else None
+
+
+def _read_without_operator(function: str, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments whose values torch takes straight from memory, unseen by a dispatch mode."""
+    others = (*args[1:], *(value for key, value in kwargs.items() if key != "input"))
+    return [value for value in others if isinstance(value, Tensor)] if function == "tensor_split" else []
+
+
+def _reads_only_on_a_cpu(function: str, args: Any, kwargs: Any) -> bool:
+    """The CPU's kernel checks its input's range on the host, where a device's kernel would not."""
+    return function == "one_hot" and (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1
 
 
 def _call_site() -> tuple[str, int]:
@@ -56,7 +139,7 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         token = batch.host_value_observer.set(lambda name: self._report("host_value", name))
         try:
-            with _Functions(self), _Operators(self):
+            with _FunctionMode(self), _OperatorMode(self):
                 yield
         finally:
             batch.host_value_observer.reset(token)
@@ -72,15 +155,15 @@ class Watcher:
             return
         self._quiet = self._function is not None
         op = self._function or op
-        op = rules.SHOWN_NAMES.get(op, op[2:-2] if op.endswith("__") else op)
+        op = _SHOWN_NAMES.get(op, op[2:-2] if op.endswith("__") else op)
         module = self.stack[-1] if self.stack else ""
-        self._found(Hazard(kind, op, module, *_call_site(), rules.advice(kind, op)))
+        self._found(Hazard(kind, op, module, *_call_site(), _advice(kind, op)))
 
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "").partition(".")[0]
-        self._function, self._quiet = name, rules.reads_only_on_a_cpu(name, args, kwargs)
+        self._function, self._quiet = name, _reads_only_on_a_cpu(name, args, kwargs)
         try:
-            if not all(map(self.on_host, rules.read_without_operator(name, args, kwargs))):
+            if not all(map(self.on_host, _read_without_operator(name, args, kwargs))):
                 self._report("host_read", name)
             to_host = self._check_transfer(name, args, kwargs)
             result = function(*args, **kwargs)
@@ -100,10 +183,10 @@ class Watcher:
         """Report a move between host and device, and say whether its result is on the host."""
         source = args[0] if args and isinstance(args[0], Tensor) else None
         places = [p for p in (*args[1:], kwargs.get("device")) if isinstance(p, str | torch.device | Tensor)]
-        place = places[0] if places and (name == "to" or name in rules.DATA_CONSTRUCTORS) else None
+        place = places[0] if places and (name == "to" or name in _DATA_CONSTRUCTORS) else None
         # On a CPU, the word "cpu" means the host and `x.device` means the device.
         to_host = isinstance(place, str) and place == "cpu"
-        if name in rules.HOST_READING_FUNCTIONS or to_host:
+        if name in _HOST_READING_FUNCTIONS or to_host:
             if source is not None and not self.on_host(source):
                 self._report("host_read", name)
             return True
@@ -124,10 +207,10 @@ class Watcher:
         return None
 
     def call_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
-        name, inputs = rules.operator_name(op), tensors_in(args, kwargs)
+        name, inputs = _operator_name(op), tensors_in(args, kwargs)
         hosted = [tensor for tensor in inputs if self.on_host(tensor)]
         host_only = bool(inputs) and len(hosted) == len(inputs)
-        kind = None if host_only else rules.operator_hazard(op, args, kwargs)
+        kind = None if host_only else _operator_hazard(op, args, kwargs)
         if hazard := kind or self._crossing(op, args, kwargs, hosted, host_only):
             self._report(hazard, name)
         result = op(*args, **kwargs)
@@ -137,14 +220,14 @@ class Watcher:
             self._from_host_data.update({t: True for t in outputs if t.device.type == "cpu"})
         if kind == "data_dependent_shape" or any(map(self.shaped_by_data, inputs)):
             self._follow_shapes(inputs, outputs, at_source=kind == "data_dependent_shape")
-        if not op.is_view and name not in rules.ALLOCATIONS:
+        if not op.is_view and name not in _ALLOCATIONS:
             self.operators.add((name, tuple(self.stack)))
         return result
 
     def _crossing(
         self, op: Any, args: Any, kwargs: Any, hosted: list[Tensor], host_only: bool
     ) -> HazardKind | None:
-        name = rules.operator_name(op)
+        name = _operator_name(op)
         if name == "_to_copy" and (target := kwargs.get("device")) and target.type != args[0].device.type:
             return "host_to_device_copy" if target.type == self.device.type else "host_read"
         if host_only or not hosted:
@@ -152,7 +235,7 @@ class Watcher:
         if name == "copy_" and self.on_host(args[0]):
             return "host_read"
         # A lone number travels as an argument of the kernel, except as the value of an indexed write.
-        copied = rules.is_indexing(op) or any(tensor.dim() for tensor in hosted)
+        copied = name in _INDEXING or any(tensor.dim() for tensor in hosted)
         return "host_to_device_copy" if copied else None
 
     def _follow_shapes(self, inputs: list[Tensor], outputs: list[Tensor], at_source: bool) -> None:
@@ -164,7 +247,7 @@ class Watcher:
                 self._shaped_by_data[output] = True
 
 
-class _Functions(TorchFunctionMode):
+class _FunctionMode(TorchFunctionMode):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher = watcher
@@ -175,7 +258,7 @@ class _Functions(TorchFunctionMode):
         return self._watcher.call_function(func, args, kwargs or {})
 
 
-class _Operators(DispatchMode):
+class _OperatorMode(DispatchMode):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher = watcher

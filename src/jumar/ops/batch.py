@@ -1,6 +1,6 @@
 """Where a step's tokens sit in their sequences and in the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -15,24 +15,22 @@ host_value_observer: ContextVar[Callable[[str], None] | None] = ContextVar(
 class HostLengths:
     """The current step's lengths as Python numbers, one a sequence. The object stays; its contents change."""
 
-    def __init__(self) -> None:
-        self.update([], [])
-
-    def update(self, query_lengths: list[int], lengths: list[int]) -> None:
-        self._values = {"query_lengths": query_lengths, "lengths": lengths}
+    def __init__(self, query_lengths: Sequence[int] = (), lengths: Sequence[int] = ()) -> None:
+        self.current = list(query_lengths), list(lengths)
+        """Only for the step to assign. Readers use the properties, so that the audit sees them."""
 
     @property
     def query_lengths(self) -> list[int]:
-        return self._read("query_lengths")
+        return self._read(0, "query_lengths")
 
     @property
     def lengths(self) -> list[int]:
-        return self._read("lengths")
+        return self._read(1, "lengths")
 
-    def _read(self, name: str) -> list[int]:
+    def _read(self, index: int, name: str) -> list[int]:
         if observer := host_value_observer.get():
             observer(f"batch.host.{name}")
-        return self._values[name]
+        return self.current[index]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ Download = Callable[[], list[list[Any]]]
 
 
 class Transfers:
-    """As it stands, each copy waits for the device. A back end may queue them behind its work instead."""
+    """Copies between host and device, each of which waits for it. A back end may queue them behind its work."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,37 +15,10 @@ from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
 from jumar.steps import Capacity
+from jumar.worker.host_inputs import Carried, Sample, Segment
 
 _ROW_FIELDS = "tokens", "positions", "slots", "lengths"
-_DRAW_FIELDS = "sample_rows", "temperature", "top_k", "top_p", "min_p", "keys"
-
-
-class Segment(NamedTuple):
-    """One sequence's rows in a step."""
-
-    tokens: Sequence[int]
-    start: int
-    blocks: Sequence[int]
-    """From one step to the next, the same object may only have grown."""
-
-
-class Draw(NamedTuple):
-    """One row that samples."""
-
-    row: int
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    key: int = 0
-
-
-class Carried(NamedTuple):
-    """Row rows[i] takes its token from drawn[samples[i]], which the device may not have computed yet."""
-
-    drawn: Tensor
-    rows: list[int]
-    samples: list[int]
+_SAMPLE_FIELDS = "sample_rows", "temperature", "top_k", "top_p", "min_p", "keys"
 
 
 @dataclass(frozen=True)
@@ -57,7 +30,7 @@ class StepInputs:
     replacements: Tensor
     batch: Batch
     sample_rows: Tensor
-    draws: SamplingInputs
+    sampling: SamplingInputs
     live_rows: Tensor
     live_samples: Tensor
     received: tuple[Tensor, ...] = ()  # from the stage before, in place of `tokens`: x and the residual
@@ -114,23 +87,23 @@ class InputBuffers:
         self._blank = self._words.copy()
         self._host: dict[str, Any] = {name: part.data for name, part in host.items()}
         self._row_fields = [self._host[name] for name in _ROW_FIELDS]
-        self._draw_fields = [self._host[name] for name in _DRAW_FIELDS]
+        self._sample_fields = [self._host[name] for name in _SAMPLE_FIELDS]
         self._table_rows: list[Any] = [row.data for row in self._tables]
         self._replacements = torch.empty(rows, hidden_size, dtype=ops.activation_dtype, device=ops.device)
         self.received = tuple(torch.zeros_like(self._replacements) for _ in range(2 if receives else 0))
         self._lengths = HostLengths()
 
         # What the buffers hold now.
-        self._layout: tuple[list[int], int] | None = None  # each sequence's rows, and the number of draws
-        self._draws: Sequence[Draw] = ()
+        self._layout: tuple[list[int], int] | None = None  # each sequence's rows, and the number of samples
+        self._samples: Sequence[Sample] = ()
         self._table_sources: list[Sequence[int]] = [()] * sequences
         self._table_lengths = [0] * sequences
 
-    def fill(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> None:
-        """Everything past the given rows becomes padding."""
+    def fill(self, segments: Sequence[Segment], samples: Sequence[Sample]) -> None:
+        """Write a step's inputs. Everything past the given rows becomes padding."""
         counts = [len(segment[0]) for segment in segments]
-        if (counts, len(draws)) != self._layout:
-            self._lay_out(counts, len(draws))
+        if (counts, len(samples)) != self._layout:
+            self._lay_out(counts, len(samples))
         size, sources, written = self._capacity.block_size, self._table_sources, self._table_lengths
         tokens, positions, slots, device_lengths = self._row_fields
         lengths = []
@@ -159,9 +132,9 @@ class InputBuffers:
         for axis in range(1, self._axes):
             first = axis * len(tokens)
             positions[first : first + row] = positions[:row]
-        if draws != self._draws:
-            self._write_draws(draws)
-        self._lengths.update(counts, lengths)
+        if samples != self._samples:
+            self._write_samples(samples)
+        self._lengths.current = counts, lengths
         if not self._shares_memory:
             self._transfers.upload_into(self._placed[0], self._words)
             if stale_rows:
@@ -169,9 +142,9 @@ class InputBuffers:
                 self._transfers.upload_into(self._placed[1][stale], self._tables[stale])
 
     def carry(self, carried: Carried) -> None:
-        """After `fill` and any replacements."""
+        """After `fill` and any replacements: take some tokens from an earlier step's samples, on the device."""
         rows, samples = self._transfers.upload(np.array([carried.rows, carried.samples], np.int64))
-        tokens = carried.drawn.index_select(0, samples).clamp(min=0)  # no embedding has a row for NO_TOKEN
+        tokens = carried.sampled.index_select(0, samples).clamp(min=0)  # no embedding has a row for NO_TOKEN
         self._device["tokens"].index_copy_(0, rows, tokens)
 
     def replace_embeddings(self, first_row: int, embeddings: Tensor) -> None:
@@ -194,19 +167,19 @@ class InputBuffers:
             self._transfers.upload_into(self._placed[0], self._words)
 
     def _lay_out(self, counts: list[int], samples: int) -> None:
-        self._layout, self._draws = None, ()
+        self._layout, self._samples = None, ()
         self._words[:] = self._blank
         starts = array("i", accumulate(counts, initial=0))
         self._host["query_starts"][:] = starts + starts[-1:] * (self._capacity.max_num_seqs - len(counts))
         self._host["live"][:] = array("i", [starts[-1], samples])
         self._layout = counts, samples
 
-    def _write_draws(self, draws: Sequence[Draw]) -> None:
-        self._draws = ()
-        rows, temperature, top_k, top_p, min_p, keys = self._draw_fields
-        for i, draw in enumerate(draws):
-            rows[i], temperature[i], top_k[i], top_p[i], min_p[i], keys[i] = draw
-        self._draws = list(draws)
+    def _write_samples(self, samples: Sequence[Sample]) -> None:
+        self._samples = ()
+        rows, temperature, top_k, top_p, min_p, keys = self._sample_fields
+        for i, sample in enumerate(samples):
+            rows[i], temperature[i], top_k[i], top_p[i], min_p[i], keys[i] = sample
+        self._samples = list(samples)
 
     def cut(self, rows: int, sequences: int, samples: int, one_row_each: bool) -> StepInputs:
         device = self._device

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from jumar.models.tower import Tower
 from jumar.steps import Chunk, PlacedImage, StepPlan
@@ -13,8 +13,11 @@ from jumar.worker.buffers import InputBuffers
 _AXES = 3  # time, row and column
 
 
-class _Layout:
-    """An image's tokens share one time and count rows and columns from it. Text goes on after the longer side."""
+class _RopeLayout:
+    """A sequence's M-RoPE positions.
+
+    An image's tokens share one time, and count rows and columns from it. Text goes on after the longer side.
+    """
 
     def __init__(self, images: Sequence[PlacedImage]) -> None:
         self.images = images
@@ -35,17 +38,17 @@ class _Layout:
 
 
 class ImageFeed:
-    """The tower runs when a chunk first reaches an image, and never for one whose KV is all cached.
+    """Puts images into steps. The tower runs when a chunk first reaches one, and never if its KV is cached.
 
-    The latest embeddings are kept, as many as the largest image has. Only one sequence at a time is in
+    An LRU cache keeps as many embeddings as the largest image has. Only one sequence at a time is in
     mid-prompt, and it is last in one step and first in the next, so its image is always among them.
     Every rank follows the same plans, so all run the tower together.
     """
 
-    def __init__(self, tower: Tower | None) -> None:
+    def __init__(self, model: nn.Module) -> None:
         """A pipeline's later stages have no tower, and need only the positions."""
-        self._tower = tower
-        self._layouts: dict[int, _Layout] = {}
+        self._tower = next((child for child in model.children() if isinstance(child, Tower)), None)
+        self._layouts: dict[int, _RopeLayout] = {}
         self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def follow(self, plan: StepPlan) -> None:
@@ -53,7 +56,7 @@ class ImageFeed:
             self._layouts.pop(seq_id, None)
         for new in plan.admitted:
             if new.images:
-                self._layouts[new.seq_id] = _Layout(new.images)
+                self._layouts[new.seq_id] = _RopeLayout(new.images)
 
     def amend(self, chunks: Sequence[Chunk], buffers: InputBuffers) -> None:
         """After the buffers have been filled as for text."""

@@ -2,7 +2,7 @@
 
 The graph ends at the hidden states. The rows that matter are then reduced and sent through the task's head on
 the device, without a wait, and the host finishes each result once its last chunk has arrived. No stage lets the
-chunks or the rest of the batch change the order of a sum.
+chunks or the rest of the batch change the order of a sum, which keeps batch invariance.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ _FOLDED = ("MEAN", "WEIGHTED_MEAN", "MAX")
 
 
 @dataclass(slots=True)
-class _Pool:
+class _PoolingState:
     """One sequence's result in the making."""
 
     seq_id: int
@@ -42,7 +42,7 @@ class Pooler:
         self._ops = model.context.ops
         self._head = model.get_submodule(HEAD)
         self._transfers = transfers
-        self._pools: dict[int, _Pool] = {}
+        self._pools: dict[int, _PoolingState] = {}
 
     def follow(self, plan: StepPlan) -> None:
         """A sequence that is admitted again starts afresh."""
@@ -50,14 +50,14 @@ class Pooler:
             self._pools.pop(seq_id, None)
         for new in plan.admitted:
             if new.sampling.pooling:
-                self._pools[new.seq_id] = _Pool(new.seq_id, new.tokens, new.sampling.pooling)
+                self._pools[new.seq_id] = _PoolingState(new.seq_id, new.tokens, new.sampling.pooling)
 
     def pool(self, chunks: Sequence[Chunk], hidden: Tensor) -> PendingPools:
         rows: list[int] = []
         folded: list[Tensor] = []
         # Who owns how many rows of the head's input, and whether they are its last. Picked rows come first.
-        picked_for: list[tuple[_Pool, int, bool]] = []
-        folded_for: list[tuple[_Pool, int, bool]] = []
+        picked_for: list[tuple[_PoolingState, int, bool]] = []
+        folded_for: list[tuple[_PoolingState, int, bool]] = []
         row = 0
         for chunk in chunks:
             pool = self._pools[chunk.seq_id]
@@ -84,7 +84,7 @@ class Pooler:
         download = self._transfers.download_floats(self._head(torch.cat(inputs) if inputs[1:] else inputs[0]))
         return lambda: _share_out(download(), picked_for + folded_for)
 
-    def _fold(self, pool: _Pool, start: int, rows: Tensor) -> Tensor:
+    def _fold(self, pool: _PoolingState, start: int, rows: Tensor) -> Tensor:
         method = pool.spec.method
         if pool.lanes is None:
             shape = min(_LANES, len(pool.tokens)), rows.shape[1]
@@ -106,7 +106,7 @@ class Pooler:
         return pool.lanes
 
 
-def _picked_positions(pool: _Pool, span: range) -> Sequence[int]:
+def _picked_positions(pool: _PoolingState, span: range) -> Sequence[int]:
     spec = pool.spec
     if not spec.per_token:
         position = 0 if spec.method == "CLS" else len(pool.tokens) - 1
@@ -116,7 +116,7 @@ def _picked_positions(pool: _Pool, span: range) -> Sequence[int]:
     return [position for position in span if pool.tokens[position] == spec.step_tag_id]
 
 
-def _reduce(lanes: Tensor, pool: _Pool) -> Tensor:
+def _reduce(lanes: Tensor, pool: _PoolingState) -> Tensor:
     if pool.spec.method == "MAX":
         return lanes.amax(0)
     count = len(pool.tokens)
@@ -124,7 +124,7 @@ def _reduce(lanes: Tensor, pool: _Pool) -> Tensor:
     return total / (count if pool.spec.method == "MEAN" else count * (count + 1) / 2)
 
 
-def _share_out(values: Pooled, owners: Sequence[tuple[_Pool, int, bool]]) -> dict[int, Pooled]:
+def _share_out(values: Pooled, owners: Sequence[tuple[_PoolingState, int, bool]]) -> dict[int, Pooled]:
     results, row = {}, 0
     for pool, count, ends in owners:
         pool.parts.append(values[row : row + count])

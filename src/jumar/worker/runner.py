@@ -1,35 +1,57 @@
-"""Runs the scheduler's plans: keeps each sequence's tokens and blocks, and turns logits into results.
+"""Turns the scheduler's plans into results, and keeps each sequence's tokens and blocks.
+
+It works on host values and imports no torch: all device work is asked of the `ModelRunner` and the other parts.
 
 A step is launched, and its results are read later. In between, the next step may be launched too. Its input
-tokens are then not on the host yet, so they are carried over from the earlier step's draws on the device.
+tokens are then not on the host yet, so they are carried over from the earlier step's samples on the device.
 """
 
+from __future__ import annotations
+
+import math
+from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from jumar.ops.transfers import Transfers
-from jumar.steps import Chunk, StepPlan, StepResult
-from jumar.worker.buffers import Carried, Draw, Segment
-from jumar.worker.dispatcher import Dispatcher
-from jumar.worker.images import ImageFeed
-from jumar.worker.launched import InFlightStep, SequenceState
-from jumar.worker.masks.batch import Masks, StepMasks
-from jumar.worker.pooler import Pooler
-from jumar.worker.sampler import EditedDraw, PendingScores, Sampler, edits_logits, make_draw
+from jumar.steps import NOT_FINITE, Chunk, SamplingSpec, StepPlan, StepResult
+from jumar.worker.host_inputs import HUGE, Carried, DeviceArray, EditedSample, Sample, Segment
+from jumar.worker.masks import Grammars, Masker, StepMasks
 from jumar.worker.speculation.proposer import Advance, Proposer
-from jumar.worker.step import StepOutputs
 
-_PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
+if TYPE_CHECKING:
+    from jumar.ops.transfers import Download
+    from jumar.worker.images import ImageFeed
+    from jumar.worker.model_runner import ModelRunner
+    from jumar.worker.pipeline import StageLinks
+    from jumar.worker.pooler import PendingPools, Pooler
+    from jumar.worker.sampler import PendingScores
+    from jumar.worker.shard import StepOutputs
+
+_UINT64 = 2**64 - 1
 
 
-class _Edit(NamedTuple):
-    """A draw that depends on its sequence's history."""
+@dataclass(slots=True)
+class SequenceState:
+    """A sequence, as a worker knows it."""
+
+    tokens: list[int]
+    """Those that have reached the host."""
+    prompt_len: int
+    sampling: SamplingSpec
+    may_edit: bool
+    """Whether any of its samples can need its logits edited."""
+    masker: Masker | None = None
+    blocks: array[int] = field(default_factory=lambda: array("i"))
+
+
+class _PendingEdit(NamedTuple):
+    """A sample that depends on its sequence's history, which may still be on the device."""
 
     sample: int
     sequence: SequenceState
@@ -41,19 +63,23 @@ class Runner:
     """Call `execute` for each plan; or `launch` for each, and later `finish` for each, in the same order."""
 
     def __init__(
-        self, dispatcher: Dispatcher, transfers: Transfers, proposer: Proposer | None = None
+        self,
+        model: ModelRunner,
+        proposer: Proposer | None = None,
+        grammars: Grammars | None = None,
+        pooler: Pooler | None = None,
+        images: ImageFeed | None = None,
+        links: StageLinks | None = None,
     ) -> None:
-        self._dispatcher = dispatcher
+        self._model = model
         self._proposer = proposer
-        self._model = dispatcher.step.model
-        self._transfers = transfers
-        self.pooler: Pooler | None = None
-        self.masks: Masks | None = None
-        self.images: ImageFeed | None = None
-        self._sampler = Sampler(dispatcher.step.ops, transfers)
+        self._grammars = grammars
+        self._pooler = pooler
+        self._images = images
+        self._links = links
         self._sequences: dict[int, SequenceState] = {}
         self._awaited: Sequence[str] = ()  # the latest plan's grammars
-        self._unfinished: deque[InFlightStep | Exception | None] = deque()  # None for a plan without chunks
+        self._unfinished: deque[InFlightStep | Exception | None] = deque()  # None: a plan with no result
 
     def execute(self, plan: StepPlan) -> StepResult:
         return self._conclude(self._start(plan))
@@ -79,36 +105,39 @@ class Runner:
         self._unfinished.clear()
 
     def _start(self, plan: StepPlan) -> InFlightStep | None:
+        model, chunks = self._model, plan.chunks
+        rows = sum([chunk.count for chunk in chunks])
+        if self._links:
+            self._links.receive(model, rows)
         self._awaited = plan.grammars
         if plan.released or plan.admitted or plan.grammars:
             self._follow(plan)
-        if not (chunks := plan.chunks):
+        if not chunks:
             return None
 
         sequences = [self._sequences[chunk.seq_id] for chunk in chunks]
+        amend = partial(self._images.amend, chunks) if self._images else None
+        if not model.is_last_stage:
+            for chunk, sequence in zip(chunks, sequences, strict=True):
+                sequence.tokens += chunk.drawn  # only the last stage samples, so the plans bring its tokens
+            outputs = model.run(_lay_out(chunks, sequences)[0], (), None, bool(plan.admitted), amend)
+            if self._links:
+                self._links.send(outputs, rows)
+            return None
+
         carried = self._carry(chunks, sequences) if self._unfinished else None
-        segments, draws, edits, scoring = _lay_out(chunks, sequences)
-        amend = partial(self.images.amend, chunks) if self.images else None
-        outputs = self._dispatcher.run(segments, draws, carried, bool(plan.admitted), amend)
-        masks = None
-        if edits:
-            self._read_unfinished()  # only now, so that the device has this step to go on with
-            masks = (
-                self.masks.for_step(chunks, [own.tokens for own in sequences]) if self.masks else StepMasks()
-            )
-            self._sampler.redraw(
-                outputs.logits, outputs.tokens, list(map(_with_history, edits)), masks.by_sample
-            )
-        step = InFlightStep(chunks, sequences, outputs.tokens, self._transfers.download(outputs.tokens))
-        step.masks = masks
-        if (rows := sum([chunk.count for chunk in chunks])) > len(draws):
-            step.row_probes = self._transfers.download(outputs.hidden[:rows, 0].float().contiguous())
+        segments, samples, edits, scoring = _lay_out(chunks, sequences)
+        outputs = model.run(segments, samples, carried, bool(plan.admitted), amend)
+        masks = self._resample(chunks, sequences, outputs, edits) if edits else None
+        step = InFlightStep(chunks, sequences, outputs.tokens, model.download(outputs.tokens), masks)
+        if rows > len(samples):
+            step.row_probes = model.probe_rows(outputs, rows)
         if scoring:
             self._score(step, outputs)
         if self._proposer and self._proposer.takes_hidden_states:
-            step.hidden = outputs.hidden[:rows].clone()
-        if self.pooler:
-            step.pooled = self.pooler.pool(chunks, outputs.hidden)
+            step.hidden = model.copy_hidden(outputs, rows)
+        if self._pooler:
+            step.pooled = self._pooler.pool(chunks, outputs.hidden)
         return step
 
     def _follow(self, plan: StepPlan) -> None:
@@ -118,19 +147,22 @@ class Runner:
             if self._proposer:
                 self._proposer.forget(seq_id)
         for new in plan.admitted:
-            may_edit = edits_logits(new.sampling, generated=0)
-            self._sequences[new.seq_id] = SequenceState(new.tokens, new.prompt_len, new.sampling, may_edit)
-        if self.pooler:
-            self.pooler.follow(plan)
-        if self.masks:
-            self.masks.follow(plan)
-        if self.images:
-            self.images.follow(plan)
+            spec = new.sampling
+            sequence = SequenceState(new.tokens, new.prompt_len, spec, _edits_logits(spec, generated=0))
+            if spec.constraint and self._grammars:
+                sequence.masker = Masker(self._grammars, spec, new.prompt_len)
+            self._sequences[new.seq_id] = sequence
+        if plan.grammars and self._grammars:
+            self._grammars.prepare(plan.grammars, idle=not plan.chunks)
+        if self._pooler:
+            self._pooler.follow(plan)
+        if self._images:
+            self._images.follow(plan)
 
     def _conclude(self, step: InFlightStep | None) -> StepResult:
         result = step.read() if step else StepResult([])
-        if self._awaited and self.masks:
-            result.grammars = self.masks.compiled(self._awaited)
+        if self._awaited and self._grammars:
+            result.grammars = list(filter(self._grammars.is_ready, self._awaited))
         if step and self._proposer:
             started = perf_counter()
             result.drafts = self._proposer.propose(self._advances(step, result), step.hidden)
@@ -139,14 +171,13 @@ class Runner:
 
     def _advances(self, step: InFlightStep, result: StepResult) -> list[Advance]:
         advances, row = [], 0
-        for chunk, own, drawn in zip(step.chunks, step.sequences, result.tokens, strict=True):
+        for chunk, own, accepted in zip(step.chunks, step.sequences, result.tokens, strict=True):
             # If a later plan has released the sequence, its blocks may be another's by now.
-            if self._sequences.get(chunk.seq_id) is own and (drawn or not chunk.samples):
-                span = chunk.start, chunk.start + chunk.count - chunk.samples + len(drawn)
+            if self._sequences.get(chunk.seq_id) is own and (accepted or not chunk.samples):
+                span = chunk.start, chunk.start + chunk.count - chunk.samples + len(accepted)
+                wanted = chunk.num_draft_tokens
                 advances.append(
-                    Advance(
-                        chunk.seq_id, own.tokens, *span, row, own.blocks, own.sampling, chunk.num_draft_tokens
-                    )
+                    Advance(chunk.seq_id, own.tokens, *span, row, own.blocks, own.sampling, wanted)
                 )
             row += chunk.count
         return advances
@@ -162,8 +193,8 @@ class Runner:
         """Where the device has the tokens that the host lacks. If it lacks one too, the host waits for them."""
         if not (in_flight := self._in_flight()):
             return None
-        latest = in_flight[-1].certain_draws()
-        carried, row = Carried(in_flight[-1].drawn, [], []), 0
+        latest = in_flight[-1].next_token_samples()
+        carried, row = Carried(in_flight[-1].sampled, [], []), 0
         for chunk, sequence in zip(chunks, sequences, strict=True):
             if chunk.start + chunk.count - len(chunk.draft) > len(sequence.tokens):
                 if chunk.count > 1 or chunk.seq_id not in latest:
@@ -174,44 +205,139 @@ class Runner:
             row += chunk.count
         return carried if carried.rows else None
 
+    def _resample(
+        self,
+        chunks: list[Chunk],
+        sequences: list[SequenceState],
+        outputs: StepOutputs,
+        edits: list[_PendingEdit],
+    ) -> StepMasks | None:
+        """Sample again where biases, penalties or masks apply. They need the whole history on the host."""
+        self._read_unfinished()  # only now, so that the device has this step to go on with
+        masks = None
+        if any(edit.sequence.masker for edit in edits):
+            masks = StepMasks(chunks, [(own.masker, own.tokens) for own in sequences])
+        self._model.sampler.resample(
+            outputs, list(map(_with_history, edits)), masks.by_sample if masks else {}
+        )
+        return masks
+
     def _score(self, step: InFlightStep, outputs: StepOutputs) -> None:
+        """Launch the work for the logprobs that are asked for."""
+        sampler = self._model.sampler
         samples: list[int] = []
         counts: list[int] = []
         prompt_scores = []
         row = sample = 0
-        for chunk, sequence in zip(step.chunks, step.sequences, strict=True):
-            if (best := sequence.sampling.logprobs) is not None:
+        for chunk, own in zip(step.chunks, step.sequences, strict=True):
+            if (best := own.sampling.logprobs) is not None:
                 samples += range(sample, sample + chunk.samples)
                 counts += [best] * chunk.samples
             if chunk.score_prompt:
-                hidden = outputs.hidden[row : row + chunk.count]
-                prompt_scores.append((chunk.seq_id, self._score_prompt(sequence, chunk.start, hidden)))
+                following = own.tokens[chunk.start + 1 : min(chunk.start + chunk.count + 1, own.prompt_len)]
+                parts = sampler.score_prompt(outputs, row, following, own.sampling.prompt_logprobs or 0)
+                prompt_scores.append((chunk.seq_id, parts))
             row += chunk.count
             sample += chunk.samples
         step.prompt_scores = prompt_scores
         if samples:
-            step.scores = self._sampler.score_samples(outputs.logits, outputs.tokens, samples, counts)
+            step.scores = sampler.score_samples(outputs, samples, counts)
 
-    def _score_prompt(self, sequence: SequenceState, start: int, hidden: Tensor) -> list[PendingScores]:
-        following = sequence.tokens[start + 1 : min(start + len(hidden) + 1, sequence.prompt_len)]
-        parts = []
-        for first in range(0, len(following), _PROMPT_ROWS_AT_ONCE):
-            tokens = self._transfers.upload(
-                np.array(following[first : first + _PROMPT_ROWS_AT_ONCE], np.int32)
-            )
-            logits = self._model.logits(hidden[first : first + len(tokens)])
-            parts.append(
-                self._sampler.score(logits, tokens, [sequence.sampling.prompt_logprobs or 0] * len(tokens))
-            )
-        return parts
+
+@dataclass(slots=True)
+class InFlightStep:
+    """A step that the device has been given, and the downloads that its result is read from."""
+
+    chunks: list[Chunk]
+    sequences: list[SequenceState]
+    sampled: DeviceArray
+    """Valid until the next step runs."""
+    download: Download
+    masks: StepMasks | None
+    scores: PendingScores | None = None
+    """For every sample of the sequences that asked."""
+    prompt_scores: Sequence[tuple[int, list[PendingScores]]] = ()
+    pooled: PendingPools | None = None
+    row_probes: Download | None = None
+    """Only if some rows sample nothing."""
+    hidden: DeviceArray | None = None
+    """A copy, for a proposer that takes them."""
+    result: StepResult | None = None
+
+    def next_token_samples(self) -> dict[int, int]:
+        """By seq_id, which sample is the sequence's next token. With a draft, only the host can tell."""
+        samples, sample = {}, 0
+        for chunk in self.chunks:
+            if chunk.samples == 1:
+                samples[chunk.seq_id] = sample
+            sample += chunk.samples
+        return samples
+
+    def read(self) -> StepResult:
+        """Wait for the device, and give each sequence its new tokens."""
+        if self.result is not None:
+            return self.result
+        (sampled,) = self.download()
+        scores = self.scores() if self.scores else []
+        result = StepResult([])
+        sample = scored = 0
+        for chunk, sequence in zip(self.chunks, self.sequences, strict=True):
+            accepted = sampled[sample : sample + chunk.samples]
+            sample += chunk.samples
+            if chunk.draft:
+                accepted = _accept(accepted, chunk.draft)
+            result.tokens.append(accepted)
+            if accepted:
+                if sequence.sampling.logprobs is not None:
+                    result.scores[chunk.seq_id] = scores[scored : scored + len(accepted)]
+                    scored += chunk.samples
+                if accepted[-1] < 0:  # NO_TOKEN: the logits were not finite
+                    accepted.clear()
+                    if chunk.draft:
+                        continue  # a wrong draft token may be the cause, as attention weighs its NaN by 0
+                    result.failures[chunk.seq_id] = NOT_FINITE
+                    accepted = [0]  # for a step that is planned before the engine knows
+                sequence.tokens[chunk.start + chunk.count - len(chunk.draft) :] = accepted
+        for seq_id, parts in self.prompt_scores:
+            result.prompt_scores[seq_id] = [entry for part in parts for entry in part()]
+        if self.pooled:
+            result.pooled = self.pooled()
+        if self.masks:
+            result.failures |= self.masks.failures(self.chunks, result.tokens)
+        if self.row_probes:
+            result.failures |= dict.fromkeys(self._not_finite(self.row_probes()[0], result), NOT_FINITE)
+        self.result = result
+        return result
+
+    def _not_finite(self, probes: list[float], result: StepResult) -> Iterator[int]:
+        """The sequences whose prompts gave NaN or infinity, where no sample would show it."""
+        row = 0
+        for chunk in self.chunks:
+            values = probes[row : row + chunk.count - chunk.samples]
+            row += chunk.count
+            scores, pooled = result.prompt_scores.get(chunk.seq_id, ()), result.pooled.get(chunk.seq_id)
+            if (
+                not math.isfinite(sum(values))
+                or any(math.isnan(entry.logprob) for entry in scores)
+                or (pooled is not None and not np.isfinite(pooled).all())
+            ):
+                yield chunk.seq_id
+
+
+def _accept(sampled: list[int], draft: Sequence[int]) -> list[int]:
+    """The samples up to and including the first that departs from the draft."""
+    for index, draft_token in enumerate(draft):
+        if sampled[index] != draft_token:
+            return sampled[: index + 1]
+    return sampled
 
 
 def _lay_out(
     chunks: list[Chunk], sequences: list[SequenceState]
-) -> tuple[list[Segment], list[Draw], list[_Edit], bool]:
-    """The last value says whether any logprobs are asked for."""
+) -> tuple[list[Segment], list[Sample], list[_PendingEdit], bool]:
+    """A step's rows, its samples, those that need edits, and whether any logprobs are asked for."""
     segments, edits = [], []
-    draws: list[Draw] = []
+    samples: list[Sample] = []
     rows, scoring = 0, False
     for chunk, sequence in zip(chunks, sequences, strict=True):
         spec, draft = sequence.sampling, chunk.draft
@@ -225,15 +351,50 @@ def _lay_out(
         scoring = scoring or spec.logprobs is not None or chunk.score_prompt
         for i in range(chunk.samples):
             row = rows - chunk.samples + i
-            if sequence.may_edit and edits_logits(spec, known + i - sequence.prompt_len):
-                edits.append(_Edit(len(draws), sequence, known, draft[:i]))
-                draws.append(Draw(row))  # the cheapest draw, as its token is replaced
+            if sequence.may_edit and _edits_logits(spec, known + i - sequence.prompt_len):
+                edits.append(_PendingEdit(len(samples), sequence, known, draft[:i]))
+                samples.append(Sample(row))  # greedy is cheapest, and its token is replaced
             else:
-                draws.append(make_draw(row, spec, known + i))
-    return segments, draws, edits, scoring
+                samples.append(make_sample(row, spec, known + i))
+    return segments, samples, edits, scoring
 
 
-def _with_history(edit: _Edit) -> EditedDraw:
-    sample, sequence, known, draft = edit
+def make_sample(row: int, spec: SamplingSpec, position: int) -> Sample:
+    """How to sample the token at `position`. For batch invariance, the key hashes only (seed, choice, position)."""
+    if spec.temperature == 0:
+        return Sample(row)
+    key = 0
+    for value in (spec.seed, spec.choice, position):  # SplitMix64, with its state advanced by each value
+        key = key + (value + 1) * 0x9E3779B97F4A7C15 & _UINT64
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
+        key = (key ^ key >> 27) * 0x94D049BB133111EB & _UINT64
+        key ^= key >> 31
+    return Sample(row, min(spec.temperature, HUGE), spec.top_k, spec.top_p, spec.min_p, key)
+
+
+def _edits_logits(spec: SamplingSpec, generated: int) -> bool:
+    return spec.constraint is not None or _shifts_logits(spec, generated)
+
+
+def _shifts_logits(spec: SamplingSpec, generated: int) -> bool:
+    penalized = spec.repetition_penalty != 1 or spec.presence_penalty or spec.frequency_penalty
+    return bool(penalized or spec.logit_bias or (_bans_stops(spec, generated) and spec.stop_token_ids))
+
+
+def _bans_stops(spec: SamplingSpec, generated: int) -> bool:
+    """Whether `min_tokens` rules out the stop tokens. A mask does that itself, as it knows what else is left."""
+    return generated < spec.min_tokens and spec.constraint is None
+
+
+def _with_history(edit: _PendingEdit) -> EditedSample:
+    index, sequence, known, draft = edit
     history, spec = [*sequence.tokens[:known], *draft], sequence.sampling
-    return EditedDraw(make_draw(sample, spec, len(history)), spec, history, sequence.prompt_len)
+    sample, generated = make_sample(index, spec, len(history)), len(history) - sequence.prompt_len
+    return EditedSample(
+        sample,
+        spec,
+        history,
+        sequence.prompt_len,
+        _shifts_logits(spec, generated),
+        _bans_stops(spec, generated),
+    )

@@ -47,8 +47,7 @@ def batch_of(spans: Sequence[range], tables: list[list[int]], block_size: int, p
         for position in span
     ]
     width = max(map(len, tables))
-    host = HostLengths()
-    host.update(counts, lengths)
+    host = HostLengths(counts, lengths)
     return Batch(
         positions=ints([*itertools.chain(*spans), *[0] * padding]),
         slots=ints(slots + [-1] * padding),

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from jumar.graphs.calls import intercept
+from jumar.graphs.findings import intercept
 from jumar.models.transformers.attention_calls import WITH_MASKS, AttentionCall, AttentionCalls, as_rows
 from jumar.models.transformers.origin import Unsupported
 from jumar.models.transformers.sketch import Sketching, alike

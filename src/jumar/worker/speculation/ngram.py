@@ -4,8 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 
-from torch import Tensor
-
+from jumar.worker.host_inputs import DeviceArray
 from jumar.worker.speculation.proposer import Advance, Proposer
 
 _MOST_CANDIDATES = 16
@@ -61,14 +60,14 @@ class NgramProposer(Proposer):
         self._lengths = shortest, longest
         self._indexes: dict[int, NgramIndex] = {}
 
-    def propose(self, advances: Sequence[Advance], hidden: Tensor | None) -> dict[int, list[int]]:
+    def propose(self, advances: Sequence[Advance], hidden: DeviceArray | None) -> dict[int, list[int]]:
         drafts = {}
         for advance in advances:
-            if not advance.guesses:
+            if not advance.num_draft_tokens:
                 continue
             if (index := self._indexes.get(advance.seq_id)) is None:
                 index = self._indexes[advance.seq_id] = NgramIndex(*self._lengths)
-            if draft := index.continuation(advance.tokens, advance.confirmed + 1, advance.guesses):
+            if draft := index.continuation(advance.tokens, advance.confirmed + 1, advance.num_draft_tokens):
                 drafts[advance.seq_id] = draft
         return drafts
 

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from jumar.steps import SamplingSpec
+from jumar.worker.host_inputs import DeviceArray
 
 
 class Advance(NamedTuple):
@@ -21,13 +20,13 @@ class Advance(NamedTuple):
     """The row of position `start` among the step's hidden states."""
     blocks: Sequence[int]
     sampling: SamplingSpec
-    guesses: int
-    """How many tokens to guess, from position `confirmed` + 1 on. For a proposer that runs a model, `blocks`
-    holds `confirmed` + `guesses` positions."""
+    num_draft_tokens: int
+    """How many tokens to draft, from position `confirmed` + 1 on. For a proposer that runs a model, `blocks`
+    holds that many positions past `confirmed`."""
 
 
 class Proposer(ABC):
-    """Sees every step of every sequence, on each rank that draws tokens. A wrong draft only wastes time.
+    """Sees every step of every sequence, on each rank that samples. A wrong draft only wastes time.
 
     A proposer with KV layers keeps them on the sequence's own blocks. The prefix cache may share a full block
     below `confirmed` as soon as `propose` returns, so its KV must be written by then, and never again.
@@ -37,7 +36,7 @@ class Proposer(ABC):
     takes_hidden_states = False
 
     @abstractmethod
-    def propose(self, advances: Sequence[Advance], hidden: Tensor | None) -> dict[int, list[int]]:
+    def propose(self, advances: Sequence[Advance], hidden: DeviceArray | None) -> dict[int, list[int]]:
         """Drafts by seq_id. `hidden` is the step's [rows, hidden_size] after the last norm, if it takes them."""
 
     @abstractmethod

@@ -1,23 +1,100 @@
-"""One sequence's masks. They are a function of its answer's tokens; the matcher is only a cache of that."""
+"""Structured output: which tokens a constrained sequence may sample next."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Collection, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
-from jumar.steps import SamplingSpec
-from jumar.worker.masks.grammars import Grammars
+from jumar.forks import after_fork
+from jumar.steps import Chunk, SamplingSpec
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
+
+_THREADS = 4
+_SPARE = 32  # kept beyond those that may be in use
+_MOST_CHARACTERS = 2**24
+_IDLE_WAIT_SECONDS = 0.01
 
 Mask = NDArray[np.uint8]
 """Token t is allowed if bit t % 8 of byte t // 8 is set."""
 
 
+class Grammars:
+    """A rank's LRU cache of compiled grammars. They are made in a thread pool, while steps go on."""
+
+    def __init__(self, options: EngineOptions, model: ModelConfig, most_in_use: int) -> None:
+        self.vocab_size = model.vocab_size
+        self._options = options
+        self._model = model
+        self._most_kept = most_in_use + _SPARE
+        self._tokens: LLTokenizer | None = None
+        self._start()
+        after_fork(self, Grammars._start)
+
+    def _start(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, "jumar-grammar")
+        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()  # the least recently used first
+        self._tokens_lock = threading.Lock()
+
+    def index_if_expected(self) -> None:
+        """Index the vocabulary at start-up. llguidance holds the GIL for that, so later it would hold up steps."""
+        if self._options.structured_outputs_config is not None or self._options.tool_call_parser:
+            with suppress(Exception):  # a request that needs the index is told what is wrong
+                self._index()
+
+    def prepare(self, grammars: Sequence[str], idle: bool) -> None:
+        """Begin to compile them. An idle worker waits a little, so as not to spin."""
+        futures = [self._future(grammar) for grammar in grammars]
+        if idle:
+            wait(futures, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+
+    def is_ready(self, grammar: str) -> bool:
+        return grammar in self._compiled and self._compiled[grammar].done()
+
+    def matcher(self, grammar: str) -> "LLMatcher":
+        """A new one, at the start of an answer. This waits if the grammar was not prepared."""
+        try:
+            return self._future(grammar).result().deep_copy()
+        except Exception:
+            del self._compiled[grammar]
+            raise
+
+    def _future(self, grammar: str) -> "Future[LLMatcher]":
+        compiled = self._compiled
+        if grammar in compiled:
+            compiled.move_to_end(grammar)
+            return compiled[grammar]
+        while len(compiled) >= self._most_kept or sum(map(len, compiled)) > _MOST_CHARACTERS:
+            compiled.popitem(last=False)
+        compiled[grammar] = self._threads.submit(self._compile, grammar)
+        return compiled[grammar]
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from jumar.loading.grammars import compile_grammar
+
+        return compile_grammar(self._index(), grammar)
+
+    def _index(self) -> "LLTokenizer":
+        from jumar.loading.grammars import index_tokens
+
+        with self._tokens_lock:
+            if self._tokens is None:
+                self._tokens = index_tokens(self._options, self._model)
+            return self._tokens
+
+
 class Masker:
+    """One sequence's masks. They are a function of its answer's tokens; the matcher is only a cache of that."""
+
     def __init__(self, grammars: Grammars, spec: SamplingSpec, prompt_len: int) -> None:
         assert spec.constraint is not None
         self._grammars = grammars
@@ -39,9 +116,9 @@ class Masker:
         """How many of the answer's tokens the two above account for."""
 
     def masks(self, tokens: list[int], draft: Sequence[int]) -> tuple[list[Mask], str | None]:
-        """A mask for the draw after `tokens`, and one after each draft token for as long as they are allowed.
+        """A mask for the sample after `tokens`, and one after each draft token for as long as they are allowed.
 
-        If the constraint fails at some draw, the masks end before it, and the second value says why.
+        If the constraint fails at some sample, the masks end before it, and the second value says why.
         `tokens` starts with the prompt, and extends those of the call before.
         """
         answer = tokens[self._prompt_len :]
@@ -50,10 +127,10 @@ class Masker:
         known, masks = len(answer), []
         try:
             masks.append(self._mask_after(answer))
-            for guess in draft:
-                if not _has(masks[-1], guess) or guess in self._spec.stop_token_ids:
+            for draft_token in draft:
+                if not _has(masks[-1], draft_token) or draft_token in self._spec.stop_token_ids:
                     break
-                answer.append(guess)
+                answer.append(draft_token)
                 masks.append(self._mask_after(answer))
         except Exception as error:  # whatever it is, it concerns this sequence alone
             self._restart()
@@ -127,3 +204,27 @@ class Masker:
 
 def _has(mask: Mask, token: int) -> bool:
     return 0 <= token < 8 * len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+class StepMasks:
+    """The masks of one step's samples, from each chunk's masker, if it has one, and its tokens before the draft."""
+
+    def __init__(self, chunks: Sequence[Chunk], sequences: Sequence[tuple[Masker | None, list[int]]]) -> None:
+        self.by_sample: dict[int, Mask] = {}
+        self._faults: list[
+            tuple[int, int, str]
+        ] = []  # a chunk's index, its first sample without a mask, and why
+        sample = 0
+        for index, (chunk, (masker, tokens)) in enumerate(zip(chunks, sequences, strict=True)):
+            if chunk.samples and masker:
+                masks, fault = masker.masks(tokens, chunk.draft)
+                self.by_sample.update(enumerate(masks, sample))
+                if fault:
+                    self._faults.append((index, len(masks), fault))
+            sample += chunk.samples
+
+    def failures(self, chunks: Sequence[Chunk], accepted: Sequence[Sequence[int]]) -> dict[int, str]:
+        """Why sequences cannot go on, by seq_id. A fault behind a rejected draft token is none."""
+        return {
+            chunks[index].seq_id: why for index, first, why in self._faults if first < len(accepted[index])
+        }

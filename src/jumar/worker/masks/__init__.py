@@ -1,1 +1,0 @@
-"""Which tokens a constrained sequence may draw next."""

@@ -1,0 +1,281 @@
+"""What a rank needs of its device's memory, estimated and measured, and how large a KV cache that leaves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
+from jumar.config.pooling import PoolingSpec
+from jumar.config.vllm_environment import allows_any_length
+from jumar.errors import ConfigError, ModelError
+from jumar.layers import Linear, OutputHead, SparseMLP
+from jumar.layers.mla import LatentAttention
+from jumar.loading.model_loader import weight_bytes
+from jumar.logs import format_bytes
+from jumar.models.tower import Tower
+from jumar.ops.backend import Backend, Memory
+from jumar.steps import Admission, Capacity, Chunk, SamplingSpec, StepPlan
+from jumar.worker.shard import ModelShard, ModelStep
+
+_MOST_SLOTS = 2**31 - 1  # slots are int32
+_MOST_DRAFT_ROWS = 256  # with more, a step is compute-bound on any device, and each takes a row of logits
+_STEADY_SHARE = 0.98  # of free memory, which differs a little from one start to the next
+
+_PLAIN = SamplingSpec(temperature=1, top_p=0.9)
+_COSTLIEST = replace(_PLAIN, repetition_penalty=1.1, logprobs=1)
+"""Penalties and logprobs each work on a copy of the logits."""
+_POOLED = SamplingSpec(pooling=PoolingSpec("ALL"))
+"""Every row goes through the head."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One rank's needs, in bytes."""
+
+    weights: int
+    cache_per_token: int
+    work_per_row: int
+    work_per_sample: int
+    measured_work: int | None = None
+    """All but the weights and the cache: the largest step, the graphs and the libraries' workspaces."""
+    image_work: int = 0
+    """What the vision tower takes for the largest image, beside any step."""
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The capacity that fits, and what it was worked out from."""
+
+    capacity: Capacity
+    footprint: Footprint
+    shortened_from: int | None
+    """The model's own context length, if it did not fit."""
+    stage: int = 0
+    """In a pipeline, the stage that has room for the fewest blocks. The footprint is its own."""
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.capacity.num_blocks * self.capacity.block_size
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cache_tokens * self.footprint.cache_per_token
+
+
+def _usable_memory(options: EngineOptions, memory: Memory) -> int:
+    # As in vLLM, a cache size that the user names is not held to gpu_memory_utilization.
+    if options.kv_cache_memory_bytes or options.num_gpu_blocks_override:
+        return memory.free
+    return min(memory.free, int(memory.total * options.gpu_memory_utilization))
+
+
+def _check_context(model: ModelConfig, length: int, room: int, steady_room: int, remedy: str) -> None:
+    """`room` is the cache's size in tokens, of which `steady_room` will be there on the next start too."""
+    longest = length if allows_any_length() else model.max_model_len
+    if length > longest:
+        problem = f"is longer than the {longest} tokens that {model.name} was made for"
+        remedy = "add rotary scaling with hf_overrides"
+    elif length > room:
+        problem = f"does not fit the KV cache, which has room for {room} tokens"
+    else:
+        return
+    working = min(longest, steady_room)
+    raise ConfigError(f"max_model_len={length} {problem}. Use max_model_len={working}, or {remedy}.")
+
+
+def fit(
+    options: EngineOptions,
+    model: ModelConfig,
+    backend: type[Backend],
+    memory: Memory,
+    footprint: Footprint,
+    ranks: int = 1,
+) -> Sizing:
+    block_size = options.block_size or backend.default_block_size
+    sequences = options.max_num_seqs or backend.default_max_num_seqs
+    rows = options.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, sequences)
+    sequences = min(sequences, rows)
+    drafts = sequences * options.speculation.num_speculative_tokens if options.speculation else 0
+    samples = min(sequences + min(drafts, _MOST_DRAFT_ROWS), rows)
+
+    work = footprint.measured_work or rows * footprint.work_per_row + samples * footprint.work_per_sample
+    work += footprint.image_work
+    fixed, usable = footprint.weights + work, _usable_memory(options, memory)
+    remedy = "raise gpu_memory_utilization" if usable < memory.free else "free some memory"
+    if fixed >= usable:
+        raise ConfigError(
+            f"The model does not fit: its weights take {format_bytes(footprint.weights)} and a step "
+            f"{format_bytes(work)}, but {format_bytes(usable)} of memory is usable. {remedy.capitalize()}, "
+            f"lower {'max_pixels, ' if footprint.image_work else ''}max_num_seqs and max_num_batched_tokens, "
+            "spread it over more devices with tensor_parallel_size or pipeline_parallel_size, or choose a "
+            "smaller model or a 16-bit dtype."
+        )
+
+    block_bytes = block_size * footprint.cache_per_token
+    blocks = affordable = (usable - fixed) // block_bytes
+    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
+        named_by = "num_gpu_blocks_override" if options.num_gpu_blocks_override else "kv_cache_memory_bytes"
+        blocks = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // block_bytes
+        remedy = f"raise {named_by}"
+        if blocks > affordable:
+            raise ConfigError(
+                f"{named_by} asks for a KV cache of {format_bytes(blocks * block_bytes)}, but there is room "
+                f"for {affordable} blocks ({affordable * block_bytes} bytes) beside the weights. Lower it."
+            )
+    elif backend.default_cache_limit:
+        asked_for = -(-(options.max_model_len or 1) // block_size)
+        blocks = min(blocks, max(backend.default_cache_limit // ranks // block_bytes, asked_for))
+    blocks = min(blocks, _MOST_SLOTS // block_size)
+    if not blocks:
+        raise ConfigError(f"The KV cache has no room for one block of {block_bytes} bytes; {remedy}.")
+
+    length, tokens = options.max_model_len or model.max_model_len, blocks * block_size
+    if options.max_model_len:
+        steady_blocks = max(1, (int(memory.free * _STEADY_SHARE) - fixed) // block_bytes)
+        _check_context(model, length, tokens, min(blocks, steady_blocks) * block_size, remedy)
+    capacity = Capacity(min(length, tokens), sequences, rows, block_size, blocks, samples)
+    return Sizing(capacity, footprint, length if tokens < length else None)
+
+
+def fit_stages(
+    options: EngineOptions,
+    model: ModelConfig,
+    backend: type[Backend],
+    stages: Sequence[tuple[Memory, Footprint]],
+    ranks: int,
+) -> Sizing:
+    """A block is the same tokens on every stage, so there are as many as the tightest stage can hold."""
+
+    def fit_stage(stage: int) -> Sizing:
+        try:
+            return replace(fit(options, model, backend, *stages[stage], ranks), stage=stage)
+        except ConfigError as error:
+            raise ConfigError(f"In pipeline stage {stage}: {error}") from None
+
+    def spare_tokens(stage: int) -> float:
+        memory, footprint = stages[stage]
+        taken = footprint.weights + footprint.image_work + (footprint.measured_work or 0)
+        return (_usable_memory(options, memory) - taken) / footprint.cache_per_token
+
+    if len(stages) == 1:
+        return fit(options, model, backend, *stages[0], ranks)
+    # The tightest first, so that the size which an error suggests suits the others too.
+    sizings = [fit_stage(stage) for stage in sorted(range(len(stages)), key=spare_tokens)]
+    return min(sizings, key=lambda sizing: sizing.capacity.num_blocks)
+
+
+@dataclass(frozen=True)
+class MemoryProfile:
+    """What a rank knows of its device and its needs before it has any weights."""
+
+    device: str
+    dtype: str
+    cache_dtype: str
+    memory: Memory
+    footprint: Footprint
+    attention: frozenset[str]
+    notes: tuple[str, ...]
+    modules: frozenset[str] = frozenset()
+    """In a pipeline, those of this stage."""
+
+    def with_draft(self, draft: "MemoryProfile") -> "MemoryProfile":
+        needs = zip(astuple(self.footprint), astuple(draft.footprint), strict=True)
+        footprint = Footprint(*(first and first + second for first, second in needs))
+        notes = tuple(f"The draft model: {note}" for note in draft.notes if note not in self.notes)
+        return replace(
+            self, footprint=footprint, attention=self.attention | draft.attention, notes=self.notes + notes
+        )
+
+    def as_stage(self, step: ModelStep, in_transit_per_row: int) -> "MemoryProfile":
+        footprint = replace(
+            self.footprint,
+            work_per_row=self.footprint.work_per_row + in_transit_per_row,
+            work_per_sample=self.footprint.work_per_sample * step.is_last_stage,
+        )
+        return replace(self, footprint=footprint, modules=frozenset(step.modules))
+
+    def workspaces(self, now: Memory, capacity: Capacity) -> int:
+        """What the device's libraries have kept since this profile: all but the weights and the cache."""
+        cache = capacity.num_blocks * capacity.block_size * self.footprint.cache_per_token
+        return max(0, self.memory.free - now.free - self.footprint.weights - cache)
+
+
+def profile_shard(shard: ModelShard, backend: Backend) -> MemoryProfile:
+    spec, step, cache_dtype = shard.spec, shard.step, shard.cache_dtype
+    footprint = _footprint(spec.model, step, cache_dtype)
+    dtype, notes = step.model.context.dtype, []
+    if spec.options.dtype == "auto" and dtype != spec.stored_as:
+        notes.append(f"The checkpoint is in {_name(spec.stored_as)}; this device runs it in {_name(dtype)}.")
+    caches = dict.fromkeys(layer.spec for layer in step.attention.values())
+    block_size = spec.options.block_size or backend.default_block_size
+    notes += backend.review_caches(caches, block_size, step.ops.activation_dtype, cache_dtype)
+    names = _name(dtype), _name(cache_dtype)
+    return MemoryProfile(
+        backend.describe(), *names, backend.memory(), footprint, frozenset(step.attention), tuple(notes)
+    )
+
+
+def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -> Footprint:
+    ops, model = step.ops, step.model
+    cache = sum(ops.cache_bytes_per_token(layer.spec, cache_dtype) for layer in step.attention.values())
+    if not cache:
+        raise ModelError(f"{type(model).__name__} has no PagedAttention layer, so it keeps no KV cache.")
+    layers = [m for m in model.modules() if not isinstance(m, OutputHead)]
+    # A row's peak: the widest product, as much again for what is made from it, and a few hidden states.
+    widest = max(
+        [0]
+        + [2 * sum(layer.output_sizes) for layer in layers if isinstance(layer, Linear)]
+        + [layer.values_per_row() for layer in layers if isinstance(layer, SparseMLP | LatentAttention)]
+    )
+    return Footprint(
+        weights=weight_bytes(model, model.context, model.checkpoint_name),
+        cache_per_token=cache,
+        work_per_row=(widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize,
+        work_per_sample=4 * (model.hidden_size if config.pooling else config.vocab_size),
+        image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, Tower)),
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def with_scratch_cache(capacity: Capacity) -> Capacity:
+    """The same limits, with only enough blocks for one step."""
+    blocks = capacity.max_num_batched_tokens // capacity.block_size + capacity.max_num_seqs
+    return replace(capacity, num_blocks=min(blocks, capacity.num_blocks))
+
+
+def peak_work(
+    backend: Backend,
+    execute: Callable[[StepPlan], object],
+    model: ModelConfig,
+    capacity: Capacity,
+    graph_rows: int,
+) -> int:
+    """Measure the memory of the largest step and of the graphs, by running such steps on a scratch cache."""
+
+    def peak(rows: int, sampling: SamplingSpec) -> int:
+        plan = _fullest_plan(capacity, rows, _POOLED if model.pooling else sampling, model.vocab_size)
+        return backend.peak_memory(partial(execute, plan))
+
+    step = peak(capacity.max_num_batched_tokens, _COSTLIEST)
+    # The graphs' pool stays beside what eager steps take, and is as large as its largest graph needs.
+    return step + (peak(graph_rows, _PLAIN) + backend.graph_overhead if graph_rows else 0)
+
+
+def _fullest_plan(capacity: Capacity, rows: int, sampling: SamplingSpec, vocab_size: int) -> StepPlan:
+    """As many prompts as may sample at once, which share `rows` rows. They share blocks too, if those are few."""
+    plan, sequences = StepPlan(), min(rows, capacity.max_num_seqs)
+    tokens, blocks = cycle(range(vocab_size)), cycle(range(capacity.num_blocks))
+    for seq_id in range(sequences):
+        count = min((rows + seq_id) // sequences, capacity.max_model_len)
+        own_blocks = list(islice(blocks, -(-count // capacity.block_size)))
+        plan.admitted.append(Admission(seq_id, list(islice(tokens, count)), count, sampling))
+        samples = 0 if sampling.pooling else min(count, (capacity.max_samples + seq_id) // sequences)
+        plan.chunks.append(Chunk(seq_id, 0, count, own_blocks, samples, draft=[0] * (samples - 1)))
+    return plan

@@ -1,1 +1,0 @@
-"""A rank that runs one stage of a pipeline."""

@@ -1,0 +1,153 @@
+"""One rank's part of a model: how it is built and loaded, and the step that its graphs hold."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from jumar.layers import PagedAttention
+from jumar.loading.model_loader import load_weights, refuse_unread_tensors
+from jumar.loading.weights import Checkpoint, DummyWeights
+from jumar.models.decoder import CausalLM
+from jumar.models.mtp import PredictionHead
+from jumar.models.pipeline import Stage, decoder_of
+from jumar.ops.backend import Backend
+from jumar.ops.group import Group
+from jumar.ops.operators import Operators
+from jumar.ops.types import KVCache, SamplingInputs
+from jumar.steps import Capacity
+from jumar.worker.buffers import StepInputs
+from jumar.worker.spec import DTYPES, WorkerSpec
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class StepOutputs(NamedTuple):
+    hidden: Tensor  # [rows, hidden_size]
+    logits: Tensor = _NOTHING  # [samples, vocab_size]
+    tokens: Tensor = _NOTHING  # [samples]
+    residual: Tensor | None = None  # like `hidden`, from a pipeline's earlier stages
+
+
+# The work around the model's `forward` is in modules, so that a hazard there has an eager piece to go in.
+
+
+class _Embed(nn.Module):
+    def forward(self, model: CausalLM, inputs: StepInputs) -> Tensor:
+        ops, embeddings = model.context.ops, model.embed(inputs.tokens)
+        if not isinstance(model, PredictionHead):
+            return ops.replace_rows(embeddings, inputs.replaced, inputs.replacements)
+        # The target's hidden states come as replacements. In a dummy batch, which has none, embeddings stand in.
+        copy = ops.scale(embeddings, 1.0)  # as `replace_rows` may overwrite it
+        return model.combine(embeddings, ops.replace_rows(copy, inputs.replaced, inputs.replacements))
+
+
+class _Logits(nn.Module):
+    def forward(self, model: CausalLM, hidden: Tensor, rows: Tensor) -> Tensor:
+        return model.logits(model.context.ops.take_rows(hidden, rows))
+
+
+class _SampleTokens(nn.Module):
+    def forward(self, ops: Operators, logits: Tensor, sampling: SamplingInputs) -> Tensor:
+        return ops.sample(logits, sampling)
+
+
+class ModelStep:
+    """The device work of one step, from token ids to sampled tokens.
+
+    A pooling model's ends at the hidden states. A pipeline stage's starts from the stage before it, which it
+    reads from fixed buffers, so that its graphs hold no message.
+    """
+
+    def __init__(
+        self, model: CausalLM, name: str = "", stage: Stage | None = None, pools: bool = False
+    ) -> None:
+        """`name` goes before the names of its modules, to tell them from another model's."""
+        self.model = model
+        self.ops = model.context.ops
+        self.is_first_stage = stage is None or stage.is_first
+        self.is_last_stage = stage is None or stage.is_last
+        self.skips_padding = False
+        """Set only when no torch operator would meet the unwritten rows."""
+        self._decoder = decoder_of(model) if stage else None
+        self._samples = self.is_last_stage and not pools
+        self._embed, self._logits, self._sample = _Embed(), _Logits(), _SampleTokens()
+        around = {"<embed>": self._embed, "<logits>": self._logits, "<sampler>": self._sample}
+        self.modules: dict[str, nn.Module] = dict(model.named_modules(prefix=name))
+        self.modules |= {f"{name}.{label}".lstrip("."): module for label, module in around.items()}
+        self.attention = {name: m for name, m in self.modules.items() if isinstance(m, PagedAttention)}
+
+    def __call__(self, inputs: StepInputs) -> StepOutputs:
+        with self.live_rows(inputs):
+            hidden, residual = self._hidden_states(inputs)
+        if not self._samples:
+            return StepOutputs(hidden, residual=residual)
+        with self.ops.live_rows(self._live(inputs.live_samples), len(inputs.sample_rows)):
+            logits = self._logits(self.model, hidden, inputs.sample_rows)
+            return StepOutputs(hidden, logits, self._sample(self.ops, logits, inputs.sampling))
+
+    def live_rows(self, inputs: StepInputs) -> AbstractContextManager[None]:
+        """Within this, operators that can skip the padding rows do."""
+        return self.ops.live_rows(self._live(inputs.live_rows), inputs.tokens.shape[0])
+
+    def _live(self, count: Tensor) -> Tensor | None:
+        return count if self.skips_padding or self.model.keeps_rows_apart else None
+
+    def _hidden_states(self, inputs: StepInputs) -> tuple[Tensor, Tensor | None]:
+        """Before a pipeline's last stage the residual stays apart, since the next stage's first norm adds it."""
+        if self._decoder is None:
+            return self.model(self._embed(self.model, inputs), inputs.batch), None
+        x, residual = inputs.received or (self._embed(self.model, inputs), None)
+        x, residual = self._decoder.run_layers(x, residual, inputs.batch)
+        return (self._decoder.norm(x, residual)[0], None) if self.is_last_stage else (x, residual)
+
+
+class ModelShard:
+    """The layers and slices of a model that one rank holds. It has no weights until `load`."""
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        backend: Backend,
+        group: Group,
+        stage: Stage | None = None,
+        name: str = "",
+        head_of: CausalLM | None = None,
+    ) -> None:
+        """With `head_of`, this is that model's multi-token prediction head."""
+        dtype = DTYPES.get(spec.options.dtype) or backend.storage_dtype(spec.stored_as)
+        self.spec = spec
+        self.cache_dtype = DTYPES.get(spec.options.kv_cache_dtype, dtype)
+        self.model = (
+            PredictionHead(head_of) if head_of else spec.build(backend.operators(dtype), dtype, group, stage)
+        )
+        self.step = ModelStep(self.model, name, stage, pools=bool(spec.model.pooling))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def load(self, files: Iterable[Path] | None) -> None:
+        """Read the weights. Without files, they are random."""
+        model = self.model
+        if files is None:
+            load_weights(model, model.context, DummyWeights(model.context.dtype), model.checkpoint_name)
+            return
+        checkpoint = Checkpoint(files)
+        rename = model.names_in(checkpoint) if model.other_stages else str
+        model.load_checkpoint(checkpoint)
+        for path in model.other_stages:  # each stage checks its own
+            checkpoint.discard_under(f"{rename(path)}.")
+        refuse_unread_tensors(checkpoint, model.unused_tensors)
+
+    def new_caches(self, capacity: Capacity) -> dict[str, KVCache]:
+        """A KV cache for each attention layer, by name. Any earlier ones are freed first, to make room."""
+        for layer in self.step.attention.values():
+            vars(layer).pop("cache", None)
+        return {
+            name: self.step.ops.new_cache(
+                layer.spec, capacity.num_blocks, capacity.block_size, self.cache_dtype
+            )
+            for name, layer in self.step.attention.items()
+        }
