@@ -15,8 +15,8 @@ from jumar.config.images import ImageSettings, PixelRange
 from jumar.layers import LayerContext
 from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import DummyWeights
+from jumar.models.decoder import DecoderConfig
 from jumar.models.qwen2_5_vl import WindowedTower
-from jumar.models.settings import Settings
 from jumar.ops.backend import find_backend
 from jumar.steps import PlacedImage
 
@@ -27,7 +27,7 @@ def our_tower(config, side):
     pixels = PixelRange(1, (28 * side) ** 2)
     images = ImageSettings(0, 0, "", 14, 2, pixels, 3, (1 / 64,) * 3, (-2.0,) * 3, side**2)
     context = LayerContext(find_backend("cpu")().operators(torch.bfloat16), torch.bfloat16)
-    tower = WindowedTower(Settings(config), context, images, OUT_WIDTH)
+    tower = WindowedTower(DecoderConfig(config), context, images, OUT_WIDTH)
     load_weights(tower, context, DummyWeights(torch.bfloat16))
     return tower
 

@@ -1,7 +1,7 @@
 import pytest
 
 from jumar import LLM
-from jumar.models.tower import Tower
+from jumar.models.qwen2_vl import QwenTower
 from tests.support.images import Oracle, save_vl
 
 
@@ -24,8 +24,8 @@ def llm(folder):
 @pytest.fixture
 def tower_runs(monkeypatch):
     """The digest of each image that a tower in this process has run."""
-    runs, forward = [], Tower.forward
+    runs, forward = [], QwenTower.forward
     monkeypatch.setattr(
-        Tower, "forward", lambda self, image: runs.append(image.digest) or forward(self, image)
+        QwenTower, "forward", lambda self, image: runs.append(image.digest) or forward(self, image)
     )
     return runs

@@ -15,7 +15,7 @@ from jumar.executor.startup import load_chosen_config, model_source
 from jumar.graph_reports import Fallback, graph_report, merge_stage_reports
 from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import Checkpoint
-from jumar.models.pipeline import balanced_counts
+from jumar.models.conversions import balanced_counts
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from jumar.ops.backend import Memory
 from jumar.ops.group import Group

@@ -15,11 +15,11 @@ from jumar.backends.cuda.kernels.launcher import Launcher
 from jumar.backends.cuda.operators import CudaOperators
 from jumar.layers import Embedding, LayerContext, Linear, PagedAttention, RMSNorm, Rotary
 from jumar.layers.moe import Experts
+from jumar.models.decoder import DecoderConfig
 from jumar.models.llama import LlamaForCausalLM
 from jumar.models.qwen2 import Qwen2ForCausalLM
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from jumar.models.qwen3_moe import Qwen3MoeForCausalLM
-from jumar.models.settings import Settings
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import MOST_INPUT_LEVELS, DynamicInt8, ExpertWeights, Norm, StaticInt8, WeightInt8
 from jumar.steps import Capacity
@@ -113,7 +113,7 @@ def _matrix(ops, scheme, columns, depth, experts=None):
 def hollow_step(launcher, name, dtype=torch.bfloat16, attention=None, mlp=None):
     """One layer of the model, with these int8 schemes, as a worker would run it."""
     ops, (model_class, config) = CudaOperators(META, dtype, launcher), SHAPES[name]
-    model = model_class(Settings(config), LayerContext(ops, dtype))
+    model = model_class(DecoderConfig(config), LayerContext(ops, dtype))
     for path, layer in model.named_modules():
         if isinstance(layer, Linear):
             scheme = attention if "self_attn" in path else mlp if "_proj" in path else None

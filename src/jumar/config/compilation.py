@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jumar.config.graphs import GraphMode
+from jumar.config.reader import ConfigReader
 from jumar.errors import ConfigError
 
 _HONOURED = {
@@ -52,41 +53,37 @@ def _names_attention(op: str) -> bool:
     return "attention" in op.lower() and not op.startswith("aten")
 
 
-def _refuse(key: str, wanted: str, value: object) -> ConfigError:
-    return ConfigError(f"compilation_config's {key} must be {wanted}, not {value!r}.")
+class _Given(ConfigReader):
+    """The keys that the user gave, with errors that name the option."""
+
+    def refuse(self, key: str, wanted: str) -> Exception:
+        return ConfigError(f"compilation_config's {key} must be {wanted}, not {self.values[key]!r}.")
 
 
-def _whole(key: str, value: Any, least: int, most: int = 2**31) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-        raise _refuse(key, f"a whole number from {least} to {most}", value)
-    return value
-
-
-def _named_mode(value: Any) -> GraphMode:
+def _named_mode(given: _Given) -> GraphMode:
+    value = given.get("cudagraph_mode")
     name = getattr(value, "name", value)
     if isinstance(name, str) and (short := name.rpartition(".")[2].upper()) in GraphMode.__members__:
         return GraphMode[short]
     for number, mode in _NUMBERED_MODES.items():
         if number == (tuple(value) if isinstance(value, list) else value) and not isinstance(value, bool):
             return mode
-    raise _refuse("cudagraph_mode", f"one of {', '.join(GraphMode.__members__)}", value)
+    raise given.refuse("cudagraph_mode", f"one of {', '.join(GraphMode.__members__)}")
 
 
-def _mode(given: dict[str, Any], splitting_ops: tuple[str, ...] | None) -> GraphMode | None:
-    key = "level" if "level" in given else "mode"
-    level = given.get(key, 3)
-    level = _whole(key, _NAMED_LEVELS.get(level.upper(), level) if isinstance(level, str) else level, 0, 3)
-    for switch in ("use_cudagraph", "full_cuda_graph"):
-        if not isinstance(given.get(switch, False), bool):
-            raise _refuse(switch, "true or false", given[switch])
+def _mode(given: _Given) -> GraphMode | None:
+    key = "level" if given.has("level") else "mode"
+    level = _NAMED_LEVELS.get(str(given.get(key, 3)).upper())
+    level = given.size(key, 3, least=0, most=3) if level is None else level
+    use_graphs, full = given.flag("use_cudagraph", True), given.flag("full_cuda_graph")
     # As in vLLM, a named mode wins over the level: full graphs need no compilation there either.
-    if "cudagraph_mode" in given:
-        return _named_mode(given["cudagraph_mode"])
-    if level == 0 or given.get("use_cudagraph") is False:
+    if given.has("cudagraph_mode"):
+        return _named_mode(given)
+    if level == 0 or not use_graphs:
         return GraphMode.NONE
-    if given.get("full_cuda_graph"):
+    if full:
         return GraphMode.FULL
-    return GraphMode.PIECEWISE if splitting_ops else None
+    return GraphMode.PIECEWISE if given.get("splitting_ops") else None
 
 
 def parse_compilation_config(
@@ -94,33 +91,34 @@ def parse_compilation_config(
 ) -> CompilationConfig:
     if not isinstance(value, dict | int | None):
         raise ConfigError(f"compilation_config must be a dict or a level from 0 to 3, not {value!r}.")
-    given = value if isinstance(value, dict) else {"level": value}
-    given = {key: item for key, item in given.items() if item is not None}
-    ignored = tuple(key for key in given if key not in _HONOURED)
+    given = _Given(value if isinstance(value, dict) else {"level": value})
+    ignored = tuple(key for key in given.values if given.has(key) and key not in _HONOURED)
     for key in ignored:
         if close := difflib.get_close_matches(str(key), _HONOURED, n=1, cutoff=0.88):
             raise ConfigError(f"compilation_config has no key {key!r}. Did you mean {close[0]!r}?")
 
     ops = given.get("splitting_ops")
     if ops is not None and not (isinstance(ops, list | tuple) and all(isinstance(op, str) for op in ops)):
-        raise _refuse("splitting_ops", "a list of operator names", ops)
+        raise given.refuse("splitting_ops", "a list of operator names")
     ops = None if ops is None else tuple(ops)
 
     sizes = given.get("cudagraph_capture_sizes")
     if sizes is not None:
         if not isinstance(sizes, list | tuple | range) or len(sizes) > _MOST_SIZES:
-            raise _refuse("cudagraph_capture_sizes", f"a list of at most {_MOST_SIZES} sizes", sizes)
-        sizes = tuple(sorted({_whole("cudagraph_capture_sizes", size, 1) for size in sizes}))
+            raise given.refuse("cudagraph_capture_sizes", f"a list of at most {_MOST_SIZES} sizes")
+        key = "cudagraph_capture_sizes"
+        sizes = tuple(sorted({_Given({key: size}).size(key) for size in sizes}))
 
-    limits = [
-        _whole(k, given[k], 0) for k in ("max_capture_size", "max_cudagraph_capture_size") if k in given
-    ]
-    max_size = min(limits, default=None)
+    limits = filter(given.has, ("max_capture_size", "max_cudagraph_capture_size"))
+    max_size = min((given.size(key, least=0) for key in limits), default=None)
     if sizes and max_size and sizes[0] > max_size:
-        raise _refuse("max_capture_size", f"at least the smallest capture size, {sizes[0]}", max_size)
+        raise ConfigError(
+            f"compilation_config's max_capture_size must be at least the "
+            f"smallest capture size, {sizes[0]}, not {max_size}."
+        )
 
-    mode = _mode(given, ops)
+    mode = _mode(given)
     if enforce_eager or sizes == () or max_size == 0:
         mode = GraphMode.NONE
-    warmups = _whole("cudagraph_num_of_warmups", given.get("cudagraph_num_of_warmups", 0), 0, _MOST_WARMUPS)
+    warmups = given.size("cudagraph_num_of_warmups", 0, least=0, most=_MOST_WARMUPS)
     return CompilationConfig(mode, sizes, max_size, ops, warmups, ignored)

@@ -24,7 +24,7 @@ _NOUNS = {
 
 
 @dataclass(frozen=True)
-class Rules:
+class FieldRules:
     help: str
     at_least: float | None = None
     above: float | None = None
@@ -37,7 +37,7 @@ class Rules:
 
 def option(default: Any, help: str, **rules: Any) -> Any:
     """Declare a field. With `MISSING` as its default it is required."""
-    return field(default=default, metadata={"rules": Rules(help, **rules)})
+    return field(default=default, metadata={"rules": FieldRules(help, **rules)})
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Declaration:
     kinds: tuple[Any, ...]
     """The members of the annotation's union, None left out."""
     optional: bool
-    rules: Rules
+    rules: FieldRules
 
     @property
     def required(self) -> bool:

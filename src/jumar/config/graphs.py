@@ -6,7 +6,7 @@ from typing import Literal
 
 
 class GraphMode(Enum):
-    """From best to last."""
+    """Which graphs are captured, in the order in which start-up steps down."""
 
     FULL = "FULL"
     FULL_AND_PIECEWISE = "FULL_AND_PIECEWISE"
@@ -16,6 +16,8 @@ class GraphMode(Enum):
 
 
 class GraphKind(Enum):
+    """Which batches one graph serves."""
+
     WHOLE = "whole"
     """For any batch, with attention inside."""
     DECODE = "decode"

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jumar.config.declarations import brief
+from jumar.config.reader import ConfigReader
 from jumar.errors import ConfigError
 
 MOST_ASPECT = 200
-"""Of an image's longer side to its shorter: the processor's limit."""
+"""The processor's limit on the ratio of an image's longer side to its shorter."""
 
 _IMAGES_A_PROMPT = 999
 _WITHOUT_EFFECT = ("use_fast", "fps")  # the choice of an implementation, and a setting for video
@@ -21,31 +22,27 @@ class PixelRange(NamedTuple):
     least: int
     most: int
 
-    def changed(self, given: Any, error: Callable[[str], Exception]) -> "PixelRange":
-        """With the choices of `mm_processor_kwargs`, or of the like-named keys of a processor's config."""
+    def changed(self, given: Any, origin: str, error: Callable[[str], Exception]) -> "PixelRange":
+        """This range with the bounds that `mm_processor_kwargs`, or a processor's config, gives."""
         if not isinstance(given, Mapping) or not isinstance(size := given.get("size") or {}, Mapping):
-            raise error(f'must be a dict such as {{"max_pixels": 1003520}}, got {brief(given)}')
+            raise error(f'{origin} must be a dict such as {{"max_pixels": 1003520}}, got {brief(given)}')
         for key in given.keys() - {"min_pixels", "max_pixels", "size", *_WITHOUT_EFFECT}:
-            raise error(f"takes min_pixels, max_pixels and size, not {brief(key)}")
+            raise error(f"{origin} takes min_pixels, max_pixels and size, not {brief(key)}")
 
         def bound(name: str, edge: str) -> int | None:
-            for value in (given.get(name), size.get(edge), size.get(name)):
-                if value is not None:
-                    if type(value) is not int or not 0 < value < 2**31:
-                        raise error(
-                            f"needs a whole number from 1 to 2**31 - 1 for {name}, got {brief(value)}"
-                        )
-                    return value
+            for values, key in ((given, name), (size, edge), (size, name)):
+                if values.get(key) is not None:
+                    return ConfigReader(dict(values), origin, "", error).size(key)
             return None
 
         most = bound("max_pixels", "longest_edge") or self.most
         least = bound("min_pixels", "shortest_edge") or min(self.least, most)
         if least > most:
-            raise error(f"has min_pixels={least}, which is above max_pixels={most}")
+            raise error(f"{origin} has min_pixels={least}, which is above max_pixels={most}")
         return PixelRange(least, most)
 
     def most_tokens(self, token_side: int) -> int:
-        """Sides are whole tokens, so an image can end up above `most`. The narrowest gains the most."""
+        """The most tokens of one image. Sides are whole tokens, so a narrow image can end up above `most`."""
         least, most = self.least / token_side**2, self.most / token_side**2
         # Scaling up rounds both sides up. Scaling down rounds them down, but to no less than one token.
         raised = (math.sqrt(least * MOST_ASPECT) + 1) * (math.sqrt(least / MOST_ASPECT) + 1)
@@ -54,6 +51,8 @@ class PixelRange(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageSettings:
+    """How a model's images become patches and tokens."""
+
     token_id: int
     """Stands for a whole image in a caller's prompt, and for each of its tokens once that is expanded."""
     video_token_id: int
@@ -68,11 +67,11 @@ class ImageSettings:
     offset: tuple[float, ...]
     """The tower reads level * gain + offset, by channel."""
     most_tokens: int
-    """Of one image. Workers keep memory free for that many."""
+    """The most tokens of one image, for which workers keep memory free."""
 
 
 def image_limit(limit_mm_per_prompt: Mapping[str, Any] | None) -> int:
-    """Limits on other media are accepted, as none of those is ever taken."""
+    """The most images in a prompt. Limits on other media are accepted, as none of those is ever taken."""
     counts = {}
     for kind, limit in (limit_mm_per_prompt or {}).items():
         count = limit.get("count", _IMAGES_A_PROMPT) if isinstance(limit, Mapping) else limit

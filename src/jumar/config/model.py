@@ -6,7 +6,7 @@ from typing import Any
 from jumar.config.images import ImageSettings
 from jumar.config.pooling import Pooling
 from jumar.config.quantization import Quantization
-from jumar.config.reads import Key
+from jumar.config.reader import Key
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,4 @@ class ModelConfig:
     overridden: tuple[Key, ...] = ()
     """The keys that `hf_overrides` has changed or added."""
     keys_read: frozenset[Key] = frozenset()
-    """Those that were read from `hf` for the fields above."""
+    """The keys that were read from `hf` for the fields above."""

@@ -99,7 +99,7 @@ class Projection:
     """One linear layer between a hidden state and the result."""
 
     name: str
-    """What its file calls it."""
+    """Its name in its file."""
     width: int
     bias: bool
     activation: str = "Identity"
@@ -115,7 +115,7 @@ class Pooling:
     task: PoolingTask
     head: tuple[Projection, ...]
     width: int
-    """Of the vectors that leave the head."""
+    """The size of the vectors that leave the head."""
     defaults: PoolingSpec
     labels: tuple[str | None, ...] = ()
     allowed_dimensions: tuple[int, ...] | None = None

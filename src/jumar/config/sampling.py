@@ -61,7 +61,7 @@ class SamplingParams:
     presence_penalty: float = option(0.0, "Taken off tokens already in the answer.", at_least=-2, at_most=2)
     frequency_penalty: float = option(0.0, "Taken off for each use in the answer.", at_least=-2, at_most=2)
     logit_bias: dict[int, float] | None = option(None, "Added to logits, by token id.", prepare=_bias_table)
-    seed: int | None = option(None, "Makes the draws repeatable; -1 is no seed.")
+    seed: int | None = option(None, "Makes sampling repeatable; -1 is no seed.")
     stop: list[str] | str | None = option(None, "Strings that end the answer.", prepare=_as_list)
     stop_token_ids: list[int] | None = option(None, "Tokens that end the answer.", prepare=_as_list)
     include_stop_str_in_output: bool = option(False, "Keep the stop string or stop token in the text.")
@@ -79,7 +79,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = option(
         None, "A schema, pattern, choice or grammar that the answer keeps to.", checked=False
     )
-    allowed_token_ids: list[int] | None = option(None, "The only tokens that may be drawn.")
+    allowed_token_ids: list[int] | None = option(None, "The only tokens that may be sampled.")
     bad_words: list[str] | None = option(
         None, "Words whose tokens the answer never completes.", prepare=_as_list
     )

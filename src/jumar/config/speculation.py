@@ -59,7 +59,7 @@ class SpeculativeConfig:
 
     @property
     def runs_a_model(self) -> bool:
-        """If so, a draft costs time to make, and needs KV slots before it is verified."""
+        """Whether a model makes the drafts. They then cost time, and need KV slots before they are verified."""
         return self.method != "ngram"
 
 

@@ -18,7 +18,7 @@ from jumar.executor.summary import describe_stages, option_notes
 from jumar.graph_reports import graph_report, merge_stage_reports
 from jumar.graphs.findings import Findings
 from jumar.loading.hub import ModelSource
-from jumar.models.shrink import shrink
+from jumar.models.conversions import shrink
 from jumar.ops.backend import Memory, TooFewDevices, find_backend
 from jumar.ops.group import DeviceSlot
 from jumar.ops.planned import PlannedDevice, find_planned_device

@@ -11,12 +11,12 @@ import torch
 from jumar.config.declarations import suggestion
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.config.reads import Key, noting_reads
+from jumar.config.reader import Key, noting_reads
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
-from jumar.models.pipeline import balanced_counts, layer_costs, stages_of
-from jumar.models.transformers.origin import choose_model_class
+from jumar.models.conversions import balanced_counts, layer_costs, stages_of
+from jumar.models.registry import choose_model_class
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators

@@ -14,7 +14,7 @@ from dataclasses import replace
 from jumar.config.deadlines import step_deadline
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.config.reads import noting_reads
+from jumar.config.reader import noting_reads
 from jumar.errors import ConfigError
 from jumar.executor.executor import Executor, PipelineExecutor, ReplicaExecutor
 from jumar.host import host_memory

@@ -10,7 +10,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """A clone made without Git LFS holds a few lines of text in place of each large file."""
+    """Refuse the few lines of text that a clone made without Git LFS has in place of a large file."""
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))

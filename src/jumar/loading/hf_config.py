@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from jumar.config.reads import Key, holds_settings
+from jumar.config.reader import Key, holds_settings
 from jumar.errors import ConfigError, ModelError
 
 Config = dict[str, Any]
@@ -17,7 +17,7 @@ _ROPE_BASE = ("rope_theta", "partial_rotary_factor")
 
 
 def normalize(config: Mapping[str, Any], origin: str) -> Config:
-    """`origin` names the config in errors."""
+    """The config in transformers 5's spelling. `origin` names it in errors."""
     config = dict(config)
     # In a file, transformers lets the new spelling win over the old.
     if config.get("dtype"):

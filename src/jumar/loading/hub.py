@@ -11,9 +11,8 @@ from typing import Any
 
 from jumar.errors import ModelError
 from jumar.loading.files import read_json, refuse_lfs_pointer
-from jumar.loading.huggingface import HuggingFace
 from jumar.loading.modelscope import ModelScope
-from jumar.loading.repository import Folder, Repository
+from jumar.loading.repository import Folder, Hub
 from jumar.logs import log
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -59,9 +58,10 @@ class ModelSource:
             if name not in self.filenames(folder):
                 raise self._lacks_shard(shard)
         cached = all(map(self._repository.on_disk, shards))
-        with _one_at_a_time(None if cached else self._repository.on_disk("config.json")):
+        with _locked(None if cached else self._repository.on_disk("config.json")):
             paths = self._fetch_shards(shards)
-        self._repository.mark_complete()
+        if isinstance(self._repository, Hub):
+            self._repository.mark_complete()
         return paths
 
     def _fetch_shards(self, shards: list[str]) -> list[Path]:
@@ -124,8 +124,8 @@ class ModelSource:
 
 
 @contextmanager
-def _one_at_a_time(file: Path | None) -> Iterator[None]:
-    """Replicas start together. One downloads, and the others then find the files, if the cache can be locked."""
+def _locked(file: Path | None) -> Iterator[None]:
+    """Lock the file, where the cache allows it, so that of replicas that start together only one downloads."""
     with ExitStack() as locked:
         if file:
             with suppress(OSError):
@@ -134,7 +134,7 @@ def _one_at_a_time(file: Path | None) -> Iterator[None]:
 
 
 def _with_missing_shards(names: list[str]) -> list[str]:
-    """Names such as model-00002-of-00003.safetensors tell, without an index, which others must exist."""
+    """Add the shards that names such as model-00002-of-00003.safetensors imply, for want of an index."""
     expected = set(names)
     for match in filter(None, map(_SHARD.fullmatch, names)):
         stem, width, count = match["stem"], len(match["number"]), match["count"]
@@ -147,7 +147,7 @@ def _with_missing_shards(names: list[str]) -> list[str]:
 
 def open_repository(
     name: str | os.PathLike[str], revision: str | None, download_dir: str | os.PathLike[str] | None
-) -> Repository:
+) -> Folder | Hub:
     if not os.fspath(name):
         raise ModelError("The model's name is empty. Give a folder, or a hub id such as Qwen/Qwen3-0.6B.")
     path = Path(os.path.expanduser(name)).absolute()
@@ -160,10 +160,10 @@ def open_repository(
             f"There is no folder {os.fspath(name)!r} (looked for {path}). "
             "Give a model's folder, or a hub id such as Qwen/Qwen3-0.6B."
         )
-    hub = ModelScope if _use_modelscope() else HuggingFace
-    return hub(name, revision, Path(os.path.expanduser(download_dir)).absolute() if download_dir else None)
-
-
-def _use_modelscope() -> bool:
+    cache = Path(os.path.expanduser(download_dir)).absolute() if download_dir else None
     # Docker's env files and some launchers keep the quotes as part of the value.
-    return os.environ.get("VLLM_USE_MODELSCOPE", "").strip("\"' \r").lower() in ("true", "1")
+    if os.environ.get("VLLM_USE_MODELSCOPE", "").strip("\"' \r").lower() in ("true", "1"):
+        return ModelScope(name, revision, cache)
+    from jumar.loading.huggingface import HuggingFace  # a folder should not wait for the client's import
+
+    return HuggingFace(name, revision, cache)

@@ -8,6 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+
 from jumar.errors import ModelError
 from jumar.loading.files import read_json
 from jumar.loading.repository import COMMIT, Hub, Version, http_failure, remember
@@ -22,41 +25,28 @@ _BUSY = (429, 500, 502, 503, 504)
 
 class HuggingFace(Hub):
     def __init__(self, name: str, revision: str | None, download_dir: Path | None) -> None:
-        from huggingface_hub import constants
-
         super().__init__(name, revision or "main")
         self._cache = download_dir or Path(constants.HF_HUB_CACHE)
 
     def cached_version(self) -> Version | None:
-        from huggingface_hub import get_cached_repo_tree
-        from huggingface_hub.errors import CachedRepoTreeNotFoundError
-
         if (folder := self._find(self.revision)) is None:
             return None
         with contextlib.suppress(ModelError, KeyError, TypeError):
             return Version(folder.name, dict.fromkeys(read_json(_listing(folder))["files"]))
-        with contextlib.suppress(CachedRepoTreeNotFoundError):  # `hf download` leaves one
-            tree = get_cached_repo_tree(self.name, revision=folder.name, cache_dir=self._cache)
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one
+            tree = hf.get_cached_repo_tree(self.name, revision=folder.name, cache_dir=self._cache)
             return Version(folder.name, dict.fromkeys(file.path for file in tree))
         return Version.found_in(folder, folder.name)
 
     def connect(self) -> bool:
-        from huggingface_hub import get_session, is_offline_mode
-
         with contextlib.suppress(Exception):  # the request will report a bad proxy or certificate
-            get_session()
-        return not is_offline_mode()
+            hf.get_session()
+        return not hf.is_offline_mode()
 
     def request_version(self, retry: bool = True) -> Version:
-        from huggingface_hub import HfApi
-
         with self._explained(f"list the files of {self.name}"):
-            info = _retried(
-                lambda: HfApi().model_info(
-                    self.name, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS
-                ),
-                _RETRY_SECONDS if retry else (),
-            )
+            ask = partial(hf.HfApi().model_info, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS)
+            info = _retried(lambda: ask(self.name), _RETRY_SECONDS if retry else ())
         if not (info.sha and COMMIT.fullmatch(info.sha)):
             raise ModelError(f"The hub named no commit for {self.name}. Check HF_ENDPOINT.")
         return Version(info.sha, dict.fromkeys(sibling.rfilename for sibling in info.siblings or ()))
@@ -65,31 +55,18 @@ class HuggingFace(Hub):
         return self._find(version.commit)
 
     def _find(self, revision: str) -> Path | None:
-        from huggingface_hub import snapshot_download
-
         # The client refuses a malformed name with a ValueError, which the next request explains.
         with contextlib.suppress(OSError, ValueError):
-            return Path(
-                snapshot_download(
-                    self.name,
-                    revision=revision,
-                    cache_dir=self._cache,
-                    local_files_only=True,
-                    allow_patterns=[],
-                )
-            )
+            cached = partial(hf.snapshot_download, cache_dir=self._cache, local_files_only=True)
+            return Path(cached(self.name, revision=revision, allow_patterns=[]))
         return None
 
     def _known_absent(self, version: Version, path: str) -> bool:
-        from huggingface_hub import try_to_load_from_cache
-
-        return try_to_load_from_cache(self.name, path, self._cache, version.commit) is not None
+        return hf.try_to_load_from_cache(self.name, path, self._cache, version.commit) is not None
 
     def _download(self, version: Version, path: str) -> Path:
-        from huggingface_hub import HfApi
-
         with self._explained(f"download {path} of {self.name}"):
-            download = partial(HfApi().hf_hub_download, revision=version.commit, cache_dir=self._cache)
+            download = partial(hf.HfApi().hf_hub_download, revision=version.commit, cache_dir=self._cache)
             return Path(_retried(lambda: download(self.name, path), _RETRY_SECONDS))
 
     def _record(self, version: Version) -> None:
@@ -101,8 +78,6 @@ class HuggingFace(Hub):
 
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:
-        from huggingface_hub import constants, errors, is_offline_mode
-
         try:
             yield
         except errors.GatedRepoError as error:
@@ -120,7 +95,7 @@ class HuggingFace(Hub):
             ) from error
         except Exception as error:  # The client's HTTP library, and so its errors, differ between versions.
             status, message = http_failure(error)
-            if is_offline_mode():
+            if hf.is_offline_mode():
                 why = f"HF_HUB_OFFLINE is set. Unset it to complete {self._cache}, or give the path of a folder."
             elif status in (401, 403):
                 why = (
@@ -147,7 +122,7 @@ def _listing(snapshot: Path) -> Path:
 
 
 def _retried(request: Callable[[], T], pauses: tuple[int, ...]) -> T:
-    """The client retries neither a listing nor a transfer that gets a 5xx."""
+    """Try again while the hub is busy. The client retries neither a listing nor a transfer that gets a 5xx."""
     for seconds in pauses:
         try:
             return request()

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jumar.config.declarations import brief
 from jumar.config.images import ImageSettings, PixelRange, image_limit
 from jumar.config.media import MediaRules
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.config.reader import ConfigReader
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Config, Overrides, apply_overrides
@@ -51,34 +51,28 @@ def flat_config(hf: Config, overrides: Overrides | None) -> Config:
 
 
 def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions) -> ModelConfig:
-    """With a limit of no images, the model is one for text, and its tower is never loaded."""
+    """The config with `images` filled in. With a limit of no images it stays one for text, and no tower is loaded."""
     MediaRules(options.allowed_media_domains, options.allowed_local_media_path)  # a slip costs no model load
     if not (image_limit(options.limit_mm_per_prompt) and takes_images(model.hf)):
         return model
-    origin, processor = _processor_config(source)
-    vision = model.hf.get("vision_config") or {}
-    if not isinstance(vision, dict):
-        raise ModelError(f"vision_config in config.json must be an object, not {brief(vision)}.")
-    patch, merge = _whole(vision, "patch_size", 14), _whole(vision, "spatial_merge_size", 2)
+    config, processor = ConfigReader(model.hf), _processor_config(source)
+    if not isinstance(model.hf.get("vision_config") or {}, dict):
+        raise config.refuse("vision_config", "an object")
+    vision = ConfigReader(model.hf.get("vision_config") or {})
+    patch, merge = vision.size("patch_size", 14), vision.size("spatial_merge_size", 2)
 
     sizes = {key: processor.get(key) for key in ("min_pixels", "max_pixels", "size")}
-    pixels = _PIXELS.changed(sizes, lambda problem: ModelError(f"{origin} {problem}.")).changed(
-        options.mm_processor_kwargs or {}, lambda problem: ConfigError(f"mm_processor_kwargs {problem}")
-    )
-    gain, offset = _normalization(processor, origin)
-    resample = processor.get("resample", _BICUBIC)
-    if resample not in range(6):
-        raise ModelError(
-            f"resample in {origin} must be one of Pillow's filters, 0 to 5, not {brief(resample)}."
-        )
+    pixels = _PIXELS.changed(sizes, processor.origin, ModelError)
+    pixels = pixels.changed(options.mm_processor_kwargs or {}, "mm_processor_kwargs", ConfigError)
+    gain, offset = _normalization(processor)
     settings = ImageSettings(
-        token_id=_whole(model.hf, "image_token_id", 151655),
-        video_token_id=_whole(model.hf, "video_token_id", 151656),
+        token_id=config.size("image_token_id", 151655),
+        video_token_id=config.size("video_token_id", 151656),
         marker=_MARKER,
         patch_size=patch,
         merge_size=merge,
         pixels=pixels,
-        resample=resample,
+        resample=processor.size("resample", _BICUBIC, least=0, most=5),
         gain=gain,
         offset=offset,
         most_tokens=min(pixels.most_tokens(patch * merge), options.max_model_len or model.max_model_len),
@@ -86,32 +80,25 @@ def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions)
     return replace(model, images=settings)
 
 
-def _processor_config(source: ModelSource) -> tuple[str, Config]:
-    """transformers 5 nests the image processor's settings in the whole processor's file."""
-    if (path := source.file("processor_config.json")) and isinstance(
-        nested := read_json(path).get("image_processor"), dict
-    ):
-        return str(path), nested
-    path = source.file("preprocessor_config.json")
-    return str(path), read_json(path) if path else {}
+def _processor_config(source: ModelSource) -> ConfigReader:
+    """The image processor's settings, which transformers 5 nests in the whole processor's file."""
+    path = source.file("processor_config.json")
+    settings = read_json(path).get("image_processor") if path else None
+    if not isinstance(settings, dict):
+        path = source.file("preprocessor_config.json")
+        settings = read_json(path) if path else {}
+    return ConfigReader(settings, str(path), "Correct it.")
 
 
-def _whole(config: Config, key: str, default: int) -> int:
-    value = default if config.get(key) is None else config[key]
-    if type(value) is not int or value < 1:
-        raise ModelError(f"{key} in config.json must be a positive whole number, not {brief(value)}.")
-    return value
+def _normalization(processor: ConfigReader) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's gain and offset, which rescale and normalize in one."""
 
-
-def _normalization(processor: Config, origin: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
     def by_channel(key: str, switch: str, default: Any, neutral: float) -> list[float]:
         value = neutral if processor.get(switch) is False else processor.get(key) or default
         values = list(value) if isinstance(value, list | tuple) else [value] * 3
         is_sound = len(values) == 3 and all(isinstance(v, int | float) and math.isfinite(v) for v in values)
         if not is_sound or (neutral and 0 in values):
-            raise ModelError(
-                f"{key} in {origin} must be a number or one for each channel, not {brief(value)}."
-            )
+            raise processor.refuse(key, "a number or one for each channel")
         return values
 
     scales = by_channel("rescale_factor", "do_rescale", 1 / 255, 1)

@@ -24,35 +24,16 @@ _SETTINGS_SUFFIXES = (".json", ".jinja", ".txt", ".py")
 _NEVER_PRESUMED_ABSENT = ("generation_config.json", "tokenizer_config.json")
 
 
-class Repository(ABC):
-    """Paths are relative to the repository's root, with forward slashes."""
+class Folder:
+    """A model's files on disk. Paths are relative to its root, with forward slashes, here and in a `Hub`."""
 
-    @property
-    def listing_error(self) -> str | None:
-        """Set when `names` can see only the cached part of the repository, to the reason why."""
-        return None
+    listing_error = None
 
-    @abstractmethod
-    def names(self, folder: str) -> list[str]:
-        """The sorted names of the files directly inside `folder`; "" is the root."""
-
-    @abstractmethod
-    def on_disk(self, path: str) -> Path | None:
-        """Where the file is, if it can be read without a download."""
-
-    def fetch(self, path: str) -> Path | None:
-        """Where the file is, after downloading it if need be; None if there is no such file."""
-        return self.on_disk(path)
-
-    def mark_complete(self) -> None:  # noqa: B027
-        """Called once the weights are on disk."""
-
-
-class Folder(Repository):
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def names(self, folder: str) -> list[str]:
+        """The sorted names of the files directly inside `folder`; "" is the root."""
         try:
             return sorted(entry.name for entry in (self._root / folder).iterdir() if entry.is_file())
         except (FileNotFoundError, NotADirectoryError):
@@ -63,6 +44,8 @@ class Folder(Repository):
     def on_disk(self, path: str) -> Path | None:
         folder, name = posixpath.split(path)
         return self._root / path if name in self.names(folder) else None
+
+    fetch = on_disk
 
 
 @dataclass(frozen=True)
@@ -91,7 +74,7 @@ class ResolvedRevision(str):
     """Why the hub's answer could not be used."""
 
 
-class Hub(Repository):
+class Hub(ABC):
     """One version of a remote repository. Each version has a folder of its own, so two are never mixed."""
 
     def __init__(self, name: str, revision: str) -> None:
@@ -128,10 +111,11 @@ class Hub(Repository):
 
     @cached_property
     def _resolved(self) -> ResolvedRevision:
-        return self.revision if isinstance(self.revision, ResolvedRevision) else Lookup(self).result()
+        return self.revision if isinstance(self.revision, ResolvedRevision) else RevisionLookup(self).result()
 
     @property
     def listing_error(self) -> str | None:
+        """Why `names` can see only the cached part of the repository, if that is so."""
         return None if self._resolved.version.listed else self._resolved.error
 
     def names(self, folder: str) -> list[str]:
@@ -139,10 +123,12 @@ class Hub(Repository):
         return sorted(posixpath.basename(path) for path in paths if posixpath.dirname(path) == folder)
 
     def on_disk(self, path: str) -> Path | None:
+        """Where the file is, if it can be read without a download."""
         self._snapshot = self._snapshot or self._folder(self._resolved.version)
         return self._snapshot / path if self._snapshot and (self._snapshot / path).is_file() else None
 
     def fetch(self, path: str) -> Path | None:
+        """Where the file is, after downloading it if need be; None if there is no such file."""
         version, cached = self._resolved.version, self._resolved.cached
         if file := self.on_disk(path):
             return file
@@ -164,7 +150,7 @@ class Hub(Repository):
         return file
 
     def mark_complete(self) -> None:
-        """Only now does an update replace the cached version, so an interrupted one leaves that in use."""
+        """Make this the cached version, once its weights are on disk. An interrupted update leaves the old in use."""
         version, replaced = self._resolved.version, self._resolved.cached
         if version == replaced:
             return
@@ -192,7 +178,7 @@ class Hub(Repository):
         return {path for path in version.files if folder and (folder / path).is_file()}
 
 
-class Lookup:
+class RevisionLookup:
     """Finds the version that a revision names. If one is cached, the hub is asked in the background."""
 
     def __init__(self, hub: Hub) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from jumar.config.options import EngineOptions
 from jumar.errors import JumarError
 from jumar.loading.hub import open_repository
-from jumar.loading.repository import Hub, Lookup, ResolvedRevision
+from jumar.loading.repository import Hub, ResolvedRevision, RevisionLookup
 
 T = TypeVar("T")
 
@@ -48,8 +48,8 @@ def on_latest_revisions(
         yield begun
 
 
-def _start_lookups(options: EngineOptions) -> dict[str, Lookup]:
-    """By role. Roles that name the same revision share a lookup, and folders need none."""
+def _start_lookups(options: EngineOptions) -> dict[str, RevisionLookup]:
+    """Start a lookup for each role on a hub: model, tokenizer, draft. Those of the same revision share one."""
     wanted = {"model": (options.model, options.revision)}
     if (options.tokenizer or options.tokenizer_revision) and not options.skip_tokenizer_init:
         name = options.tokenizer or options.model
@@ -59,7 +59,7 @@ def _start_lookups(options: EngineOptions) -> dict[str, Lookup]:
         )
     if (draft := options.speculation) and draft.model:
         wanted["draft"] = draft.model, draft.revision
-    started: dict[tuple[str, str], Lookup] = {}
+    started: dict[tuple[str, str], RevisionLookup] = {}
     lookups = {}
     for role, (name, revision) in wanted.items():
         try:
@@ -68,12 +68,12 @@ def _start_lookups(options: EngineOptions) -> dict[str, Lookup]:
             continue  # whatever loads it reports this, with the option's name
         if isinstance(hub, Hub):
             key = name, hub.revision
-            lookups[role] = started[key] = started.get(key) or Lookup(hub)
+            lookups[role] = started[key] = started.get(key) or RevisionLookup(hub)
     return lookups
 
 
-def _results(lookups: dict[str, Lookup]) -> dict[str, ResolvedRevision]:
-    result = cache(Lookup.result)
+def _results(lookups: dict[str, RevisionLookup]) -> dict[str, ResolvedRevision]:
+    result = cache(RevisionLookup.result)
     return {role: result(lookup) for role, lookup in lookups.items()}
 
 

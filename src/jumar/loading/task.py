@@ -1,5 +1,6 @@
 """Whether a model generates, embeds, classifies or rewards, and how: from its small files and the options."""
 
+import posixpath
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,9 +16,20 @@ from jumar.config.pooling import (
     PoolingTask,
     Projection,
 )
+from jumar.config.reader import ConfigReader
 from jumar.errors import ConfigError, ModelError, RequestError
+from jumar.loading.files import read_json, read_json_list, refuse_lfs_pointer
 from jumar.loading.hub import ModelSource
-from jumar.loading.sentence_modules import SentenceModules
+
+_METHODS: dict[str, Method] = {
+    "lasttoken": "LAST",
+    "cls": "CLS",
+    "mean": "MEAN",
+    "weightedmean": "WEIGHTED_MEAN",
+    "max": "MAX",
+}
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+_POOLED = "sentence_embedding"
 
 _TASKS_BY_ENDING: dict[str, PoolingTask] = {
     "ForSequenceClassification": "classify",
@@ -29,6 +41,124 @@ _TASKS_BY_ENDING: dict[str, PoolingTask] = {
 _ENCODER_TYPES = ("electra", "mpnet", "longformer", "big_bird", "new", "gte")
 _QWEN_STEP_TAG = 151651  # <extra_0>, which Qwen's process reward models are trained to find after each step
 _MOST_LABELS = 2**20
+
+
+class _Module(NamedTuple):
+    kind: str
+    folder: str
+
+
+class SentenceModules:
+    """What sentence-transformers' modules.json puts after the model: Pooling, any Dense layers, Normalize.
+
+    The modules' own files are fetched only when they are asked about.
+    """
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        path = source.file("modules.json")
+        self._modules = [self._module(entry) for entry in read_json_list(path)] if path else []
+
+    @property
+    def pools(self) -> bool:
+        return any(module.kind == "Pooling" for module in self._modules)
+
+    @property
+    def normalizes(self) -> bool:
+        return self._modules[-1].kind == "Normalize"
+
+    def method(self) -> Method:
+        pooling, *_ = self._after_the_model()
+        config = self._config(pooling)
+        # Older files have a switch for each mode, such as pooling_mode_mean_tokens.
+        switched = [
+            key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
+            for key, value in config.items()
+            if key.startswith("pooling_mode_") and value
+        ]
+        modes = config.get("pooling_mode") or switched or "mean"
+        mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
+        if not isinstance(mode, str) or mode not in _METHODS:
+            raise self._unsupported(
+                f"pools by {brief(mode)}", f"one of {', '.join(_METHODS)}, which pooler_config can choose"
+            )
+        return _METHODS[mode]
+
+    def head(self, width: int, with_weights: bool) -> tuple[Projection, ...]:
+        head = []
+        for module in self._after_the_model()[1:]:
+            head.append(self._dense(module, width, with_weights))
+            width = head[-1].width
+        return tuple(head)
+
+    def template_variables(self) -> dict[str, Any] | None:
+        """None unless sentence-transformers sends this model's texts through the chat template."""
+        path = self._source.file("sentence_bert_config.json")
+        config = read_json(path) if path else {}
+        modalities, processing = config.get("modality_config"), config.get("processing_kwargs")
+        if not (isinstance(modalities, dict) and "message" in modalities):
+            return None
+        variables = processing.get("chat_template") if isinstance(processing, dict) else None
+        return variables if isinstance(variables, dict) else {}
+
+    def _after_the_model(self) -> list[_Module]:
+        """Pooling, then the Dense layers."""
+        modules = self._modules[: -1 if self.normalizes else None]
+        kinds = [module.kind for module in modules]
+        if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense"} or modules[0].folder:
+            raise self._unsupported(
+                f"has the modules {brief([module.kind for module in self._modules])}",
+                "a Transformer in the top folder, Pooling, any Dense layers, and Normalize last",
+            )
+        return modules[1:]
+
+    def _dense(self, module: _Module, width: int, with_weights: bool) -> Projection:
+        config, where = self._config(module), f"a Dense layer ({module.folder})"
+        activation = str(config.get("activation_function", "torch.nn.Tanh"))
+        name = activation.rpartition(".")[2]
+        if not activation.startswith("torch.nn.") or name not in _ACTIVATIONS:
+            raise self._unsupported(f"has {where} with {brief(activation)}", ", ".join(_ACTIVATIONS))
+        ends = [config.get(key) or _POOLED for key in ("module_input_name", "module_output_name")]
+        if config.get("use_residual") or ends != [_POOLED, _POOLED]:
+            raise self._unsupported(f"has {where} with a residual or other inputs", "plain ones")
+        sizes = ConfigReader(
+            config, f"{self._source.name}/{module.folder}/config.json", "Download the model again."
+        )
+        if config.get("in_features") != width:
+            raise ModelError(
+                f"{self._source.name} has {where} whose config.json must give in_features as {width}. {sizes.remedy}"
+            )
+        outputs = sizes.size("out_features")
+        file, filename = None, posixpath.join(module.folder, "model.safetensors")
+        if with_weights:
+            if (file := self._source.file(filename)) is None:
+                raise self._source.lacks(
+                    filename, "Save the model again with a current sentence-transformers."
+                )
+            refuse_lfs_pointer(file)
+        return Projection("linear", outputs, bool(config.get("bias", True)), name, file)
+
+    def _module(self, entry: Any) -> _Module:
+        kind, folder = (entry.get("type"), entry.get("path")) if isinstance(entry, dict) else (None, None)
+        if not (isinstance(kind, str) and isinstance(folder, str)) or (
+            folder.startswith("/") or ".." in folder.split("/")
+        ):
+            raise ModelError(
+                f"modules.json of {self._source.name} must give each module a type, and a path inside the "
+                f"model, but has {brief(entry)}."
+            )
+        is_standard = kind.startswith("sentence_transformers.")
+        folder = posixpath.normpath(folder)
+        return _Module(kind.rpartition(".")[2] if is_standard else kind, "" if folder == "." else folder)
+
+    def _config(self, module: _Module) -> dict[str, Any]:
+        filename = posixpath.join(module.folder, "config.json")
+        if (path := self._source.file(filename)) is None:
+            raise self._source.lacks(filename, "Its modules.json names that folder; copy it too.")
+        return read_json(path)
+
+    def _unsupported(self, what: str, supported: str) -> ModelError:
+        return ModelError(f"By its modules.json, {self._source.name} {what}. Jumar runs {supported}.")
 
 
 class Headless(NamedTuple):
@@ -54,6 +184,7 @@ def find_headless(model: ModelConfig) -> Headless | None:
 
 
 def with_task(model: ModelConfig, source: ModelSource, options: EngineOptions) -> ModelConfig:
+    """The config with `pooling` filled in, unless the model is to generate."""
     _refuse_encoder(model)
     task = _named_task(options)
     keywords = {**(options.override_pooler_config or {}), **(options.pooler_config or {})}
@@ -114,7 +245,7 @@ def _pooling(
     config: PoolerConfig,
     with_weights: bool,
 ) -> Pooling:
-    hf, width = model.hf, _size(model, "hidden_size", 2**31 - 1)
+    hf, width = model.hf, ConfigReader(model.hf).size("hidden_size")
     ending, method = headless.ending if headless else "", _named_method(task, config)
     if task == "embed":
         head = modules.head(width, with_weights) if modules.pools else ()
@@ -169,25 +300,20 @@ def _scoring_head(model: ModelConfig, task: PoolingTask, ending: str, width: int
                 f"{model.name} ({', '.join(model.architectures)}) has no classification head. Choose a "
                 "checkpoint of a ...ForSequenceClassification architecture, or another task."
             )
-    labels = len(names) if names and isinstance(names, dict) else _size(model, "num_labels", _MOST_LABELS, 2)
+    if names and isinstance(names, dict):
+        labels = len(names)
+    else:
+        labels = ConfigReader(model.hf).size("num_labels", 2, most=_MOST_LABELS)
     has_bias = ending == "ForTokenClassification" and model.hf.get("token_classification_bias", True)
     return (Projection("score", labels, bool(has_bias)),)
 
 
-def _size(model: ModelConfig, key: str, most: int, default: int | None = None) -> int:
-    value = model.hf.get(key, default)
-    if type(value) is not int or not 0 < value <= most:
-        raise ModelError(f"{key} in config.json must be a whole number from 1 to {most}, not {brief(value)}.")
-    return value
-
-
 def _matryoshka(model: ModelConfig) -> tuple[int, ...] | None:
+    """The sizes that an embedding may be cut to. None allows any."""
     sizes, is_matryoshka = model.hf.get("matryoshka_dimensions"), model.hf.get("is_matryoshka")
     if not sizes:
         return () if is_matryoshka is False else None
-    if not isinstance(sizes, list | tuple) or any(type(size) is not int for size in sizes):
-        raise ModelError(f"matryoshka_dimensions in config.json must be a list of sizes, not {brief(sizes)}.")
-    return tuple(sizes)
+    return tuple(ConfigReader(model.hf).list_of("matryoshka_dimensions", int, "a list of sizes"))
 
 
 def _configured(pooling: Pooling, config: PoolerConfig, vocab_size: int) -> Pooling:

@@ -7,12 +7,60 @@ from typing import Any, ClassVar, cast
 from torch import Tensor, nn
 
 from jumar.config.images import ImageSettings
+from jumar.config.reader import ConfigReader, Watched
 from jumar.errors import ModelError
 from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, OutputHead, RMSNorm, Rotary
 from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import Checkpoint
-from jumar.models.settings import Settings
 from jumar.ops.batch import Batch
+from jumar.steps import PlacedImage
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+class DecoderConfig(ConfigReader):
+    """config.json, with the settings that several architectures state in the same way."""
+
+    def rope(self) -> dict[str, Any]:
+        """`rope_parameters`, with transformers' defaults."""
+        stated = {key: value for key, value in self.values["rope_parameters"].items() if value is not None}
+        trained = self.get("original_max_position_embeddings", self.get("max_position_embeddings"))
+        defaults = {"rope_theta": 10000.0, "original_max_position_embeddings": trained}
+        return Watched(defaults | stated, ("rope_parameters",))
+
+    def window(self, layer: int) -> int | None:
+        """The sliding window of a layer, as the Qwen family declares it."""
+        if not self.flag("use_sliding_window") or self.values.get("sliding_window", 4096) is None:
+            return None
+        kinds = self.get("layer_types")
+        if kinds is None:
+            slides = layer >= self.size("max_window_layers", 28, least=0)
+        elif isinstance(kinds, list) and layer < len(kinds) and kinds[layer] in _LAYER_TYPES:
+            slides = kinds[layer] == "sliding_attention"
+        else:
+            raise self.refuse("layer_types", f"a list with {' or '.join(_LAYER_TYPES)} for each layer")
+        return self.size("sliding_window", 4096) if slides else None
+
+    def experts(self) -> tuple[int, int]:
+        """How many experts a layer has, and how many a token chooses."""
+        count = self.size("num_experts" if self.has("num_experts") else "num_local_experts")
+        if self.size("num_experts_per_tok") > count:
+            raise self.refuse("num_experts_per_tok", f"at most the {count} experts")
+        return count, self.size("num_experts_per_tok")
+
+
+class VisionTower(nn.Module, ABC):
+    """Turns an image into one embedding for each of its tokens."""
+
+    images: ImageSettings
+
+    @abstractmethod
+    def work_bytes(self) -> int:
+        """An upper estimate of what the largest image takes while it runs, its embeddings included."""
+
+    @abstractmethod
+    def forward(self, image: PlacedImage) -> Tensor:
+        """[tokens, the language model's hidden_size]"""
 
 
 class CausalLM(nn.Module, ABC):
@@ -30,7 +78,7 @@ class CausalLM(nn.Module, ABC):
     shrinkable: ClassVar[dict[str, int]] = {"vocab_size": 2048}
     """Sizes in config.json that `jumar check` may lower this far without changing what code runs."""
 
-    def __init__(self, config: Settings, context: LayerContext) -> None:
+    def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         super().__init__()
         self.config = config
         self.context = context
@@ -53,7 +101,7 @@ class CausalLM(nn.Module, ABC):
         return False
 
     def add_tower(self, images: ImageSettings) -> None:
-        """Build the `Tower` that embeds images. It is asked for only where prompts may have some."""
+        """Build the `VisionTower` that embeds images. It is asked for only where prompts may have some."""
         raise ModelError(f"{type(self).__name__} takes no images. Set limit_mm_per_prompt to {{'image': 0}}.")
 
     @abstractmethod
@@ -104,21 +152,21 @@ class Decoder(nn.Module):
 class DecoderLM(CausalLM):
     """An architecture overrides the `build_` methods in which it differs."""
 
-    default_head_width: int | None = None
+    default_head_dim: int | None = None
     activations: tuple[str, ...] = ("silu", "swish")
     """config.json's names for the activation that `build_mlp` uses."""
     prediction_layer: int | None = None
     """The index at which checkpoints keep a multi-token prediction head."""
 
-    def __init__(self, config: Settings, context: LayerContext) -> None:
+    def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         super().__init__(config, context)
         self.hidden_size = config.size("hidden_size")
-        self.heads = config.size("num_attention_heads")
-        self.kv_heads = config.size("num_key_value_heads", self.heads)
-        self.head_dim = config.size("head_dim", self.default_head_width or self.hidden_size // self.heads)
+        self.num_heads = config.size("num_attention_heads")
+        self.num_kv_heads = config.size("num_key_value_heads", self.num_heads)
+        self.head_dim = config.size("head_dim", self.default_head_dim or self.hidden_size // self.num_heads)
         self.eps = config.number("rms_norm_eps", 1e-6)
-        if self.heads % self.kv_heads:
-            raise config.refuse("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
+        if self.num_heads % self.num_kv_heads:
+            raise config.refuse("num_key_value_heads", f"a divisor of the {self.num_heads} attention heads")
         if config.get("hidden_act", self.activations[0]) not in self.activations:
             raise config.refuse("hidden_act", self.activations[0])
 
@@ -141,7 +189,9 @@ class DecoderLM(CausalLM):
         return RMSNorm(self.context, self.hidden_size, self.eps)
 
     def build_attention(self, index: int, **features: Any) -> nn.Module:
-        return Attention(self.context, self.hidden_size, self.heads, self.kv_heads, self.head_dim, **features)
+        return Attention(
+            self.context, self.hidden_size, self.num_heads, self.num_kv_heads, self.head_dim, **features
+        )
 
     def build_mlp(self, index: int, **features: Any) -> nn.Module:
         return GatedMLP(self.context, self.hidden_size, self.config.size("intermediate_size"), **features)

@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3: latent attention, dense first layers, and then routed and shared experts."""
+"""DeepSeek V2 and V3: multi-head latent attention (MLA), dense first layers, and then routed and shared experts."""
 
 import math
 from typing import Any, ClassVar
@@ -8,8 +8,7 @@ from torch import nn
 from jumar.layers import LayerContext
 from jumar.layers.mla import LatentAttention, MLAShape
 from jumar.layers.moe import GroupedSparseMLP, MoEGate
-from jumar.models.decoder import DecoderLM
-from jumar.models.settings import Settings
+from jumar.models.decoder import DecoderConfig, DecoderLM
 from jumar.ops.types import RoutingRule
 
 _CHOICES = {
@@ -31,10 +30,10 @@ class DeepseekV2ForCausalLM(DecoderLM):
         "topk_method": "greedy",
     }
 
-    def __init__(self, config: Settings, context: LayerContext) -> None:
+    def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         if (qk_rope_head_dim := config.size("qk_rope_head_dim")) % 2:
             raise config.refuse("qk_rope_head_dim", "even")
-        config = Settings(self.defaults | config.hf | {"head_dim": qk_rope_head_dim})
+        config = DecoderConfig(self.defaults | config.values | {"head_dim": qk_rope_head_dim})
         for key, known in _CHOICES.items():
             if config.get(key) not in known:
                 raise config.refuse(key, f"one of {', '.join(known)}")
@@ -48,12 +47,12 @@ class DeepseekV2ForCausalLM(DecoderLM):
     def build_attention(self, index: int, **features: Any) -> nn.Module:
         config = self.config
         shape = MLAShape(
-            self.heads,
-            None if config.get("q_lora_rank") is None else config.size("q_lora_rank"),
+            self.num_heads,
+            config.size("q_lora_rank") if config.has("q_lora_rank") else None,
             *map(config.size, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")),
         )
         scale = (shape.qk_nope_head_dim + shape.qk_rope_head_dim) ** -0.5
-        rope = Settings(config.rope())
+        rope = DecoderConfig(config.rope())
         if rope.get("rope_type") != "default":
             # YaRN's gain, for queries and keys alike. The angles carry only what `mscale` adds to it.
             scale *= (
@@ -69,26 +68,24 @@ class DeepseekV2ForCausalLM(DecoderLM):
         dense = config.size("first_k_dense_replace", 0, least=0)
         if index < dense or index % config.size("moe_layer_freq", 1):
             return super().build_mlp(index, bias=bias, **features)
-        intermediate_size, shared = (
-            config.size("moe_intermediate_size"),
-            config.size("n_shared_experts", 0, least=0),
-        )
+        intermediate_size = config.size("moe_intermediate_size")
+        shared = config.size("n_shared_experts", 0, least=0)
         return GroupedSparseMLP(
             self.context, self.hidden_size, intermediate_size, self.build_router(), shared, bias
         )
 
     def build_router(self) -> MoEGate:
         config, method = self.config, self.config.get("topk_method")
-        experts, chosen = config.size("n_routed_experts"), config.size("num_experts_per_tok")
+        experts, top_k = config.size("n_routed_experts"), config.size("num_experts_per_tok")
         groups, kept = (1, 1) if method == "greedy" else (config.size("n_group"), config.size("topk_group"))
         if experts % groups:
             raise config.refuse("n_group", f"a divisor of the {experts} experts")
         if kept > groups:
             raise config.refuse("topk_group", f"at most the {groups} groups")
-        if chosen > (offered := experts // groups * kept):
+        if top_k > (offered := experts // groups * kept):
             raise config.refuse("num_experts_per_tok", f"at most the {offered} experts that it chooses among")
         renormalize, scale = config.flag("norm_topk_prob"), config.number("routed_scaling_factor", 1)
-        rule = RoutingRule(chosen, renormalize, scale, config.get("scoring_func") == "sigmoid", groups, kept)
+        rule = RoutingRule(top_k, renormalize, scale, config.get("scoring_func") == "sigmoid", groups, kept)
         return MoEGate(self.context, self.hidden_size, experts, rule, corrected=method == "noaux_tc")
 
 

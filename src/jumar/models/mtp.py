@@ -1,4 +1,4 @@
-"""A multi-token prediction head: one more decoder layer, which guesses the token after the next."""
+"""A multi-token prediction (MTP) head: one more decoder layer, which drafts the token after the next."""
 
 from torch import Tensor
 
@@ -22,11 +22,11 @@ class PredictionHead(CausalLM):
                 f"{type(target).__name__} has none. Choose ngram or draft_model."
             )
         super().__init__(target.config, target.context)
-        self.hidden_size = width = target.hidden_size
+        self.hidden_size = target.hidden_size
         self._embed, self._logits = target.embed, target.logits
         self._index = index = target.prediction_layer
         self.enorm, self.hnorm, self.norm = (target.build_norm() for _ in range(3))
-        self.eh_proj = Linear(self.context, 2 * width, width)
+        self.eh_proj = Linear(self.context, 2 * self.hidden_size, self.hidden_size)
         self.rotary_emb = Rotary(self.context, target.head_dim, self.config.rope())
         self.block = target.build_layer(index)
         self.unused_tensors = (
@@ -43,7 +43,7 @@ class PredictionHead(CausalLM):
         return self._embed(ids)
 
     def combine(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
-        """What `forward` takes."""
+        """Join the next token's embedding and the target's hidden state into the input of `forward`."""
         return self.eh_proj(self.context.ops.join(self.enorm(embeddings)[0], self.hnorm(hidden)[0]))
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:

@@ -5,14 +5,13 @@ from torch import nn
 from jumar.config.images import ImageSettings
 from jumar.layers import GatedMLP, LayerContext, RMSNorm
 from jumar.layers.vision import shared_if_even
-from jumar.models.qwen2_vl import Qwen2VLForConditionalGeneration
-from jumar.models.settings import Settings
-from jumar.models.tower import NORM_EPS, Tower
+from jumar.models.decoder import DecoderConfig
+from jumar.models.qwen2_vl import NORM_EPS, Qwen2VLForConditionalGeneration, QwenTower
 
 
-class WindowedTower(Tower):
+class WindowedTower(QwenTower):
     def __init__(
-        self, config: Settings, context: LayerContext, images: ImageSettings, out_width: int
+        self, config: DecoderConfig, context: LayerContext, images: ImageSettings, out_hidden_size: int
     ) -> None:
         token_side = images.patch_size * images.merge_size
         self.window = config.size("window_size", 112, least=token_side) // token_side
@@ -22,20 +21,20 @@ class WindowedTower(Tower):
             raise config.refuse("fullatt_block_indexes", "a list of block numbers")
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
             raise config.refuse("hidden_act", "silu for the vision tower")
-        super().__init__(config, context, images, config.size("hidden_size", 3584), out_width)
+        super().__init__(config, context, images, config.size("hidden_size", 3584), out_hidden_size)
 
     def build_norm(self) -> nn.Module:
-        return RMSNorm(self.context, self.width, NORM_EPS)
+        return RMSNorm(self.context, self.hidden_size, NORM_EPS)
 
     def build_mlp(self) -> nn.Module:
         return GatedMLP(
             shared_if_even(self.context, self.intermediate_size),
-            self.width,
+            self.hidden_size,
             self.intermediate_size,
             bias=True,
         )
 
 
 class Qwen2_5_VLForConditionalGeneration(Qwen2VLForConditionalGeneration):
-    def build_tower(self, config: Settings, images: ImageSettings) -> Tower:
+    def build_tower(self, config: DecoderConfig, images: ImageSettings) -> QwenTower:
         return WindowedTower(config, self.context, images, self.hidden_size)

@@ -8,7 +8,7 @@ from jumar.models.decoder import DecoderLM
 
 
 class Qwen3ForCausalLM(DecoderLM):
-    default_head_width: int | None = 128
+    default_head_dim: int | None = 128
 
     def window(self, index: int) -> int | None:
         return self.config.window(index)

@@ -9,7 +9,7 @@ from jumar.models.qwen3 import Qwen3ForCausalLM
 
 
 class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
-    default_head_width = None
+    default_head_dim = None
 
     def window(self, index: int) -> int | None:
         """Unlike in the dense model, a window applies to every layer."""

@@ -1,10 +1,12 @@
-"""Which class runs which architecture."""
+"""Which class runs which architecture. Importing this module loads no torch."""
 
 from typing import TYPE_CHECKING
 
 from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.task import find_headless
+from jumar.logs import log
 from jumar.plugins import GENERAL_GROUP, import_object, load_plugins
 
 if TYPE_CHECKING:
@@ -78,3 +80,21 @@ class _ModelRegistry:
 
 
 ModelRegistry = _ModelRegistry()
+
+
+def choose_model_class(options: EngineOptions, model: ModelConfig) -> "type[CausalLM]":
+    """The registered class, or else one that runs transformers' modules, as `model_impl` allows."""
+    if options.model_impl != "transformers":
+        try:
+            return ModelRegistry.resolve(model)
+        except UnknownArchitecture:
+            if options.model_impl != "auto" or not model.architectures:
+                raise
+    from jumar.models.transformers import find_definition
+
+    definition = find_definition(options, model, ModelRegistry.get_supported_archs())
+    from jumar.models.transformers.model import TransformersLM  # now that transformers is known to be there
+
+    name = next(iter(model.architectures), TransformersLM.__name__)
+    log.info("%s runs as transformers' modules around Jumar's kernels", name)
+    return type(name, (TransformersLM,), {"definition": definition})

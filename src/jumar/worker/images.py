@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from jumar.models.tower import Tower
+from jumar.models.decoder import VisionTower
 from jumar.steps import Chunk, PlacedImage, StepPlan
 from jumar.worker.buffers import InputBuffers
 
@@ -47,7 +47,7 @@ class ImageFeed:
 
     def __init__(self, model: nn.Module) -> None:
         """A pipeline's later stages have no tower, and need only the positions."""
-        self._tower = next((child for child in model.children() if isinstance(child, Tower)), None)
+        self._tower = next((child for child in model.children() if isinstance(child, VisionTower)), None)
         self._layouts: dict[int, _RopeLayout] = {}
         self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
 

@@ -16,7 +16,7 @@ from jumar.layers import Linear, OutputHead, SparseMLP
 from jumar.layers.mla import LatentAttention
 from jumar.loading.model_loader import weight_bytes
 from jumar.logs import format_bytes
-from jumar.models.tower import Tower
+from jumar.models.decoder import VisionTower
 from jumar.ops.backend import Backend, Memory
 from jumar.steps import Admission, Capacity, Chunk, SamplingSpec, StepPlan
 from jumar.worker.shard import ModelShard, ModelStep
@@ -236,7 +236,7 @@ def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -
         cache_per_token=cache,
         work_per_row=(widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize,
         work_per_sample=4 * (model.hidden_size if config.pooling else config.vocab_size),
-        image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, Tower)),
+        image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, VisionTower)),
     )
 
 

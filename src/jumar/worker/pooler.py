@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from jumar.config.pooling import PoolingSpec
+from jumar.models.conversions import HEAD
 from jumar.models.decoder import CausalLM
-from jumar.models.pooling import HEAD
 from jumar.ops.transfers import Transfers
 from jumar.steps import Chunk, Pooled, StepPlan
 

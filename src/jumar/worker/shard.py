@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from jumar.layers import PagedAttention
 from jumar.loading.model_loader import load_weights, refuse_unread_tensors
 from jumar.loading.weights import Checkpoint, DummyWeights
+from jumar.models.conversions import Stage, decoder_of
 from jumar.models.decoder import CausalLM
 from jumar.models.mtp import PredictionHead
-from jumar.models.pipeline import Stage, decoder_of
 from jumar.ops.backend import Backend
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators

@@ -8,10 +8,8 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.layers import LayerContext
 from jumar.loading.model_loader import empty_parameters
-from jumar.models.decoder import CausalLM
-from jumar.models.pipeline import Stage, cut_to_stage
-from jumar.models.pooling import convert_for_pooling
-from jumar.models.settings import Settings
+from jumar.models.conversions import Stage, convert_for_pooling, cut_to_stage
+from jumar.models.decoder import CausalLM, DecoderConfig
 from jumar.ops.backend import Backend
 from jumar.ops.group import DeviceSlot, Group
 from jumar.ops.operators import Operators
@@ -46,7 +44,7 @@ class WorkerSpec:
             ops, dtype, group, self.options.enable_expert_parallel, self.model.quantization
         )
         with empty_parameters():
-            model = self.model_class(Settings(self.model.hf), context)
+            model = self.model_class(DecoderConfig(self.model.hf), context)
         if self.model.images and (stage is None or stage.is_first):
             model.add_tower(self.model.images)
         if self.model.pooling:

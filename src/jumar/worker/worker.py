@@ -14,7 +14,7 @@ from jumar.graph_reports import CaptureFailure
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.loading.weights import Checkpoint
-from jumar.models.shrink import layer_kinds
+from jumar.models.conversions import layer_kinds
 from jumar.ops.group import Group, Rendezvous
 from jumar.steps import Capacity, StepPlan, StepResult
 from jumar.worker import memory

@@ -184,14 +184,16 @@ def _placeholders(token_ids: list[int], images: int, settings: ImageSettings) ->
 
 
 def _pixel_range(settings: ImageSettings, given: Any) -> PixelRange:
-    def error(problem: str) -> RequestError:
-        return RequestError(f"mm_processor_kwargs {problem}", "mm_processor_kwargs")
+    def error(message: str) -> RequestError:
+        return RequestError(message, "mm_processor_kwargs")
 
-    pixels = settings.pixels if given is None else settings.pixels.changed(given, error)
+    pixels = (
+        settings.pixels if given is None else settings.pixels.changed(given, "mm_processor_kwargs", error)
+    )
     if pixels.most > settings.pixels.most:
         raise error(
-            f"has max_pixels={pixels.most}, but the engine keeps memory for {settings.pixels.most}; "
-            "ask for fewer, or start it with more (--mm-processor-kwargs)"
+            f"mm_processor_kwargs has max_pixels={pixels.most}, but the engine keeps memory for "
+            f"{settings.pixels.most}; ask for fewer, or start it with more (--mm-processor-kwargs)"
         )
     return pixels
 

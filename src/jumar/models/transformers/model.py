@@ -1,69 +1,75 @@
-"""A transformers model as a `CausalLM`."""
+"""A transformers model as a `CausalLM`: building it from its config, checking it, and running it."""
 
+import copy
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
+import transformers
 from torch import Tensor, nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from jumar.config.reader import Watched, holds_settings, is_noting, note_read
 from jumar.errors import JumarError, ModelError
 from jumar.layers import LayerContext, PagedAttention, Rotary
 from jumar.layers.moe import Experts
+from jumar.loading.hf_config import Config, normalize
 from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import Checkpoint
-from jumar.models.decoder import CausalLM
-from jumar.models.settings import Settings
-from jumar.models.transformers.examination import examine
-from jumar.models.transformers.origin import Origin, Unsupported
-from jumar.models.transformers.replacement import Replacer
-from jumar.models.transformers.skeleton import build_skeleton
-from jumar.models.transformers.sketch import sketch_parameters
-from jumar.models.transformers.stages import run_body, run_head
-from jumar.models.transformers.stored_weights import Layout, StoredWeights
+from jumar.models.decoder import CausalLM, DecoderConfig
+from jumar.models.transformers import ModelDefinition, Unsupported
+from jumar.models.transformers.checks import check_model, fake_parameters
+from jumar.models.transformers.forward import run_body, run_head
+from jumar.models.transformers.layers import Replacer
+from jumar.models.transformers.weights import StoredWeights, WeightLayout
 from jumar.ops.batch import Batch
 from jumar.ops.group import Indivisible
 
-# Keys arrive already rotated, and every back end's way into the cache rotates. So they turn by no angle.
-_STANDING_STILL = {"rope_type": "linear", "rope_theta": 1.0, "factor": math.inf}
+# Keys arrive already rotated, and every back end's way into the cache rotates. So the angle is zero.
+_NO_ROTATION = {"rope_type": "linear", "rope_theta": 1.0, "factor": math.inf}
 _OLD_MASK_BUFFERS = r"\.(attn|attention)\.(masked_)?bias$"
+
+_PLAIN_OUTPUTS = {"output_attentions": False, "output_hidden_states": False, "output_router_logits": False}
 
 
 class TransformersLM(CausalLM):
-    origin: ClassVar[Origin]
+    definition: ClassVar[ModelDefinition]
     """Set by the subclass that `choose_model_class` makes for each model."""
     shrinkable: ClassVar[dict[str, int]] = {}
 
-    def __init__(self, config: Settings, context: LayerContext) -> None:
+    def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         super().__init__(config, context)
         if context.group.size > 1:
             raise Indivisible("a model that runs through transformers is not split among ranks")
         try:
-            model = build_skeleton(self.origin, config.hf)
-            sketch_parameters(model)
-            found = examine(model, self.origin.longest)
+            model = _build(self.definition, config.values)
+            fake_parameters(model)
+            found = check_model(model, self.definition.max_len)
             if found.vocab_size != model.config.vocab_size:
                 raise Unsupported(f"it has {found.vocab_size} logits for {model.config.vocab_size} tokens")
         except JumarError:
             raise
         except Unsupported as reason:
-            raise self.origin.refusal(reason) from None
+            raise self.definition.refusal(reason) from None
         except Exception as error:
             detail = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
-            raise self.origin.refusal(
+            raise self.definition.refusal(
                 f"building it and running it row by row failed with {detail}"
             ) from error
 
-        self._layout = Layout.of(model)
+        self._layout = WeightLayout.of(model)
         replaced = Replacer(model, context, found.usage).replace()
         for module, call in found.attention.items():
             module.paged_attention = PagedAttention(context, call.spec, call.scale)
-        widths = {call.spec.head_dim for call in found.attention.values()}
+        head_dims = {call.spec.head_dim for call in found.attention.values()}
         self.no_rotation = nn.ModuleDict(
-            {str(w): Rotary(context, w, _STANDING_STILL) for w in sorted(widths)}
+            {str(dim): Rotary(context, dim, _NO_ROTATION) for dim in sorted(head_dims)}
         )
         self.transformers: Any = model
-        self.hidden_size = found.width
-        # Those would work on whatever the skipped rows hold, and want all of torch's threads.
+        self.hidden_size = found.hidden_size
+        # A model's own experts would work on whatever the skipped rows hold, and want all of torch's threads.
         has_own_experts = any(parameter.dim() > 2 for parameter in model.parameters())
         self.keeps_rows_apart = not has_own_experts and found.rearranging.isdisjoint(
             [*replaced, *model.modules()]
@@ -96,7 +102,7 @@ class TransformersLM(CausalLM):
         return self.transformers.get_input_embeddings()(ids)
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
-        angles = {int(width): rotary(batch.positions) for width, rotary in self.no_rotation.items()}
+        angles = {int(dim): rotary(batch.positions) for dim, rotary in self.no_rotation.items()}
         attention = partial(self._attend, batch, angles)
         return run_body(self.transformers, embeddings, batch.positions, attention)[0].squeeze(1)
 
@@ -117,3 +123,104 @@ class TransformersLM(CausalLM):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return run_head(self.transformers, hidden, self._output_class)
+
+
+def _build(definition: ModelDefinition, settings: Config) -> Any:
+    """transformers' own model, under `empty_parameters`. `settings` is the config with the user's overrides."""
+    values = _overridden(definition.config, settings)
+    if values.get("is_encoder_decoder"):
+        raise Unsupported("it is an encoder-decoder")
+    config_class, model_class = _classes(definition, values)
+    config = config_class.from_dict(config_class._decode_special_floats(values))
+    if getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False):
+        raise Unsupported("it is an encoder-decoder")
+    if config.get_text_config() is not config:
+        raise Unsupported("it has parts other than a text decoder")
+    config.update({key: value for key, value in _PLAIN_OUTPUTS.items() if getattr(config, key, False)})
+    config.return_dict = True
+    if is_noting():
+        _watch(config, values, _changes(definition.config, settings))
+    with torch.random.fork_rng(devices=[]):
+        model = model_class._from_config(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+    return model.eval()
+
+
+def _watch(config: Any, values: Config, changed: Iterable[str]) -> None:
+    """Note what the config's class has made use of, and from now on what the model reads."""
+    made = config.to_dict()
+    for name in values.keys() & changed:
+        # A class may turn a key into others, and never look at it again.
+        others = copy.deepcopy({key: value for key, value in values.items() if key != name})
+        try:
+            without = config.from_dict(config._decode_special_floats(others)).to_dict()
+        except Exception:  # whichever its validation raises
+            without = {}
+        if without | {name: None} != made | {name: None}:
+            note_read(name)
+    for name, value in vars(config).items():
+        if holds_settings((name,), value):
+            vars(config)[name] = Watched(value, (name,))
+
+    original: Any = type(config)
+
+    def read(self: Any, name: str) -> Any:
+        note_read(name)
+        return original.__getattribute__(self, name)
+
+    # transformers looks classes up by name.
+    members = {"__getattribute__": read, "__module__": original.__module__}
+    config.__class__ = type(original.__name__, (original,), members)
+
+
+def _classes(definition: ModelDefinition, values: Config) -> tuple[Any, Any]:
+    """The config's class and the model's. transformers' go first, as a repository's are often too old."""
+    kind, remote = values.get("model_type"), values.get("auto_map") or {}
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        config_class = transformers.CONFIG_MAPPING[kind]
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+        # A pooling model runs on the language model that has the same body.
+        any_name = not (definition.architectures and (definition.generates or remote))
+        if model_class and (any_name or model_class.__name__ in definition.architectures):
+            return config_class, model_class
+    if "AutoModelForCausalLM" not in remote:
+        raise Unsupported(
+            f"transformers {transformers.__version__} has no decoder-only language model of that name "
+            f"for the model_type {kind!r}"
+        )
+    if definition.code_folder is None:
+        raise Unsupported(
+            "it is defined by Python code in its repository. Read that code, and pass trust_remote_code=True "
+            "(--trust-remote-code) to let it run"
+        )
+    model_class = get_class_from_dynamic_module(remote["AutoModelForCausalLM"], definition.code_folder)
+    if "AutoConfig" in remote:
+        return get_class_from_dynamic_module(remote["AutoConfig"], definition.code_folder), model_class
+    return model_class.config_class, model_class
+
+
+def _changes(file: Config, settings: Config) -> Config:
+    unchanged = normalize(file, "config.json")
+    return {key: value for key, value in settings.items() if (key, value) not in unchanged.items()}
+
+
+def _overridden(file: Config, settings: Config) -> Config:
+    """The file with the user's changes, in the file's own spelling."""
+    changes = _changes(file, settings)
+    values = copy.deepcopy(file | changes)
+    if "rope_parameters" not in changes:
+        return values
+    rope = values.pop("rope_parameters")
+    by_layer_type = {key: value for key, value in rope.items() if isinstance(value, dict)}
+    if by_layer_type and rope != by_layer_type | {"rope_type": "default"}:
+        raise Unsupported(
+            f"its rotary settings are by layer type, so hf_overrides must name {' or '.join(by_layer_type)} "
+            "in rope_parameters"
+        )
+    values.pop("rope_scaling", None)
+    values.pop("rope_theta", None)
+    if by_layer_type or "rope_parameters" in file:
+        return values | {"rope_parameters": by_layer_type or rope}
+    base = {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
+    return values | base | {"rope_scaling": None if rope == {"rope_type": "default"} else rope}

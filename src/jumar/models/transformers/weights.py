@@ -31,7 +31,7 @@ _EXPERT_PARTS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """What loading must know of the model as transformers built it, before any module was replaced."""
 
     config: Any
@@ -44,7 +44,7 @@ class Layout:
     """Buffers that the model makes itself. Old checkpoints hold some, rounded."""
 
     @classmethod
-    def of(cls, model: Any) -> "Layout":
+    def of(cls, model: Any) -> "WeightLayout":
         tensors, names = model.state_dict(keep_vars=True), defaultdict(list)
         for name, tensor in tensors.items():
             names[id(tensor)].append(name)
@@ -66,7 +66,7 @@ class Layout:
 class StoredWeights(Weights):
     """Most tensors are only renamed, and still stream. One that transformers rearranges is held while it loads."""
 
-    def __init__(self, checkpoint: Checkpoint, layout: Layout, experts: Collection[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, layout: WeightLayout, experts: Collection[str]) -> None:
         """`experts` are the paths of our own expert layers, which read each expert's matrices where they lie."""
         self._checkpoint = checkpoint
         self._layout = layout

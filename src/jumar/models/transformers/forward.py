@@ -1,4 +1,4 @@
-"""A transformers model, called in the stages of a step.
+"""Calling a transformers model as a step does: the body on all rows, then the head on some.
 
 Each row goes in as a sequence of its own, of length one. So nothing but attention can mix rows, and a row's
 position reaches the model only as its `position_ids`.
@@ -18,7 +18,7 @@ IMPLEMENTATION = "jumar"
 """No mask function has this name, so under it transformers builds no mask."""
 
 Attend = Callable[..., Tensor]
-"""(module, query, key, value, mask, options) to [sequences, length, heads, width]. The inputs have heads second."""
+"""(module, query, key, value, mask, options) to [sequences, length, heads, head_dim]. The inputs have heads second."""
 
 _attending: ContextVar[Attend | None] = ContextVar("attending", default=None)
 
@@ -43,7 +43,10 @@ AttentionInterface.register(IMPLEMENTATION, attend)
 
 
 def call_with(attention: Attend, module: nn.Module, **inputs: Any) -> Any:
-    """`attention` goes as an argument, which an eager piece keeps for its replays. A few models drop those."""
+    """Call `module` with `attention` as its attention function.
+
+    It goes as an argument, which an eager piece keeps for its replays, and in a context for models that drop those.
+    """
     token = _attending.set(attention)
     try:
         return module(**inputs, use_cache=False, jumar_attend=attention)
@@ -52,12 +55,12 @@ def call_with(attention: Attend, module: nn.Module, **inputs: Any) -> Any:
 
 
 def _body_name(model: Any) -> str:
-    """Not `base_model_prefix`, which in some models is a prefix of the checkpoint's alone."""
+    """The attribute that holds the decoder. In some models `base_model_prefix` names only the checkpoint's prefix."""
     return next(name for name, child in model.named_children() if isinstance(child, PreTrainedModel))
 
 
 def run_body(model: Any, embeddings: Tensor, positions: Tensor, attention: Attend) -> Any:
-    """transformers' output object, whose first item is [rows, 1, width]."""
+    """transformers' output object, whose first item is [rows, 1, hidden_size]."""
     inputs = {"inputs_embeds": embeddings.unsqueeze(1), "position_ids": positions.long().unsqueeze(1)}
     return call_with(attention, getattr(model, _body_name(model)), **inputs)
 
