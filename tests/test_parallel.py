@@ -23,12 +23,11 @@ from tests.support.checkpoints import DATA, save_tiny
 from tests.support.parallel import GRANITE_TINY, QWEN, on
 from tests.support.parity import (
     MEAN_ERROR,
-    MEAN_ERROR_IN_FP32,
     PROMPTS,
     SCORED,
+    assert_parity,
     generate,
     load_oracle,
-    mean_error,
 )
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -54,15 +53,13 @@ def test_tiny_checkpoints(tmp_path, name):
     model_type, changes, layouts = CHECKPOINTS[name]
     oracle = load_oracle(save_tiny(tmp_path, model_type, **changes))
     for layout in [on(1), *layouts]:
-        assert mean_error(oracle, generate(tmp_path, **layout)) < MEAN_ERROR_IN_FP32, layout
+        assert_parity(oracle, generate(tmp_path, **layout))
 
 
 @pytest.mark.parametrize("layout", [on(1), on(1, True), on(2), on(2, True), on(4), on(4, True)], ids=str)
 def test_the_trained_mixture(layout):
     with LLM(FLOAT, kv_cache_dtype="float32", **layout) as llm:
-        assert (
-            mean_error(load_oracle(FLOAT), llm.generate(PROMPTS, SCORED, use_tqdm=False)) < MEAN_ERROR_IN_FP32
-        )
+        assert_parity(load_oracle(FLOAT), llm.generate(PROMPTS, SCORED, use_tqdm=False))
         report = llm.graph_report()
     assert (report["mode"], report["verified"], report["steps"]["eager"]) == ("FULL", True, 0)
     assert report["hazards"] == report["pieces"] == report["fallbacks"] == []
@@ -77,10 +74,8 @@ def test_granite(record_property):
     ]
     outputs = generate(GRANITE, prompts), generate(GRANITE, prompts, kv_cache_dtype="float32", **on(2, True))
     oracle = load_oracle(GRANITE)
-    error, error_in_fp32 = (mean_error(oracle, each) for each in outputs)
+    error, error_in_fp32 = assert_parity(oracle, outputs[0], MEAN_ERROR), assert_parity(oracle, outputs[1])
     record_property("mean logprob errors", (error, error_in_fp32))
-    assert error < MEAN_ERROR
-    assert error_in_fp32 < MEAN_ERROR_IN_FP32
 
 
 @pytest.mark.parametrize(
@@ -137,7 +132,7 @@ def test_a_step_is_one_native_call_and_gloo_gives_the_same_bits(tmp_path, monkey
 def test_a_batch_larger_than_the_shared_memory(tmp_path):
     """The logits of 300 rows take three rounds."""
     oracle = load_oracle(save_tiny(tmp_path, vocab_size=9001))
-    assert mean_error(oracle, generate(tmp_path, **on(2))) < MEAN_ERROR_IN_FP32
+    assert_parity(oracle, generate(tmp_path, **on(2)))
 
 
 @pytest.mark.parametrize("whole_experts", [False, True])

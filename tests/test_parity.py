@@ -1,6 +1,7 @@
 """Logprobs against transformers, which computes in fp32 from the same files."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.support.parity import (
     ODD,
     PROMPTS,
     SCORED,
+    assert_parity,
     generate,
     load_oracle,
     logits_of,
@@ -38,7 +40,21 @@ def checkpoint(request, tmp_path_factory):
 
 def test_tiny_checkpoints(checkpoint, build):
     folder, oracle = checkpoint
-    assert mean_error(oracle, generate(folder)) < MEAN_ERROR_IN_FP32
+    assert_parity(oracle, generate(folder))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound", "fault"), [("float32", MEAN_ERROR_IN_FP32, 1e-3), ("bfloat16", MEAN_ERROR, 0.5)]
+)
+def test_one_wrong_logprob_passes_the_mean_but_not_the_largest_error(tiny_model, dtype, bound, fault):
+    oracle, outputs = load_oracle(tiny_model), generate(tiny_model, kv_cache_dtype=dtype)
+    assert_parity(oracle, outputs, bound)
+    table = outputs[-1].outputs[0].logprobs[-1]
+    token, entry = next(iter(table.items()))
+    table[token] = replace(entry, logprob=entry.logprob - fault)
+    assert mean_error(oracle, outputs) < bound
+    with pytest.raises(AssertionError):
+        assert_parity(oracle, outputs, bound)
 
 
 @pytest.mark.parametrize("name", ["qwen3 yarn", "qwen2 window", "llama 3 tied", "llama linear"])
@@ -52,24 +68,25 @@ def test_configs_as_transformers_4_writes_them(tmp_path, name):
     rope["type"] = rope.pop("rope_type")
     config["rope_scaling"] = None if rope["type"] == "default" else rope
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert mean_error(oracle, generate(tmp_path)) < MEAN_ERROR_IN_FP32
+    assert_parity(oracle, generate(tmp_path))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "llama"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_16_bit_checkpoints_lose_precision_only_in_the_cache(tmp_path, build, model_type, dtype):
     oracle = load_oracle(save_tiny(tmp_path, model_type, dtype, **ODD))
-    assert MEAN_ERROR_IN_FP32 < mean_error(oracle, generate(tmp_path)) < MEAN_ERROR
-    assert mean_error(oracle, generate(tmp_path, kv_cache_dtype="float32")) < MEAN_ERROR_IN_FP32
+    assert assert_parity(oracle, generate(tmp_path), MEAN_ERROR) > MEAN_ERROR_IN_FP32
+    assert_parity(oracle, generate(tmp_path, kv_cache_dtype="float32"))
 
 
 @pytest.mark.parametrize("option", ["dtype", "kv_cache_dtype"])
 def test_an_fp32_checkpoint_stored_in_16_bits(tiny_model, option):
     oracle = load_oracle(tiny_model)
     half, brain = (
-        mean_error(oracle, generate(tiny_model, **{option: name})) for name in ("float16", "bfloat16")
+        assert_parity(oracle, generate(tiny_model, **{option: name}), MEAN_ERROR)
+        for name in ("float16", "bfloat16")
     )
-    assert MEAN_ERROR_IN_FP32 < half < brain < MEAN_ERROR
+    assert MEAN_ERROR_IN_FP32 < half < brain
 
 
 def test_smollm(smollm, record_property):
@@ -80,11 +97,9 @@ def test_smollm(smollm, record_property):
         " ".join(f"On day {day} the climbers carried {7 * day % 23} loads to the camp." for day in range(17)),
     ]
     oracle = load_oracle(SMOLLM)
-    error = mean_error(oracle, smollm.generate(prompts, SCORED, use_tqdm=False))
-    error_in_fp32 = mean_error(oracle, generate(SMOLLM, prompts[:3], kv_cache_dtype="float32"))
+    error = assert_parity(oracle, smollm.generate(prompts, SCORED, use_tqdm=False), MEAN_ERROR)
+    error_in_fp32 = assert_parity(oracle, generate(SMOLLM, prompts[:3], kv_cache_dtype="float32"))
     record_property("mean logprob errors", (error, error_in_fp32))
-    assert error < MEAN_ERROR
-    assert error_in_fp32 < MEAN_ERROR_IN_FP32
 
 
 def edited_logits(logits, prompt, answer, params, stop_tokens):
@@ -137,7 +152,7 @@ def test_penalties_biases_and_min_tokens(tiny_model, edited_outputs, index):
     if params.min_tokens:
         assert len(answer) == params.min_tokens + 1
     # Logprobs and ranks stay the model's own.
-    assert mean_error(oracle, [output]) < MEAN_ERROR_IN_FP32
+    assert_parity(oracle, [output])
     ranks = [table[token].rank for token, table in zip(answer, output.outputs[0].logprobs, strict=True)]
     assert ranks == [(row > row[token]).sum() + 1 for row, token in zip(rows, answer, strict=True)]
 

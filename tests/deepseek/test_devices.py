@@ -11,11 +11,10 @@ from tests.support import ascend
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import V3, add_good_head, rewrite, save
 from tests.support.parity import (
-    MEAN_ERROR_IN_FP32,
     PROMPTS,
     assert_as_close_as_transformers,
+    assert_parity,
     load_oracle,
-    mean_error,
 )
 from tests.support.sim.harness import run_engine, transformers_answers
 from tests.support.speculation import whimsical_drafts
@@ -70,7 +69,7 @@ def test_among_the_triton_kernels(v3, monkeypatch):
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
     with LLM(v3, enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm:
         outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
-    assert mean_error(load_oracle(v3), outputs) < MEAN_ERROR_IN_FP32
+    assert_parity(load_oracle(v3), outputs)
 
 
 def test_cuda_leaves_latent_attention_out_of_its_graphs():

@@ -15,9 +15,9 @@ from tests.support.modelslim import save_modelslim
 from tests.support.parallel import on
 from tests.support.parity import (
     MEAN_ERROR,
-    MEAN_ERROR_IN_FP32,
     PROMPTS,
     SCORED,
+    assert_parity,
     generate,
     load_oracle,
     mean_error,
@@ -30,9 +30,8 @@ REAL = DATA / "deepseek-v3"
 def test_tiny_checkpoints_on_one_tape(tmp_path, name, record_property):
     oracle = load_oracle(save(tmp_path, name))
     with LLM(tmp_path) as llm:
-        record_property("error", error := mean_error(oracle, llm.generate(PROMPTS, SCORED, use_tqdm=False)))
+        record_property("error", assert_parity(oracle, llm.generate(PROMPTS, SCORED, use_tqdm=False)))
         report = llm.graph_report()
-    assert error < MEAN_ERROR_IN_FP32
     assert (report["mode"], report["verified"], report["steps"]["eager"]) == ("FULL", True, 0)
     assert len(report["sizes"]) == 1  # one torch operator would have called for several
 
@@ -44,7 +43,7 @@ def test_a_16_bit_cache_gives_the_same_bits_in_any_batch(v3, monkeypatch, build,
     params = [SCORED] * len(PROMPTS)
     with LLM(v3, kv_cache_dtype=dtype, enforce_eager=True) as llm:
         alone = answers_alone(llm, PROMPTS, params)
-        assert mean_error(load_oracle(v3), llm.generate(PROMPTS, SCORED, use_tqdm=False)) < MEAN_ERROR
+        assert_parity(load_oracle(v3), llm.generate(PROMPTS, SCORED, use_tqdm=False), MEAN_ERROR)
     with LLM(v3, kv_cache_dtype=dtype, block_size=5, max_num_batched_tokens=23) as llm:
         assert answers(llm, PROMPTS, params) == alone
 
@@ -55,14 +54,13 @@ def test_a_16_bit_cache_gives_the_same_bits_in_any_batch(v3, monkeypatch, build,
 def test_on_several_ranks(tmp_path, name):
     oracle = load_oracle(save(tmp_path, name))
     for layout in (on(2), on(2, whole_experts=True)):
-        assert mean_error(oracle, generate(tmp_path, **layout)) < MEAN_ERROR_IN_FP32, layout
+        assert_parity(oracle, generate(tmp_path, **layout))
 
 
 def test_w8a8_follows_the_formats_formulas(tmp_path, record_property):
     tags = {"kv_b_proj": "FLOAT", "self_attn": "W8A8", "mlp": "W8A8_DYNAMIC"}
     oracle = save_modelslim(tmp_path, "deepseek_v3", "v1", tags, **V3)
-    record_property("error", error := mean_error(oracle, generate(tmp_path, PROMPTS[:2])))
-    assert error < MEAN_ERROR
+    record_property("error", assert_parity(oracle, generate(tmp_path, PROMPTS[:2]), MEAN_ERROR))
 
 
 @pytest.mark.parametrize("tag", ["W8A8", "W8A8_DYNAMIC", "W8A16"])
@@ -81,7 +79,7 @@ def test_an_int8_expansion_runs_as_the_floats_that_it_stands_for(tmp_path, tag):
         if tag == "W8A8":
             expansion.bias, scale = shift * expansion.deq_scale, 32 * expansion.deq_scale[:, None]
             expansion.stored |= {"weight_scale": scale, "weight_offset": 0 * scale}
-    assert mean_error(oracle, generate(tmp_path, PROMPTS[:2])) < MEAN_ERROR_IN_FP32
+    assert_parity(oracle, generate(tmp_path, PROMPTS[:2]))
 
 
 def test_conversion_to_int8(v3, record_property):
@@ -95,8 +93,8 @@ def test_conversion_to_int8(v3, record_property):
             step = weight.data.abs().amax(-1, keepdim=True) / 127
             weight.data = (weight.data / step).round() * step
     outputs = generate(v3, PROMPTS[:2], quantization="int8", hf_overrides=every_expert)
-    record_property("error", error := mean_error(oracle, outputs))
-    assert error < MEAN_ERROR / 10 < mean_error(load_oracle(v3), outputs)
+    record_property("error", assert_parity(oracle, outputs, MEAN_ERROR / 10))
+    assert mean_error(load_oracle(v3), outputs) > MEAN_ERROR / 10
 
 
 @pytest.mark.parametrize(

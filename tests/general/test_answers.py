@@ -17,8 +17,8 @@ from tests.support.parity import (
     MEAN_ERROR_IN_FP32,
     YARN,
     assert_as_close_as_transformers,
+    assert_parity,
     load_oracle,
-    mean_error,
 )
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
@@ -57,6 +57,8 @@ MORE = {
     "smollm3": {},
     "starcoder2": {"sliding_window": 21},
 }
+# Every other architecture is captured whole. JetMoE's routers read their experts' counts on the host.
+EAGER_PIECES = {"jetmoe": {"mlp", "self_attention"}}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def mistral(tmp_path_factory):
 def assert_matches(folder, oracle=None, bound=MEAN_ERROR_IN_FP32, **options):
     outputs, report = run(folder, **options)
     assert (report["verified"], report["fallbacks"], report["steps"]["eager"]) == (True, [], 0)
-    assert mean_error(oracle or load_oracle(folder), outputs) < bound
+    assert_parity(oracle or load_oracle(folder), outputs, bound)
     return report
 
 
@@ -77,7 +79,8 @@ def assert_matches(folder, oracle=None, bound=MEAN_ERROR_IN_FP32, **options):
 def test_architectures(tmp_path, kind):
     report = assert_matches(save(tmp_path, kind, **(ARCHITECTURES | MORE)[kind]))
     assert report["mode"] == "FULL"
-    assert not report["hazards"] or kind in MORE
+    assert {piece.rpartition(".")[2] for piece in report["pieces"]} == EAGER_PIECES.get(kind, set())
+    assert bool(report["hazards"]) == (kind in EAGER_PIECES)
 
 
 def test_experts_of_another_form_become_eager_pieces(tmp_path):
@@ -92,7 +95,7 @@ def test_every_matrix_goes_to_our_kernels_when_asked_for_a_model_that_we_have(ti
         assert isinstance(model.transformers.lm_head, Linear)
         assert (list(model.parameters()), model.keeps_rows_apart) == ([], True)
         outputs = llm.generate(PROMPTS, SCORED, use_tqdm=False)
-    assert mean_error(load_oracle(tiny_model), outputs) < MEAN_ERROR_IN_FP32
+    assert_parity(load_oracle(tiny_model), outputs)
 
 
 def test_overrides_reach_transformers(tmp_path, mistral):
@@ -142,7 +145,7 @@ def test_as_a_draft_model(mistral):
 def test_conversion_to_int8(tmp_path, kind):
     folder = save(tmp_path, kind)
     outputs, _ = run(folder, quantization="int8")
-    assert 10 * MEAN_ERROR_IN_FP32 < mean_error(load_oracle(folder), outputs) < 0.05
+    assert assert_parity(load_oracle(folder), outputs, 0.05) > 10 * MEAN_ERROR_IN_FP32
 
 
 @pytest.mark.heavy
@@ -188,5 +191,4 @@ def test_real_weights(name):
     assert [output.prompt_token_ids for output in outputs] == AutoTokenizer.from_pretrained(name)(
         prompts
     ).input_ids
-    error = mean_error(load_oracle(name), outputs)
-    assert error < MEAN_ERROR
+    assert_parity(load_oracle(name), outputs, MEAN_ERROR)

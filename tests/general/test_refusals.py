@@ -12,7 +12,7 @@ from transformers.models.mistral import modeling_mistral
 from jumar import LLM, ConfigError, ModelError
 from tests.support.architectures import EXPERTS, WINDOWS, run, save
 from tests.support.checkpoints import DATA, TINY
-from tests.support.parity import MEAN_ERROR_IN_FP32, load_oracle, mean_error
+from tests.support.parity import assert_parity, load_oracle
 
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
 LLAMA4 = EXPERTS | {"intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
@@ -73,7 +73,7 @@ def test_a_module_that_only_looks_like_ours_stays(tmp_path, monkeypatch):
     plain = modeling_mistral.MistralMLP.forward
     monkeypatch.setattr(modeling_mistral.MistralMLP, "forward", lambda mlp, x: plain(mlp, x).clamp(-1, 1))
     folder = save(tmp_path, "mistral")
-    assert mean_error(load_oracle(folder), run(folder, enforce_eager=True)[0]) < MEAN_ERROR_IN_FP32
+    assert_parity(load_oracle(folder), run(folder, enforce_eager=True)[0])
 
 
 @pytest.mark.parametrize("model_impl", ["jumar", "vllm"])
@@ -148,5 +148,5 @@ def test_remote_code_runs_only_if_trusted(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="--trust-remote-code"):
         start(folder)
     assert os.environ["REMOTE_CODE_RAN"] == "0"
-    assert mean_error(oracle, run(folder, trust_remote_code=True)[0]) < MEAN_ERROR_IN_FP32
+    assert_parity(oracle, run(folder, trust_remote_code=True)[0])
     assert os.environ["REMOTE_CODE_RAN"] == "1"

@@ -16,7 +16,6 @@ from jumar.config.options import EngineOptions
 from jumar.executor.startup import load_chosen_config, model_source
 from tests.support.engine import engine_of
 from tests.support.images import ANSWERED, MARKER, MAX_PIXELS, PAD, asking, data_url, noise, prompt, saved
-from tests.support.parity import MEAN_ERROR_IN_FP32
 
 IMAGE = noise(84, 56)
 GREY = IMAGE.convert("L")
@@ -105,7 +104,7 @@ def test_chat_parts_are_written_by_the_processors_template(llm, oracle):
     messages[0]["content"].append({"type": "image_pil", "image_pil": other})
     outputs = llm.chat(messages, ANSWERED, use_tqdm=False)
     expected = prompt("<|im_start|>user\n#What is it?#<|im_end|>\n<|im_start|>assistant\n", IMAGE, other)
-    assert oracle.mean_error([expected], outputs) < MEAN_ERROR_IN_FP32
+    oracle.assert_parity([expected], outputs)
     assert messages[0]["content"][0]["type"] == "image_url"
 
 
@@ -128,7 +127,7 @@ def test_pixel_bounds(folder, llm, oracle):
     given = [prompt("##", large, small, mm_processor_kwargs=sizes)]
     outputs = llm.generate(given, ANSWERED, use_tqdm=False)
     size = {"shortest_edge": 6000, "longest_edge": 12000}
-    assert oracle.mean_error(given, outputs, size=size) < MEAN_ERROR_IN_FP32
+    oracle.assert_parity(given, outputs, size=size)
     with LLM(folder, mm_processor_kwargs=sizes, enforce_eager=True) as other:
         assert (
             engine_of(other).inputs.encode(prompt("##", large, small)).token_ids

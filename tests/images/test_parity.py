@@ -55,13 +55,13 @@ def qwen2_vl(tmp_path_factory):
 
 
 def test_qwen2_vl(qwen2_vl):
-    assert Oracle(qwen2_vl).mean_error(PROMPTS, generate(qwen2_vl)) < MEAN_ERROR_IN_FP32
+    Oracle(qwen2_vl).assert_parity(PROMPTS, generate(qwen2_vl))
 
 
 def test_qwen2_5_vl_in_slices(folder, oracle, monkeypatch):
     monkeypatch.setattr("jumar.layers.vision.ROWS_AT_ONCE", 25)
     monkeypatch.setattr("jumar.layers.vision.SCORES_AT_ONCE", 1000)
-    assert oracle.mean_error(PROMPTS, generate(folder)) < MEAN_ERROR_IN_FP32
+    oracle.assert_parity(PROMPTS, generate(folder))
 
 
 def test_greedy_tokens_are_those_of_generate(llm, oracle):
@@ -81,7 +81,7 @@ def test_config_layouts_and_tensor_names(folder, oracle, tmp_path, layout):
         k.replace("model.visual", "visual").replace(".language_model", ""): v for k, v in in_memory.items()
     }
     copy_with(folder, tmp_path, layout, lambda _: on_the_hub if layout is as_on_the_hub else in_memory)
-    assert oracle.mean_error(PROMPTS[:1], generate(tmp_path, PROMPTS[:1])) < MEAN_ERROR_IN_FP32
+    oracle.assert_parity(PROMPTS[:1], generate(tmp_path, PROMPTS[:1]))
 
 
 @pytest.mark.parametrize("overrides", [{"rope_scaling": YARN}, {"text_config": {"rope_parameters": YARN}}])
@@ -91,14 +91,12 @@ def test_overrides_reach_the_language_model_and_keep_its_sections(folder, tmp_pa
         return config
 
     outputs = generate(folder, PROMPTS[:1], hf_overrides=overrides)
-    assert (
-        Oracle(copy_with(folder, tmp_path, with_yarn)).mean_error(PROMPTS[:1], outputs) < MEAN_ERROR_IN_FP32
-    )
+    Oracle(copy_with(folder, tmp_path, with_yarn)).assert_parity(PROMPTS[:1], outputs)
 
 
 def test_bf16_weights(tmp_path):
     save_vl(tmp_path, "qwen2_5_vl", torch.bfloat16)
-    assert Oracle(tmp_path).mean_error(PROMPTS, generate(tmp_path)) < MEAN_ERROR
+    Oracle(tmp_path).assert_parity(PROMPTS, generate(tmp_path), MEAN_ERROR)
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -130,7 +128,7 @@ def test_a_w8a8_tower(folder, tmp_path, nested):
 @pytest.mark.parametrize("model_type", TOWERS)
 def test_two_ranks(forked_ranks, tmp_path, model_type):
     outputs = generate(save_vl(tmp_path, model_type), tensor_parallel_size=2, max_num_batched_tokens=32)
-    assert Oracle(tmp_path).mean_error(PROMPTS, outputs) < MEAN_ERROR_IN_FP32
+    Oracle(tmp_path).assert_parity(PROMPTS, outputs)
 
 
 @pytest.mark.heavy
@@ -140,7 +138,7 @@ def test_overlapped_steps_on_an_accelerator(device_process, tmp_path, model_type
     options["compilation_config"] = {"cudagraph_capture_sizes": [4, 32]}
     late = {"asynchronous": True, "queues_operators": True}
     outputs = device_process.call(generate, save_vl(tmp_path, model_type), device=late, **options)
-    assert Oracle(tmp_path).mean_error(PROMPTS, outputs) < MEAN_ERROR_IN_FP32
+    Oracle(tmp_path).assert_parity(PROMPTS, outputs)
 
 
 @pytest.mark.heavy
@@ -154,7 +152,7 @@ def test_the_last_block_may_overflow_fp16(device_process, folder, tmp_path):
     copy_with(folder, tmp_path, tensors=with_an_outlier)
     options = {"dtype": "float16", "compilation_config": {"cudagraph_capture_sizes": [64]}}
     outputs = device_process.call(generate, tmp_path, PROMPTS[:1], **options)
-    assert Oracle(tmp_path).mean_error(PROMPTS[:1], outputs) < MEAN_ERROR
+    Oracle(tmp_path).assert_parity(PROMPTS[:1], outputs, MEAN_ERROR)
 
 
 @pytest.mark.heavy
@@ -168,7 +166,7 @@ def test_on_the_npu_stand_in(npu_host, tmp_path, model_type):
     for given, output in zip(PROMPTS, outcome.outputs, strict=False):
         exact, rounded = (oracle.logprobs(given, output.outputs[0].token_ids)[1] for oracle in oracles)
         own.append((exact - rounded).abs().mean())
-    assert oracles[0].mean_error(PROMPTS[:2], outcome.outputs) < 2 * max(own)
+    oracles[0].assert_parity(PROMPTS[:2], outcome.outputs, 2 * max(own))
 
 
 def test_an_image_can_be_embedded(folder, oracle):
@@ -184,10 +182,7 @@ def test_the_towers_tensors_are_checked_unless_no_image_is_allowed(folder, oracl
     with pytest.raises(ModelError, match=r"unexpected tensors: visual\.extra"):
         LLM(tmp_path)
     with LLM(tmp_path, limit_mm_per_prompt={"image": 0}) as llm:
-        assert (
-            oracle.mean_error(PROMPTS[2:], llm.generate(PROMPTS[2:], SCORED, use_tqdm=False))
-            < MEAN_ERROR_IN_FP32
-        )
+        oracle.assert_parity(PROMPTS[2:], llm.generate(PROMPTS[2:], SCORED, use_tqdm=False))
         with pytest.raises(RequestError, match="allows no images"):
             llm.generate(prompt(MARKER, noise(9, 9)))
 

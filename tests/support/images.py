@@ -4,6 +4,7 @@ import base64
 import io
 import json
 from copy import deepcopy
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from PIL import Image
 
 from jumar import SamplingParams
 from tests.support.checkpoints import DATA, TINY
+from tests.support.parity import MEAN_ERROR_IN_FP32, assert_small
 
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 SPECIAL = {"<|vision_start|>": 259, "<|vision_end|>": 260, "<|image_pad|>": 261, "<|video_pad|>": 262}
@@ -130,9 +132,9 @@ class Oracle:
         self.model.model.rope_deltas = None
         return inputs["input_ids"][0].tolist(), self.model(**inputs).logits[0, :-1].double().log_softmax(-1)
 
-    def mean_error(self, prompts, outputs, **settings):
-        """The worst of the answers', and of the prompts' where they were scored."""
-        means = []
+    def errors(self, prompts, outputs, **settings):
+        """A list of logprob errors for each answer, and for each prompt that was scored."""
+        groups = []
         for given, output in zip(prompts, outputs, strict=True):
             for answer in output.outputs:
                 tokens, expected = self.logprobs(given, answer.token_ids, **settings)
@@ -147,6 +149,15 @@ class Oracle:
                         for row, table in zip(rows, tables, strict=False)
                         for token, entry in table.items()
                     ]
-                    means += [sum(errors) / len(errors)] if errors else []
-        print(f"mean logprob error {max(means):.2g}")
-        return max(means)
+                    groups += [errors] if errors else []
+        return groups
+
+    def mean_error(self, prompts, outputs):
+        """The worst group's."""
+        return max(map(fmean, self.errors(prompts, outputs)))
+
+    def assert_parity(self, prompts, outputs, bound=MEAN_ERROR_IN_FP32, **settings):
+        groups = self.errors(prompts, outputs, **settings)
+        print(f"mean logprob error {max(map(fmean, groups)):.2g}")
+        for errors in groups:
+            assert_small(errors, bound)

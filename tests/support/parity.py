@@ -1,6 +1,7 @@
 """Compares logprobs with those of transformers, which computes in fp32 from the same files."""
 
 import random
+from statistics import fmean
 
 import torch
 
@@ -9,6 +10,9 @@ from jumar import LLM, SamplingParams
 MEAN_ERROR = 0.02
 # With an fp32 cache only the order of sums differs: some tens of roundings, on logits of up to about 20.
 MEAN_ERROR_IN_FP32 = 2e-5
+# The largest error may be this many times the mean's bound. Rounding has reached 3.5 times, and the rest is room for
+# other instruction sets. One wrong position among hundreds passes any bound on the mean, but not this one.
+LARGEST_OVER_MEAN = 10
 
 ODD = {"vocab_size": 277, "hidden_size": 51, "intermediate_size": 77, "head_dim": 10}
 ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1}
@@ -58,15 +62,36 @@ def logits_of(oracle, tokens):
     return oracle(torch.tensor([tokens])).logits[0].double()
 
 
-def mean_error(oracle, outputs):
-    """Over every logprob reported, for the prompt and the answer."""
+def logprob_errors(oracle, outputs, prompts=True):
+    """Of every logprob reported, for the answers and, if `prompts`, for the prompts too."""
     errors = []
     for output in outputs:
         answer = output.outputs[0]
+        tables = (output.prompt_logprobs[1:] if prompts else []) + answer.logprobs
         expected = logits_of(oracle, output.prompt_token_ids + answer.token_ids)[:-1].log_softmax(-1)
-        for row, table in zip(expected, output.prompt_logprobs[1:] + answer.logprobs, strict=True):
+        first = 0 if prompts else len(output.prompt_token_ids) - 1
+        for row, table in zip(expected[first:], tables, strict=True):
             errors += [abs(entry.logprob - row[token].item()) for token, entry in table.items()]
-    return sum(errors) / len(errors)
+    return errors
+
+
+def mean_error(oracle, outputs):
+    return fmean(logprob_errors(oracle, outputs))
+
+
+def assert_small(errors, bound, exempt=0.0):
+    """Holds the mean to `bound`, and the largest error, but for the share `exempt`, to a multiple of it."""
+    assert fmean(errors) < bound
+    assert sorted(errors, reverse=True)[int(exempt * len(errors))] < LARGEST_OVER_MEAN * bound
+
+
+def assert_parity(oracle, outputs, bound=MEAN_ERROR_IN_FP32):
+    """Returns the mean error."""
+    errors = logprob_errors(oracle, outputs)
+    # Rounding to 16 or 8 bits can tip a router's near tie, and that position then goes through another expert.
+    may_reroute = bound > MEAN_ERROR_IN_FP32 and any("experts" in name for name, _ in oracle.named_modules())
+    assert_small(errors, bound, exempt=0.01 if may_reroute else 0.0)
+    return fmean(errors)
 
 
 def generate(model, prompts=PROMPTS, params=SCORED, **options):
@@ -83,10 +108,6 @@ def assert_as_close_as_transformers(folder, outputs, dtype):
         exact, rounded = (logits_of(model, tokens).log_softmax(-1) for model in (oracle, narrow))
         own_errors.append((exact - rounded).abs().flatten())
     bound = 2 * torch.cat(own_errors).mean()
-    assert mean_error(oracle, outputs) < bound
+    assert_parity(oracle, outputs, bound)
     for output in outputs:  # the answers alone, which are what the decode graphs compute
-        answer, known = output.outputs[0], len(output.prompt_token_ids)
-        exact = logits_of(oracle, output.prompt_token_ids + answer.token_ids).log_softmax(-1)[known - 1 : -1]
-        pairs = zip(exact, answer.logprobs, strict=True)
-        errors = [abs(entry.logprob - row[token]) for row, table in pairs for token, entry in table.items()]
-        assert sum(errors) / len(errors) < bound
+        assert_small(logprob_errors(oracle, [output], prompts=False), bound)

@@ -10,7 +10,14 @@ from jumar import LLM, SamplingParams, StructuredOutputsParams
 from tests.support import images
 from tests.support.checkpoints import DATA, save_tiny
 from tests.support.deepseek import V3, add_head, rewrite
-from tests.support.parity import CHECKPOINTS, PROMPTS, SCORED, load_oracle, logits_of, mean_error
+from tests.support.parity import (
+    CHECKPOINTS,
+    PROMPTS,
+    SCORED,
+    assert_parity,
+    load_oracle,
+    logits_of,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU; run `make test-gpu`")
 
@@ -64,7 +71,7 @@ def test_16_bits_are_within_twice_the_error_of_transformers(tmp_path, name, dtyp
     model_type, changes = MODELS[name]
     folder = save_tiny(tmp_path, model_type, dtype, **changes)
     outputs = on_gpu(folder, lambda llm: llm.generate(PROMPTS, SCORED, use_tqdm=False), dtype=dtype)
-    assert mean_error(load_oracle(folder), outputs) < 2 * error_of_transformers(folder, dtype, outputs)
+    assert_parity(load_oracle(folder), outputs, 2 * error_of_transformers(folder, dtype, outputs))
 
 
 def test_the_w8a8_mixture_gives_the_recorded_answers():
