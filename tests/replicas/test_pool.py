@@ -7,8 +7,8 @@ from functools import partial, wraps
 import psutil
 import pytest
 
-from jumar import EngineError, ModelError
-from jumar.replicas.channel import Admitted, Alone, Failed, frame
+from jumar import EngineError, ModelError, RequestError
+from jumar.replicas.channel import Admitted, Alone, ControlResult, Failed, frame
 from jumar.replicas.quarantine import FatalRequestError
 from tests.support.replicas import PATIENCE, READY, serving, submit, until
 
@@ -238,3 +238,23 @@ async def test_an_engine_that_stays_up_ends_its_outage_and_is_never_found_silent
             engines[0].tell(Admitted([], 1.0))
             await asyncio.sleep(0.005)
             assert engines.starts == 3
+
+
+@on_a_loop
+async def test_a_control_call_needs_every_replica_and_brings_back_a_refusal(monkeypatch):
+    monkeypatch.setattr("jumar.replicas.pool._TICK_SECONDS", PATIENCE)  # no heartbeat among the calls
+
+    async def call(*results):
+        calling = asyncio.create_task(client.pool.control("anything", 1))
+        await asyncio.sleep(0)
+        for engine, result in zip(engines.values(), results, strict=True):
+            engine.frozen = True
+            engine.tell(result) if result else engine.die()
+        return await calling
+
+    async with serving(2) as (client, engines):
+        assert await call(ControlResult(7), ControlResult(8)) == 7
+        with pytest.raises(RequestError, match="not that"):
+            await call(ControlResult(7), ControlResult(None, RequestError("not that")))
+        with pytest.raises(EngineError, match="Not every replica"):
+            await call(ControlResult(7), None)
