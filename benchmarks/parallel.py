@@ -18,7 +18,7 @@ from comparison.shapes import QWEN3, SHAPES
 from comparison.workloads import WORKLOADS
 from comparison.workspace import DEFAULT_FOLDER, Workspace, say
 
-from jumar.cli.bench import WARM_UP, Runner, Workload
+from jumar.cli.bench import WARM_UP, BenchProcess, Workload
 from jumar.errors import JumarError
 
 WORKLOAD = WORKLOADS["16-way"]
@@ -66,7 +66,7 @@ def pinned(cores: Sequence[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def start(layout: Layout, model: Path, bits: int) -> Runner:
+def start(layout: Layout, model: Path, bits: int) -> BenchProcess:
     options = {
         "model": model,
         "device": "cpu",
@@ -78,7 +78,7 @@ def start(layout: Layout, model: Path, bits: int) -> Runner:
         return Launch(sys.executable, "jumar_driver.py", options, environment).start()
 
 
-def race(runners: Mapping[str, Runner], repeats: int) -> dict[Row, list[float]]:
+def race(runners: Mapping[str, BenchProcess], repeats: int) -> dict[Row, list[float]]:
     """Tokens a second, round by round."""
     rows = [(name, workload) for name in runners for workload in LAYOUTS[name].workloads]
     rates: dict[Row, list[float]] = {row: [] for row in rows}

@@ -11,7 +11,7 @@ from comparison.results import MACHINE, Recorder
 from comparison.shapes import Shape
 from comparison.workloads import START_UP, WORKLOADS, applies, figures, rates
 from comparison.workspace import Unavailable, say
-from jumar.cli.bench import FIRST_TOKEN, WARM_UP, Runner, import_torch_seconds
+from jumar.cli.bench import FIRST_TOKEN, WARM_UP, BenchProcess, import_torch_seconds
 from jumar.errors import JumarError
 
 Entrant = tuple[Engine, str]
@@ -45,7 +45,7 @@ class Contest:
             self._time_start_up()
 
     def _time_workloads(self, workloads: list[str]) -> None:
-        runners: dict[Entrant, Runner] = {}
+        runners: dict[Entrant, BenchProcess] = {}
         with ExitStack() as stack:
             for workload in workloads:
                 if workload != "16-way":  # which has no limit to be held against
@@ -58,7 +58,7 @@ class Contest:
                                 runners[entrant].run(WARM_UP)
                             self._time(entrant, runners[entrant], workload)
 
-    def _time(self, entrant: Entrant, runner: Runner, workload: str) -> None:
+    def _time(self, entrant: Entrant, runner: BenchProcess, workload: str) -> None:
         runner.run(FIRST_TOKEN)  # weights that are a mapped file may have left memory since the last turn
         reply = runner.run(WORKLOADS[workload])
         for figure, rate in rates(workload, reply).items():
@@ -104,7 +104,7 @@ class Contest:
             else:
                 yield entrant
 
-    def _start(self, entrant: Entrant) -> Runner:
+    def _start(self, entrant: Entrant) -> BenchProcess:
         engine, variant = entrant
         return engine.launch(self.shape, self.bits, variant).start()
 

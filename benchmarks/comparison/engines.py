@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from comparison.shapes import BENCHMARKS, Shape
 from comparison.workloads import START_UP
 from comparison.workspace import Workspace
-from jumar.cli.bench import Runner
+from jumar.cli.bench import BenchProcess
 
 JUMAR = "Jumar"
 CAPPED = " without AMX"
@@ -23,9 +23,9 @@ class Launch:
     settings: Mapping[str, Any]
     environment: Mapping[str, str] | None = None
 
-    def start(self) -> Runner:
+    def start(self) -> BenchProcess:
         script = BENCHMARKS / "drivers" / self.driver
-        return Runner([self.python, script, json.dumps(self.settings, default=str)], self.environment)
+        return BenchProcess([self.python, script, json.dumps(self.settings, default=str)], self.environment)
 
     def read_model_files(self) -> None:
         """Bring them into the page cache, so that start-up does not time the disk."""

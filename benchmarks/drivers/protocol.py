@@ -1,6 +1,6 @@
 """What all drivers share, so that every engine gets the same prompts and the same clock.
 
-A driver is a child of `jumar.cli.bench.Runner`, started with its settings as one JSON argument. Its engine has
+A driver is a child of `jumar.cli.bench.BenchProcess`, started with its settings as one JSON argument. Its engine has
 `vocab_size`, and `generate(prompts, output_tokens, clock)`, which answers greedily and to full length.
 """
 

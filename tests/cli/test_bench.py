@@ -54,4 +54,4 @@ def test_a_workload_is_never_cut_to_fit_the_context(tiny_model):
 
 def test_a_child_that_dies_is_reported():
     with pytest.raises(EngineError, match="status 3"):
-        bench.Runner([sys.executable, "-c", "raise SystemExit(3)"])
+        bench.BenchProcess([sys.executable, "-c", "raise SystemExit(3)"])

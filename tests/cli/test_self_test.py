@@ -15,8 +15,7 @@ import torch
 
 from jumar.cli.main import main
 from jumar.cli.self_test import supervisor
-from jumar.cli.self_test.comparison import relative_error
-from jumar.cli.self_test.problems import PROBLEMS
+from jumar.cli.self_test.problems import PROBLEMS, relative_error
 from jumar.cli.self_test.report import publishable
 from tests.support.ranks import ForkedChild
 from tests.support.sim.backend import SimBackend, SimOperators

@@ -6,7 +6,7 @@ terms are off by less than sqrt(n) * ROUNDING * (the sum of their magnitudes).
 
 import torch
 
-from jumar.cli.self_test.examples import batch_of, ints, random_levels, random_scaling, shuffled_tables
+from jumar.cli.self_test.problems import batch_of, ints, random_levels, random_scaling, shuffled_tables
 from jumar.ops.types import ExpertWeights, Norm, Routing, SamplingInputs, join_scalings
 
 ROUNDING = 2.0**-24

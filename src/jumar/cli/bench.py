@@ -1,27 +1,32 @@
-"""`jumar bench`: throughput, start-up time and peak memory, each measured in a fresh child process."""
+"""`jumar bench`: throughput, start-up time and peak memory, each measured in a fresh child process.
+
+That child is this module too: python -m jumar.cli.bench OPTIONS_JSON
+"""
 
 import argparse
 import json
+import math
 import os
+import random
+import re
+import resource
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, redirect_stdout, suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-from jumar.cli.flags import (
-    ENGINE_FLAGS,
-    JSON_OUTPUT,
-    Flag,
-    engine_keywords,
-)
+from jumar.cli.flags import ENGINE_FLAGS, JSON_OUTPUT, Flag, engine_keywords
 from jumar.config.options import EngineOptions
+from jumar.config.sampling import SamplingParams
 from jumar.config.vllm_flags import Shape
 from jumar.errors import ConfigError, EngineError, JumarError
 from jumar.executor.startup import load_chosen_config, model_source
+from jumar.frontend.offline import OfflineEngine
 from jumar.loading.revisions import resolve_revisions
 from jumar.logs import format_bytes, log
 
@@ -43,9 +48,11 @@ class Workload:
 WORKLOADS = {"prefill": Workload(1, 512, 1), "decode": Workload(1, 1, 128), "16-way": Workload(16, 128, 64)}
 WARM_UP = Workload(2, 32, 4)
 FIRST_TOKEN = Workload(1, 8, 1)
+OUTSIDE = "outside kernels"
+"""A profile's row for all the Python: scheduling, filling buffers and detokenizing."""
 
 
-class Runner:
+class BenchProcess:
     """A child that holds one engine. For each workload, a line of JSON goes in and one comes back.
 
     A reply has `seconds` and `peak_bytes`, or else `error`. Jumar's also has `kv_tokens`, the most
@@ -82,7 +89,7 @@ class Runner:
             raise JumarError(reply["error"])
         return reply
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self) -> "BenchProcess":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -91,9 +98,9 @@ class Runner:
         self._child.communicate()
 
 
-def start_jumar(keywords: Mapping[str, Any], quiet: bool = False) -> Runner:
-    command = [sys.executable, "-m", "jumar.cli.bench_child", json.dumps(keywords)]
-    return Runner(command, {"JUMAR_LOGGING_LEVEL": "WARNING"} if quiet else None)
+def start_jumar(keywords: Mapping[str, Any], quiet: bool = False) -> BenchProcess:
+    command = [sys.executable, "-m", "jumar.cli.bench", json.dumps(keywords)]
+    return BenchProcess(command, {"JUMAR_LOGGING_LEVEL": "WARNING"} if quiet else None)
 
 
 def import_torch_seconds() -> float:
@@ -138,8 +145,6 @@ def run(args: argparse.Namespace) -> None:
     if options.load_format == "dummy" and options.tokenizer is None:
         keywords.setdefault("skip_tokenizer_init", True)
     if args.profile:
-        from jumar.cli.bench_profile import format_profile, profile
-
         seconds = profile(keywords)
         print(json.dumps(seconds, indent=2) if args.json else format_profile(seconds))
         return
@@ -185,3 +190,92 @@ def format_table(results: Mapping[str, Any]) -> str:
         f"the rest {format_bytes(peak - weights - kv)}"
     )
     return "\n".join(f"{name:<13}{value}" for name, value in rows.items())
+
+
+def profile(keywords: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    """Seconds by workload and operator, longest first."""
+    rng, results = random.Random(0), {}
+    with closing(OfflineEngine(EngineOptions(**keywords))) as engine:
+        time_workload(engine, WARM_UP, rng)
+        for name, workload in WORKLOADS.items():
+            engine.control("profile", True)
+            total = time_workload(engine, workload, rng)
+            kernels = engine.control("profile", False)
+            results[name] = dict(sorted(kernels.items(), key=lambda entry: -entry[1]))
+            results[name][OUTSIDE] = total - sum(kernels.values())
+    return results
+
+
+def format_profile(results: Mapping[str, Mapping[str, float]]) -> str:
+    lines = []
+    for workload, parts in results.items():
+        total = sum(parts.values())
+        lines.append(f"{workload}: {total:.3f} s")
+        lines += [
+            f"  {name:<20}{seconds * 1e3:10.1f} ms{seconds / total:8.1%}" for name, seconds in parts.items()
+        ]
+    return "\n".join(lines)
+
+
+def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:
+    rng = random.Random(0)
+    most_blocks = 0
+    with closing(OfflineEngine(options)) as engine:
+        capacity, replicas = engine.capacity, options.data_parallel_size
+        for line in sys.stdin:
+            workload = Workload(**json.loads(line))
+            length = workload.prompt_tokens + workload.output_tokens
+            if length > capacity.max_model_len:
+                raise ConfigError(f"bench needs a max_model_len of {length}, not {capacity.max_model_len}")
+            seconds = time_workload(engine, workload, rng)
+            # The last token is sampled but never run, so it takes no room.
+            blocks = min(workload.requests, replicas * capacity.max_num_seqs) * math.ceil(
+                (length - 1) / capacity.block_size
+            )
+            most_blocks = max(most_blocks, min(blocks, replicas * capacity.num_blocks))
+            kv_tokens = most_blocks * capacity.block_size
+            yield {"seconds": seconds, "peak_bytes": _peak_bytes(), "kv_tokens": kv_tokens}
+
+
+def time_workload(engine: OfflineEngine, workload: Workload, rng: random.Random) -> float:
+    params = SamplingParams(temperature=0, max_tokens=workload.output_tokens, ignore_eos=True)
+    images = engine.model.images
+    # Placeholders need their images. Only other special tokens come after them.
+    vocabulary = range(min(images.token_id, images.video_token_id) if images else engine.model.vocab_size)
+    prompts = [rng.choices(vocabulary, k=workload.prompt_tokens) for _ in range(workload.requests)]
+    engine.control("reset_prefix_cache")
+    started = time.perf_counter()
+    engine.run([engine.inputs.check(engine.inputs.encode(prompt), params) for prompt in prompts])
+    return time.perf_counter() - started
+
+
+def _peak_bytes() -> int:
+    """The peak resident memory of this process and of its replicas and workers."""
+    import psutil
+
+    children = psutil.Process().children(recursive=True)
+    if sys.platform == "darwin":  # which tells only the present size of another process
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return own + sum(child.memory_info().rss for child in children)
+    # On Linux, ru_maxrss would start from the parent's size.
+    total = 0
+    for process in [psutil.Process(), *children]:
+        with suppress(OSError):  # it has just exited
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            total += 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status)))
+    return total
+
+
+def _run_child() -> None:
+    channel = sys.stdout
+    # A plugin's prints must not be taken for replies, and it is the parent that reports Ctrl-C.
+    with redirect_stdout(sys.stderr), suppress(KeyboardInterrupt):
+        try:
+            for reply in _replies(EngineOptions(**json.loads(sys.argv[1]))):
+                print(json.dumps(reply), file=channel, flush=True)
+        except JumarError as error:
+            print(json.dumps({"error": str(error)}), file=channel, flush=True)
+
+
+if __name__ == "__main__":
+    _run_child()

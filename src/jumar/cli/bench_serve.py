@@ -15,11 +15,7 @@ from statistics import fmean, median, quantiles
 from typing import Any
 from urllib.parse import urlsplit
 
-from jumar.cli.flags import (
-    JSON_OUTPUT,
-    flags_of,
-    keywords,
-)
+from jumar.cli.flags import JSON_OUTPUT, flags_of, keywords
 from jumar.config.declarations import brief, normalize_fields, option
 from jumar.errors import ConfigError, JumarError
 

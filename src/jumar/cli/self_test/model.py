@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jumar.cli.self_test.comparison import INT8_BOUND, Comparison
-from jumar.cli.self_test.examples import batch_of, ints
-from jumar.cli.self_test.report import Result
+from jumar.cli.self_test.problems import INT8_BOUND, batch_of, ints
+from jumar.cli.self_test.report import CheckResult
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
 from jumar.executor.spec import make_spec
@@ -70,7 +69,7 @@ _PROMPTS = [list(range(100, 226)), [7], [300, 9, 41]]
 _ANSWER_LENGTHS = [6, 9, 4]
 
 
-def check_model(device: str, dtype: torch.dtype) -> list[Result]:
+def check_model(device: str, dtype: torch.dtype) -> list[CheckResult]:
     params = [
         SamplingParams(temperature=0, max_tokens=n, logprobs=5, ignore_eos=True) for n in _ANSWER_LENGTHS
     ]
@@ -87,7 +86,7 @@ def check_model(device: str, dtype: torch.dtype) -> list[Result]:
         load_weights(reference, reference.context, DummyWeights(dtype), reference.checkpoint_name)
         errors = [_error(output, _logits(reference, output)) for output in outputs]
     error = float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
-    return [Result.of(NAME, Comparison(error, INT8_BOUND)), _judge_graphs(graphs)]
+    return [CheckResult.within(NAME, error, INT8_BOUND), _judge_graphs(graphs)]
 
 
 def _logits(model: Any, output: RequestOutput) -> Tensor:
@@ -102,7 +101,7 @@ def _logits(model: Any, output: RequestOutput) -> Tensor:
 
 
 def _error(output: RequestOutput, logits: Tensor) -> Tensor:
-    """How far the logprobs are off, and how far each drawn token is from the best, relative to the largest logit."""
+    """How far the logprobs are off, and how far each sampled token is from the best, relative to the largest logit."""
     answer, errors = output.outputs[0], []
     for token, reported, row in zip(
         answer.token_ids, answer.logprobs or [], logits.log_softmax(-1), strict=True
@@ -112,9 +111,9 @@ def _error(output: RequestOutput, logits: Tensor) -> Tensor:
     return torch.stack(errors).max() / logits.abs().max()
 
 
-def _judge_graphs(report: dict[str, Any]) -> Result:
+def _judge_graphs(report: dict[str, Any]) -> CheckResult:
     """So small a model gives start-up no reason to give anything up."""
     replayed, eager = report["steps"]["replayed"], report["steps"]["eager"]
     summary = f"{report['mode']}, {replayed} of {replayed + eager} steps replayed"
     fallbacks = [str(Fallback(**fallback)) for fallback in report["fallbacks"]]
-    return Result("its graphs", replayed > 0 and not fallbacks, "; ".join([summary, *fallbacks]))
+    return CheckResult("its graphs", replayed > 0 and not fallbacks, "; ".join([summary, *fallbacks]))

@@ -1,19 +1,27 @@
-"""A small problem for each operator, in shapes that real models have, so that a device takes its fast paths."""
+"""A small problem for each operator, solved on the device and by the plain-torch reference in fp32 on the host.
 
+The shapes are those of real models, so that a device takes its fast paths.
+"""
+
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jumar.cli.self_test.examples import batch_of, ints, random_levels, random_scaling, shuffled_tables
-from jumar.ops.batch import Batch
+from jumar.cli.self_test.report import CheckResult
+from jumar.ops.backend import Backend
+from jumar.ops.batch import Batch, HostLengths
 from jumar.ops.operators import Operators
 from jumar.ops.types import (
     CacheSpec,
+    DynamicInt8,
     ExpertWeights,
+    Int8Scaling,
     KVCache,
     Latent,
     Matrix,
@@ -21,18 +29,72 @@ from jumar.ops.types import (
     Routing,
     RoutingRule,
     SamplingInputs,
+    StaticInt8,
+    WeightInt8,
     join_scalings,
 )
 
-_WIDTH, _ROWS, _VOCABULARY = 384, 37, 1000
+_HIDDEN_SIZE, _ROWS, _VOCAB_SIZE = 384, 37, 1000
 _PADDING = 2
 _GROUP = 4
 """Query heads for each KV head."""
+INT8_BOUND = 4 / 127
+"""Inputs that differ by a rounding may land on different int8 levels."""
+_FP32_BOUND = 1e-4
+"""Long sums in another order, and a device's own exponentials and sines."""
+
+
+def ints(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.int32)
+
+
+def random_levels(*shape: int) -> Tensor:
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def random_scaling(scheme: str, columns: int, depth: int) -> Int8Scaling:
+    """For `random_levels` as weights and normal inputs, some of which a static scheme clamps."""
+    scale = (torch.rand(columns) + 0.5) / (74 * depth**0.5)
+    if scheme == "static":
+        step, offset = (torch.rand([]) + 1) / 80, torch.randint(-20, 20, []).float()
+        return StaticInt8(scale * step, torch.randint(-999, 999, (columns,)).int(), step, offset)
+    if scheme == "weights":
+        return WeightInt8(scale[:, None] * (torch.rand(columns, 3) + 0.5), 5 * torch.randn(columns, 3))
+    return DynamicInt8(scale, {"dynamic": 127.0, "dynamic to 127.5": 127.5}[scheme])
+
+
+def shuffled_tables(lengths: Sequence[int], block_size: int) -> tuple[list[list[int]], int]:
+    """A block table for each sequence, and the size of a pool that has a few more blocks than they take."""
+    counts = [-(-length // block_size) for length in lengths]
+    num_blocks = sum(counts) + 3
+    order = iter(torch.randperm(num_blocks).tolist())
+    return [list(itertools.islice(order, count)) for count in counts], num_blocks
+
+
+def batch_of(spans: Sequence[range], tables: list[list[int]], block_size: int, padding: int = 0) -> Batch:
+    """`spans` holds each sequence's positions. `padding` adds as many rows and sequences."""
+    counts, lengths = [len(span) for span in spans], [span.stop for span in spans]
+    slots = [
+        table[position // block_size] * block_size + position % block_size
+        for span, table in zip(spans, tables, strict=True)
+        for position in span
+    ]
+    width = max(map(len, tables))
+    host = HostLengths(counts, lengths)
+    return Batch(
+        positions=ints([*itertools.chain(*spans), *[0] * padding]),
+        slots=ints(slots + [-1] * padding),
+        query_starts=ints([0, *itertools.accumulate(counts + [0] * padding)]),
+        lengths=ints(lengths + [0] * padding),
+        block_tables=ints([table + [0] * (width - len(table)) for table in tables + [[]] * padding]),
+        host=host,
+        one_row_each=max(counts) == 1,
+    )
 
 
 @dataclass(frozen=True)
 class Side:
-    """The operators under test, or the reference. Both draw the same values, rounded as the former needs."""
+    """The operators under test, or the reference. Both get the same random values, rounded as the former needs."""
 
     ops: Operators
     storage: torch.dtype
@@ -81,13 +143,16 @@ class Problem(NamedTuple):
 
 
 def _embed(side: Side) -> list[Tensor]:
-    matrix = side.stack(1, 200, _WIDTH, None).expert(0)
+    matrix = side.stack(1, 200, _HIDDEN_SIZE, None).expert(0)
     return [side.ops.embed(side.put(ints([100, 299, 0, 150, 300])), matrix, first_id=100)]
 
 
 def _linear(scheme: str | None, side: Side) -> list[Tensor]:
-    matrix, bias = side.ops.finish_matrix(side.stack(1, 320, _WIDTH, scheme).expert(0)), side.random(320)
-    one, many = side.random(1, _WIDTH), side.random(_ROWS, _WIDTH)
+    matrix, bias = (
+        side.ops.finish_matrix(side.stack(1, 320, _HIDDEN_SIZE, scheme).expert(0)),
+        side.random(320),
+    )
+    one, many = side.random(1, _HIDDEN_SIZE), side.random(_ROWS, _HIDDEN_SIZE)
     return [side.ops.linear(one, matrix), side.ops.linear(many, matrix, bias)]
 
 
@@ -96,35 +161,41 @@ def _linear_by_head(side: Side) -> list[Tensor]:
 
 
 def _rms_norm(side: Side) -> list[Tensor]:
-    return [side.ops.rms_norm(side.random(_ROWS, _WIDTH), side.norm(_WIDTH))]
+    return [side.ops.rms_norm(side.random(_ROWS, _HIDDEN_SIZE), side.norm(_HIDDEN_SIZE))]
 
 
 def _add_rms_norm(side: Side) -> Sequence[Tensor]:
-    return side.ops.add_rms_norm(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH), side.norm(_WIDTH))
+    return side.ops.add_rms_norm(
+        side.random(_ROWS, _HIDDEN_SIZE), side.random(_ROWS, _HIDDEN_SIZE), side.norm(_HIDDEN_SIZE)
+    )
 
 
 def _silu_mul(side: Side) -> list[Tensor]:
-    return [side.ops.silu_mul(side.random(_ROWS, 2 * _WIDTH))]
+    return [side.ops.silu_mul(side.random(_ROWS, 2 * _HIDDEN_SIZE))]
 
 
 def _scale(side: Side) -> list[Tensor]:
-    return [side.ops.scale(side.random(_ROWS, _WIDTH), 0.22)]
+    return [side.ops.scale(side.random(_ROWS, _HIDDEN_SIZE), 0.22)]
 
 
 def _add(side: Side) -> list[Tensor]:
-    return [side.ops.add(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH))]
+    return [side.ops.add(side.random(_ROWS, _HIDDEN_SIZE), side.random(_ROWS, _HIDDEN_SIZE))]
 
 
 def _join(side: Side) -> list[Tensor]:
-    return [side.ops.join(side.random(_ROWS, _WIDTH), side.random(_ROWS, _WIDTH))]
+    return [side.ops.join(side.random(_ROWS, _HIDDEN_SIZE), side.random(_ROWS, _HIDDEN_SIZE))]
 
 
 def _take_rows(side: Side) -> list[Tensor]:
-    return [side.ops.take_rows(side.random(_ROWS, _WIDTH), side.put(ints([36, 0, 5, 5])))]
+    return [side.ops.take_rows(side.random(_ROWS, _HIDDEN_SIZE), side.put(ints([36, 0, 5, 5])))]
 
 
 def _replace_rows(side: Side) -> list[Tensor]:
-    return [side.ops.replace_rows(side.random(3, _WIDTH), side.put(ints([0, 1, 0])), side.random(3, _WIDTH))]
+    return [
+        side.ops.replace_rows(
+            side.random(3, _HIDDEN_SIZE), side.put(ints([0, 1, 0])), side.random(3, _HIDDEN_SIZE)
+        )
+    ]
 
 
 def _route(side: Side) -> list[Tensor]:
@@ -136,16 +207,19 @@ def _route_in_groups(side: Side) -> Sequence[Tensor]:
 
 
 def _experts(scheme: str | None, own: range, side: Side) -> list[Tensor]:
-    gate_up, down = side.stack(len(own), 256, _WIDTH, scheme), side.stack(len(own), _WIDTH, 128, scheme)
+    gate_up, down = (
+        side.stack(len(own), 256, _HIDDEN_SIZE, scheme),
+        side.stack(len(own), _HIDDEN_SIZE, 128, scheme),
+    )
     stacks = side.ops.finish_experts(ExpertWeights(gate_up, None, down, None, own.start, 8))
     many = torch.stack([torch.randperm(8)[:2] for _ in range(_ROWS)]).int()
     return [
         side.ops.experts(
-            side.random(len(chosen), _WIDTH),
-            Routing(side.put(torch.rand(chosen.shape).softmax(-1)), side.put(chosen)),
+            side.random(len(expert_ids), _HIDDEN_SIZE),
+            Routing(side.put(torch.rand(expert_ids.shape).softmax(-1)), side.put(expert_ids)),
             stacks,
         )
-        for chosen in (many, ints([[1, 0]]))  # the second has nothing for a rank with the upper half
+        for expert_ids in (many, ints([[1, 0]]))  # the second has nothing for a rank with the upper half
     ]
 
 
@@ -192,22 +266,22 @@ def _attention(spec: CacheSpec, counts: list[int], side: Side) -> list[Tensor]:
 
 
 def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
-    lengths, turning = [131, 1], spec.head_dim - spec.v_head_dim
+    lengths, rope_dim = [131, 1], spec.head_dim - spec.v_head_dim
     tables, blocks = shuffled_tables(lengths, side.block_size)
     cache = side.ops.new_cache(spec, blocks, side.block_size, side.storage)
     batch = side.batch([range(n) for n in lengths], tables)
     query, key = (
-        Latent(side.random(*shape, spec.v_head_dim), side.random(*shape, turning))
+        Latent(side.random(*shape, spec.v_head_dim), side.random(*shape, rope_dim))
         for shape in ((len(batch.slots), _GROUP), (len(batch.slots),))
     )
-    angles = _angles(side, batch.positions, turning)
+    angles = _angles(side, batch.positions, rope_dim)
     joined = side.ops.rotate_and_cache_latent(query, key, angles, True, cache, batch)
     return [joined[:-_PADDING], side.ops.attention(joined, cache, batch, spec.head_dim**-0.5)[:-_PADDING]]
 
 
 def _mask_logits(side: Side) -> list[Tensor]:
-    allowed = torch.randint(-(2**31), 2**31, (3, -(-_VOCABULARY // 32))).int()
-    masked = side.ops.mask_logits(side.logits(3, _VOCABULARY), side.put(allowed)).cpu()
+    allowed = torch.randint(-(2**31), 2**31, (3, -(-_VOCAB_SIZE // 32))).int()
+    masked = side.ops.mask_logits(side.logits(3, _VOCAB_SIZE), side.put(allowed)).cpu()
     return [masked.isneginf(), masked.masked_fill(masked.isneginf(), 0)]
 
 
@@ -215,12 +289,12 @@ def _sample(side: Side) -> list[Tensor]:
     ways = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.5, 0, 0.8, 0), (2, 0, 1, 0.3)] * 4
     temperature, top_k, top_p, min_p = torch.tensor(ways).T.contiguous()
     key = torch.randint(-(2**31), 2**31, (len(ways), 2)).int()
-    draws = SamplingInputs(*map(side.put, (temperature, top_k.int(), top_p, min_p, key)))
-    return [side.ops.sample(side.logits(len(ways), _VOCABULARY), draws)]
+    sampling = SamplingInputs(*map(side.put, (temperature, top_k.int(), top_p, min_p, key)))
+    return [side.ops.sample(side.logits(len(ways), _VOCAB_SIZE), sampling)]
 
 
 def _score(side: Side) -> Sequence[Tensor]:
-    return side.ops.score(side.logits(4, _VOCABULARY), side.put(ints([0, 999, 7, 500])), 5)
+    return side.ops.score(side.logits(4, _VOCAB_SIZE), side.put(ints([0, 999, 7, 500])), 5)
 
 
 def _with_cache(solve: Callable[..., list[Tensor]], spec: CacheSpec, *arguments: object) -> Problem:
@@ -263,3 +337,39 @@ PROBLEMS = {
     "sample": Problem(_sample),
     "score": Problem(_score),
 }
+
+
+def compare_operator(backend: Backend, name: str, dtype: torch.dtype) -> CheckResult:
+    """Solve `PROBLEMS[name]` on both sides, for a model stored in `dtype`. An operator's own error propagates."""
+    problem, ops, block_size = PROBLEMS[name], backend.operators(dtype), backend.default_block_size
+    if problem.cache:
+        backend.review_caches([problem.cache], block_size, ops.activation_dtype, dtype)
+    found, expected = (
+        _solve(problem, Side(operators, dtype, ops.activation_dtype, block_size))
+        for operators in (ops, Operators(torch.device("cpu")))
+    )
+    rounded = [ops.activation_dtype, dtype] if problem.rounding == "cache" else [ops.activation_dtype]
+    # One rounding is off by at most half of eps, and no operator's definition has more than eight in a row.
+    bound = max(_FP32_BOUND, *(4 * torch.finfo(each).eps for each in rounded))
+    error = max(relative_error(*pair) for pair in zip(found, expected, strict=True))
+    return CheckResult.within(name, error, max(bound, INT8_BOUND) if problem.rounding == "int8" else bound)
+
+
+def _solve(problem: Problem, side: Side) -> Sequence[Tensor]:
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        return [result.cpu() for result in problem.solve(side)]
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """The largest difference, relative to the largest magnitude in its row.
+
+    It is infinite for a wrong shape, a wrong integer, a NaN, or anything but zeros in a row of zeros.
+    """
+    if found.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(found.long(), expected.long()) else math.inf
+    difference = (found.double() - expected.double()).abs()
+    errors = torch.where(difference == 0, 0, difference / expected.abs().amax(-1, keepdim=True))
+    return float(errors.nan_to_num(math.inf, math.inf).max())

@@ -9,8 +9,6 @@ import socket
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from jumar.cli.self_test.comparison import Comparison
-
 _LONGEST_DETAIL = 1000
 _PATH = re.compile(r"""(?<![\w>])(?:<path>|~)?(?:/[^\s/:,;'"()]+)+/?(?<!\.)""")
 _SOURCE_FILE = re.compile(r"/[\w.-]+\.(py|cpp|cc|cu|h|so)$")
@@ -35,29 +33,28 @@ def publishable(text: str) -> str:
 
 
 @dataclass
-class Result:
+class CheckResult:
     name: str
     passed: bool
     detail: str
     error: float | None = None
-    """Relative, as in `Comparison`; None if nothing was compared, or the difference has no size."""
+    """The largest relative difference; None if nothing was compared, or the difference has no size."""
     bound: float | None = None
 
     def __post_init__(self) -> None:
         self.detail = publishable(self.detail)
 
     @classmethod
-    def of(cls, name: str, comparison: Comparison) -> "Result":
-        error, bound = comparison
+    def within(cls, name: str, error: float, bound: float) -> "CheckResult":
         if math.isinf(error):
             return cls(name, False, "a NaN, or a shape, an integer or a zero that differs", None, bound)
-        return cls(name, comparison.passed, f"off by {error:.1e}, at most {bound:.1e}", error, bound)
+        return cls(name, error <= bound, f"off by {error:.1e}, at most {bound:.1e}", error, bound)
 
 
 @dataclass
-class Report:
+class SelfTestReport:
     environment: dict[str, str]
-    results: list[Result] = field(default_factory=list)
+    results: list[CheckResult] = field(default_factory=list)
     seconds: float = 0.0
 
     @property

@@ -15,9 +15,8 @@ import torch
 
 from jumar import __version__
 from jumar.cli.self_test import model
-from jumar.cli.self_test.comparison import compare_operator
-from jumar.cli.self_test.problems import PROBLEMS
-from jumar.cli.self_test.report import Report, Result, publishable
+from jumar.cli.self_test.problems import PROBLEMS, compare_operator
+from jumar.cli.self_test.report import CheckResult, SelfTestReport, publishable
 from jumar.errors import ConfigError
 from jumar.logs import log
 from jumar.ops.backend import Backend, find_backend
@@ -29,11 +28,11 @@ _OPERATOR_SECONDS = 60.0
 _START_SECONDS = 180.0
 
 
-class _Lost(Exception):
+class _ChildLost(Exception):
     """The child will not answer."""
 
 
-def self_test(device: str, dtype: str) -> Report:
+def self_test(device: str, dtype: str) -> SelfTestReport:
     if device in plannable_devices():
         raise ConfigError(
             f"The self-test needs the device itself, and {device!r} only names one to plan for. "
@@ -41,7 +40,7 @@ def self_test(device: str, dtype: str) -> Report:
         )
     started, backend = time.monotonic(), find_backend(device)
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
-    report = Report(
+    report = SelfTestReport(
         {
             "jumar": __version__,
             "python": platform.python_version(),
@@ -51,15 +50,15 @@ def self_test(device: str, dtype: str) -> Report:
     )
     try:
         _check_operators(backend, dtype, report)
-    except _Lost as error:
-        report.results.append(Result("opening the device", False, str(error)))
+    except _ChildLost as error:
+        report.results.append(CheckResult("opening the device", False, str(error)))
     else:
         report.results += _check_model(backend, device, report.environment["dtype"])
     report.seconds = round(time.monotonic() - started, 1)
     return report
 
 
-def _check_operators(backend: type[Backend], dtype: str, report: Report) -> None:
+def _check_operators(backend: type[Backend], dtype: str, report: SelfTestReport) -> None:
     remaining = list(PROBLEMS)
     while remaining:
         with _child(partial(_serve_operators, backend, dtype)) as child:
@@ -69,20 +68,20 @@ def _check_operators(backend: type[Backend], dtype: str, report: Report) -> None
                 name = remaining.pop(0)
                 try:
                     result, usable = _receive(child, _OPERATOR_SECONDS, request=name)
-                except _Lost as error:
-                    result, usable = Result(name, False, str(error)), False
+                except _ChildLost as error:
+                    result, usable = CheckResult(name, False, str(error)), False
                 report.results.append(result)
 
 
-def _check_model(backend: type[Backend], device: str, dtype: str) -> list[Result]:
+def _check_model(backend: type[Backend], device: str, dtype: str) -> list[CheckResult]:
     with (
         tempfile.TemporaryDirectory() as cache,
         _child(partial(_serve_model, backend, device, dtype, cache)) as child,
     ):
         try:
             return list(_receive(child, _START_SECONDS))
-        except _Lost as error:
-            return [Result(model.NAME, False, str(error))]
+        except _ChildLost as error:
+            return [CheckResult(model.NAME, False, str(error))]
 
 
 @contextmanager
@@ -99,11 +98,11 @@ def _receive(child: Child, seconds: float, request: str | None = None) -> Any:
         if request:
             child.connection.send(request)
         if not child.connection.poll(seconds):
-            raise _Lost(f"no answer within {seconds:g} s")
+            raise _ChildLost(f"no answer within {seconds:g} s")
         reply = child.connection.recv()
     except (EOFError, OSError):
-        raise _Lost(f"the process {child.fate()}") from None
-    if isinstance(reply, _Lost):
+        raise _ChildLost(f"the process {child.fate()}") from None
+    if isinstance(reply, _ChildLost):
         raise reply
     return reply
 
@@ -126,7 +125,7 @@ def _serve_operators(backend_class: type[Backend], dtype_name: str, connection: 
         backend.operators(dtype)  # which refuses a dtype that the device lacks
         facts = {"device": backend.describe(), "driver": backend.fingerprint()}
     except Exception as error:
-        connection.send(_Lost(_describe(backend_class, error)))
+        connection.send(_ChildLost(_describe(backend_class, error)))
         return
     if facts["driver"] == backend.device_type:  # it has none
         del facts["driver"]
@@ -134,9 +133,11 @@ def _serve_operators(backend_class: type[Backend], dtype_name: str, connection: 
     connection.send({label: publishable(text) for label, text in facts.items()})
     while name := connection.recv():
         try:
-            connection.send((Result.of(name, compare_operator(backend, name, dtype)), True))
+            connection.send((compare_operator(backend, name, dtype), True))
         except Exception as error:
-            connection.send((Result(name, False, _describe(backend_class, error)), _still_works(backend)))
+            connection.send(
+                (CheckResult(name, False, _describe(backend_class, error)), _still_works(backend))
+            )
 
 
 def _still_works(backend: Backend) -> bool:
@@ -153,4 +154,4 @@ def _serve_model(backend: type[Backend], device: str, dtype: str, cache: str, co
     try:
         connection.send(model.check_model(device, getattr(torch, dtype)))
     except Exception as error:
-        connection.send(_Lost(_describe(backend, error)))
+        connection.send(_ChildLost(_describe(backend, error)))
