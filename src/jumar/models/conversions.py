@@ -43,7 +43,7 @@ def decoder_of(model: CausalLM) -> Decoder:
         raise ConfigError(
             f"pipeline_parallel_size: {name} runs through transformers or is otherwise not built on DecoderLM, so "
             "its layers cannot be divided. Set pipeline_parallel_size to 1, or register a class that is built on "
-            "it (docs/models.md)."
+            "it (docs/plugins.md)."
         )
     if type(model).forward is not DecoderLM.forward or type(model.model).forward is not Decoder.forward:
         raise ConfigError(
