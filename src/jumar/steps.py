@@ -38,6 +38,9 @@ class Capacity:
     """Blocks 0 to num_blocks - 1 all belong to the scheduler; together they hold max_model_len tokens."""
     max_samples: int
     """The most rows that one step may sample (the sum of `Chunk.samples`); at least max_num_seqs."""
+    weight_bytes: int = 0
+    kv_bytes_per_token: int = 0
+    """These two are for reports. They are summed over a replica's ranks once it has started."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,9 +25,7 @@ from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
 from jumar.config.vllm_flags import Shape
 from jumar.errors import ConfigError, EngineError, JumarError
-from jumar.executor.startup import load_chosen_config, model_source
 from jumar.frontend.offline import OfflineEngine
-from jumar.loading.revisions import resolve_revisions
 from jumar.logs import format_bytes, log
 
 
@@ -55,8 +53,8 @@ OUTSIDE = "outside kernels"
 class BenchProcess:
     """A child that holds one engine. For each workload, a line of JSON goes in and one comes back.
 
-    A reply has `seconds` and `peak_bytes`, or else `error`. Jumar's also has `kv_tokens`, the most
-    that were in use so far. The child exits when its input ends.
+    A reply has `seconds` and `peak_bytes`, or else `error`. Jumar's also has `weight_bytes`, and
+    `kv_bytes`, the most that were in use so far. The child exits when its input ends.
     """
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
@@ -113,22 +111,6 @@ def import_torch_seconds() -> float:
         return time.perf_counter() - started
 
 
-def memory_in_use(keywords: Mapping[str, Any], kv_tokens: int) -> dict[str, int]:
-    """What the weights and that much KV cache take, by a survey of the model that loads nothing."""
-    from jumar.executor.spec import make_spec
-    from jumar.executor.startup_steps import StartupSteps
-
-    options = resolve_revisions(EngineOptions(**keywords))
-    startup = StartupSteps(make_spec(options, load_chosen_config(options, model_source(options))))
-    with closing(startup):
-        stages = [survey.footprint for survey in startup.profile_memory()]
-    width = options.tensor_parallel_size  # a footprint is one rank's
-    return {
-        "weight_bytes": options.data_parallel_size * width * sum(stage.weights for stage in stages),
-        "kv_bytes": kv_tokens * width * sum(stage.cache_per_token for stage in stages),
-    }
-
-
 FLAGS = [
     Flag("repeats", "Runs for each median. Default: 3.", metavar="N", read=int, default=3),
     JSON_OUTPUT,
@@ -173,8 +155,7 @@ def measure(keywords: Mapping[str, Any], repeats: int) -> dict[str, Any]:
         "tokens_per_second": {name: median(runs) for name, runs in rates.items()},
         "start_seconds": median(starts),
         "import_torch_seconds": median(imports),
-        "peak_bytes": reply["peak_bytes"],
-        **memory_in_use(keywords, reply["kv_tokens"]),
+        **{name: reply[name] for name in ("peak_bytes", "weight_bytes", "kv_bytes")},
     }
 
 
@@ -233,8 +214,12 @@ def _replies(options: EngineOptions) -> Iterator[dict[str, Any]]:
                 (length - 1) / capacity.block_size
             )
             most_blocks = max(most_blocks, min(blocks, replicas * capacity.num_blocks))
-            kv_tokens = most_blocks * capacity.block_size
-            yield {"seconds": seconds, "peak_bytes": _peak_bytes(), "kv_tokens": kv_tokens}
+            yield {
+                "seconds": seconds,
+                "peak_bytes": _peak_bytes(),
+                "weight_bytes": replicas * capacity.weight_bytes,
+                "kv_bytes": most_blocks * capacity.block_size * capacity.kv_bytes_per_token,
+            }
 
 
 def time_workload(engine: OfflineEngine, workload: Workload, rng: random.Random) -> float:

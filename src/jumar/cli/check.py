@@ -7,12 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from jumar.cli import serve
-from jumar.cli.flags import (
-    JSON_OUTPUT,
-    Flag,
-    engine_keywords,
-    keywords,
-)
+from jumar.cli.flags import JSON_OUTPUT, Flag, engine_keywords, keywords
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.errors import ConfigError, JumarError
@@ -67,9 +62,9 @@ FLAGS = [
 
 
 def run(args: argparse.Namespace) -> None:
-    verdict = _check(args)
-    print(json.dumps(asdict(verdict), indent=2) if args.json else _describe(verdict))
-    if verdict.problems:
+    report = _check(args)
+    print(json.dumps(asdict(report), indent=2) if args.json else _describe(report))
+    if report.problems:
         raise SystemExit(1)
 
 
@@ -77,74 +72,74 @@ def _check(args: argparse.Namespace) -> "CheckReport":
     from jumar.executor.dry_run import CheckReport, dry_run
     from jumar.ops.planned import find_planned_device
 
-    verdict = CheckReport(args.model)
+    report = CheckReport(args.model)
     server_flags = keywords(args, serve.SERVER_FLAGS)
     try:
         serve.chat_template(ServerOptions(**server_flags))
     except JumarError as error:
-        verdict.problems.append(str(error))
+        report.problems.append(str(error))
     if server_flags.keys() & {"host", "port"}:
-        verdict.not_checked.append("Whether the server's address is free.")
+        report.not_checked.append("Whether the server's address is free.")
     try:
         options = EngineOptions(**engine_keywords(args))
         serve.check_tool_flags(server_flags.get("enable_auto_tool_choice", False), options)
         with open_tracer(options) as tracer:
             if tracer:
-                verdict.not_checked.append("Whether the collector of traces answers.")
+                report.not_checked.append("Whether the collector of traces answers.")
         options = resolve_revisions(options)
         source = model_source(options)
         model = load_chosen_config(options, source)
     except JumarError as error:
-        verdict.problems.append(str(error))
-        return verdict
-    verdict.task = model.pooling.task if model.pooling else "generate"
-    verdict.replicas = options.data_parallel_size
+        report.problems.append(str(error))
+        return report
+    report.task = model.pooling.task if model.pooling else "generate"
+    report.replicas = options.data_parallel_size
     if options.data_parallel_size > 1:
-        verdict.notes.append(f"{describe_replicas(options)} The sizes are those of one worker.")
+        report.notes.append(f"{describe_replicas(options)} The sizes are those of one worker.")
     try:
         load_chosen_tokenizer(options, source)
     except JumarError as error:
         # A lone config.json asks about a shape, whose tokenizer will come with its weights.
         if source.filenames() == ["config.json"] and not options.tokenizer:
-            verdict.not_checked.append("The tokenizer: there is only a config.json.")
+            report.not_checked.append("The tokenizer: there is only a config.json.")
         else:
-            verdict.problems.append(str(error))
-    dry_run(options, model, verdict, args.device_memory)
+            report.problems.append(str(error))
+    dry_run(options, model, report, args.device_memory)
     try:
-        if not verdict.problems and not find_planned_device(options.device, args.device_memory):
+        if not report.problems and not find_planned_device(options.device, args.device_memory):
             check_room_for_replicas(options)
     except JumarError as error:
-        verdict.problems.append(str(error))
-    return verdict
+        report.problems.append(str(error))
+    return report
 
 
-def _describe(verdict: "CheckReport") -> str:
+def _describe(report: "CheckReport") -> str:
     from jumar.executor.summary import describe_sizes
 
-    graphs = verdict.graphs
-    rows = [("model", f"{verdict.model} ({verdict.architecture})" if verdict.architecture else verdict.model)]
-    if verdict.task not in (None, "generate"):
-        rows.append(("task", str(verdict.task)))
-    if verdict.device:
-        rows.append(("device", f"{verdict.device}, {format_bytes(verdict.free_memory_bytes or 0)} free"))
-        rows.append(("weights", f"{format_bytes(verdict.weight_bytes or 0)} in {verdict.dtype}"))
-    if verdict.kv_cache_tokens:
-        size = format_bytes(verdict.kv_cache_bytes or 0)
-        rows.append(("KV cache", f"{verdict.kv_cache_tokens:,} tokens ({size} in {verdict.kv_cache_dtype})"))
-        rows.append(("context", f"{verdict.max_model_len:,} tokens"))
+    graphs = report.graphs
+    rows = [("model", f"{report.model} ({report.architecture})" if report.architecture else report.model)]
+    if report.task not in (None, "generate"):
+        rows.append(("task", str(report.task)))
+    if report.device:
+        rows.append(("device", f"{report.device}, {format_bytes(report.free_memory_bytes or 0)} free"))
+        rows.append(("weights", f"{format_bytes(report.weight_bytes or 0)} in {report.dtype}"))
+    if report.kv_cache_tokens:
+        size = format_bytes(report.kv_cache_bytes or 0)
+        rows.append(("KV cache", f"{report.kv_cache_tokens:,} tokens ({size} in {report.kv_cache_dtype})"))
+        rows.append(("context", f"{report.max_model_len:,} tokens"))
     if graphs["sizes"]:
         verified = "verified on a shrunken model" if graphs["verified"] else "not verified"
         rows.append(("graphs", f"{graphs['mode']}, {describe_sizes(graphs['sizes'])}, {verified}"))
-    elif not verdict.problems:
+    elif not report.problems:
         rows.append(("graphs", graphs["mode"]))
     rows += [("hazard", str(Hazard(**hazard))) for hazard in graphs["hazards"]]
     rows += [("eager piece", piece) for piece in graphs["pieces"]]
     rows += [("fallback", str(Fallback(**fallback))) for fallback in graphs["fallbacks"]]
     for label, lines in (
-        ("note", verdict.notes),
-        ("not checked", verdict.not_checked),
-        ("problem", verdict.problems),
+        ("note", report.notes),
+        ("not checked", report.not_checked),
+        ("problem", report.problems),
     ):
         rows += [(label, line) for line in lines]
-    conclusion = "It would not start." if verdict.problems else "It should start."
+    conclusion = "It would not start." if report.problems else "It should start."
     return "\n".join([*(f"{label:<12} {text}" for label, text in rows), conclusion])

@@ -73,11 +73,15 @@ def start_executor(
         log_graphs(steps.capture(), options.verify_graphs, sizing.capacity.max_num_seqs)
 
         unless_started.pop_all()
-    if (stages := options.pipeline_parallel_size) > 1:
-        return PipelineExecutor(steps.workers, steps.placement, sizing.capacity, stages)
-    return ReplicaExecutor(
-        steps.workers, steps.placement, sizing.capacity, steps.spec.backend.steps_in_flight
+    footprints = [profile.footprint for profile in profiles] * options.tensor_parallel_size
+    capacity = replace(
+        sizing.capacity,
+        weight_bytes=sum(rank.weights for rank in footprints),
+        kv_bytes_per_token=sum(rank.cache_per_token for rank in footprints),
     )
+    if (stages := options.pipeline_parallel_size) > 1:
+        return PipelineExecutor(steps.workers, steps.placement, capacity, stages)
+    return ReplicaExecutor(steps.workers, steps.placement, capacity, steps.spec.backend.steps_in_flight)
 
 
 @contextmanager
