@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from jumar.config.deadlines import call_deadline, step_deadline
+from jumar.config.environment import call_deadline, step_deadline
 from jumar.config.server import ServerOptions
 from tests.support.cli import verdict
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jumar import LLM, ConfigError
 from jumar.cli.flags import Flag, engine_keywords, flag_for
 from jumar.cli.main import COMMANDS, Command, parse
-from jumar.config import vllm_environment
+from jumar.config import environment
 from jumar.config.options import EngineOptions
 from jumar.config.vllm_flags import ALIASES, IGNORED, REFUSED, SHAPES, Shape
 
@@ -252,7 +252,7 @@ def test_keywords_that_change_results_are_refused_before_the_model_is_sought(key
 def test_variables_without_effect_get_one_note(start, monkeypatch, caplog):
     names = ["VLLM_USE_V1", "VLLM_ASCEND_ENABLE_MLAPO", "VLLM_USE_MODELSCOPE", "HCCL_BUFFSIZE"]
     monkeypatch.setattr(os, "environ", dict.fromkeys(names, "1"))
-    vllm_environment._note_once.cache_clear()
+    environment._note_once.cache_clear()
     start()
     start()
     (note,) = caplog.messages

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from jumar.cli.flags import flag_for
+from jumar.config.environment import WITHOUT_EFFECT
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
-from jumar.config.vllm_environment import WITHOUT_EFFECT
 from jumar.config.vllm_flags import ALIASES, IGNORED, REFUSED, SHAPES
 
 PAGE = (Path(__file__).parents[2] / "docs" / "launch-commands.md").read_text()

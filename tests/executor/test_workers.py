@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from jumar import LLM, ConfigError, EngineError, ModelError
-from jumar.config.deadlines import seconds_from_environment
+from jumar.config.environment import seconds_from_environment
 from jumar.processes import Child
 from tests.support.sim.harness import answer, run_engine
 

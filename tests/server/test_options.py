@@ -7,7 +7,7 @@ import pytest
 from jumar import ConfigError, JumarError
 from jumar.cli.main import main
 from jumar.cli.serve import read_chat_template
-from jumar.config.deadlines import call_deadline
+from jumar.config.environment import call_deadline
 from jumar.config.server import ServerOptions
 
 TEMPLATE = "{% for m in messages %}\n« {{ m.content }}\n{% endfor %}"

@@ -20,7 +20,7 @@ from jumar.cli.flags import (
     read_json,
 )
 from jumar.config.declarations import brief, suggestion
-from jumar.config.vllm_environment import note_variables_without_effect
+from jumar.config.environment import note_variables_without_effect
 from jumar.config.vllm_flags import ALIASES, SHAPES, Shape, screen
 from jumar.errors import ConfigError
 from jumar.logs import log

@@ -1,11 +1,15 @@
 """What a model asks of images, and what the options say about them."""
 
 import math
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jumar.config.declarations import brief
+from jumar.config.environment import seconds_from_environment
 from jumar.config.reader import ConfigReader
 from jumar.errors import ConfigError
 
@@ -14,6 +18,8 @@ MOST_ASPECT = 200
 
 _IMAGES_A_PROMPT = 999
 _WITHOUT_EFFECT = ("use_fast", "fps")  # the choice of an implementation, and a setting for video
+
+_HOST = re.compile(r"[\w-]+(\.[\w-]+)*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", re.ASCII)
 
 
 class PixelRange(NamedTuple):
@@ -81,3 +87,21 @@ def image_limit(limit_mm_per_prompt: Mapping[str, Any] | None) -> int:
             )
         counts[kind] = count
     return counts.get("image", _IMAGES_A_PROMPT)
+
+
+class MediaRules:
+    """The hosts and the folder from which requests may have images fetched, and the limits of a fetch."""
+
+    def __init__(self, domains: Sequence[str] | None, folder: str | None) -> None:
+        self.domains = frozenset(domain.lower().strip("[]") for domain in domains or ())
+        for domain in self.domains:
+            if not _HOST.fullmatch(domain):
+                raise ConfigError(
+                    f"allowed_media_domains takes whole host names such as example.com, with no scheme, port "
+                    f"or wildcard; got {brief(domain)}"
+                )
+        self.folder = Path(os.path.realpath(os.path.expanduser(folder))) if folder else None
+        if self.folder and not self.folder.is_dir():
+            raise ConfigError(f"allowed_local_media_path must be a folder, and {folder} is none")
+        self.seconds = seconds_from_environment("VLLM_IMAGE_FETCH_TIMEOUT", 5)
+        self.follows_redirects = os.environ.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") != "0"

@@ -11,11 +11,11 @@ from functools import cached_property
 from typing import Any, Literal
 
 from jumar.config.declarations import normalize_fields, option, suggestion
+from jumar.config.environment import note_variables_without_effect
 from jumar.config.images import image_limit
 from jumar.config.pooling import pooler_keywords
 from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
 from jumar.config.structured import SWITCHES, engine_defaults
-from jumar.config.vllm_environment import note_variables_without_effect
 from jumar.config.vllm_flags import SHAPES, screen
 from jumar.errors import ConfigError
 from jumar.logs import log

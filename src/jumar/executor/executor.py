@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from jumar.config.deadlines import step_deadline
+from jumar.config.environment import step_deadline
 from jumar.graph_reports import merge_stage_reports
 from jumar.steps import Capacity, StepPlan, StepResult
 

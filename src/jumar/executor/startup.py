@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from jumar.config.deadlines import step_deadline
+from jumar.config.environment import step_deadline
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.reader import noting_reads

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jumar.config.compilation import parse_compilation_config
-from jumar.config.deadlines import load_deadline, seconds_from_environment
+from jumar.config.environment import load_deadline, seconds_from_environment
 from jumar.config.graphs import GraphMode, GraphSupport
 from jumar.errors import GraphError
 from jumar.executor.placement import Placement, find_placement

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import Any
 
-from jumar.config.deadlines import COLLECTIVE_GRACE, step_deadline
+from jumar.config.environment import COLLECTIVE_GRACE, step_deadline
 from jumar.errors import EngineError, JumarError, StallError
 from jumar.graph_reports import CaptureFailure
 from jumar.models.registry import ModelRegistry

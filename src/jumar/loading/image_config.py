@@ -4,8 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jumar.config.images import ImageSettings, PixelRange, image_limit
-from jumar.config.media import MediaRules
+from jumar.config.images import ImageSettings, MediaRules, PixelRange, image_limit
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.reader import ConfigReader

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from jumar.config.deadlines import (
+from jumar.config.environment import (
     COLLECTIVE_GRACE,
     call_deadline,
     load_deadline,

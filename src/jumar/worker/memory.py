@@ -7,10 +7,10 @@ from itertools import cycle, islice
 
 import torch
 
+from jumar.config.environment import allows_any_length
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingSpec
-from jumar.config.vllm_environment import allows_any_length
 from jumar.errors import ConfigError, ModelError
 from jumar.layers import Linear, OutputHead, SparseMLP
 from jumar.layers.mla import LatentAttention

@@ -15,7 +15,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from jumar.config.deadlines import seconds_from_environment
+from jumar.config.environment import seconds_from_environment
 from jumar.errors import ConfigError, EngineError
 from jumar.executor.ray.bundles import Host
 from jumar.logs import log

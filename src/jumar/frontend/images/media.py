@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from jumar.config.declarations import brief
-from jumar.config.media import MediaRules
+from jumar.config.images import MediaRules
 from jumar.errors import RequestError
 
 MAX_BYTES = 2**26

@@ -8,9 +8,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from jumar.config.environment import allows_any_length
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.config.vllm_environment import allows_any_length
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.files import read_json
 from jumar.loading.hub import ModelSource

@@ -1,14 +1,27 @@
-"""How long one process waits for another, from the environment variables that vLLM reads."""
+"""vLLM's environment variables: how long one process waits for another, and those that mean nothing here."""
 
 import os
+from functools import cache
 
 from jumar.errors import ConfigError
+from jumar.logs import log
 
 # poll() takes its timeout as milliseconds in a C int.
 _LONGEST_SECONDS = 2**31 / 1000
 
 COLLECTIVE_GRACE = 3.0
 """Seconds past a deadline in which ranks that wait in a collective may still say who is late."""
+
+WITHOUT_EFFECT = (
+    "VLLM_USE_V1",
+    "VLLM_ATTENTION_BACKEND",
+    "VLLM_WORKER_MULTIPROC_METHOD",
+    "VLLM_TORCH_PROFILER_DIR",
+    "VLLM_CPU_KVCACHE_SPACE",
+    "VLLM_CPU_OMP_THREADS_BIND",
+    "VLLM_ASCEND_*",
+    "VLLM_MOONCAKE_*",
+)
 
 
 def step_deadline() -> float:
@@ -41,3 +54,20 @@ def _duration(name: str, default: float, unit: str, unit_seconds: float) -> floa
     if not 0 < seconds < _LONGEST_SECONDS:
         raise ConfigError(f"{name} must be a positive number of {unit}, not {os.environ[name]!r}.")
     return seconds
+
+
+def allows_any_length() -> bool:
+    """Whether max_model_len may exceed what the model was made for."""
+    return os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") != "0"
+
+
+def note_variables_without_effect() -> None:
+    prefixes = tuple(name.removesuffix("*") for name in WITHOUT_EFFECT if name.endswith("*"))
+    names = sorted(name for name in os.environ if name in WITHOUT_EFFECT or name.startswith(prefixes))
+    if names:
+        _note_once(", ".join(names))
+
+
+@cache
+def _note_once(names: str) -> None:
+    log.info("these environment variables tune vLLM and have no effect here: %s", names)
