@@ -211,9 +211,9 @@ def test_refusals_come_before_decoding(llm, nothing_is_decoded, message):
 @pytest.mark.parametrize(
     ("limit", "value", "message"),
     [
-        ("loading.media.MAX_BYTES", 10000, "image 1 has more than 10000 bytes"),
-        ("engine.images.MAX_PROMPT_PIXELS", 5000, "image 2 takes the prompt past 5000 pixels"),
-        ("engine.images.MAX_FETCH_SECONDS", 0, "image 1 takes the prompt's downloads past 0 s"),
+        ("frontend.images.media.MAX_BYTES", 10000, "image 1 has more than 10000 bytes"),
+        ("frontend.images.inputs.MAX_PROMPT_PIXELS", 5000, "image 2 takes the prompt past 5000 pixels"),
+        ("frontend.images.inputs.MAX_FETCH_SECONDS", 0, "image 1 takes the prompt's downloads past 0 s"),
     ],
 )
 def test_limits(llm, monkeypatch, limit, value, message):
