@@ -49,10 +49,10 @@ def test_a_sequence_that_loses_its_place_in_mid_prompt_starts_afresh(tiny_model,
         expected, core, admitted = pooled(llm), core_of(llm), []
         step, follow, steps = core.step, Pooler.follow, iter(range(1000))
 
-        def step_and_evict():
+        def step_and_evict(*arguments):
             if next(steps) in (2, 9):
                 core.scheduler.recover()
-            return step()
+            return step(*arguments)
 
         monkeypatch.setattr(core, "step", step_and_evict)
         monkeypatch.setattr(

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import subprocess
 import sys
 import warnings
 
@@ -118,3 +119,8 @@ def test_kv_memory_is_touched_only_as_it_is_used(tmp_path):
         assert resident_bytes(memory) == 0
         llm.generate([3] * tokens, SamplingParams(max_tokens=1), use_tqdm=False)
         assert resident_bytes(memory) == tokens * token_bytes
+
+
+def test_the_runner_imports_no_torch():
+    script = "import sys, jumar.worker.runner; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -59,7 +59,7 @@ class _PendingEdit(NamedTuple):
     draft: Sequence[int]
 
 
-class Runner:
+class PlanRunner:
     """Call `execute` for each plan; or `launch` for each, and later `finish` for each, in the same order."""
 
     def __init__(

@@ -24,7 +24,7 @@ from jumar.worker.masks import Grammars
 from jumar.worker.model_runner import ModelRunner
 from jumar.worker.pipeline import StageLinks
 from jumar.worker.pooler import Pooler
-from jumar.worker.runner import Runner
+from jumar.worker.runner import PlanRunner
 from jumar.worker.shard import ModelShard
 from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.draft_model import DraftModelProposer, HeadProposer
@@ -43,7 +43,7 @@ _SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named o
 class Worker:
     """Call `profile_memory`, `load`, optionally `measure` and `allocate`, optionally `audit`, then `capture`.
 
-    From then on it runs plans as a `Runner` does. A draft model goes through each stage beside the target: the
+    From then on it runs plans as a `PlanRunner` does. A draft model goes through each stage beside the target: the
     two share one graph plan, and step down together. Its `load_draft` comes before `load`.
     """
 
@@ -115,10 +115,10 @@ class Worker:
         self._grammars = Grammars(spec.options, spec.model, capacity.max_num_seqs) if last else None
         self._runner = self._make_runner(self._links)
 
-    def _make_runner(self, links: StageLinks | None) -> Runner:
+    def _make_runner(self, links: StageLinks | None) -> PlanRunner:
         config, model, last = self._spec.model, self.target.model, self._model.is_last_stage
         pools = config.pooling and last and model.context.group.rank == 0  # all have the same hidden states
-        return Runner(
+        return PlanRunner(
             self._model,
             proposer=self._make_proposer() if last else None,
             grammars=self._grammars,
@@ -148,7 +148,7 @@ class Worker:
             if draft := self._draft_model:
                 rows = graph_rows if self._draft_has_graphs else 0
                 work += memory.peak_work(
-                    backend, Runner(draft).execute, draft.spec.model, draft.capacity, rows
+                    backend, PlanRunner(draft).execute, draft.spec.model, draft.capacity, rows
                 )
         if self._links:
             work += capacity.max_num_batched_tokens * self._links.bytes_per_row(self.target.step)
