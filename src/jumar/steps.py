@@ -133,7 +133,7 @@ class Chunk:
     """Report the logprobs of the prompt tokens at positions start + 1 to start + count."""
     num_draft_tokens: int = 0
     """Ask for a draft of up to this many tokens, to follow those that this chunk samples."""
-    drawn: Sequence[int] = ()
+    new_tokens: Sequence[int] = ()
     """For a pipeline's earlier stages: the sequence's new tokens, since its admission or its last chunk."""
 
 

@@ -182,7 +182,7 @@ class FakeExecutor(Executor):
             assert not chunk.draft
             assert end <= len(tokens)
         if self.stages > 1:
-            seq.told += chunk.drawn
+            seq.told += chunk.new_tokens
             assert seq.told == tokens, "the earlier stages cannot know this token"
 
         written = set(seq.blocks[chunk.start // size : (end - 1) // size + 1])

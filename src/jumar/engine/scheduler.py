@@ -296,5 +296,5 @@ class PipelineScheduler(Scheduler):
         if self._waiting:
             left = self._admit_waiting(plan, left)
         for chunk in plan.chunks:
-            chunk.drawn = self._running[chunk.seq_id].take_unsent_tokens()
+            chunk.new_tokens = self._running[chunk.seq_id].take_unsent_tokens()
         return budget - allowed + left

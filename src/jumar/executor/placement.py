@@ -20,7 +20,7 @@ class Placement:
         self.slots = slots
 
     def start_workers(self, spec: WorkerSpec) -> WorkerGroup:
-        specs = [replace(spec, seat=slot) for slot in self.slots]
+        specs = [replace(spec, slot=slot) for slot in self.slots]
         if spec.backend.isolated or spec.options.workers_are_children:
             return ChildWorkers(specs)
         return InlineWorker(specs[0])

@@ -89,7 +89,9 @@ class IsolatingExecutor(Executor):
                 shared[seq_id] = chunk
             elif sound > 0:
                 shared[seq_id] = replace(chunk, count=sound, samples=0, draft=(), num_draft_tokens=0)
-                rest = replace(chunk, start=suspect.start, count=chunk.count - sound, new_blocks=(), drawn=())
+                rest = replace(
+                    chunk, start=suspect.start, count=chunk.count - sound, new_blocks=(), new_tokens=()
+                )
                 solo_plans[seq_id] = StepPlan([rest])
             else:
                 solo_plans[seq_id] = StepPlan([chunk], [new for new in plan.admitted if new.seq_id == seq_id])

@@ -119,7 +119,9 @@ class PlanRunner:
         amend = partial(self._images.amend, chunks) if self._images else None
         if not model.is_last_stage:
             for chunk, sequence in zip(chunks, sequences, strict=True):
-                sequence.tokens += chunk.drawn  # only the last stage samples, so the plans bring its tokens
+                sequence.tokens += (
+                    chunk.new_tokens
+                )  # only the last stage samples, so the plans bring its tokens
             outputs = model.run(_lay_out(chunks, sequences)[0], (), None, bool(plan.admitted), amend)
             if self._links:
                 self._links.send(outputs, rows)

@@ -26,7 +26,7 @@ class WorkerSpec:
     model_class: type[CausalLM]
     backend: type[Backend]
     draft: "WorkerSpec | None" = None
-    seat: DeviceSlot = _ALONE
+    slot: DeviceSlot = _ALONE
     stages: tuple[Stage, ...] = ()
     """Empty unless there is a pipeline."""
 

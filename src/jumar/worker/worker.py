@@ -49,7 +49,7 @@ class Worker:
 
     def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
         self._spec = spec
-        self._backend = backend = spec.backend(*spec.seat)
+        self._backend = backend = spec.backend(*spec.slot)
         self._links = StageLinks(spec, backend, rendezvous) if spec.stages and rendezvous else None
         if self._links:
             self.target = ModelShard(spec, backend, self._links.group, self._links.stage)

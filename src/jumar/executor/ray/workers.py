@@ -96,7 +96,7 @@ class RayPlacement(Placement):
 
     def start_workers(self, spec: WorkerSpec) -> WorkerGroup:
         spec = _portable_spec(spec)
-        return RayWorkers([replace(spec, seat=slot) for slot in self.slots], self)
+        return RayWorkers([replace(spec, slot=slot) for slot in self.slots], self)
 
     def start_child(self, main: Callable[[Connection], None], rank: int = 0) -> Peer:
         return self._reservation.start(rank, self._environments[rank], dumps(main))
