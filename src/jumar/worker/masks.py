@@ -79,12 +79,12 @@ class Grammars:
         return compiled[grammar]
 
     def _compile(self, grammar: str) -> "LLMatcher":
-        from jumar.loading.grammars import compile_grammar
+        from jumar.grammar_matchers import compile_grammar
 
         return compile_grammar(self._index(), grammar)
 
     def _index(self) -> "LLTokenizer":
-        from jumar.loading.grammars import index_tokens
+        from jumar.grammar_matchers import index_tokens
 
         with self._tokens_lock:
             if self._tokens is None:
@@ -178,7 +178,7 @@ class Masker:
             matcher.consume_tokens(new)
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._stops))
         if matcher.is_error():
-            from jumar.loading.grammars import check_matcher
+            from jumar.grammar_matchers import check_matcher
 
             check_matcher(matcher)
         return mask | self._stops if matcher.is_accepting() else mask

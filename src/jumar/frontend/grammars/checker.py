@@ -116,7 +116,7 @@ def _stop_all(children: set[Child]) -> None:
 def _check_grammars(options: EngineOptions, model: ModelConfig, connection: Connection) -> None:
     from llguidance import grammar_from, regex_to_lark
 
-    from jumar.loading.grammars import compile_grammar, index_tokens
+    from jumar.grammar_matchers import compile_grammar, index_tokens
 
     tokens = cache(partial(index_tokens, options, model))
 
