@@ -19,11 +19,11 @@ from jumar import (
     RequestError,
     SamplingParams,
     StructuredOutputsParams,
+    grammar_matchers,
 )
 from jumar.config.options import EngineOptions
 from jumar.config.structured import embedded_schema
 from jumar.frontend.grammars import checker as grammar_checker
-from jumar.loading import grammars
 from tests.support.engine import core_of, engine_of, stats_of
 from tests.support.structured import (
     CHAIN,
@@ -189,7 +189,7 @@ def test_a_constraint_that_fails_ends_only_its_own_answer(llm):
 
 
 def test_steps_go_on_while_a_grammar_compiles(llm, monkeypatch):
-    release, compile_grammar = threading.Event(), grammars.compile_grammar
+    release, compile_grammar = threading.Event(), grammar_matchers.compile_grammar
     monkeypatch.setattr(
         grammars, "compile_grammar", lambda *given: release.wait(60) and compile_grammar(*given)
     )
@@ -268,7 +268,9 @@ def test_engine_settings_and_a_queue_of_many_grammars(tiny_model, monkeypatch):
     config = {"backend": "xgrammar", "disable_any_whitespace": True}
     ends = {"eos_token_id": [END_OF_TEXT, EOS, 270]}
     with LLM(tiny_model, structured_outputs_config=config, max_num_seqs=2, hf_overrides=ends) as llm:
-        monkeypatch.setattr(grammars, "index_tokens", None)  # with settings, that was done at start-up
+        monkeypatch.setattr(
+            grammar_matchers, "index_tokens", None
+        )  # with settings, that was done at start-up
         params = [shaped(StructuredOutputsParams(record(n={"const": n}))) for n in range(50)]
         outputs = [output.outputs[0] for output in llm.generate(["a"] * 50, params, use_tqdm=False)]
         for end in ends["eos_token_id"]:
