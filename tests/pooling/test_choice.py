@@ -138,7 +138,7 @@ def test_modules_are_fetched_from_a_hub(tmp_path):
         "from jumar.executor.startup import load_chosen_config, model_source\n"
         f"options = EngineOptions(model={MODEL!r})\n"
         "pooling = load_chosen_config(options, model_source(options)).pooling\n"
-        "print(pooling.defaults.method, pooling.width, pooling.head[0].file.read_text())"
+        "print(pooling.defaults.method, pooling.out_features, pooling.head[0].file.read_text())"
     )
     hub = MockHub()
     try:

@@ -53,14 +53,14 @@ def _names_attention(op: str) -> bool:
     return "attention" in op.lower() and not op.startswith("aten")
 
 
-class _Given(ConfigReader):
+class _CompilationReader(ConfigReader):
     """The keys that the user gave, with errors that name the option."""
 
     def refuse(self, key: str, wanted: str) -> Exception:
         return ConfigError(f"compilation_config's {key} must be {wanted}, not {self.values[key]!r}.")
 
 
-def _named_mode(given: _Given) -> GraphMode:
+def _named_mode(given: _CompilationReader) -> GraphMode:
     value = given.get("cudagraph_mode")
     name = getattr(value, "name", value)
     if isinstance(name, str) and (short := name.rpartition(".")[2].upper()) in GraphMode.__members__:
@@ -71,7 +71,7 @@ def _named_mode(given: _Given) -> GraphMode:
     raise given.refuse("cudagraph_mode", f"one of {', '.join(GraphMode.__members__)}")
 
 
-def _mode(given: _Given) -> GraphMode | None:
+def _mode(given: _CompilationReader) -> GraphMode | None:
     key = "level" if given.has("level") else "mode"
     level = _NAMED_LEVELS.get(str(given.get(key, 3)).upper())
     level = given.size(key, 3, least=0, most=3) if level is None else level
@@ -91,7 +91,7 @@ def parse_compilation_config(
 ) -> CompilationConfig:
     if not isinstance(value, dict | int | None):
         raise ConfigError(f"compilation_config must be a dict or a level from 0 to 3, not {value!r}.")
-    given = _Given(value if isinstance(value, dict) else {"level": value})
+    given = _CompilationReader(value if isinstance(value, dict) else {"level": value})
     ignored = tuple(key for key in given.values if given.has(key) and key not in _HONOURED)
     for key in ignored:
         if close := difflib.get_close_matches(str(key), _HONOURED, n=1, cutoff=0.88):
@@ -107,7 +107,7 @@ def parse_compilation_config(
         if not isinstance(sizes, list | tuple | range) or len(sizes) > _MOST_SIZES:
             raise given.refuse("cudagraph_capture_sizes", f"a list of at most {_MOST_SIZES} sizes")
         key = "cudagraph_capture_sizes"
-        sizes = tuple(sorted({_Given({key: size}).size(key) for size in sizes}))
+        sizes = tuple(sorted({_CompilationReader({key: size}).size(key) for size in sizes}))
 
     limits = filter(given.has, ("max_capture_size", "max_cudagraph_capture_size"))
     max_size = min((given.size(key, least=0) for key in limits), default=None)

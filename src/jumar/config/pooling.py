@@ -100,7 +100,7 @@ class Projection:
 
     name: str
     """Its name in its file."""
-    width: int
+    out_features: int
     bias: bool
     activation: str = "Identity"
     """A class in torch.nn."""
@@ -114,7 +114,7 @@ class Pooling:
 
     task: PoolingTask
     head: tuple[Projection, ...]
-    width: int
+    out_features: int
     """The size of the vectors that leave the head."""
     defaults: PoolingSpec
     labels: tuple[str | None, ...] = ()
@@ -139,7 +139,7 @@ class Pooling:
         tag, columns = choices.step_tag_id, choices.returned_token_ids
         for field, given, limit in (
             ("step_tag_id", None if tag is None else [tag], vocab_size),
-            ("returned_token_ids", columns, self.width),
+            ("returned_token_ids", columns, self.out_features),
         ):
             if given is not None and not base.per_token:
                 raise RequestError(f"{field} needs a value per token, as the task reward gives", field)
@@ -160,12 +160,12 @@ class Pooling:
             return
         if self.task != "embed":
             raise RequestError(f"dimensions is for embeddings, but the task is {self.task}", "dimensions")
-        if dimensions > self.width:
+        if dimensions > self.out_features:
             raise RequestError(
-                f"dimensions must be at most {self.width}, got {brief(dimensions)}", "dimensions"
+                f"dimensions must be at most {self.out_features}, got {brief(dimensions)}", "dimensions"
             )
-        if allowed is not None and dimensions not in (*allowed, self.width):
-            sizes = " or ".join(map(str, sorted({*allowed, self.width})))
+        if allowed is not None and dimensions not in (*allowed, self.out_features):
+            sizes = " or ".join(map(str, sorted({*allowed, self.out_features})))
             raise RequestError(
                 f"dimensions must be {sizes}: by its config.json, the model was trained for no other size",
                 "dimensions",

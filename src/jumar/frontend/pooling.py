@@ -83,7 +83,7 @@ class PoolingInputs:
         """How many numbers the result will hold."""
         spec, tokens = request.pooling, request.prompt.token_ids
         assert spec
-        width = len(spec.columns) if spec.columns else spec.dimensions or self.pooling.width
+        width = len(spec.columns) if spec.columns else spec.dimensions or self.pooling.out_features
         if not spec.per_token:
             return width
         return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))

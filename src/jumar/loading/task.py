@@ -43,7 +43,7 @@ _QWEN_STEP_TAG = 151651  # <extra_0>, which Qwen's process reward models are tra
 _MOST_LABELS = 2**20
 
 
-class _Module(NamedTuple):
+class _SentenceModule(NamedTuple):
     kind: str
     folder: str
 
@@ -84,11 +84,11 @@ class SentenceModules:
             )
         return _METHODS[mode]
 
-    def head(self, width: int, with_weights: bool) -> tuple[Projection, ...]:
+    def head(self, size: int, with_weights: bool) -> tuple[Projection, ...]:
         head = []
         for module in self._after_the_model()[1:]:
-            head.append(self._dense(module, width, with_weights))
-            width = head[-1].width
+            head.append(self._dense(module, size, with_weights))
+            size = head[-1].out_features
         return tuple(head)
 
     def template_variables(self) -> dict[str, Any] | None:
@@ -101,7 +101,7 @@ class SentenceModules:
         variables = processing.get("chat_template") if isinstance(processing, dict) else None
         return variables if isinstance(variables, dict) else {}
 
-    def _after_the_model(self) -> list[_Module]:
+    def _after_the_model(self) -> list[_SentenceModule]:
         """Pooling, then the Dense layers."""
         modules = self._modules[: -1 if self.normalizes else None]
         kinds = [module.kind for module in modules]
@@ -112,7 +112,7 @@ class SentenceModules:
             )
         return modules[1:]
 
-    def _dense(self, module: _Module, width: int, with_weights: bool) -> Projection:
+    def _dense(self, module: _SentenceModule, size: int, with_weights: bool) -> Projection:
         config, where = self._config(module), f"a Dense layer ({module.folder})"
         activation = str(config.get("activation_function", "torch.nn.Tanh"))
         name = activation.rpartition(".")[2]
@@ -124,9 +124,9 @@ class SentenceModules:
         sizes = ConfigReader(
             config, f"{self._source.name}/{module.folder}/config.json", "Download the model again."
         )
-        if config.get("in_features") != width:
+        if config.get("in_features") != size:
             raise ModelError(
-                f"{self._source.name} has {where} whose config.json must give in_features as {width}. {sizes.remedy}"
+                f"{self._source.name} has {where} whose config.json must give in_features as {size}. {sizes.remedy}"
             )
         outputs = sizes.size("out_features")
         file, filename = None, posixpath.join(module.folder, "model.safetensors")
@@ -138,7 +138,7 @@ class SentenceModules:
             refuse_lfs_pointer(file)
         return Projection("linear", outputs, bool(config.get("bias", True)), name, file)
 
-    def _module(self, entry: Any) -> _Module:
+    def _module(self, entry: Any) -> _SentenceModule:
         kind, folder = (entry.get("type"), entry.get("path")) if isinstance(entry, dict) else (None, None)
         if not (isinstance(kind, str) and isinstance(folder, str)) or (
             folder.startswith("/") or ".." in folder.split("/")
@@ -149,9 +149,11 @@ class SentenceModules:
             )
         is_standard = kind.startswith("sentence_transformers.")
         folder = posixpath.normpath(folder)
-        return _Module(kind.rpartition(".")[2] if is_standard else kind, "" if folder == "." else folder)
+        return _SentenceModule(
+            kind.rpartition(".")[2] if is_standard else kind, "" if folder == "." else folder
+        )
 
-    def _config(self, module: _Module) -> dict[str, Any]:
+    def _config(self, module: _SentenceModule) -> dict[str, Any]:
         filename = posixpath.join(module.folder, "config.json")
         if (path := self._source.file(filename)) is None:
             raise self._source.lacks(filename, "Its modules.json names that folder; copy it too.")
@@ -245,35 +247,35 @@ def _pooling(
     config: PoolerConfig,
     with_weights: bool,
 ) -> Pooling:
-    hf, width = model.hf, ConfigReader(model.hf).size("hidden_size")
+    hf, size = model.hf, ConfigReader(model.hf).size("hidden_size")
     ending, method = headless.ending if headless else "", _named_method(task, config)
     if task == "embed":
-        head = modules.head(width, with_weights) if modules.pools else ()
+        head = modules.head(size, with_weights) if modules.pools else ()
         defaults = PoolingSpec(
             method or (modules.method() if modules.pools else "LAST"),
             normalize=not modules.pools or modules.normalizes,
         )
-        width = head[-1].width if head else width
+        size = head[-1].out_features if head else size
         variables = modules.template_variables() if modules.pools else None
         return Pooling(
-            task, head, width, defaults, allowed_dimensions=_matryoshka(model), template_variables=variables
+            task, head, size, defaults, allowed_dimensions=_matryoshka(model), template_variables=variables
         )
 
-    head = _scoring_head(model, task, ending, width)
-    width = head[-1].width if head else width
+    head = _scoring_head(model, task, ending, size)
+    size = head[-1].out_features if head else size
     if task == "reward":
         by_steps = ending == "ForProcessRewardModel"
         method = method or ("STEP" if by_steps else "ALL")
         tag = _QWEN_STEP_TAG if by_steps and method == "STEP" and model.vocab_size > _QWEN_STEP_TAG else None
-        return Pooling(task, head, width, PoolingSpec(method, tag, probabilities=by_steps))
+        return Pooling(task, head, size, PoolingSpec(method, tag, probabilities=by_steps))
     names, pad = hf.get("id2label"), hf.get("pad_token_id")
     names = {str(index): str(name) for index, name in names.items()} if isinstance(names, dict) else {}
     return Pooling(
         task,
         head,
-        width,
+        size,
         PoolingSpec(method or "LAST", probabilities=True),
-        labels=tuple(names.get(str(index), f"LABEL_{index}") for index in range(width)),
+        labels=tuple(names.get(str(index), f"LABEL_{index}") for index in range(size)),
         pad_token_id=pad if type(pad) is int else None,
     )
 
@@ -287,10 +289,10 @@ def _named_method(task: PoolingTask, config: PoolerConfig) -> Method | None:
     return method
 
 
-def _scoring_head(model: ModelConfig, task: PoolingTask, ending: str, width: int) -> tuple[Projection, ...]:
+def _scoring_head(model: ModelConfig, task: PoolingTask, ending: str, size: int) -> tuple[Projection, ...]:
     if ending.endswith("RewardModel"):
         scores = 2 if ending == "ForProcessRewardModel" else 1
-        return Projection("score.0", width, True, "ReLU"), Projection("score.2", scores, True)
+        return Projection("score.0", size, True, "ReLU"), Projection("score.2", scores, True)
     names = model.hf.get("id2label")
     if not ending.endswith("Classification"):
         if task == "reward":

@@ -110,7 +110,7 @@ class _HeadLayer(Linear):
 
     def __init__(self, context: LayerContext, inputs: int, projection: Projection) -> None:
         format = context.weight_format.unconverted() if projection.file is None else FloatFormat()
-        super().__init__(context.with_format(format), inputs, projection.width, projection.bias)
+        super().__init__(context.with_format(format), inputs, projection.out_features, projection.bias)
         self.projection = projection
         self.activation = getattr(nn, projection.activation)()
 
@@ -139,7 +139,7 @@ def convert_for_pooling(model: CausalLM, pooling: Pooling) -> None:
             setattr(model.get_submodule(parent), name, None)
             unused.append(model.checkpoint_name(path))
     model.unused_tensors = (*model.unused_tensors, *(rf"^{re.escape(name)}\." for name in unused))
-    sizes = [model.hidden_size, *(projection.width for projection in pooling.head)]
+    sizes = [model.hidden_size, *(projection.out_features for projection in pooling.head)]
     layers = [_HeadLayer(model.context, *pair) for pair in zip(sizes, pooling.head, strict=False)]
     model.add_module(HEAD, nn.Sequential(*layers))
 
