@@ -8,11 +8,10 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from jumar import LLM, SamplingParams
+from jumar import LLM, SamplingParams, grammar_matchers
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.frontend.detokenizer import Detokenizer
-from jumar.loading import grammars
 from jumar.tokenizer import Tokenizer
 from tests.support.checkpoints import save_tiny
 
@@ -113,9 +112,9 @@ def test_a_stray_byte_spoils_no_character_beside_it():
 
 def index(monkeypatch, backend, tmp_path):
     tokenizer = Tokenizer(backend, {"eos_token": "</s>"})
-    monkeypatch.setattr(grammars, "load_chosen_tokenizer", lambda *_: tokenizer)
+    monkeypatch.setattr(grammar_matchers, "load_chosen_tokenizer", lambda *_: tokenizer)
     model = ModelConfig("model", (), {}, backend.get_vocab_size() + 3, 100)
-    return grammars.index_tokens(EngineOptions(model=str(tmp_path)), model)
+    return grammar_matchers.index_tokens(EngineOptions(model=str(tmp_path)), model)
 
 
 def allowed(matcher):
@@ -139,7 +138,9 @@ def test_a_grammar_takes_each_token_for_the_text_that_it_adds(monkeypatch, tmp_p
 @pytest.mark.parametrize("kind", ["byte level", "gemma", "llama"])
 def test_forced_text_is_spelled_exactly(monkeypatch, tmp_path, kind, text):
     backend = KINDS[kind]()
-    matcher = grammars.compile_grammar(index(monkeypatch, backend, tmp_path), f"start: {json.dumps(text)}")
+    matcher = grammar_matchers.compile_grammar(
+        index(monkeypatch, backend, tmp_path), f"start: {json.dumps(text)}"
+    )
     answer = [backend.token_to_id("a")]
     while not matcher.is_accepting():
         answer.append(allowed(matcher)[-1])
@@ -148,7 +149,9 @@ def test_forced_text_is_spelled_exactly(monkeypatch, tmp_path, kind, text):
 
 
 def test_text_that_no_token_spells_is_never_taken_as_written(monkeypatch, tmp_path):
-    matcher = grammars.compile_grammar(index(monkeypatch, metaspace("always"), tmp_path), 'start: "abz"')
+    matcher = grammar_matchers.compile_grammar(
+        index(monkeypatch, metaspace("always"), tmp_path), 'start: "abz"'
+    )
     while (tokens := allowed(matcher)) and not matcher.is_error():
         assert not matcher.is_accepting()
         matcher.consume_token(tokens[0])

@@ -191,7 +191,7 @@ def test_a_constraint_that_fails_ends_only_its_own_answer(llm):
 def test_steps_go_on_while_a_grammar_compiles(llm, monkeypatch):
     release, compile_grammar = threading.Event(), grammar_matchers.compile_grammar
     monkeypatch.setattr(
-        grammars, "compile_grammar", lambda *given: release.wait(60) and compile_grammar(*given)
+        grammar_matchers, "compile_grammar", lambda *given: release.wait(60) and compile_grammar(*given)
     )
     inputs, finished = engine_of(llm).inputs, []
 
