@@ -185,7 +185,12 @@ class EngineOptions:
             object.__setattr__(self, "distributed_executor_backend", "ray")
         if not self.model.strip():
             raise ConfigError("model is empty; give a folder or a model id")
-        parse_speculative_config(self.speculative_config)
+        speculation = parse_speculative_config(self.speculative_config)
+        if speculation and speculation.runs_a_model and self.pipeline_parallel_size > 1:
+            raise ConfigError(
+                f"pipeline_parallel_size does not combine with speculative_config's method "
+                f"{speculation.method}. Choose ngram, or split the model with tensor_parallel_size."
+            )
 
     @cached_property
     def speculation(self) -> SpeculativeConfig | None:

@@ -129,11 +129,6 @@ def _describe_draft(options: EngineOptions, target: ModelConfig) -> tuple[Engine
 def _with_stages(spec: WorkerSpec) -> WorkerSpec:
     """Divide the layers among the stages of a pipeline."""
     options, stages = spec.options, spec.options.pipeline_parallel_size
-    if options.speculation and options.speculation.runs_a_model:
-        raise ConfigError(
-            f"pipeline_parallel_size does not combine with speculative_config's method "
-            f"{options.speculation.method}. Choose ngram, or split the model with tensor_parallel_size."
-        )
     dtype = DTYPES.get(options.dtype, spec.stored_as)
     whole = spec.build(Operators(torch.device("cpu")), dtype, Group())
     costs = layer_costs(whole, with_head=not spec.model.pooling)
