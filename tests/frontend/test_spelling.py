@@ -112,7 +112,7 @@ def test_a_stray_byte_spoils_no_character_beside_it():
 
 def index(monkeypatch, backend, tmp_path):
     tokenizer = Tokenizer(backend, {"eos_token": "</s>"})
-    monkeypatch.setattr(grammar_matchers, "load_chosen_tokenizer", lambda *_: tokenizer)
+    monkeypatch.setattr(grammar_matchers, "load_tokenizer", lambda *_: tokenizer)
     model = ModelConfig("model", (), {}, backend.get_vocab_size() + 3, 100)
     return grammar_matchers.index_tokens(EngineOptions(model=str(tmp_path)), model)
 
