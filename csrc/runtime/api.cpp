@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <string_view>
 
-#include "kernels/panel.h"
+#include "kernels/kv_cache.h"
 #include "runtime/kernel.h"
 
 #if defined(__x86_64__)
@@ -66,6 +66,8 @@ EXPORT Index jumar_panel_width() { return PANEL; }
 
 EXPORT Index jumar_int8_depths() { return INT8_DEPTHS; }
 
+EXPORT Index jumar_superblock_groups() { return SUPERBLOCK_GROUPS; }
+
 EXPORT const Kernel* jumar_find_kernel(const char* name) {
   const Kernel* kernel = all_kernels;
   while (kernel && std::string_view(kernel->name) != name) kernel = kernel->next;
@@ -74,7 +76,7 @@ EXPORT const Kernel* jumar_find_kernel(const char* name) {
 
 EXPORT const char* jumar_kernel_signature(const Kernel* kernel) { return kernel->signature; }
 
-EXPORT ThreadPool* jumar_start_team(int threads) {
+EXPORT ThreadPool* jumar_start_pool(int threads) {
   try {
     return new ThreadPool(threads);
   } catch (const std::exception&) {
@@ -82,7 +84,7 @@ EXPORT ThreadPool* jumar_start_team(int threads) {
   }
 }
 
-EXPORT void jumar_stop_team(ThreadPool* pool) { delete pool; }
+EXPORT void jumar_stop_pool(ThreadPool* pool) { delete pool; }
 
 // Reports each kernel's time since the last call, and says whether to go on measuring.
 EXPORT void jumar_profile(int keep_measuring, void (*report)(const char* name, double seconds)) {

@@ -33,9 +33,9 @@ Result call(const char* name, Args... arguments) {
 Kernels::Kernels(int threads)
     : panel(call<Index>("jumar_panel_width")),
       int8_depths(call<Index>("jumar_int8_depths")),
-      pool_(call<void*>("jumar_start_team", threads)) {}
+      pool_(call<void*>("jumar_start_pool", threads)) {}
 
-Kernels::~Kernels() { call<void>("jumar_stop_team", pool_); }
+Kernels::~Kernels() { call<void>("jumar_stop_pool", pool_); }
 
 void Kernels::run(const char* name, Index rows, std::initializer_list<Argument> arguments) const {
   last_kernel = name;

@@ -21,10 +21,11 @@ _PROTOTYPES = {
     "jumar_can_run": (ctypes.c_int, [_TEXT]),
     "jumar_panel_width": (_INDEX, []),
     "jumar_int8_depths": (_INDEX, []),
+    "jumar_superblock_groups": (_INDEX, []),
     "jumar_find_kernel": (_POINTER, [_TEXT]),
     "jumar_kernel_signature": (_TEXT, [_POINTER]),
-    "jumar_start_team": (_POINTER, [ctypes.c_int]),
-    "jumar_stop_team": (None, [_POINTER]),
+    "jumar_start_pool": (_POINTER, [ctypes.c_int]),
+    "jumar_stop_pool": (None, [_POINTER]),
     "jumar_run": (_TEXT, [_POINTER, _TEXT, _INDEX]),
 }
 
@@ -60,6 +61,7 @@ class Kernels:
         self._library = _load(build)
         self.panel_width: int = self._library.jumar_panel_width()
         self.int8_depths: int = self._library.jumar_int8_depths()
+        self.superblock_groups: int = self._library.jumar_superblock_groups()
         self._encoders: dict[str, tuple[int, struct.Struct]] = {}
         self._lock = threading.Lock()
         self._pool = self._pool_pid = 0
@@ -94,7 +96,7 @@ class Kernels:
         return seconds
 
     def _start_pool(self) -> None:
-        pool = self._library.jumar_start_team(self.threads)
+        pool = self._library.jumar_start_pool(self.threads)
         if not pool:
             raise EngineError(f"Could not start {self.threads} threads. Set JUMAR_NUM_THREADS to fewer.")
         self._pool, self._pool_pid = pool, os.getpid()
@@ -104,4 +106,4 @@ class Kernels:
 
 def _stop_pool(library: ctypes.CDLL, pool: int, owner: int) -> None:
     if os.getpid() == owner:
-        library.jumar_stop_team(pool)
+        library.jumar_stop_pool(pool)

@@ -31,7 +31,6 @@ from jumar.ops.types import (
 )
 
 _NO_WINDOW = 2**31
-_SUPERBLOCK_GROUPS = 16
 
 
 class CpuOperators(Operators):
@@ -40,6 +39,7 @@ class CpuOperators(Operators):
         self._launcher = launcher
         self._launch, self._empty = launcher.launch, launcher.empty
         self._panel = launcher.kernels.panel_width
+        self._superblock = launcher.kernels.superblock_groups
         self._cache_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
         self._word = launcher.kernels.int8_depths
         self._weights = WeightHeap()
@@ -95,8 +95,8 @@ class CpuOperators(Operators):
         return spec.num_kv_heads * self._record_width(spec) * dtype.itemsize
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
-        superblocks = -(-self._panels(num_blocks * block_size) // _SUPERBLOCK_GROUPS)
-        shape = superblocks, spec.num_kv_heads, _SUPERBLOCK_GROUPS, self._panel * self._record_width(spec)
+        superblocks = -(-self._panels(num_blocks * block_size) // self._superblock)
+        shape = superblocks, spec.num_kv_heads, self._superblock, self._panel * self._record_width(spec)
         memory = reserve(math.prod(shape) * dtype.itemsize)
         data = as_tensor(memory, shape, dtype)
         assert isinstance(memory.obj, mmap.mmap)
@@ -117,7 +117,7 @@ class CpuOperators(Operators):
 
     def _records(self, cache: KVCache, group: int) -> Tensor:
         """A view [heads, one record]."""
-        return cache.data[0][group // _SUPERBLOCK_GROUPS, :, group % _SUPERBLOCK_GROUPS]
+        return cache.data[0][group // self._superblock, :, group % self._superblock]
 
     def fill_block(self, cache: KVCache, block: int, value: float) -> None:
         slots = range(block * cache.block_size, (block + 1) * cache.block_size)
