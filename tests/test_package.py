@@ -1,6 +1,8 @@
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import pytest
 
 import jumar
@@ -26,3 +28,10 @@ def test_every_exported_name_resolves():
 def test_the_version_is_the_distributions():
     project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
     assert re.search(r'^version = "(.*)"', project, re.MULTILINE)[1] == jumar.__version__
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph("jumar", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)

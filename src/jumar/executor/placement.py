@@ -35,13 +35,3 @@ class Placement:
 
     def close(self) -> None:
         pass
-
-
-def find_placement(spec: WorkerSpec, replica: int) -> Placement:
-    options = spec.options
-    if options.distributed_executor_backend == "ray":
-        from jumar.executor.ray.workers import RayPlacement
-
-        return RayPlacement(spec, replica)
-    first, sharing = replica * options.ranks, options.data_parallel_size * options.ranks
-    return Placement([DeviceSlot(first + rank, sharing) for rank in range(options.ranks)])

@@ -12,7 +12,7 @@ from jumar.config.compilation import parse_compilation_config
 from jumar.config.environment import load_deadline, seconds_from_environment
 from jumar.config.graphs import GraphMode, GraphSupport
 from jumar.errors import GraphError
-from jumar.executor.placement import Placement, find_placement
+from jumar.executor.placement import Placement
 from jumar.executor.probe import probe
 from jumar.executor.spec import draft_source
 from jumar.executor.summary import log_memory
@@ -22,6 +22,7 @@ from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan, GraphPlanner, largest_size
 from jumar.logs import log
 from jumar.ops.backend import Memory
+from jumar.ops.group import DeviceSlot
 from jumar.steps import Capacity
 from jumar.worker.memory import MemoryProfile, Sizing, fit_stages, with_scratch_cache
 from jumar.worker.spec import WorkerSpec
@@ -38,7 +39,7 @@ class StartupSteps:
         self._deadline = seconds_from_environment("JUMAR_CAPTURE_TIMEOUT_SECONDS", 600)
         self._load_deadline = load_deadline()
         self._no_graphs: Fallback | None = None
-        self.placement = placement or find_placement(spec, replica)
+        self.placement = placement or _find_placement(spec, replica)
         try:
             self.workers = self.placement.start_workers(spec)
         except BaseException:
@@ -223,3 +224,13 @@ class StartupSteps:
             raise GraphError(
                 f"graph_fallback is 'error', and starting would give up {lost}: {reason}. {remedy}"
             )
+
+
+def _find_placement(spec: WorkerSpec, replica: int) -> Placement:
+    options = spec.options
+    if options.distributed_executor_backend == "ray":
+        from jumar.executor.ray.workers import RayPlacement
+
+        return RayPlacement(spec, replica)
+    first, sharing = replica * options.ranks, options.data_parallel_size * options.ranks
+    return Placement([DeviceSlot(first + rank, sharing) for rank in range(options.ranks)])
