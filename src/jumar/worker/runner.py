@@ -119,9 +119,7 @@ class PlanRunner:
         amend = partial(self._images.amend, chunks) if self._images else None
         if not model.is_last_stage:
             for chunk, sequence in zip(chunks, sequences, strict=True):
-                sequence.tokens += (
-                    chunk.new_tokens
-                )  # only the last stage samples, so the plans bring its tokens
+                sequence.tokens += chunk.new_tokens  # sampled by the last stage
             outputs = model.run(_lay_out(chunks, sequences)[0], (), None, bool(plan.admitted), amend)
             if self._links:
                 self._links.send(outputs, rows)
