@@ -66,11 +66,11 @@ def main() -> None:
         print(f"{name} started in {time.perf_counter() - started:.1f} s")
         sides[name]([[1, 2, 3]], 4)
 
-    draw = random.Random(0)
+    rng = random.Random(0)
     for workload, (requests, length, tokens) in WORKLOADS.items():
         speeds: dict[str, list[float]] = {name: [] for name in sides}
         for _ in range(args.repeats):  # the sides take turns, as a machine's speed drifts
-            prompts = [draw.choices(range(100, 10_000), k=length) for _ in range(requests)]
+            prompts = [rng.choices(range(100, 10_000), k=length) for _ in range(requests)]
             for name, generate in sides.items():
                 started = time.perf_counter()
                 generate(prompts, tokens)

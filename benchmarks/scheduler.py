@@ -10,7 +10,7 @@ from jumar.engine.scheduler import Scheduler
 from jumar.steps import Capacity, SamplingSpec, StepResult
 
 QUEUES = (256, 2560)
-# Seats for half of the short queue, so that both queues wait and both fill their batches.
+# Room for half of the short queue, so that both queues wait and both fill their batches.
 CAPACITY = Capacity(
     max_model_len=2048,
     max_num_seqs=128,

@@ -91,8 +91,8 @@ def _sound(report: dict) -> bool:
 
 
 def _around_bincount(report: dict) -> bool:
-    sites = {(hazard["op"], hazard["file"]) for hazard in report["hazards"]}
-    return sites == {("bincount", planted.__file__)} and report["verified"] and report["steps"]["replayed"]
+    places = {(hazard["op"], hazard["file"]) for hazard in report["hazards"]}
+    return places == {("bincount", planted.__file__)} and report["verified"] and report["steps"]["replayed"]
 
 
 def _recovered(report: dict) -> bool:

@@ -14,7 +14,7 @@ from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
 from jumar.errors import ConfigError, RequestError
-from jumar.frontend.chat.template import ChatTokenizer
+from jumar.frontend.chat.tokenizer import ChatTokenizer
 from jumar.frontend.inputs import CheckedRequest, Conversation, EncodedPrompt
 from jumar.frontend.offline import OfflineEngine
 from jumar.frontend.parsers.answer import AnswerParser

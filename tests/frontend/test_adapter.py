@@ -30,6 +30,7 @@ from tests.support.conversations import (
     calls,
     faults,
     parts,
+    prompt_from,
     result,
     says,
 )
@@ -73,7 +74,7 @@ TEMPLATES = {name: source for name, source in globals().items() if isinstance(so
 
 
 def render(source, messages, tools=None, **variables):
-    return ChatTemplate(source, SPECIAL_TOKENS).render(messages, tools=tools, **variables)
+    return prompt_from(ChatTemplate(source, SPECIAL_TOKENS), messages, tools=tools, **variables)
 
 
 def losses(source):
@@ -81,7 +82,7 @@ def losses(source):
     for shape, (messages, tools) in SHAPES.items():
         given = copy.deepcopy((messages, tools))
         try:
-            found[shape] = faults(template.render(messages, tools=tools), messages, tools)
+            found[shape] = faults(prompt_from(template, messages, tools=tools), messages, tools)
         except RequestError as error:
             found[shape] = [str(error)]
         assert (messages, tools) == given
@@ -102,7 +103,7 @@ def compare_with_transformers(source):
         except Exception:
             continue
         if not faults(expected, messages, tools):
-            assert ours.render(messages, tools=tools) == expected
+            assert prompt_from(ours, messages, tools=tools) == expected
             compared += 1
     return compared
 

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from jumar import ModelError, RequestError, SamplingParams
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.frontend.chat.template import load_chat_tokenizer
+from jumar.frontend.chat.tokenizer import load_chat_tokenizer
 from jumar.frontend.inputs import InputProcessor, PromptTooLongError
 from jumar.loading.hub import ModelSource
 from tests.support.checkpoints import SMOLLM

@@ -57,10 +57,10 @@ def test_deltas_join_to_the_same_output_however_updates_are_cut(
         for start, end in zip([0, *ends], ends, strict=False):
             scores = [TokenScores(token, -0.5, 1, [], []) for token in tokens[start:end]]
             reason = "length" if end == len(tokens) else None
-            deltas.append(
-                assembler.absorb(SequenceUpdate(0, tokens[start:end], scores, finish_reason=reason))
-            )
-        return assembler.output().outputs[0], [delta for delta in deltas if delta]
+            if not assembler.finished:
+                update = SequenceUpdate(0, tokens[start:end], scores, finish_reason=reason)
+                deltas.append(assembler.absorb(update))
+        return assembler.output().outputs[0], deltas
 
     whole, _ = deliver([len(tokens)])
     output, deltas = deliver([*sorted(cut for cut in cuts if cut < len(tokens)), len(tokens)])

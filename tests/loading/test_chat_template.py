@@ -5,8 +5,10 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from jumar.errors import ModelError, RequestError
-from jumar.frontend.chat.template import ChatTemplate, load_chat_tokenizer
+from jumar.frontend.chat.template import ChatTemplate
+from jumar.frontend.chat.tokenizer import load_chat_tokenizer
 from tests.support.checkpoints import as_windows_saves, write_folder
+from tests.support.conversations import prompt_from
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 BACKEND = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -44,7 +46,7 @@ EITHER = (
 
 
 def render(source, messages=HELLO, **options):
-    return ChatTemplate(source, SPECIAL_TOKENS).render(messages, **options)
+    return prompt_from(ChatTemplate(source, SPECIAL_TOKENS), messages, **options)
 
 
 def render_with_transformers(source, messages, **options):
@@ -137,7 +139,7 @@ def test_bad_messages_are_refused(messages, message):
 def test_every_failure_is_a_request_error(source, options, message):
     template = ChatTemplate(source, {})
     with pytest.raises(RequestError, match=message):
-        template.render(HELLO, **options)
+        prompt_from(template, HELLO, **options)
 
 
 def tokenizer_folder(path, template=None, files=None):
@@ -161,7 +163,7 @@ def test_templates_are_found_where_transformers_finds_them(tmp_path, template, f
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     for tools in (None, TOOLS):
         expected = theirs.apply_chat_template(CHAT, tools=tools, tokenize=False, add_generation_prompt=True)
-        assert ours.render(CHAT, tools=tools) == expected
+        assert prompt_from(ours, CHAT, tools=tools) == expected
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,7 @@ def test_templates_are_found_where_transformers_finds_them(tmp_path, template, f
 )
 def test_a_processors_template_and_one_saved_on_windows(tmp_path, files):
     template = load_chat_tokenizer(tokenizer_folder(tmp_path, files=files)).chat_template
-    assert template.render(CHAT) == render(PLAIN, CHAT)
+    assert prompt_from(template, CHAT) == render(PLAIN, CHAT)
 
 
 def test_a_malformed_entry_names_its_file(tmp_path):

@@ -11,9 +11,10 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from jumar.errors import ModelError, RequestError
-from jumar.frontend.chat.template import load_chat_tokenizer
+from jumar.frontend.chat.tokenizer import load_chat_tokenizer
 from jumar.loading.hub import ModelSource
 from tests.support.checkpoints import as_windows_saves, write_folder
+from tests.support.conversations import prompt_from
 
 TEXTS = [
     "",
@@ -174,7 +175,7 @@ def test_a_real_chat_matches_transformers(smollm):
     ours, theirs = smollm
     messages = [{"role": "user", "content": "Hello"}]
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ours.encode(ours.chat_template.render(messages), add_special_tokens=False) == expected
+    assert ours.encode(prompt_from(ours.chat_template, messages), add_special_tokens=False) == expected
 
 
 @pytest.mark.parametrize(("kind", "prefix"), [("llama 3", ""), ("llama 2", " ")])

@@ -3,6 +3,8 @@
 import json
 import re
 
+from jumar.frontend.chat.messages import check_chat
+
 
 def says(role, content, **fields):
     return {"role": role, "content": content, **fields}
@@ -121,3 +123,8 @@ def faults(prompt, messages, tools):
     if not found and sorted(turns, key=prompt.index) != turns:
         found.append("out of order")
     return found + re.findall(r"""['"]type['"]: ?['"]text|\{'city': '""", prompt)
+
+
+def prompt_from(template, messages, /, tools=None, documents=None, **variables):
+    """What a `ChatTemplate` writes, given the keywords of transformers' `apply_chat_template`."""
+    return template.write(check_chat(messages, tools, documents), variables)

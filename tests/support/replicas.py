@@ -12,7 +12,7 @@ from jumar import SamplingParams
 from jumar.config.options import EngineOptions
 from jumar.engine.messages import EngineStats, SequenceUpdate
 from jumar.executor.startup import load_chosen_config, model_source
-from jumar.frontend.async_engine import EngineClient
+from jumar.frontend.async_engine import AsyncEngine
 from jumar.replicas.channel import (
     Add,
     Admitted,
@@ -104,7 +104,7 @@ class Engines(dict):
 async def serving(replicas=1):
     options = EngineOptions(DATA / "tiny-qwen3-moe", data_parallel_size=replicas, skip_tokenizer_init=True)
     engines = Engines(options)
-    client = EngineClient(engines, load_chosen_config(options, model_source(options)), None)
+    client = AsyncEngine(engines, load_chosen_config(options, model_source(options)), None)
     await client.start()
     try:
         yield client, engines

@@ -58,7 +58,7 @@ class Timing:
 
 
 class CompletionsClient:
-    """A connection for each request, through the standard library: the client shares the server's cores."""
+    """Streams completions through the standard library, which takes little of the server's cores."""
 
     def __init__(self, load: Load) -> None:
         host = f"[{load.host}]" if ":" in load.host else load.host
@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def measure(load: Load) -> dict[str, Any]:
-    """Any failed request is an error, since figures over the rest would flatter the server."""
+    """Send the load and time it. A failed request is an error, as the rest would flatter the server."""
     client, rng = CompletionsClient(load), random.Random(load.seed)
     model = load.model or client.first_model()
     warm_up, *prompts = [

@@ -7,13 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from importlib import import_module
 
-from jumar.cli.flags import (
-    ENGINE_FLAGS,
-    SAMPLING_FLAGS,
-    Flag,
-    engine_keywords,
-    sampling_keywords,
-)
+from jumar.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS, Flag, engine_keywords, sampling_keywords
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
 from jumar.frontend.inputs import CheckedRequest, PromptTooLongError
@@ -36,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     sampling = sampling_keywords(args)
     sampling.setdefault("max_tokens", None)
     with closing(OfflineEngine(EngineOptions(**engine_keywords(args)))) as engine:
-        chat = Conversation(engine, replace(engine.inputs.default_params(), **sampling), args.system_prompt)
+        chat = ChatSession(engine, replace(engine.inputs.default_params(), **sampling), args.system_prompt)
         for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
             if not line.strip():
                 continue
@@ -46,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
                 log.error("%s", error)
 
 
-class Conversation:
+class ChatSession:
     """Keeps the history, and forgets its oldest turns when the context is full."""
 
     def __init__(self, engine: OfflineEngine, params: SamplingParams, system_prompt: str | None) -> None:

@@ -17,7 +17,7 @@ from jumar.executor.startup import (
     load_chosen_config,
     model_source,
 )
-from jumar.frontend.chat.template import load_chosen_tokenizer
+from jumar.frontend.chat.tokenizer import load_chosen_tokenizer
 from jumar.frontend.tracing import open_tracer
 from jumar.graph_reports import Fallback, Hazard
 from jumar.loading.revisions import resolve_revisions

@@ -52,13 +52,13 @@ def _syntax_tree(content: bytes) -> yaml.Node | None:
 
 
 def _invalid(error: yaml.MarkedYAMLError) -> ConfigError:
-    """Without the error's own text, which quotes the line and so perhaps an API key."""
+    """The error for invalid YAML. It leaves out the parser's text, which could quote an API key."""
     line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
     return ConfigError(f"not valid YAML{line}: {', '.join(filter(None, (error.context, error.problem)))}")
 
 
 def _check_expansion(root: yaml.Node) -> None:
-    """Aliases share nodes, so a small file can stand for a huge or an endless one."""
+    """Refuse a small file whose aliases expand to a huge or an endless one."""
     size = 0
     pending = [(root, 0)]
     while pending:

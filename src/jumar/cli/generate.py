@@ -4,13 +4,7 @@ import argparse
 from contextlib import closing
 from dataclasses import replace
 
-from jumar.cli.flags import (
-    ENGINE_FLAGS,
-    SAMPLING_FLAGS,
-    Flag,
-    engine_keywords,
-    sampling_keywords,
-)
+from jumar.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS, Flag, engine_keywords, sampling_keywords
 from jumar.config.options import EngineOptions
 from jumar.config.vllm_flags import Shape
 from jumar.frontend.offline import OfflineEngine

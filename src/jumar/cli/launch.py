@@ -31,7 +31,7 @@ _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fals
 
 
 def starts_an_engine(flags: Sequence[Flag]) -> bool:
-    """Such a command takes a MODEL, a --config file and vLLM's other flags."""
+    """Whether the command takes a MODEL, a --config file and vLLM's other flags."""
     return all(flag in flags for flag in ENGINE_FLAGS)
 
 
@@ -108,7 +108,7 @@ class _WordReader:
         from jumar.cli.config_file import read_config_file  # only --config pays for importing yaml
 
         given: dict[str, _Setting] = {}
-        with _blaming(f"--config {path}"):
+        with _errors_prefixed(f"--config {path}"):
             for key, value in read_config_file(path).items():
                 spelling = self._resolve("--" + key.removeprefix("--"))
                 if spelling.name in ("config", "help"):
@@ -173,7 +173,7 @@ class _WordReader:
     def _record(self, given: dict[str, _Setting], spelling: _Spelling, texts: list[str]) -> None:
         name, keys, negated = spelling
         setting = given.setdefault(name, _Setting(self._shapes[name]))
-        with _blaming(flag_for(name)):
+        with _errors_prefixed(flag_for(name)):
             if name == "compilation_config" and not keys and texts[0].isdecimal():
                 keys = ["level"]  # so that -O3 joins the other keys
             if keys:
@@ -226,7 +226,7 @@ def _own_value(flag: Flag, setting: _Setting) -> Any:
     if setting.keys or flag.shape is Shape.SWITCH:
         return _plain_value(flag.name, setting)
     values = []
-    with _blaming(f"argument {flag_for(flag.name)}"):
+    with _errors_prefixed(f"argument {flag_for(flag.name)}"):
         for text in setting.texts:
             try:
                 values.append(flag.read(text))
@@ -239,7 +239,7 @@ def _own_value(flag: Flag, setting: _Setting) -> Any:
 
 def _plain_value(name: str, setting: _Setting) -> Any:
     """The value as far as the flag's shape tells its type."""
-    with _blaming(flag_for(name)):
+    with _errors_prefixed(flag_for(name)):
         if not setting.keys:
             return setting.texts if setting.shape is Shape.LIST else json_or_text(setting.texts[-1])
         root = read_json(setting.texts[-1]) if setting.texts else {}
@@ -272,7 +272,7 @@ def _set_key(root: Any, keys: Sequence[str], value: Any) -> None:
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _errors_prefixed(source: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:

@@ -75,7 +75,7 @@ def parse(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
 
 
 def _self_test_first(argv: Sequence[str]) -> Sequence[str]:
-    """It looks like a flag, so it may stand anywhere, but it takes no model and has options of its own."""
+    """Move `--self-test` to the front. It may stand anywhere, like a flag, but is a command of its own."""
     others = [word for word in argv if word not in ("--self-test", "--self_test")]
     return ["check", "--self-test", *others[1:]] if others[:1] == ["check"] and others != list(argv) else argv
 

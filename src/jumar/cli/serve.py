@@ -10,19 +10,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from jumar.cli.flags import (
-    ENGINE_FLAGS,
-    engine_keywords,
-    flags_of,
-    keywords,
-)
+from jumar.cli.flags import ENGINE_FLAGS, engine_keywords, flags_of, keywords
 from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.errors import ConfigError
 from jumar.executor.startup import load_chosen_config, model_source
-from jumar.frontend.chat.template import ChatTemplate, ChatTokenizer, load_chosen_tokenizer
+from jumar.frontend.chat.template import ChatTemplate
+from jumar.frontend.chat.tokenizer import ChatTokenizer, load_chosen_tokenizer
 from jumar.frontend.tracing import open_tracer
 from jumar.loading.files import read_text
 from jumar.loading.revisions import on_latest_revisions
@@ -48,10 +44,10 @@ def run(args: argparse.Namespace) -> None:
     ):
         import asyncio
 
-        from jumar.frontend.async_engine import EngineClient
+        from jumar.frontend.async_engine import AsyncEngine
         from jumar.server.lifecycle import serve
 
-        asyncio.run(serve(EngineClient(processes, model, tokenizer), server, listener, started, tracer))
+        asyncio.run(serve(AsyncEngine(processes, model, tokenizer), server, listener, started, tracer))
         processes.stop(CLOSING_SECONDS)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jumar.config.model import ModelConfig
 from jumar.errors import EngineError, JumarError, NonFiniteError, RequestError
-from jumar.frontend.chat.template import ChatTokenizer
+from jumar.frontend.chat.tokenizer import ChatTokenizer
 from jumar.frontend.inputs import CheckedRequest, InputProcessor, Request
 from jumar.frontend.outputs import Generation, OutputProcessor
 from jumar.outputs import CompletionOutput
@@ -76,8 +76,8 @@ class AsyncGeneration(Generation):
             self._over.set()
 
 
-class EngineClient:
-    """Used from one event loop, once `start` has returned. An answer is assembled here, wherever it runs."""
+class AsyncEngine:
+    """Answers requests as they arrive. It is used from one event loop, once `start` has returned."""
 
     def __init__(
         self, processes: EngineProcesses, model: ModelConfig, tokenizer: ChatTokenizer | None
@@ -115,7 +115,7 @@ class EngineClient:
         return generation
 
     def abort(self, generation: Generation) -> None:
-        """Harmless if it is over."""
+        """End a generation, unless it is over already."""
         generation.fail("The request was aborted.")
         self.outputs.abort(generation)
 

@@ -18,9 +18,9 @@ from jumar.config.sampling import SamplingParams
 from jumar.engine.messages import CacheKey, SequenceRequest
 from jumar.errors import ModelError, RequestError
 from jumar.forks import after_fork, fork_number
-from jumar.frontend.chat.control_tokens import ChatText
 from jumar.frontend.chat.messages import media_types
-from jumar.frontend.chat.template import ChatTemplate, ChatTokenizer, with_thinking_switches
+from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
+from jumar.frontend.chat.tokenizer import ChatText, ChatTokenizer
 from jumar.frontend.grammars.constraints import ConstraintMaker, PendingConstraint
 from jumar.frontend.images.inputs import ImageInputs
 from jumar.frontend.parsers.plan import AnswerPlan, AnswerPlanner

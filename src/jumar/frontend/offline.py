@@ -13,7 +13,7 @@ from jumar.engine.messages import SequenceRequest, SequenceUpdate
 from jumar.errors import EngineError, JumarError
 from jumar.executor.startup import load_chosen_config, model_source, start_executor, torch_imported
 from jumar.forks import after_fork
-from jumar.frontend.chat.template import ChatTokenizer, load_chosen_tokenizer
+from jumar.frontend.chat.tokenizer import ChatTokenizer, load_chosen_tokenizer
 from jumar.frontend.inputs import CheckedRequest, InputProcessor, Request
 from jumar.frontend.outputs import Generation, OutputAssembler, OutputProcessor
 from jumar.frontend.tracing import open_tracer

@@ -39,7 +39,6 @@ class OutputProcessor:
                 continue
             generation, choice = self.unfinished[update.seq_id]
             delta = choice.answers.absorb(update)
-            assert delta is not None
             if self.observer:
                 self.observer.advanced(choice, len(delta.token_ids), now)
             choice.advance(len(delta.token_ids), now)
@@ -116,7 +115,7 @@ class Progress:
     seq_id: int
     prompt_index: int
     answers: "OutputAssembler"
-    """Of the prompt that this is a choice for."""
+    """Holds all the choices of its prompt."""
     arrived: float
     queued: float
     scheduled: float | None = None
@@ -176,21 +175,19 @@ class OutputAssembler:
             sequence.seq_id: _Choice(index, request, self._tokenizer)
             for index, sequence in enumerate(request.sequences)
         }
-        self._unfinished = set(self._choices)
+        self._unfinished = len(self._choices)
         self._unread: set[int] = set()
 
     @property
     def finished(self) -> bool:
         return not self._unfinished
 
-    def absorb(self, update: SequenceUpdate) -> CompletionOutput | None:
-        """What the update adds to its choice, or None if that choice has finished.
+    def absorb(self, update: SequenceUpdate) -> CompletionOutput:
+        """What the update adds to its choice, which must be unfinished.
 
         Exactly one delta of each choice has a finish reason. If the update had none, a stop string ended the
         choice, and the caller must abort the sequence.
         """
-        if update.seq_id not in self._unfinished:
-            return None
         choice = self._choices[update.seq_id]
         if choice.index == 0 and self.num_cached_tokens is None:
             self.num_cached_tokens, self.pooled = update.cached_tokens, update.pooled
@@ -199,8 +196,7 @@ class OutputAssembler:
                 self.prompt_logprobs = [None, *scored]
         delta = choice.absorb(update)
         self._unread.add(update.seq_id)
-        if delta.finished():
-            self._unfinished.remove(update.seq_id)
+        self._unfinished -= delta.finished()
         return delta
 
     def unread(self) -> list[CompletionOutput]:
@@ -230,6 +226,8 @@ class OutputAssembler:
 
 
 class _Choice:
+    """One choice's tokens, logprobs and text so far."""
+
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None) -> None:
         self.index = index
         self._params = params = request.params

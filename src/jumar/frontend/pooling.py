@@ -12,7 +12,7 @@ from jumar.config.pooling import PoolingParams, PoolingSpec
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
 from jumar.errors import RequestError
-from jumar.frontend.chat.control_tokens import ChatText
+from jumar.frontend.chat.tokenizer import ChatText
 from jumar.frontend.inputs import (
     PROBE_CHARS_PER_TOKEN,
     PROBE_SLACK,

@@ -48,7 +48,7 @@ class Ready:
 class ControlResult:
     value: Any
     refusal: JumarError | None = None
-    """Why the call was refused. The engine goes on serving."""
+    """Why the call was refused. The engine goes on serving, unless one of several ranks raised this."""
 
 
 @dataclass(slots=True)

@@ -101,9 +101,9 @@ class IsolatingExecutor(Executor):
 
 def _joined(plan: StepPlan, parts: list[tuple[StepPlan, StepResult]]) -> StepResult:
     whole = StepResult([])
-    drawn: dict[int, list[int]] = {}
+    sampled: dict[int, list[int]] = {}
     for part, result in parts:
-        drawn.update(zip((chunk.seq_id for chunk in part.chunks), result.tokens, strict=True))
+        sampled.update(zip((chunk.seq_id for chunk in part.chunks), result.tokens, strict=True))
         whole.scores |= result.scores
         whole.prompt_scores |= result.prompt_scores
         whole.pooled |= result.pooled
@@ -111,5 +111,5 @@ def _joined(plan: StepPlan, parts: list[tuple[StepPlan, StepResult]]) -> StepRes
         whole.failures |= result.failures
         whole.drafting_seconds += result.drafting_seconds
         whole.grammars = whole.grammars or result.grammars
-    whole.tokens = [drawn[chunk.seq_id] for chunk in plan.chunks]
+    whole.tokens = [sampled[chunk.seq_id] for chunk in plan.chunks]
     return whole

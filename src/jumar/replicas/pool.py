@@ -102,7 +102,7 @@ class Pool:
             self.replicas[index].send(command)
 
     def stats(self) -> EngineStats:
-        """As last reported. Counters include what lost processes had counted."""
+        """The replicas' statistics, as last reported. Counters include what lost processes had counted."""
         return total_stats([replica.stats for replica in self.replicas])
 
     def last_graph_report(self) -> dict[str, Any]:
@@ -342,7 +342,7 @@ class Replica:
             self._pool.joined(self)
 
     async def _restart(self, grace: float) -> None:
-        """Tries for ever: the memory or the host that is missing now may come back."""
+        """Start processes until one loads, as the memory or the host that is missing now may come back."""
         while True:
             await asyncio.to_thread(self._processes[self.index].stop, grace)
             await asyncio.sleep(pause_before_restart(self._failures))
@@ -422,9 +422,9 @@ class Replica:
                 self._pool.reported(self, report)
             case Alone(seq_id):
                 self._alone = seq_id
-            case ControlResult(value):
+            case ControlResult(value, refusal):
                 name, reply = self._calls.popleft()
-                if name == "graph_report":
+                if name == "graph_report" and not refusal:
                     self.graphs = after_restart(value, self._past_graphs)
                 reply.set_result(report)
 

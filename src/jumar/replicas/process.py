@@ -61,7 +61,7 @@ class _StartSettings:
 
 
 class EngineProcess:
-    """Starts loading at once. `channel` then brings `Ready` or `Failed`."""
+    """One engine's child process. It starts loading at once, and `channel` then brings `Ready` or `Failed`."""
 
     def __init__(self, settings: _StartSettings, replica: int, restart: bool) -> None:
         self._child = Child(partial(_main, settings, replica, restart))
@@ -102,7 +102,7 @@ class EngineProcesses:
         return self._latest[replica]
 
     def start(self, replica: int) -> None:
-        """Its earlier process must have been stopped."""
+        """Start a process for the replica, whose earlier one must have been stopped."""
         self._latest[replica] = EngineProcess(self._settings, replica, restart=replica in self._latest)
 
     def stop(self, grace: float = 0) -> None:

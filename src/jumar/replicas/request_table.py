@@ -142,7 +142,7 @@ class RequestTable:
             self._entries[request.seq_id] = self._unplaced[request.seq_id] = _Entry(request)
 
     def remove(self, seq_id: int) -> int | None:
-        """Returns the replica that had it, if any. An unknown id is ignored."""
+        """Forget a sequence, and return the replica that had it, if any. An unknown id is ignored."""
         self._unplaced.pop(seq_id, None)
         entry = self._entries.pop(seq_id, None)
         if entry is None or entry.replica is None:
@@ -163,7 +163,7 @@ class RequestTable:
         self.router.join(replica, capacity)
 
     def lose(self, replica: int, loss: Loss) -> tuple[list[int], Failures]:
-        """Which of its sequences will go on elsewhere, and which have failed."""
+        """Take a replica out. Returns which of its sequences will go on elsewhere, and which have failed."""
         del self._capacities[replica]
         self.router.leave(replica)
         moved, failures = [], {}
@@ -220,7 +220,7 @@ class RequestTable:
         return context, [replica for replica in up if contexts[replica] >= context]
 
     def _has_room(self, replica: int) -> bool:
-        """A replica may queue half a batch. The rest stay here, for whichever is free or back first."""
+        """Whether it queues at most half a batch. The rest stay here, for whichever is free or back first."""
         batch = self._capacities[replica].max_num_seqs
         return not self._several or self.router.sequences(replica) <= batch + batch // 2
 

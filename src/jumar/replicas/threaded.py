@@ -19,7 +19,7 @@ _WAIT_SECONDS = 0.1  # then the caller gets to see whether it has been closed
 
 
 class ThreadedPool:
-    """The pool has a thread of its own, so it restarts replicas between calls, and Ctrl-C never lands inside it."""
+    """Runs the pool on a thread, so that it restarts replicas between calls and Ctrl-C never lands inside it."""
 
     def __init__(self, processes: EngineProcesses) -> None:
         """Takes the processes over, and waits until they have loaded."""

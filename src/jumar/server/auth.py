@@ -47,5 +47,5 @@ Tenant = Annotated[int, Depends(_tenant)]
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests have one length, so the time that a comparison takes says nothing of the key's."""
+    """Hash a key, so that the time of a comparison says nothing of its length."""
     return hashlib.sha256(key.strip()).digest()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from jumar.config.server import ServerOptions
-from jumar.frontend.async_engine import EngineClient
+from jumar.frontend.async_engine import AsyncEngine
 from jumar.logs import log
 from jumar.server.app import create_app
 from jumar.server.listener import BACKLOG, url_of
@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.05
 
 
 async def serve(
-    engine: EngineClient,
+    engine: AsyncEngine,
     options: ServerOptions,
     listener: socket.socket,
     started: float,

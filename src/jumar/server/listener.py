@@ -45,7 +45,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is less than the queue holds."""
+    """Raise the soft limit on open files, as the usual 1,024 is less than the queue holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(_WANTED_FILES, hard)
     if 0 <= soft < wanted:

@@ -8,7 +8,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from jumar.engine.messages import DraftStats
-from jumar.frontend.async_engine import EngineClient
+from jumar.frontend.async_engine import AsyncEngine
 from jumar.frontend.outputs import Observer, Progress, phase_seconds
 from jumar.replicas.channel import StepReport
 from jumar.steps import NOT_FINITE
@@ -25,7 +25,7 @@ def _counts_up_to(limit: int) -> list[int]:
 class Metrics(Collector, Observer):
     """Observes the engine. What the replicas count for themselves is only summed, at each scrape."""
 
-    def __init__(self, engine: EngineClient, model_name: str) -> None:
+    def __init__(self, engine: AsyncEngine, model_name: str) -> None:
         disable_created_metrics()
         self._engine = engine
         self._labels = {"engine": "0", "model_name": model_name}
@@ -157,7 +157,7 @@ class Metrics(Collector, Observer):
         for name, help, value in (
             ("drafts", "Drafts verified.", stats.drafts),
             ("draft_tokens", "Tokens in those drafts.", stats.tokens),
-            ("accepted_tokens", "Draft tokens that equalled the draw.", sum(stats.accepted)),
+            ("accepted_tokens", "Draft tokens that equalled the sampled token.", sum(stats.accepted)),
         ):
             yield self._sample(CounterMetricFamily(f"vllm:spec_decode_num_{name}", help), value)
         by_position = CounterMetricFamily(

@@ -12,7 +12,7 @@ from fastapi import Depends, Request
 from jumar.config.declarations import brief
 from jumar.config.server import ServerOptions
 from jumar.errors import RequestError
-from jumar.frontend.async_engine import AsyncGeneration, EngineClient
+from jumar.frontend.async_engine import AsyncEngine, AsyncGeneration
 from jumar.frontend.chat.messages import has_images
 from jumar.frontend.inputs import CheckedRequest, PromptTooLongError
 from jumar.server.errors import ApiError
@@ -31,7 +31,7 @@ _Result = TypeVar("_Result")
 
 
 class ServedModel:
-    def __init__(self, engine: EngineClient, options: ServerOptions) -> None:
+    def __init__(self, engine: AsyncEngine, options: ServerOptions) -> None:
         self.engine = engine
         self.inputs = engine.inputs
         self.options = options
@@ -66,11 +66,11 @@ class ServedModel:
         """Wait until each grammar has been checked, without holding a thread, which other requests may need."""
         choices = sum(request.params.n for request in requests)
         for constraint in filter(None, (request.constraint for request in requests)):
-            if constraint.verdict and not constraint.verdict.done():
+            if constraint.check and not constraint.check.done():
                 self.check_room(choices)
                 self._awaiting_grammar += choices
                 try:
-                    await asyncio.shield(asyncio.wrap_future(constraint.verdict))
+                    await asyncio.shield(asyncio.wrap_future(constraint.check))
                 finally:
                     self._awaiting_grammar -= choices
             constraint.settled()
@@ -130,7 +130,7 @@ def _queue_full(reason: str) -> ApiError:
 
 @contextmanager
 def fields_named(names: Mapping[str, str]) -> Iterator[None]:
-    """Blames a field under the name that the client used, where the engine knows it by another."""
+    """Renames the field in a `RequestError` from the engine's name for it to the client's."""
     try:
         yield
     except RequestError as error:

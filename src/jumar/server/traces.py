@@ -74,7 +74,7 @@ class _Exchange:
         await self._send(message)
 
     async def error(self) -> str | None:
-        """Once the route has returned. A stream that fails has the status that it would have had unstreamed."""
+        """The span's error type, once the route has returned. A failed stream has its unstreamed status."""
         if self._abandoned:
             return "abort"
         if self._status >= 400:

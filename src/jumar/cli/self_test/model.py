@@ -90,7 +90,7 @@ def check_model(device: str, dtype: torch.dtype) -> list[CheckResult]:
 
 
 def _logits(model: Any, output: RequestOutput) -> Tensor:
-    """For each token of the answer, given those before it."""
+    """The logits for each token of the answer, given those before it."""
     tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids[:-1]]
     for layer in model.modules():
         if isinstance(layer, PagedAttention):
@@ -112,7 +112,7 @@ def _error(output: RequestOutput, logits: Tensor) -> Tensor:
 
 
 def _judge_graphs(report: dict[str, Any]) -> CheckResult:
-    """So small a model gives start-up no reason to give anything up."""
+    """Check that start-up gave nothing up, which so small a model gives it no reason to."""
     replayed, eager = report["steps"]["replayed"], report["steps"]["eager"]
     summary = f"{report['mode']}, {replayed} of {replayed + eager} steps replayed"
     fallbacks = [str(Fallback(**fallback)) for fallback in report["fallbacks"]]

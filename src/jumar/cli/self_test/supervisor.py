@@ -141,7 +141,7 @@ def _serve_operators(backend_class: type[Backend], dtype_name: str, connection: 
 
 
 def _still_works(backend: Backend) -> bool:
-    """After some faults, a driver fails every later call of the process."""
+    """Whether the device still computes. After some faults, a driver fails every later call."""
     try:
         return (torch.ones(2, device=backend.device) + 1).tolist() == [2, 2]
     except Exception:

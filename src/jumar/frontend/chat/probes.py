@@ -153,7 +153,7 @@ def learn(render: Render, with_tools: bool) -> Takes:
         )
 
     def knows(role: str, chat: Chat, takes: Takes) -> bool:
-        """Many templates print whatever role they are given, though the model has never seen it."""
+        """Whether the template knows a role. Many print any role, though the model has never seen it."""
         chat = Traced(chat).chat
         strange = [m | {"role": "strange"} if m["role"] == role else m for m in chat.messages]
         printed = prompt_of(replace(chat, messages=strange), takes).lower().replace("strange", role)

@@ -1,24 +1,20 @@
-"""Chat templates, and the tokenizer that applies them.
+"""Writes a conversation out through its chat template.
 
 The prompt is the one that transformers writes, unless that would leave out part of the conversation.
 """
 
 import uuid
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import PLAIN_LIST, CallFormat
-from jumar.frontend.chat.control_tokens import ChatText, ControlTokens, unbroken
-from jumar.frontend.chat.messages import Chat, Json, check_chat, plain_copy
+from jumar.frontend.chat.messages import Chat, Json, plain_copy
 from jumar.frontend.chat.probes import Traced, learn
 from jumar.frontend.chat.reshape import Takes, reshape
-from jumar.loading.hub import ModelSource
-from jumar.tokenizer import Tokenizer, check_unicode
 
 _CALLS = Takes.CALLS | Takes.RESULTS
 _SYSTEM = Takes.SYSTEM | Takes.DEVELOPER
@@ -57,11 +53,6 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._takes: dict[bool, Takes] = {}
         """What the template accepts, by whether the request has tools."""
-
-    def render(self, /, messages: Any, **variables: Any) -> str:
-        """The keywords are those of transformers' `apply_chat_template`."""
-        chat = check_chat(messages, variables.pop("tools", None), variables.pop("documents", None))
-        return self.write(chat, variables)
 
     def write(self, chat: Chat, variables: Mapping[str, Any], call_format: CallFormat = PLAIN_LIST) -> str:
         """The prompt's text. `call_format` is for templates without tools."""
@@ -123,9 +114,9 @@ class ChatTemplate:
                 return failure
             return None
 
-        culprit = bisect_left(range(len(chat.messages) - 1), True, key=lambda index: bool(failure_on(index)))
-        error = failure_on(culprit) or error  # The traced copy's error would quote tracers.
-        raise RequestError(f"The chat template fails on messages[{culprit}]: {error}", "messages")
+        failing = bisect_left(range(len(chat.messages) - 1), True, key=lambda index: bool(failure_on(index)))
+        error = failure_on(failing) or error  # The traced copy's error would quote tracers.
+        raise RequestError(f"The chat template fails on messages[{failing}]: {error}", "messages")
 
     def _forms(self, source: str, chat: Chat, call_format: CallFormat) -> Iterator[tuple[Takes, Json]]:
         """The different forms that the conversation can take, from the best to the plainest."""
@@ -169,72 +160,4 @@ class ChatTemplate:
                 "chat_template",
             ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise _TemplateFailure(unbroken(str(error)), "messages") from error
-
-
-class ChatTokenizer(Tokenizer):
-    """A tokenizer that also writes and encodes conversations. `LLM.get_tokenizer` returns one."""
-
-    def __init__(self, plain: Tokenizer, chat_template: ChatTemplate | None = None) -> None:
-        super().__init__(plain.backend, plain.special_tokens)
-        self.chat_template = chat_template
-        self.allow_control_tokens = False
-        self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, self.backend))
-
-    def apply_chat_template(
-        self,
-        conversation: Sequence[Mapping[str, Any]],
-        *,
-        tokenize: bool = True,
-        add_generation_prompt: bool = False,
-        **variables: Any,
-    ) -> str | list[int]:
-        """One conversation as text, or as its token ids, which is how scripts for vLLM build their prompts."""
-        if self.chat_template is None:
-            raise RequestError("This model has no chat template. Pass one to LLM.chat.", "chat_template")
-        text = self.write_chat(conversation, {"add_generation_prompt": add_generation_prompt, **variables})
-        return self.encode_chat(text, add_special_tokens=False) if tokenize else str(text)
-
-    def write_chat(
-        self,
-        messages: Any,
-        variables: Mapping[str, Any],
-        template: ChatTemplate | None = None,
-        call_format: CallFormat = PLAIN_LIST,
-    ) -> ChatText:
-        """A conversation through `template`, or the model's own. `variables` include `tools` and `documents`."""
-        template = template or self.chat_template
-        assert template
-        variables = with_thinking_switches(variables)
-        chat = check_chat(messages, variables.pop("tools", None), variables.pop("documents", None))
-        control_tokens = self._control_tokens(f"{template.source} {call_format.markers}")
-        if not self.allow_control_tokens:
-            chat = control_tokens.break_in(chat)
-        return ChatText(template.write(chat, variables, call_format), control_tokens)
-
-    def encode_chat(self, chat: ChatText, add_special_tokens: bool = True) -> list[int]:
-        """Like `encode`, but control tokens that users wrote are encoded as ordinary text."""
-        check_unicode(text := str(chat))
-        ids = chat.control_tokens.encode(chat.broken, add_special_tokens)
-        return ids or self.encode(text, add_special_tokens)
-
-
-def load_chat_tokenizer(source: ModelSource) -> ChatTokenizer:
-    from jumar.loading.tokenizer import load_tokenizer, read_chat_templates
-
-    tokenizer = ChatTokenizer(load_tokenizer(source))
-    if templates := read_chat_templates(source):
-        text = templates["default"] if list(templates) == ["default"] else templates
-        tokenizer.chat_template = ChatTemplate(text, tokenizer.special_tokens)
-    return tokenizer
-
-
-def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> ChatTokenizer | None:
-    """The tokenizer that the options ask for, if they ask for one."""
-    if options.skip_tokenizer_init:
-        return None
-    from jumar.loading.tokenizer import tokenizer_source
-
-    tokenizer = load_chat_tokenizer(tokenizer_source(options, source))
-    tokenizer.allow_control_tokens = options.allow_control_tokens
-    return tokenizer
+            raise _TemplateFailure(str(error), "messages") from error

@@ -37,7 +37,9 @@ class GrammarSource(NamedTuple):
     """Becomes part of the grammar's text, by which every cache of grammars is keyed."""
 
 
-class GrammarVerdict(NamedTuple):
+class CheckedGrammar(NamedTuple):
+    """A grammar that compiles, or the problem with it."""
+
     grammar: str = ""
     """In the form that workers compile."""
     problem: str = ""
@@ -57,41 +59,41 @@ class GrammarChecker:
         self._children.clear()  # after a fork, they are the parent's
         self._threads = ThreadPoolExecutor(_MOST_CHILDREN, "jumar-grammar-check")
         self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
-        self._verdicts: OrderedDict[GrammarSource, Future[GrammarVerdict]] = OrderedDict()
+        self._checks: OrderedDict[GrammarSource, Future[CheckedGrammar]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def check(self, source: GrammarSource) -> Future[GrammarVerdict]:
-        """Callers with the same grammar share the future, so none may cancel it."""
+    def check(self, source: GrammarSource) -> Future[CheckedGrammar]:
+        """Start compiling the grammar. Callers with the same one share the future, so none may cancel it."""
         with self._lock:
-            known = self._verdicts.pop(source, None)
+            known = self._checks.pop(source, None)
             # A refusal is not remembered, as its cause may have been a lack of memory.
             if known is None or (known.done() and (known.exception() or known.result().problem)):
                 known = self._threads.submit(self._ask_a_child, source)
-            self._verdicts[source] = known
-            if len(self._verdicts) > _REMEMBERED:
-                self._verdicts.popitem(last=False)
+            self._checks[source] = known
+            if len(self._checks) > _REMEMBERED:
+                self._checks.popitem(last=False)
             return known
 
-    def _ask_a_child(self, source: GrammarSource) -> GrammarVerdict:
+    def _ask_a_child(self, source: GrammarSource) -> CheckedGrammar:
         self._check_open()
         child = self._free_child()
-        verdict: GrammarVerdict | None = None
+        checked: CheckedGrammar | None = None
         with suppress(EOFError, OSError):
             child.connection.send((source, COMPILE_SECONDS))
             if child.connection.poll(_PATIENCE_SECONDS):
-                verdict = child.connection.recv()
-        if verdict is not None:
+                checked = child.connection.recv()
+        if checked is not None:
             self._idle.put(child)
-            return verdict
+            return checked
         self._check_open()
         fate = child.fate()
         self._children.discard(child)
         child.stop(grace=0)
         if signal.SIGPROF.name in fate:
-            return GrammarVerdict(
+            return CheckedGrammar(
                 problem=f"it takes more than {COMPILE_SECONDS:g} s to compile; make it smaller"
             )
-        return GrammarVerdict(
+        return CheckedGrammar(
             problem=f"its compiler {fate}; make it smaller, with shorter chains of references"
         )
 
@@ -120,7 +122,7 @@ def _check_grammars(options: EngineOptions, model: ModelConfig, connection: Conn
 
     tokens = cache(partial(index_tokens, options, model))
 
-    def compile_one(source: GrammarSource, seconds: float) -> GrammarVerdict:
+    def compile_one(source: GrammarSource, seconds: float) -> CheckedGrammar:
         try:
             index = tokens()
             signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
@@ -130,10 +132,10 @@ def _check_grammars(options: EngineOptions, model: ModelConfig, connection: Conn
             grammar = f"{lark}\n// {salt.hex()}"
             compile_grammar(index, grammar)
         except Exception as error:
-            return GrammarVerdict(problem=str(error)[:500] or type(error).__name__)
+            return CheckedGrammar(problem=str(error)[:500] or type(error).__name__)
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
-        return GrammarVerdict(grammar)
+        return CheckedGrammar(grammar)
 
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     threading.stack_size(_STACK_BYTES)

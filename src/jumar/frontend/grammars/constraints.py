@@ -18,7 +18,7 @@ from jumar.config.structured import (
     engine_defaults,
 )
 from jumar.errors import RequestError
-from jumar.frontend.grammars.checker import GrammarChecker, GrammarSource, GrammarVerdict
+from jumar.frontend.grammars.checker import CheckedGrammar, GrammarChecker, GrammarSource
 from jumar.steps import Constraint
 from jumar.tokenizer import Tokenizer, end_tokens
 
@@ -35,13 +35,13 @@ class PendingConstraint:
     """A constraint whose grammar may still be being checked."""
 
     without_grammar: Constraint
-    verdict: Future[GrammarVerdict] | None = None
+    check: Future[CheckedGrammar] | None = None
 
     def settled(self) -> Constraint:
-        """Waits for the verdict, and raises `RequestError` if it is a refusal."""
-        if self.verdict is None:
+        """Wait for the grammar's check, and raise `RequestError` if it failed."""
+        if self.check is None:
             return self.without_grammar
-        grammar, problem = self.verdict.result()
+        grammar, problem = self.check.result()
         if problem:
             raise RequestError(f"the constraint cannot be used: {problem}", FIELD)
         return replace(self.without_grammar, grammar=grammar)
@@ -57,7 +57,7 @@ class ConstraintMaker:
         self._last_spelt: tuple[list[str], Spellings] = [], ()  # the prompts of a batch share their words
 
     def begin(self, params: SamplingParams, salt: bytes) -> PendingConstraint:
-        """Returns at once, while the grammar is checked in the background."""
+        """Make the request's constraint. Its grammar is checked in the background."""
         shape, allowed = params.structured_outputs, params.allowed_token_ids
         constraint = Constraint(
             allowed_tokens=tuple(allowed) if allowed else None,
@@ -85,7 +85,7 @@ class ConstraintMaker:
         return token
 
     def _spellings(self, words: list[str]) -> Spellings:
-        """A word has other tokens at the start of a text than after a space."""
+        """The tokens of each word, both at the start of a text and after a space."""
         known, spellings = self._last_spelt
         if words != known:
             texts = (space + word.lstrip() for word in words for space in ("", " "))

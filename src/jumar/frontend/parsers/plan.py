@@ -35,7 +35,7 @@ DEFAULT_STARTS = {"qwen3": Start.UNDECIDED, "deepseek_r1": Start.THINKING}
 
 
 def start_after(prompt: str, default: Start) -> Start:
-    """Only the prompt's end counts, which the template wrote. A marker before that may be a user's text."""
+    """Where the model stands after a prompt. Only its end counts: an earlier marker may be a user's."""
     end = prompt.rstrip()
     if end.endswith(THINK):
         return Start.THINKING
@@ -43,7 +43,7 @@ def start_after(prompt: str, default: Start) -> Start:
 
 
 def start_within(unfinished: str) -> Start:
-    """For a message that the model continues."""
+    """Where the model stands in a message that it continues."""
     is_thinking = unfinished.lstrip().startswith(THINK) and END_THINK not in unfinished
     return Start.THINKING if is_thinking else Start.ANSWERING
 
@@ -102,7 +102,7 @@ class AnswerPlanner:
         self.call_format = self._call_format or PLAIN_LIST
 
     def for_tokens(self, prompt: Sequence[int]) -> AnswerPlan:
-        """For a prompt that no template of ours wrote."""
+        """The plan for a prompt that no chat template wrote."""
         if self._start is None or self._tokenizer is None:
             return AnswerPlan()
         end = self._tokenizer.decode(prompt[-_END_TOKENS:], skip_special_tokens=False)
@@ -116,7 +116,7 @@ class AnswerPlanner:
         tool_choice: Any,
         parallel_tool_calls: bool,
     ) -> AnswerPlan:
-        """`variables` are those with which the template made `prompt`."""
+        """The plan for a conversation. `variables` are those with which the template made `prompt`."""
         start = Start.ANSWERING
         if self._start is not None:
             if variables.get("continue_final_message"):

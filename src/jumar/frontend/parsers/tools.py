@@ -34,7 +34,7 @@ class ToolUse:
 
 
 def tool_use(tools: Any, choice: Any, parallel: bool) -> ToolUse | None:
-    """None if the answer is to hold no calls."""
+    """Which tools the answer may call, or None if it is to hold no calls."""
     if choice == "none" or (choice in (None, "auto") and not tools):
         return None
     name = None if choice in (None, "auto", "required") else _chosen_name(choice)
@@ -86,7 +86,7 @@ def _functions(tools: Any) -> tuple[dict[str, Mapping[str, Any]], frozenset[str]
 
 
 def _lists_nothing(schema: Any) -> bool:
-    """Clients write "no arguments" in these ways. As schemas they would let a model make any up."""
+    """Whether a schema is a way to write "no arguments". Enforced as it is, it would allow any."""
     if not isinstance(schema, dict):
         return schema is None
     return not schema or {"type": "object", "required": []} | schema == _EMPTY_LIST

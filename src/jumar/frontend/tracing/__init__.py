@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def open_tracer(options: EngineOptions) -> AbstractContextManager["Tracer | None"]:
-    """Connects to nothing yet, so a collector may start after the engine. Leaving sends the last spans."""
+    """The tracer, if one is asked for. It connects only to send, and sends the last spans on leaving."""
     if options.otlp_traces_endpoint is None:
         return nullcontext()
     collector = find_collector(options.otlp_traces_endpoint)

@@ -70,7 +70,7 @@ def make_requests(
     default_max_tokens: int | None,
     **scoring: int | None,
 ) -> list[CheckedRequest]:
-    """The lengths that the client gave must fit in the context. A default is cut to fit."""
+    """A checked request for each prompt. The client's lengths must fit the context; a default is cut to fit."""
     keywords = {**served.engine.model.sampling_defaults, **body.sampling_keywords(), **scoring}
     longest = max(len(prompt.token_ids) for prompt in prompts)
     limit = body.limit_field()

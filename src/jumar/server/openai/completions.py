@@ -61,7 +61,7 @@ def _read_prompts(
 
 
 class _CompletionWriter(Writer):
-    """A whole choice is written as a stream of one delta, so the two forms cannot disagree."""
+    """Writes completions. A whole choice is a stream of one delta, so the two forms cannot disagree."""
 
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"

@@ -164,7 +164,7 @@ def _make_requests(
 
 
 def _render(head: Json, assemblers: Sequence[OutputAssembler], item: Callable[[Pooled], bytes]) -> bytes:
-    """Vector by vector, since one call for the whole would hold the GIL, and every other client with it."""
+    """Write the JSON vector by vector: one call would hold the GIL, and every other client with it."""
     items = []
     for index, assembler in enumerate(assemblers):
         assert assembler.pooled is not None

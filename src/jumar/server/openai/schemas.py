@@ -23,8 +23,8 @@ from typing_extensions import NotRequired, TypedDict
 from jumar.config.server import ServerOptions
 from jumar.config.structured import FIELD, StructuredOutputsParams
 from jumar.errors import RequestError
-from jumar.frontend.chat.control_tokens import ChatText
 from jumar.frontend.chat.template import with_thinking_switches
+from jumar.frontend.chat.tokenizer import ChatText
 from jumar.frontend.inputs import EncodedPrompt
 from jumar.server.openai.constraints import CONSTRAINT_KINDS, SCHEMA_PLACES, format_fields, read_constraint
 from jumar.server.openai.fields import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, applied_fields, log_unknown
@@ -58,7 +58,7 @@ class RunFields(BaseModel):
     request_id: Annotated[str, Field(max_length=256, coerce_numbers_to_str=True)] | None = None
 
     def salted(self, prompt: EncodedPrompt, tenant: int) -> EncodedPrompt:
-        """The tenant comes first, so that no choice of salt reaches another's cache."""
+        """The prompt with its cache salt. The tenant comes first, so that no salt reaches another's cache."""
         return prompt.salted(f"{tenant}:{self.cache_salt or ''}") if tenant or self.cache_salt else prompt
 
     def response_id(self, prefix: str) -> str:
@@ -117,7 +117,7 @@ class ConstraintFields(BaseModel):
         return given
 
     def constraint_field(self) -> str | None:
-        """The field that holds the constraint, which is the one to blame for it."""
+        """The field that holds the constraint, for errors to name."""
         given = [name for name in (FIELD, *CONSTRAINT_KINDS) if getattr(self, name) is not None]
         if self.response_format is not None and format_fields(self.response_format):
             given.insert(0, "response_format")

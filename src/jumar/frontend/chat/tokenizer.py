@@ -1,4 +1,4 @@
-"""Keeps users' text from being encoded as control tokens, with which it could forge turns of the conversation.
+"""The tokenizer of conversations. It never encodes users' text as control tokens, which could forge turns.
 
 Before the template runs, each control token in such text is broken by a secret. Those still whole in the prompt are
 the template's. They get secret names, which a twin of the tokenizer knows in place of the real ones.
@@ -8,16 +8,21 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
-from jumar.frontend.chat.messages import Chat, Message
+from jumar.frontend.chat.call_formats import PLAIN_LIST, CallFormat
+from jumar.frontend.chat.messages import Chat, Message, check_chat
+from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
+from jumar.loading.hub import ModelSource
+from jumar.tokenizer import Tokenizer, check_unicode
 
 if TYPE_CHECKING:
-    from tokenizers import AddedToken, Tokenizer
+    import tokenizers
 
 # Digits pass unchanged through JSON, repr, trimming and changes of case.
 _BREAK, _ALIAS = (str(10**17 + secrets.randbelow(10**17)) for _ in range(2))
@@ -26,8 +31,75 @@ _BARRED = re.compile(r"<[|｜].+[|｜]>")
 _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
 
-def unbroken(text: str) -> str:
-    return text.replace(_BREAK, "")
+class ChatTokenizer(Tokenizer):
+    """A tokenizer that also writes and encodes conversations. `LLM.get_tokenizer` returns one."""
+
+    def __init__(self, plain: Tokenizer, chat_template: ChatTemplate | None = None) -> None:
+        super().__init__(plain.backend, plain.special_tokens)
+        self.chat_template = chat_template
+        self.allow_control_tokens = False
+        self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, self.backend))
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        **variables: Any,
+    ) -> str | list[int]:
+        """One conversation as text, or as its token ids, which is how scripts for vLLM build their prompts."""
+        if self.chat_template is None:
+            raise RequestError("This model has no chat template. Pass one to LLM.chat.", "chat_template")
+        text = self.write_chat(conversation, {"add_generation_prompt": add_generation_prompt, **variables})
+        return self.encode_chat(text, add_special_tokens=False) if tokenize else str(text)
+
+    def write_chat(
+        self,
+        messages: Any,
+        variables: Mapping[str, Any],
+        template: ChatTemplate | None = None,
+        call_format: CallFormat = PLAIN_LIST,
+    ) -> ChatText:
+        """A conversation through `template`, or the model's own. `variables` include `tools` and `documents`."""
+        template = template or self.chat_template
+        assert template
+        variables = with_thinking_switches(variables)
+        chat = check_chat(messages, variables.pop("tools", None), variables.pop("documents", None))
+        control_tokens = self._control_tokens(f"{template.source} {call_format.markers}")
+        if not self.allow_control_tokens:
+            chat = control_tokens.break_in(chat)
+        try:
+            return ChatText(template.write(chat, variables, call_format), control_tokens)
+        except RequestError as error:  # which may quote a message, and must not show the secret
+            raise RequestError(_unbroken(str(error)), error.field) from None
+
+    def encode_chat(self, chat: ChatText, add_special_tokens: bool = True) -> list[int]:
+        """Like `encode`, but control tokens that users wrote are encoded as ordinary text."""
+        check_unicode(text := str(chat))
+        ids = chat.control_tokens.encode(chat.broken, add_special_tokens)
+        return ids or self.encode(text, add_special_tokens)
+
+
+def load_chat_tokenizer(source: ModelSource) -> ChatTokenizer:
+    from jumar.loading.tokenizer import load_tokenizer, read_chat_templates
+
+    tokenizer = ChatTokenizer(load_tokenizer(source))
+    if templates := read_chat_templates(source):
+        text = templates["default"] if list(templates) == ["default"] else templates
+        tokenizer.chat_template = ChatTemplate(text, tokenizer.special_tokens)
+    return tokenizer
+
+
+def load_chosen_tokenizer(options: EngineOptions, source: ModelSource) -> ChatTokenizer | None:
+    """The tokenizer that the options ask for, if they ask for one."""
+    if options.skip_tokenizer_init:
+        return None
+    from jumar.loading.tokenizer import tokenizer_source
+
+    tokenizer = load_chat_tokenizer(tokenizer_source(options, source))
+    tokenizer.allow_control_tokens = options.allow_control_tokens
+    return tokenizer
 
 
 @dataclass(frozen=True)
@@ -38,7 +110,7 @@ class ChatText:
     control_tokens: ControlTokens
 
     def __str__(self) -> str:
-        return unbroken(self.broken)
+        return _unbroken(self.broken)
 
     def __len__(self) -> int:
         return len(self.broken)
@@ -50,15 +122,15 @@ class ChatText:
 class ControlTokens:
     """The special tokens, and the other added tokens that are markers: DeepSeek's roles, Qwen's `<tool_call>`."""
 
-    def __init__(self, backend: Tokenizer, template: str) -> None:
-        def is_control(token: AddedToken) -> bool:
+    def __init__(self, backend: tokenizers.Tokenizer, template: str) -> None:
+        def is_control(token: tokenizers.AddedToken) -> bool:
             text = token.content
             if token.special:
                 return len(text) > 1 and not backend.encode_special_tokens
             return bool(_BARRED.fullmatch(text) or (_BRACKETED.fullmatch(text) and text in template))
 
         self._backend = backend
-        self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
+        self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self._ids = {token.content: id_ for id_, token in self._added.items() if is_control(token)}
         # A token that is matched after normalization can be spelled in other ways.
         self._has_spellings = backend.normalizer and any(
@@ -80,11 +152,11 @@ class ControlTokens:
         """The ids of a prompt with broken tokens, or None if the tokenizer gives the right ones for its text."""
         if _BREAK not in prompt and not self._has_spellings:
             return None
-        text = unbroken(prompt)
+        text = _unbroken(prompt)
         seen = self._normalize(text) if self._has_spellings else text
         if max(len(self._whole.findall(some)) for some in {text, seen}) == len(self._whole.findall(prompt)):
             return None
-        text = unbroken(self._whole.sub(lambda match: _alias(self._ids[match[0]]), prompt))
+        text = _unbroken(self._whole.sub(lambda match: _alias(self._ids[match[0]]), prompt))
         twin, real_ids = self._twin
         encoding = twin.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         ids: list[int] = []
@@ -135,15 +207,17 @@ class ControlTokens:
         return re.compile("|".join(starts))
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int | None, int]]:
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """The twin, which shares the tokenizer's model, and the real id of each of its added tokens."""
-        from tokenizers import AddedToken, Tokenizer
+        import tokenizers
 
-        twin = Tokenizer(self._backend.model)
+        twin = tokenizers.Tokenizer(self._backend.model)
         for part in ("normalizer", "pre_tokenizer", "post_processor"):
             setattr(twin, part, getattr(self._backend, part))
         tokens = {
-            id_: AddedToken(_alias(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            id_: tokenizers.AddedToken(
+                _alias(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
             if token.content in self._ids
             else token
             for id_, token in self._added.items()
@@ -151,6 +225,10 @@ class ControlTokens:
         twin.encode_special_tokens = self._backend.encode_special_tokens
         twin.add_tokens(list(tokens.values()))
         return twin, {twin.token_to_id(token.content): id_ for id_, token in tokens.items()}
+
+
+def _unbroken(text: str) -> str:
+    return text.replace(_BREAK, "")
 
 
 def _alias(token_id: int) -> str:
