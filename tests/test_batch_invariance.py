@@ -138,7 +138,7 @@ def test_with_draft_tokens(model, expected, monkeypatch, guess):
         updates = step(core)
         for update in updates:
             del remaining[update.seq_id][: len(update.tokens)]
-            core.propose(update.seq_id, GUESSES[guess](remaining[update.seq_id][:4], rng))
+            core.scheduler.propose(update.seq_id, GUESSES[guess](remaining[update.seq_id][:4], rng))
             lengths.append(len(update.tokens))
         return updates
 

@@ -82,7 +82,7 @@ def graph_report(
 
 
 def merge_stage_reports(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Stages share a plan, and differ only once one has had to give its graphs up. The worst speaks for all."""
+    """One report for a pipeline: the worst stage's. Stages differ only once one has given its graphs up."""
 
     def of_any(key: str) -> list[Any]:
         entries = [entry for report in reports for entry in report[key]]

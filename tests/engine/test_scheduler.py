@@ -151,7 +151,7 @@ def test_a_draft_is_kept_up_to_its_first_wrong_token():
     only = request(0, [1, 2, 3], 6)
     truth = reference(only).tokens
     core, worker = start(only)
-    core.propose(0, [*truth[:2], VOCAB, VOCAB])
+    core.scheduler.propose(0, [*truth[:2], VOCAB, VOCAB])
     assert finish(core)[0].tokens == truth
     assert spans(worker) == [{0: (0, 7)}, {0: (5, 1)}, {0: (6, 1)}, {0: (7, 1)}]
 
@@ -159,7 +159,7 @@ def test_a_draft_is_kept_up_to_its_first_wrong_token():
 def test_a_rejected_position_stays_out_of_the_prefix_cache():
     first = request(0, [1, 2, 3])
     core, _ = start(first)
-    core.propose(0, [VOCAB])
+    core.scheduler.propose(0, [VOCAB])
     [update] = core.step()
     core.abort([0])
     second = request(1, [*first.prompt, *update.tokens, 5])
@@ -172,14 +172,14 @@ def test_a_draft_lines_up_behind_tokens_in_flight():
     only = request(0, [1, 2, 3], 8)
     core, worker = start(only, max_in_flight=2)
     core.step()
-    core.propose(0, reference(only).tokens[1:])
+    core.scheduler.propose(0, reference(only).tokens[1:])
     finish(core)
     assert spans(worker) == [{0: (0, 3)}, {0: (3, 1)}, {0: (4, 6)}]
 
 
 def test_a_draft_takes_no_budget_from_other_sequences():
     core, worker = start(request(0, [1], 20), request(1, [2] * 5), max_num_batched_tokens=8)
-    core.propose(0, [0] * 10)
+    core.scheduler.propose(0, [0] * 10)
     core.step()
     assert spans(worker) == [{0: (0, 3), 1: (0, 5)}]
 

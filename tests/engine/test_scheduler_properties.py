@@ -61,7 +61,7 @@ class Traffic:
             if self.rng.random() < 0.5:
                 truth = self.expected[seq_id].tokens[len(self.answers[seq_id].tokens) :]
                 noise = self.rng.choices(range(VOCAB), k=self.rng.randint(0, 3))
-                self.core.propose(seq_id, truth[: self.rng.randint(0, 4)] + noise)
+                self.core.scheduler.propose(seq_id, truth[: self.rng.randint(0, 4)] + noise)
 
     def lose_a_plan(self):
         if self.rng.random() < 0.3:

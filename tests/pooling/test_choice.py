@@ -80,7 +80,7 @@ def test_pooler_config_wins_over_sentence_transformers_which_wins_over_the_defau
         (
             {},
             {"task": "embed", "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "draws no",
+            "generates no",
         ),
         ({"num_labels": 2}, {"task": "classify", "pooler_config": {"pooling_type": "ALL"}}, "task=reward"),
         ({"matryoshka_dimensions": [16]}, {"task": "embed", "pooler_config": {"dimensions": 8}}, "16 or 64"),

@@ -85,7 +85,7 @@ class Cluster:
                 self.ledger.advance(update)
                 self.answers[update.seq_id].add(update)
                 if self.rng.random() < 0.3:
-                    engine.core.propose(update.seq_id, self.drafts())
+                    engine.core.scheduler.propose(update.seq_id, self.drafts())
         except Crash:
             self.deaths += 1
             self.engines[replica] = None

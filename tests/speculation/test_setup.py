@@ -59,7 +59,7 @@ def test_a_draft_model_that_cannot_serve_is_refused(tiny_model, small_draft, tmp
 
 
 def test_a_pooling_model_is_refused(tiny_model):
-    with pytest.raises(ConfigError, match="draws no tokens"):
+    with pytest.raises(ConfigError, match="generates no tokens"):
         LLM(tiny_model, task="embed", speculative_config=ngram())
 
 

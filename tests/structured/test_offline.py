@@ -173,7 +173,7 @@ def test_right_and_wrong_drafts_change_nothing(llm, params):
     while core.has_work():
         steps += [update.tokens for update in core.step()]
         kept = right[sum(map(len, steps)) :][: len(steps) % 4]
-        core.propose(
+        core.scheduler.propose(
             request.seq_id, [*kept, *(token(llm, text) for text in "a1"), START, EOS][len(steps) % 5 == 0 :]
         )
     assert [token for step in steps for token in step] == right

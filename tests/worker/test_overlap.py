@@ -55,7 +55,9 @@ def test_drafts_line_up_behind_tokens_that_are_still_on_the_device(device_proces
             while core_of(llm).has_work():
                 steps += [update.tokens for update in core_of(llm).step()]
                 if (done := sum(map(len, steps))) == 2:
-                    core_of(llm).propose(request.seq_id, [*right[done : done + 3], right[done + 3] ^ 1, 0])
+                    core_of(llm).scheduler.propose(
+                        request.seq_id, [*right[done : done + 3], right[done + 3] ^ 1, 0]
+                    )
             return right, steps
 
     right, steps = device_process.call(body, device={"asynchronous": True})

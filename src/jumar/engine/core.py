@@ -51,15 +51,11 @@ class EngineCore:
             self.scheduler.add(request)
 
     def abort(self, seq_ids: Iterable[int]) -> None:
-        """No update follows for these sequences. Unknown and finished ids are ignored."""
+        """Drop these sequences; no update follows for them. Unknown and finished ids are ignored."""
         for seq_id in seq_ids:
             self.scheduler.abort(seq_id)
             if self._gate.busy:
                 self._gate.forget(seq_id)
-
-    def propose(self, seq_id: int, draft: Iterable[int]) -> None:
-        """Offer a draft of a sequence's next tokens. Accepted ones save steps, and none changes the output."""
-        self.scheduler.propose(seq_id, draft)
 
     def has_work(self) -> bool:
         return bool(self.in_flight) or self.scheduler.has_work() or self._gate.busy

@@ -48,7 +48,7 @@ class GrammarGate:
         return passed
 
     def forget(self, seq_id: int) -> None:
-        """The sequence has finished, or was aborted."""
+        """Drop a sequence that has finished, or was aborted."""
         grammar = self._grammar_of.pop(seq_id, None)
         self.busy = bool(self._grammar_of)
         if grammar is None:

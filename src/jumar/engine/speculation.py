@@ -149,7 +149,7 @@ class _DraftHistory:
 
 
 class Speculation:
-    """Call `prepare` with each plan before it is submitted, and `update` after the scheduler's."""
+    """Asks for drafts and schedules them. Call `prepare` before submitting a plan, `update` after the scheduler's."""
 
     def __init__(self, config: SpeculativeConfig, scheduler: Scheduler) -> None:
         self._config = config

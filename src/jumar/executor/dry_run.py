@@ -81,7 +81,7 @@ def dry_run(
     except JumarError as error:
         if on_cluster and isinstance(error, TooFewDevices):
             report.not_checked.append(
-                f"Memory and graphs: a rehearsal needs a device on this machine for each of {options.ranks} ranks."
+                f"Memory and graphs: a dry run needs a device on this machine for each of {options.ranks} ranks."
             )
         else:
             report.problems.append(str(error))
@@ -195,7 +195,7 @@ def _capture_shrunken(
 def _plan_shrunken(
     planned: StartupSteps, capacity: Capacity, kinds: dict[str, int], report: CheckReport
 ) -> None:
-    """The model's hazards are the same on any device, so this machine's CPU finds them."""
+    """Plan an absent device's graphs. Hazards are the same on any device, so this machine's CPU finds them."""
     with _shrunken(replace(planned.spec, backend=find_backend("cpu")), capacity) as steps:
         plan = steps.plan_for(planned.workers, partial(_at_full_depth, kinds))
     sizes, counts = (key.size for key in plan.graphs), report.graphs["steps"]

@@ -26,7 +26,7 @@ class Executor(ABC):
 
     @abstractmethod
     def submit(self, plan: StepPlan) -> None:
-        """If this raises, no result is owed for the plan."""
+        """Hand a plan to the workers. If this raises, no result is owed for it."""
 
     @abstractmethod
     def collect(self) -> StepResult:
@@ -34,7 +34,7 @@ class Executor(ABC):
 
     @abstractmethod
     def abandon(self) -> None:
-        """No result is owed any more for the plans submitted so far, which may or may not have run."""
+        """Give up the results of the plans submitted so far, which may or may not have run."""
 
     @abstractmethod
     def control(self, name: str, *args: Any) -> Any:

@@ -52,7 +52,7 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
 
 def _with_draft(spec: WorkerSpec) -> WorkerSpec:
     if spec.options.speculation and spec.model.pooling:
-        raise ConfigError("speculative_config: a pooling model draws no tokens, so leave it out.")
+        raise ConfigError("speculative_config: a pooling model generates no tokens, so leave it out.")
     if (config := spec.options.speculation) and config.method == "mtp":
         # The head comes from the model's own files, and is shared among the ranks as the model is.
         options = replace(spec.options, speculative_config=None, enforce_eager=config.enforce_eager)

@@ -66,9 +66,9 @@ def graph_warnings(plan: GraphPlan, most_sequences: int) -> list[str]:
         lines += [f"The graph mode is {plan.mode.value}.", *(f"  {item}" for item in plan.fallbacks)]
     if plan.hazards:
         eager = f"{len(plan.hazard_pieces)} module(s) run eagerly between graphs:"
-        sites = list({(hazard.file, hazard.line): hazard for hazard in reversed(plan.hazards)}.values())[::-1]
-        lines += [eager if plan.graphs else "Hazards:", *(f"  {hazard}" for hazard in sites[:_SHOWN_HAZARDS])]
-        lines += ["  The graph report lists the rest."] * (len(sites) > _SHOWN_HAZARDS)
+        found = list({(hazard.file, hazard.line): hazard for hazard in reversed(plan.hazards)}.values())[::-1]
+        lines += [eager if plan.graphs else "Hazards:", *(f"  {hazard}" for hazard in found[:_SHOWN_HAZARDS])]
+        lines += ["  The graph report lists the rest."] * (len(found) > _SHOWN_HAZARDS)
     warnings = ["\n".join(lines)] if lines else []
     if plan.graphs and plan.graphs[0].size < most_sequences:
         warnings.append(

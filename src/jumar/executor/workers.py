@@ -49,7 +49,7 @@ class WorkerGroup(ABC):
 
     @abstractmethod
     def receive(self, timeout: float | None = None, before_latest: int = 0) -> list[Any]:
-        """By rank, the results of the latest call or of one that many before it. Those of earlier ones are lost."""
+        """Wait for each rank's result of the latest call, or of one that many before it. Earlier ones are lost."""
 
     @abstractmethod
     def close(self) -> None: ...

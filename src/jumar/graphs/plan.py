@@ -44,7 +44,7 @@ def default_sizes(largest: int) -> list[int]:
 
 
 def largest_size(config: CompilationConfig, capacity: Capacity) -> int:
-    """No graph will have more rows, on a device that computes its padding."""
+    """The most rows that any graph will have, on a device that computes its padding."""
     if config.mode is GraphMode.NONE:
         return 0
     wanted = max(config.sizes or [config.max_size or max(_DEFAULT_LARGEST, capacity.max_num_seqs)])
@@ -62,7 +62,7 @@ def drop_one_size(sizes: Sequence[int], keep: int) -> list[int]:
 
 
 class GraphPlanner:
-    """Holds what has been learned. Every rank gets the same plan, made from all ranks' findings."""
+    """Chooses the graphs to capture, from all ranks' findings and failures. Every rank gets the same plan."""
 
     def __init__(
         self,

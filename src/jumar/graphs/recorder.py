@@ -89,7 +89,7 @@ class _Piece:
 
 
 class Graph:
-    """`result` is what the captured call returned. Any graph of the same pool may overwrite its tensors."""
+    """A captured call, ready to replay. Any graph of the same pool may overwrite the tensors of its `result`."""
 
     def __init__(self, steps: list[Run | _Piece], result: Any) -> None:
         self._steps = steps

@@ -82,7 +82,7 @@ class _ModuleState:
 
 
 def _other_inputs(inputs: list[Any]) -> Iterator[list[Any]]:
-    """A broken graph passes on its capture input. First the same values reordered, then new ones."""
+    """Inputs to verify with, as a broken graph passes on its own: the same values reordered, then new ones."""
     generator = torch.Generator().manual_seed(0)
 
     def shuffled(tensor: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _other_inputs(inputs: list[Any]) -> Iterator[list[Any]]:
 
 
 class CapturedModule:
-    """Call it as you would the module. Results are the caller's own, and carry no gradients.
+    """Replays a module's graph when called like it. Results are the caller's own, and carry no gradients.
 
     Another shape, dtype or device raises a RuntimeError. A moved weight, or a changed attribute or Python
     argument, brings a fresh capture.

@@ -184,11 +184,11 @@ class RevisionLookup:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._cached = cached = hub.cached_version()
-        self.guess = self._resolve(cached) if cached and cached.listed else None
-        """The result, unless the branch has moved."""
+        self.presumed = self._resolve(cached) if cached and cached.listed else None
+        """The cached version, which is the result unless the branch has moved."""
         self._answer: Future[Version | str] | None = None
         # Importing the client on the thread could deadlock with the caller's own imports.
-        if self.guess and not COMMIT.fullmatch(hub.revision) and hub.connect():
+        if self.presumed and not COMMIT.fullmatch(hub.revision) and hub.connect():
             self._answer, self._deadline = Future(), time.monotonic() + _DEADLINE_SECONDS
             threading.Thread(target=self._ask, args=(self._answer,), name="hub-lookup", daemon=True).start()
 
@@ -211,7 +211,7 @@ class RevisionLookup:
 
     def _latest(self) -> Version:
         if self._answer is None:
-            return self.guess.version if self.guess else self._hub.request_version()
+            return self.presumed.version if self.presumed else self._hub.request_version()
         if not wait([self._answer], max(self._deadline - time.monotonic(), 0)).done:
             raise ModelError(f"The hub did not say within {_DEADLINE_SECONDS:g} s whether it is the latest.")
         if isinstance(answer := self._answer.result(), str):

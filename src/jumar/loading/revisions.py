@@ -28,16 +28,16 @@ def on_latest_revisions(
     It begins on the cached commits while the hub is asked. If a branch has moved, it exits and begins again.
     """
     lookups = _start_lookups(options)
-    guesses = {role: lookup.guess for role, lookup in lookups.items() if lookup.guess}
+    presumed = {role: lookup.presumed for role, lookup in lookups.items() if lookup.presumed}
     latest = cache(lambda: _results(lookups))
 
     def confirmed() -> bool:
-        return all(latest()[role].version == guess.version for role, guess in guesses.items())
+        return all(latest()[role].version == cached.version for role, cached in presumed.items())
 
-    if len(guesses) == len(lookups):
+    if len(presumed) == len(lookups):
         with ExitStack() as attempt:
             try:
-                begun = attempt.enter_context(begin(_with_revisions(options, guesses)))
+                begun = attempt.enter_context(begin(_with_revisions(options, presumed)))
             except JumarError:
                 if confirmed():
                     raise

@@ -198,7 +198,7 @@ def with_task(model: ModelConfig, source: ModelSource, options: EngineOptions) -
             task = "embed"
         if task is not None:
             if options.speculation:
-                raise ConfigError(f"The task {task} draws no tokens, so leave speculative_config out.")
+                raise ConfigError(f"The task {task} generates no tokens, so leave speculative_config out.")
             config = PoolerConfig.from_keywords(keywords)
             pooling = _pooling(model, task, headless, modules, config, options.load_format != "dummy")
             return replace(model, pooling=_configured(pooling, config, model.vocab_size))

@@ -212,10 +212,10 @@ class DummyWeights(Weights):
         return False
 
     def discard(self, name: str) -> None:
-        """Nothing is made until it is read."""
+        """Does nothing, as random tensors are made only when they are read."""
 
     def discard_under(self, prefix: str) -> None:
-        """Nothing is made until it is read."""
+        """Does nothing, as random tensors are made only when they are read."""
 
     def _values(self, key: str, count: int, dtype: torch.dtype) -> Tensor:
         if len(self._pools.get(dtype, ())) <= count:

@@ -64,7 +64,7 @@ class VisionTower(nn.Module, ABC):
 
 
 class CausalLM(nn.Module, ABC):
-    """A step is `embed`, `forward` and `logits`. Rows are the tokens of all sequences, end to end."""
+    """The base of all models. A step is `embed`, `forward` and `logits`, on all sequences' tokens end to end."""
 
     hidden_size: int
     position_axes = 1
@@ -150,7 +150,7 @@ class Decoder(nn.Module):
 
 
 class DecoderLM(CausalLM):
-    """An architecture overrides the `build_` methods in which it differs."""
+    """A pre-norm decoder like Llama. An architecture overrides the `build_` methods in which it differs."""
 
     default_head_dim: int | None = None
     activations: tuple[str, ...] = ("silu", "swish")

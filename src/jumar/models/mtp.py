@@ -9,7 +9,7 @@ from jumar.ops.batch import Batch
 
 
 class PredictionHead(CausalLM):
-    """At each position it reads the target's hidden state and the token that follows.
+    """An MTP head. At each position it reads the target's hidden state and the token that follows.
 
     It borrows the target's embedding and output head, of which a checkpoint holds copies. They are kept as
     methods, so that they are not loaded or counted again.

@@ -58,7 +58,9 @@ class QwenTower(VisionTower):
         self.hidden_size, self.out_hidden_size = hidden_size, out_hidden_size
         self.num_heads = config.size("num_heads", 16)
         if hidden_size % (4 * self.num_heads):
-            raise config.refuse("num_heads", f"a divisor of a quarter of the tower's width, {hidden_size}")
+            raise config.refuse(
+                "num_heads", f"a divisor of a quarter of the tower's hidden size, {hidden_size}"
+            )
         frames, merged = config.size("temporal_patch_size", 2), hidden_size * images.merge_size**2
         projection = PatchProjection(context, hidden_size, 3, frames, images.patch_size)
         self.patch_embed = nn.ModuleDict({"proj": projection})

@@ -9,7 +9,7 @@ from jumar.ops.types import DynamicInt8, Int8Scaling, StaticInt8
 
 
 def _exact_product(levels: Tensor, weight: Tensor) -> Tensor:
-    """Doubles hold every int32, where floats are exact only to 2**24."""
+    """An integer product in doubles, which hold every int32, where floats are exact only to 2**24."""
     return levels.double() @ weight.double().T
 
 

@@ -298,7 +298,7 @@ class DummyBatches:
                 buffer[dummy.rows : dummy.rows + padding].fill_(torch.nan)
         replayed = self._observe(dummy, replay())
         if tolerance:
-            del eager["drawn tokens"]  # a rounding can tip a sample
+            del eager["sampled tokens"]  # a rounding can tip a sample
         for what, expected in eager.items():
             require_same(f"a replay's {what}", expected, replayed[what], tolerance)
 
@@ -331,7 +331,7 @@ class DummyBatches:
         seen = {
             "hidden states": outputs.hidden[: dummy.rows].cpu().clone(),
             "logits": outputs.logits[: len(dummy.samples)].cpu().clone(),
-            "drawn tokens": outputs.tokens[: len(dummy.samples)].cpu().clone(),
+            "sampled tokens": outputs.tokens[: len(dummy.samples)].cpu().clone(),
         }
         if outputs.residual is not None:
             seen["residuals"] = outputs.residual[: dummy.rows].cpu().clone()

@@ -59,7 +59,7 @@ class ImageFeed:
                 self._layouts[new.seq_id] = _RopeLayout(new.images)
 
     def amend(self, chunks: Sequence[Chunk], buffers: InputBuffers) -> None:
-        """After the buffers have been filled as for text."""
+        """Put images' embeddings and positions into buffers that have been filled as for text."""
         moved, row = [], 0
         for chunk in chunks:
             if layout := self._layouts.get(chunk.seq_id):

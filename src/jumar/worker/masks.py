@@ -52,7 +52,7 @@ class Grammars:
                 self._index()
 
     def prepare(self, grammars: Sequence[str], idle: bool) -> None:
-        """Begin to compile them. An idle worker waits a little, so as not to spin."""
+        """Begin to compile these grammars. An idle worker waits a little, so as not to spin."""
         futures = [self._future(grammar) for grammar in grammars]
         if idle:
             wait(futures, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
@@ -61,7 +61,7 @@ class Grammars:
         return grammar in self._compiled and self._compiled[grammar].done()
 
     def matcher(self, grammar: str) -> "LLMatcher":
-        """A new one, at the start of an answer. This waits if the grammar was not prepared."""
+        """A new matcher, at the start of an answer. This waits if the grammar was not prepared."""
         try:
             return self._future(grammar).result().deep_copy()
         except Exception:
@@ -152,7 +152,7 @@ class Masker:
         if unwanted is not None and (others := mask & ~unwanted).any():
             return others
         if not mask.any():
-            raise RequestError("it leaves no token to draw")
+            raise RequestError("it leaves no token to sample")
         return mask
 
     def _grammar_mask(self, grammar: str, answer: list[int]) -> Mask:
@@ -196,7 +196,7 @@ class Masker:
         self._bound_from = 0 if self._constraint.after_token is None else None
 
     def _mask_of(self, tokens: Collection[int] | None) -> Mask:
-        """None stands for every token."""
+        """A bitmask that allows these tokens, or every token for None."""
         flags = np.full(self._grammars.vocab_size, tokens is None)
         flags[list(tokens or ())] = True
         return np.packbits(flags, bitorder="little")
@@ -224,7 +224,7 @@ class StepMasks:
             sample += chunk.samples
 
     def failures(self, chunks: Sequence[Chunk], accepted: Sequence[Sequence[int]]) -> dict[int, str]:
-        """Why sequences cannot go on, by seq_id. A fault behind a rejected draft token is none."""
+        """Why sequences cannot go on, by seq_id. A fault after a rejected draft token does not count."""
         return {
             chunks[index].seq_id: why for index, first, why in self._faults if first < len(accepted[index])
         }

@@ -74,7 +74,7 @@ def _usable_memory(options: EngineOptions, memory: Memory) -> int:
 
 
 def _check_context(model: ModelConfig, length: int, room: int, steady_room: int, remedy: str) -> None:
-    """`room` is the cache's size in tokens, of which `steady_room` will be there on the next start too."""
+    """Refuse too long a context. The cache has `room` tokens now, and `steady_room` on any later start."""
     longest = length if allows_any_length() else model.max_model_len
     if length > longest:
         problem = f"is longer than the {longest} tokens that {model.name} was made for"
@@ -148,7 +148,7 @@ def fit_stages(
     stages: Sequence[tuple[Memory, Footprint]],
     ranks: int,
 ) -> Sizing:
-    """A block is the same tokens on every stage, so there are as many as the tightest stage can hold."""
+    """Size a pipeline's cache. All stages have the same blocks, so the tightest stage sets their number."""
 
     def fit_stage(stage: int) -> Sizing:
         try:
@@ -269,7 +269,7 @@ def peak_work(
 
 
 def _fullest_plan(capacity: Capacity, rows: int, sampling: SamplingSpec, vocab_size: int) -> StepPlan:
-    """As many prompts as may sample at once, which share `rows` rows. They share blocks too, if those are few."""
+    """A plan of `rows` rows with as many prompts and samples as allowed. If blocks are few, they are shared."""
     plan, sequences = StepPlan(), min(rows, capacity.max_num_seqs)
     tokens, blocks = cycle(range(vocab_size)), cycle(range(capacity.num_blocks))
     for seq_id in range(sequences):

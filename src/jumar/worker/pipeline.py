@@ -13,8 +13,9 @@ from jumar.worker.spec import WorkerSpec
 
 
 class StageLinks:
-    """All ranks of a stage have the same hidden states, so each is linked to its counterpart in the next stage.
+    """Receives hidden states from the stage before, and sends them to the stage after.
 
+    All ranks of a stage have the same hidden states, so each is linked to its counterpart in the next stage.
     Start-up sends nothing over the links. Every stage executes every plan, and only the last one's results count.
     """
 
@@ -54,7 +55,7 @@ class StageLinks:
             self._outlet.send([outputs.hidden[:rows], outputs.residual[:rows]], self._num_stages)
 
     def fail(self, error: Exception) -> Exception:
-        """The error of this plan and of all later ones, as the next stage would take one's rows for another's."""
+        """Fail this plan and all later ones, or the next stage would take one plan's rows for another's."""
         if not self._failure:
             own = type(error) is EngineError  # these number the ranks within the stage
             self._failure = EngineError(f"In pipeline stage {self._number}: {error}") if own else error

@@ -45,7 +45,7 @@ class Pooler:
         self._pools: dict[int, _PoolingState] = {}
 
     def follow(self, plan: StepPlan) -> None:
-        """A sequence that is admitted again starts afresh."""
+        """Track the plan's sequences. One that is admitted again starts afresh."""
         for seq_id in plan.released:
             self._pools.pop(seq_id, None)
         for new in plan.admitted:
@@ -77,7 +77,7 @@ class Pooler:
         if not (rows or folded):
             if not any(ends for *_, ends in picked_for):
                 return dict
-            rows = [0]  # nobody's: it shows the width of a result that has no rows
+            rows = [0]  # a dummy row, so that an empty result still has the head's output size
         inputs = [torch.stack(folded)] if folded else []
         if rows:
             inputs.insert(0, self._ops.take_rows(hidden, self._transfers.upload(np.array(rows, np.int32))))

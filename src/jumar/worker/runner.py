@@ -60,7 +60,7 @@ class _PendingEdit(NamedTuple):
 
 
 class PlanRunner:
-    """Call `execute` for each plan; or `launch` for each, and later `finish` for each, in the same order."""
+    """Runs plans: one at a time with `execute`, or overlapped with `launch` and then `finish`, in the same order."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class PlanRunner:
         return self._conclude(self._start(plan))
 
     def launch(self, plan: StepPlan) -> None:
-        """An error waits for its turn in `finish`. Later plans may build on its step, so they fail with it."""
+        """Start a plan. `finish` raises any error, for later plans too, as they may build on this one."""
         if self._unfinished and isinstance(self._unfinished[-1], Exception):
             self._unfinished.append(self._unfinished[-1])
             return
@@ -190,7 +190,7 @@ class PlanRunner:
             step.read()
 
     def _carry(self, chunks: list[Chunk], sequences: list[SequenceState]) -> Carried | None:
-        """Where the device has the tokens that the host lacks. If it lacks one too, the host waits for them."""
+        """Find the input tokens that are still on the device, or wait for them if they cannot be carried."""
         if not (in_flight := self._in_flight()):
             return None
         latest = in_flight[-1].next_token_samples()
@@ -265,7 +265,7 @@ class InFlightStep:
     result: StepResult | None = None
 
     def next_token_samples(self) -> dict[int, int]:
-        """By seq_id, which sample is the sequence's next token. With a draft, only the host can tell."""
+        """Map each seq_id to the sample that is its next token, unless that depends on verifying a draft."""
         samples, sample = {}, 0
         for chunk in self.chunks:
             if chunk.samples == 1:

@@ -97,7 +97,7 @@ class ModelStep:
         return count if self.skips_padding or self.model.keeps_rows_apart else None
 
     def _hidden_states(self, inputs: StepInputs) -> tuple[Tensor, Tensor | None]:
-        """Before a pipeline's last stage the residual stays apart, since the next stage's first norm adds it."""
+        """Run the layers. An early pipeline stage also returns the residual, for the next one's first norm."""
         if self._decoder is None:
             return self.model(self._embed(self.model, inputs), inputs.batch), None
         x, residual = inputs.received or (self._embed(self.model, inputs), None)

@@ -41,10 +41,11 @@ _SMALLER_CACHE = "Lower gpu_memory_utilization, or the cache size if you named o
 
 
 class Worker:
-    """Call `profile_memory`, `load`, optionally `measure` and `allocate`, optionally `audit`, then `capture`.
+    """Runs one rank's share of the model, and of any draft model, on one device.
 
-    From then on it runs plans as a `PlanRunner` does. A draft model goes through each stage beside the target: the
-    two share one graph plan, and step down together. Its `load_draft` comes before `load`.
+    Call `profile_memory`, `load`, optionally `measure` and `allocate`, optionally `audit`, then `capture`. From
+    then on it runs plans as a `PlanRunner` does. A draft model goes through each stage beside the target: the two
+    share one graph plan, and step down together. Its `load_draft` comes before `load`.
     """
 
     def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
@@ -140,7 +141,7 @@ class Worker:
     @torch.inference_mode(False)
     @torch.no_grad()
     def measure(self, graph_rows: int) -> int:
-        """`Footprint.measured_work`, if the largest graph has that many rows. `allocate` must follow."""
+        """Measure `Footprint.measured_work`, for graphs of up to that many rows. `allocate` must follow."""
         backend, capacity = self._backend, self._model.capacity
         with self._memory_for("the largest step", _SMALLER_STEPS):
             alone = self._make_runner(links=None)

@@ -38,14 +38,14 @@ class Paging(ABC):
         self._spare_slots: dict[int, Tensor] = {}  # by the first of them
 
     def new_cache(
-        self, spec: CacheSpec, width: int, num_blocks: int, block_size: int, dtype: torch.dtype
+        self, spec: CacheSpec, head_dim: int, num_blocks: int, block_size: int, dtype: torch.dtype
     ) -> KVCache:
         first = num_blocks * block_size
         if first not in self._spare_slots:
             self._spare_slots[first] = torch.arange(first, first + _SPARE_SLOTS).int().to(self._device)
         blocks = num_blocks + -(-_SPARE_SLOTS // block_size)
         data = tuple(
-            self._zeros(blocks, block_size, spec.num_kv_heads, width, dtype) for _ in ("keys", "values")
+            self._zeros(blocks, block_size, spec.num_kv_heads, head_dim, dtype) for _ in ("keys", "values")
         )
         return KVCache(data, spec, num_blocks, block_size)
 
@@ -70,7 +70,7 @@ class Paging(ABC):
         return _fit(out, -3, len(query))
 
     def obstacle(self, query: Tensor, cache: KVCache, batch: Batch) -> str | None:
-        """A limit that the cache alone does not show. A 310P's are not published, and will be no wider."""
+        """A limit that the cache alone does not show. A 310P's limits are not published, and will be no looser."""
         if query.shape[1] > 64 * cache.spec.num_kv_heads:
             return "it takes at most 64 query heads for each KV head"
         return "it takes at most 4,096 sequences" if len(batch.lengths) > 4096 else None
@@ -83,7 +83,9 @@ class Paging(ABC):
     def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None: ...
 
     @abstractmethod
-    def _zeros(self, blocks: int, block_size: int, heads: int, width: int, dtype: torch.dtype) -> Tensor: ...
+    def _zeros(
+        self, blocks: int, block_size: int, heads: int, head_dim: int, dtype: torch.dtype
+    ) -> Tensor: ...
 
     @abstractmethod
     def _write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None: ...
@@ -98,7 +100,7 @@ class Paging(ABC):
 
 
 class FusedPaging(Paging):
-    """The A2 and A3: [blocks, block_size, heads, padded width], and one operator for every batch."""
+    """The A2 and A3: [blocks, block_size, heads, padded head_dim], and one operator for every batch."""
 
     def __init__(self, device: torch.device, tasks: Tasks) -> None:
         super().__init__(device)
@@ -111,8 +113,8 @@ class FusedPaging(Paging):
     def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
         self.by_slot(part[block], spec).fill_(value)
 
-    def _zeros(self, blocks: int, block_size: int, heads: int, width: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(blocks, block_size, heads, width, dtype=dtype, device=self._device)
+    def _zeros(self, blocks: int, block_size: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(blocks, block_size, heads, head_dim, dtype=dtype, device=self._device)
 
     def _write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         key, value = (self._widen(x, cache) for x in (key, value))
@@ -229,8 +231,8 @@ class TiledPaging(Paging):
     def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
         part[block].fill_(value)
 
-    def _zeros(self, blocks: int, block_size: int, heads: int, width: int, dtype: torch.dtype) -> Tensor:
-        size = blocks, heads * width // 16, block_size, 16
+    def _zeros(self, blocks: int, block_size: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        size = blocks, heads * head_dim // 16, block_size, 16
         return torch_npu.empty_with_format(
             size=size, dtype=dtype, device=self._device, acl_format=TILED
         ).zero_()
@@ -291,8 +293,8 @@ class TiledPaging(Paging):
         spans = zip(chunk.counts, chunk.lengths, strict=True)
         own = [position for count, length in spans for position in range(length - count, length)]
         rows = torch.tensor(own + [0] * (-len(own) % 16), dtype=torch.int32, device=self._device)
-        width = -(-max(chunk.lengths) // block_size) * block_size
-        positions = torch.arange(width, dtype=torch.int32, device=self._device)
+        length = -(-max(chunk.lengths) // block_size) * block_size
+        positions = torch.arange(length, dtype=torch.int32, device=self._device)
         later = positions.view(1, -1, 1, 16) > rows.view(-1, 1)
         mask = torch.zeros(later.shape, dtype=torch.float16, device=self._device)
         return torch_npu.npu_format_cast(mask.masked_fill_(later, -torch.inf), TILED)

@@ -25,7 +25,7 @@ _VARIABLES_THAT_DECIDE_CAPTURE = ("TASK_QUEUE_ENABLE", "PYTORCH_NPU_ALLOC_CONF")
 
 
 def _reported_version(part: str) -> str | None:
-    """Older versions of torch_npu and of CANN cannot say."""
+    """A component's version, which older releases of torch_npu and of CANN cannot report."""
     with suppress(AttributeError, RuntimeError):
         return torch_npu.utils.get_cann_version(part)
     return None

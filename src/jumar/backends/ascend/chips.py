@@ -14,7 +14,7 @@ from jumar.ops.types import CacheSpec
 
 _STREAMS_LEFT_ALONE = 184  # for the runtime and for other processes; 1,800 of an A2's remain
 _STREAMS_OF_A_COMMUNICATOR = 40
-_FUSED_HEAD_WIDTHS = (128, 192)
+_FUSED_HEAD_DIMS = (128, 192)
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Chip:
     is_310p: bool = False
     """It has no bfloat16 and no fused attention, and wants its weights and its cache in the tiled layout."""
 
-    def stored_width(self, spec: CacheSpec) -> int | None:
-        """The width of a head in the cache that the attention operator reads, if it can read one.
+    def stored_head_dim(self, spec: CacheSpec) -> int | None:
+        """The size of a head in the cache that the attention operator reads, if it can read one.
 
         Zeros add nothing to a product, so a head that is too narrow for the operator is padded.
         """
@@ -34,7 +34,7 @@ class Chip:
             return None
         if self.is_310p:
             return None if spec.head_dim % 16 else spec.head_dim
-        return next((width for width in _FUSED_HEAD_WIDTHS if spec.head_dim <= width), None)
+        return next((dim for dim in _FUSED_HEAD_DIMS if spec.head_dim <= dim), None)
 
     def attention_obstacle(
         self, spec: CacheSpec, block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
@@ -42,7 +42,7 @@ class Chip:
         """Why the attention operator cannot serve a layer, if it cannot."""
         if dtype.itemsize != 2 or cache_dtype != dtype:
             return "it needs one 16-bit type for dtype and kv_cache_dtype"
-        if not (width := self.stored_width(spec)):
+        if not (dim := self.stored_head_dim(spec)):
             return f"it does not take keys of {spec.head_dim} values with values of {spec.v_head_dim}"
         if not self.is_310p:
             return (
@@ -52,16 +52,14 @@ class Chip:
             )
         if spec.window:
             return "it has no sliding window"
-        if block_size not in (64, 128) or block_size * width > 16384:
+        if block_size not in (64, 128) or block_size * dim > 16384:
             return "it needs a block_size of 64 or 128, and at most 16,384 values in a block of one head"
         return None
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        width = self.stored_width(spec) if dtype.itemsize == 2 else None
+        dim = self.stored_head_dim(spec) if dtype.itemsize == 2 else None
         return (
-            spec.num_kv_heads
-            * (2 * width if width else spec.head_dim + spec.stored_v_head_dim)
-            * dtype.itemsize
+            spec.num_kv_heads * (2 * dim if dim else spec.head_dim + spec.stored_v_head_dim) * dtype.itemsize
         )
 
     def most_runs(self, ranks: int, linked: bool = False) -> int:
@@ -121,15 +119,15 @@ class ChipProperties(Backend):
                     f"Attention runs in plain torch, slowly and outside the graphs, in place of the "
                     f"{self.chip.name}'s own operator: {obstacle}."
                 )
-            elif (width := self.chip.stored_width(spec)) != spec.head_dim:
+            elif (dim := self.chip.stored_head_dim(spec)) != spec.head_dim:
                 notes.append(
-                    f"The KV cache pads heads of {spec.head_dim} values to {width}, which the "
+                    f"The KV cache pads heads of {spec.head_dim} values to {dim}, which the "
                     f"{self.chip.name}'s attention operator needs."
                 )
         return list(dict.fromkeys(notes))
 
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
-        """Whether the driver can capture at all is the probe's to say."""
+        """What this chip can capture, provided that the probe finds that the driver can capture at all."""
         return GraphSupport(
             attention="decode" if self.captures_attention else "none",
             refresh_host_arguments=self.captures_attention and not self.chip.is_310p,

@@ -101,7 +101,7 @@ def _meaning(text: str) -> CaptureFailure | None:
 
 
 def diagnose(error: BaseException) -> CaptureFailure | None:
-    """None if the error is not one of the device's. Otherwise its own words follow the cause."""
+    """The cause and the remedy of a device's error, with its own words after the cause. None for any other."""
     meaning = _meaning(str(error))
     if meaning is None:
         return None

@@ -90,11 +90,11 @@ class AscendOperators(PlainOperators):
         return self._chip.cache_bytes_per_token(spec, dtype)
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
-        width = self._chip.stored_width(spec)
-        if not width or self._chip.attention_obstacle(spec, block_size, self.activation_dtype, dtype):
+        head_dim = self._chip.stored_head_dim(spec)
+        if not head_dim or self._chip.attention_obstacle(spec, block_size, self.activation_dtype, dtype):
             self.attends_in_plain_torch = True
             return super().new_cache(spec, num_blocks, block_size, dtype)
-        return self._paging.new_cache(spec, width, num_blocks, block_size, dtype)
+        return self._paging.new_cache(spec, head_dim, num_blocks, block_size, dtype)
 
     def fill_block(self, cache: KVCache, block: int, value: float) -> None:
         if not _is_paged(cache):
@@ -163,19 +163,19 @@ class AscendOperators(PlainOperators):
         return super().silu_mul(x)
 
     def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        rows, _, width = query.shape
+        rows, _, head_dim = query.shape
         reason = None
-        if angles.shape[1] != width:
+        if angles.shape[1] != head_dim:
             reason = "it turns whole heads"
-        elif width not in (64, 128) and (self._chip.is_310p or width >= 896):
-            reason = f"it does not take heads of {width} values"
+        elif head_dim not in (64, 128) and (self._chip.is_310p or head_dim >= 896):
+            reason = f"it does not take heads of {head_dim} values"
         if not (rows and self._fallbacks.fused("the rotary operator", reason)):
             return super()._rotate(query, key, angles)
         # Both operators take each half of a head's angles twice. One copy repeats and converts them.
-        tables = query.new_empty(2, rows, 2, width // 2)
+        tables = query.new_empty(2, rows, 2, head_dim // 2)
         tables.copy_(angles.unflatten(1, (2, 1, -1)).transpose(0, 1))
-        cos, sin = tables.view(2, rows, 1, width)
-        if width not in (64, 128):
+        cos, sin = tables.view(2, rows, 1, head_dim)
+        if head_dim not in (64, 128):
             return torch_npu.npu_rotary_mul(query, cos, sin), torch_npu.npu_rotary_mul(key, cos, sin)
         # It works in place, so what is still a view of the caller's tensor is copied.
         query, key = ((x.clone() if x._is_view() else x).contiguous() for x in (query, key))

@@ -83,7 +83,7 @@ def _multiply(
 
 
 def _exact_product(x: Array, weights: Array) -> Array:
-    """In integers, which also leaves numpy's BLAS threads asleep."""
+    """The expected product, in integers, which also leaves numpy's BLAS threads asleep."""
     return x.astype(np.int64) @ weights.astype(np.int64).T
 
 

@@ -145,7 +145,7 @@ class RayWorkers(ChildWorkers):
 
 
 def _unpack(main: bytes, connection: Connection) -> None:
-    """The model's class and the back end's travel by name, and this host may lack their packages."""
+    """Unpickle and run the worker, or report that this host lacks the model's or the back end's package."""
     try:
         serve = pickle.loads(main)
     except (ImportError, AttributeError) as error:

@@ -20,7 +20,7 @@ class NgramIndex:
         self._distance = 0  # how far back the last match was
 
     def continuation(self, tokens: list[int], length: int, count: int) -> list[int]:
-        """A guess at what follows tokens[:length], which may only grow from call to call."""
+        """A draft of what follows tokens[:length], which may only grow from call to call."""
         if length <= self._shortest:
             return []
         self._extend(tokens, length)
@@ -47,7 +47,7 @@ class NgramIndex:
             latest[key] = end
 
     def _candidates(self, length: int) -> Iterator[int]:
-        """A copy in progress goes on from where it was, although a phrase of it may have a later twin."""
+        """Where to draft from. A copy in progress goes on from where it was, even if a later match exists."""
         if self._distance:
             yield length - self._distance
         end = length

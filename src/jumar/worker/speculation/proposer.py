@@ -26,7 +26,7 @@ class Advance(NamedTuple):
 
 
 class Proposer(ABC):
-    """Sees every step of every sequence, on each rank that samples. A wrong draft only wastes time.
+    """Makes drafts. It sees every step of every sequence, on each rank that samples. A wrong draft only wastes time.
 
     A proposer with KV layers keeps them on the sequence's own blocks. The prefix cache may share a full block
     below `confirmed` as soon as `propose` returns, so its KV must be written by then, and never again.
@@ -41,4 +41,4 @@ class Proposer(ABC):
 
     @abstractmethod
     def forget(self, seq_id: int) -> None:
-        """The sequence has left, perhaps before any step. After a preemption its id comes back."""
+        """Drop a sequence that has left, perhaps before any step. After a preemption its id comes back."""

@@ -39,7 +39,7 @@ def _normalized(sums, total, out):
 def _attend(
     query, query_stride, keys, values, starts, lengths, tables, table_stride, sequences, rows, scale, window,
     out, parts, peaks, totals,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr, ONE_ROW: tl.constexpr,
     QUERIES: tl.constexpr, POSITIONS: tl.constexpr, KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr,
 ):  # fmt: skip
@@ -66,8 +66,8 @@ def _attend(
     own_position = length - count + index // GROUP
     key_column, value_column = tl.arange(0, KEY_TILE)[None, :], tl.arange(0, VALUE_TILE)[None, :]
     q = tl.load(
-        query + (row * query_stride + head * KEY_WIDTH)[:, None] + key_column,
-        asking[:, None] & (key_column < KEY_WIDTH),
+        query + (row * query_stride + head * HEAD_DIM)[:, None] + key_column,
+        asking[:, None] & (key_column < HEAD_DIM),
         other=0.0,
     )
 
@@ -88,11 +88,11 @@ def _attend(
         block = tl.load(table + position // BLOCK, cached, other=0).to(tl.int64)
         record = ((block * BLOCK + position % BLOCK) * KV_HEADS + kv_head)[:, None]
         k = tl.load(
-            keys + record * KEY_WIDTH + key_column, cached[:, None] & (key_column < KEY_WIDTH), other=0.0
+            keys + record * HEAD_DIM + key_column, cached[:, None] & (key_column < HEAD_DIM), other=0.0
         )
         v = tl.load(
-            values + record * VALUE_WIDTH + value_column,
-            cached[:, None] & (value_column < VALUE_WIDTH),
+            values + record * V_HEAD_DIM + value_column,
+            cached[:, None] & (value_column < V_HEAD_DIM),
             other=0.0,
         )
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
@@ -105,21 +105,21 @@ def _attend(
         sums = tl.dot(weights.to(q.dtype), v.to(q.dtype), sums * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    place, mask = row * (KV_HEADS * GROUP) + head, asking[:, None] & (value_column < VALUE_WIDTH)
+    place, mask = row * (KV_HEADS * GROUP) + head, asking[:, None] & (value_column < V_HEAD_DIM)
     if splits == 1:
         tl.store(
-            out + place[:, None] * VALUE_WIDTH + value_column, _normalized(sums, total[:, None], out), mask
+            out + place[:, None] * V_HEAD_DIM + value_column, _normalized(sums, total[:, None], out), mask
         )
     else:
         part = place * splits + split
-        tl.store(parts + part[:, None] * VALUE_WIDTH + value_column, sums, mask)
+        tl.store(parts + part[:, None] * V_HEAD_DIM + value_column, sums, mask)
         tl.store(peaks + part, peak, asking)
         tl.store(totals + part, total, asking)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts, peaks, totals, splits, out, WIDTH: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
+    parts, peaks, totals, splits, out, V_HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
 ):
     place = tl.program_id(0).to(tl.int64)
     split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
@@ -127,11 +127,11 @@ def _merge(
     peak = tl.load(peaks + part, used, other=_LOWEST)
     total = tl.load(totals + part, used, other=0.0)
     sums = tl.load(
-        parts + part[:, None] * WIDTH + column[None, :], used[:, None] & (column < WIDTH), other=0.0
+        parts + part[:, None] * V_HEAD_DIM + column[None, :], used[:, None] & (column < V_HEAD_DIM), other=0.0
     )
     weight = tl.exp2(peak - tl.max(peak, 0))
     merged = _normalized(tl.sum(sums * weight[:, None], 0), tl.sum(total * weight, 0), out)
-    tl.store(out + place * WIDTH + column, merged, column < WIDTH)
+    tl.store(out + place * V_HEAD_DIM + column, merged, column < V_HEAD_DIM)
 
 
 def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
@@ -169,8 +169,8 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
         *(tables, tables.stride(0), sequences, rows, scale * math.log2(math.e), window, out, *parts),
         KV_HEADS=spec.num_kv_heads,
         GROUP=group,
-        KEY_WIDTH=spec.head_dim,
-        VALUE_WIDTH=spec.v_head_dim,
+        HEAD_DIM=spec.head_dim,
+        V_HEAD_DIM=spec.v_head_dim,
         BLOCK=cache.block_size,
         ONE_ROW=batch.one_row_each,
         QUERIES=queries,
@@ -181,6 +181,6 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
         num_stages=3,
     )
     if splits > 1:
-        constants = {"WIDTH": spec.v_head_dim, "SPLITS": _MOST_SPLITS, "COLUMNS": value_tile}
+        constants = {"V_HEAD_DIM": spec.v_head_dim, "SPLITS": _MOST_SPLITS, "COLUMNS": value_tile}
         launcher.launch(_merge, (rows * heads,), *parts, splits, out, **constants)
     return out

@@ -30,7 +30,7 @@ def cdiv(count: int, size: int) -> int:
 
 
 def padded(size: int, least: int = 1) -> int:
-    """A tile's sides are powers of two."""
+    """Round up to a power of two, as a tile's sides must be."""
     return max(least, 1 << max(size - 1, 0).bit_length())
 
 

@@ -57,7 +57,7 @@ def quantize(
     experts: Tensor | None = None,
     first: int = 0,
 ) -> Quantized:
-    """`gated` applies the activation first.
+    """Quantize each row to int8. `gated` applies the activation first.
 
     Each expert has a static scale of its own, so with `experts` such a scheme gives one row for each choice.
     """

@@ -47,12 +47,12 @@ def _store(targets, values, mask, CACHED: tl.constexpr):
 @triton.jit
 def _rotate(
     source, target, cosines, live, weight, bias, eps,
-    WIDTH: tl.constexpr, PAIRS: tl.constexpr, PAIR_TILE: tl.constexpr, REST_TILE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, PAIR_TILE: tl.constexpr, REST_TILE: tl.constexpr,
     CACHED: tl.constexpr,
 ):  # fmt: skip
     """One head of some rows. A head is the pairs' first values, their second values, and an unrotated rest."""
     pair, kept = tl.arange(0, PAIR_TILE)[None, :], 2 * PAIRS + tl.arange(0, REST_TILE)[None, :]
-    in_rope, in_rest = live & (pair < PAIRS), live & (kept < WIDTH)
+    in_rope, in_rest = live & (pair < PAIRS), live & (kept < HEAD_DIM)
     first = tl.load(source + pair, in_rope, other=0.0).to(tl.float32)
     second = tl.load(source + PAIRS + pair, in_rope, other=0.0).to(tl.float32)
     rest = tl.load(source + kept, in_rest, other=0.0).to(tl.float32)
@@ -60,15 +60,15 @@ def _rotate(
     sin = tl.load(cosines + PAIRS + pair, in_rope, other=0.0).to(tl.float32)
     if weight is not None:
         squares = tl.sum(first * first + second * second, 1)
-        if 2 * PAIRS < WIDTH:
+        if 2 * PAIRS < HEAD_DIM:
             squares += tl.sum(rest * rest, 1)
-        factor = tl.rsqrt(squares[:, None] / WIDTH + eps)
+        factor = tl.rsqrt(squares[:, None] / HEAD_DIM + eps)
         first = weighted(first * factor, weight, bias, pair, pair < PAIRS)
         second = weighted(second * factor, weight, bias, PAIRS + pair, pair < PAIRS)
-        rest = weighted(rest * factor, weight, bias, kept, kept < WIDTH)
+        rest = weighted(rest * factor, weight, bias, kept, kept < HEAD_DIM)
     _store(target + pair, first * cos - second * sin, in_rope, CACHED)
     _store(target + PAIRS + pair, second * cos + first * sin, in_rope, CACHED)
-    if 2 * PAIRS < WIDTH:
+    if 2 * PAIRS < HEAD_DIM:
         _store(target + kept, rest, in_rest, CACHED)
 
 
@@ -77,7 +77,7 @@ def _rotate_and_cache(
     query, query_stride, key, key_stride, value, value_stride, angles,
     query_weight, query_bias, query_eps, key_weight, key_bias, key_eps,
     out, keys, values, slots, rows, capacity,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, PAIR_TILE: tl.constexpr, REST_TILE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
 ):  # fmt: skip
@@ -85,21 +85,21 @@ def _rotate_and_cache(
     cosines = angles + row * (2 * PAIRS)
     if head < HEADS:
         _rotate(
-            query + row * query_stride + head * WIDTH, out + (row * HEADS + head) * WIDTH, cosines, row < rows,
-            query_weight, query_bias, query_eps, WIDTH, PAIRS, PAIR_TILE, REST_TILE, False,
+            query + row * query_stride + head * HEAD_DIM, out + (row * HEADS + head) * HEAD_DIM, cosines, row < rows,
+            query_weight, query_bias, query_eps, HEAD_DIM, PAIRS, PAIR_TILE, REST_TILE, False,
         )  # fmt: skip
     else:
         own = head - HEADS
         slot = tl.load(slots + row, row < rows, other=-1).to(tl.int64)
         live, record = (slot >= 0) & (slot < capacity), slot * KV_HEADS + own
         column = tl.arange(0, VALUE_TILE)[None, :]
-        mask = live & (column < VALUE_WIDTH)
-        copied = tl.load(value + row * value_stride + own * VALUE_WIDTH + column, mask, other=0.0)
+        mask = live & (column < V_HEAD_DIM)
+        copied = tl.load(value + row * value_stride + own * V_HEAD_DIM + column, mask, other=0.0)
         _rotate(
-            key + row * key_stride + own * WIDTH, keys + record * WIDTH, cosines, live,
-            key_weight, key_bias, key_eps, WIDTH, PAIRS, PAIR_TILE, REST_TILE, True,
+            key + row * key_stride + own * HEAD_DIM, keys + record * HEAD_DIM, cosines, live,
+            key_weight, key_bias, key_eps, HEAD_DIM, PAIRS, PAIR_TILE, REST_TILE, True,
         )  # fmt: skip
-        _store(values + record * VALUE_WIDTH + column, copied.to(tl.float32), mask, True)
+        _store(values + record * V_HEAD_DIM + column, copied.to(tl.float32), mask, True)
 
 
 def _norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float]:
@@ -126,8 +126,8 @@ def rotate_and_cache(
         *(out, *cache.data, dense(slots), rows, cache.num_blocks * cache.block_size),
         HEADS=heads,
         KV_HEADS=spec.num_kv_heads,
-        WIDTH=spec.head_dim,
-        VALUE_WIDTH=spec.v_head_dim,
+        HEAD_DIM=spec.head_dim,
+        V_HEAD_DIM=spec.v_head_dim,
         PAIRS=pairs,
         ROWS=height,
         PAIR_TILE=padded(pairs),

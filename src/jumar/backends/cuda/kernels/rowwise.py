@@ -43,7 +43,7 @@ def embed(launcher: Launcher, ids: Tensor, matrix: Matrix, first_id: int, dtype:
 
 @triton.jit
 def weighted(x, weight, bias, column, mask):
-    """A norm's last step."""
+    """Apply a norm's weight, and its bias if it has one."""
     x *= tl.load(weight + column, mask, other=0.0).to(tl.float32)
     if bias is not None:
         x += tl.load(bias + column, mask, other=0.0).to(tl.float32)
