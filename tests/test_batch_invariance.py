@@ -134,8 +134,8 @@ def test_with_draft_tokens(model, expected, monkeypatch, guess):
     remaining = dict(enumerate(list(choice.token_ids) for _, choices in expected for choice in choices))
     rng, step, lengths = random.Random(0), EngineCore.step, []
 
-    def step_and_propose(core):
-        updates = step(core)
+    def step_and_propose(core, *arguments):
+        updates = step(core, *arguments)
         for update in updates:
             del remaining[update.seq_id][: len(update.tokens)]
             core.scheduler.propose(update.seq_id, GUESSES[guess](remaining[update.seq_id][:4], rng))
