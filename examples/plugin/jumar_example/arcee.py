@@ -11,10 +11,10 @@ from jumar.models.llama import LlamaForCausalLM
 class SquaredReluMLP(nn.Module):
     """Layers are named as in the checkpoint. Jumar's own and torch's operators mix freely."""
 
-    def __init__(self, context: LayerContext, width: int, intermediate_size: int, bias: bool) -> None:
+    def __init__(self, context: LayerContext, hidden_size: int, intermediate_size: int, bias: bool) -> None:
         super().__init__()
-        self.up_proj = Linear(context, width, intermediate_size, bias)
-        self.down_proj = Linear(context, intermediate_size, width, bias)
+        self.up_proj = Linear(context, hidden_size, intermediate_size, bias)
+        self.down_proj = Linear(context, intermediate_size, hidden_size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.up_proj(x).relu().square())

@@ -30,7 +30,7 @@ def plugin():
 
 def _host_lengths(batch):
     if driver.settings.host_lengths == "hidden":
-        return tuple(batch.host._values.values())
+        return batch.host.current
     return batch.host.query_lengths, batch.host.lengths
 
 
