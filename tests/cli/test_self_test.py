@@ -101,7 +101,7 @@ def test_the_simulated_accelerator_passes(plug_in_sim):
 def test_what_a_driver_prints_stays_out_of_the_report():
     root = Path(__file__).parents[2]
     environment = os.environ | {
-        "PYTHONPATH": f"{root}:{root}/tests/ascend/standin/site",
+        "PYTHONPATH": f"{root}:{root}/tests/support/standin/site",
         "JUMAR_NPU": '{"chip": "310p", "can_capture": false, "driver": "24.1.0"}',
     }
     command = [sys.executable, "-m", "jumar", "check", "--self-test", "--json"]
