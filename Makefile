@@ -8,7 +8,7 @@ PROMPT ?= What is the capital of France?
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
-.PHONY: install run test test-install test-all test-cuda test-gpu test-torch lint format clean
+.PHONY: install run test test-install test-kernels test-all test-cuda test-gpu test-torch lint format clean
 
 install: $(VENV)/.built
 
@@ -22,6 +22,10 @@ test: install
 test-install: install
 	$(BIN)/pytest -q -m heavy tests/test_install.py -k wheel
 
+# The C++ driver on every x86 build, natively or emulated. It needs libsimde-dev.
+test-kernels: install
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q -m heavy tests/backends/cpu/test_builds.py -k "test_every_kernel_natively or test_every_kernel_on_emulated_x86"
+
 # The Triton kernels, with no GPU: interpreted, and compiled for sm_80 and sm_90.
 test-cuda: install
 	$(PYTEST) -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton or cuda"
@@ -34,7 +38,7 @@ test-gpu: install
 #   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu
 # The cluster tests make network namespaces, for which they need root and iproute2.
 test-all: install $(VENV)/.heavy
-	$(BIN)/pytest -q -m "heavy or not heavy"
+	$(PYTEST) -m "heavy or not heavy"
 
 # The graph and engine tests on another torch, in an environment of their own. For the oldest that is accepted:
 #   make test-torch TORCH=2.5.1 TRANSFORMERS=5.3.0

@@ -1,5 +1,6 @@
 """`quantization="int8"` on float checkpoints."""
 
+import functools
 import json
 import math
 import pydoc_data.topics
@@ -15,6 +16,7 @@ from jumar.cli.main import main
 from jumar.ops.operators import Operators
 from jumar.ops.types import DynamicInt8
 from tests.support.checkpoints import DATA, SMOLLM, save_tiny
+from tests.support.parity import load_oracle
 
 PROMPTS = [[(7 * i + s) % 250 for i in range(5 + 19 * s)] for s in range(4)]
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=0, prompt_logprobs=0, ignore_eos=True)
@@ -29,40 +31,77 @@ def prompt_logprobs(output):
     return [scores[token].logprob for scores, token in pairs]
 
 
+def logprob_errors(folder, oracle, prompts):
+    ids = torch.tensor(prompts)
+    expected = oracle(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    with LLM(folder, quantization="int8") as llm:
+        return (torch.tensor(list(map(prompt_logprobs, answers(llm, prompts)))) - expected).abs()
+
+
+@pytest.fixture(params=[False, True], ids=["wide inputs", "rotated"])
+def rotated(request, monkeypatch):
+    """Every build can run both schemes, though each chooses one."""
+    monkeypatch.setattr(CpuOperators, "rotates_int8", request.param)
+    return request.param
+
+
+def rounded(rows):
+    step = rows.abs().amax(-1, keepdim=True) / 127
+    return (rows / step).round() * step
+
+
+def rounded_after_rotation(rows):
+    signs = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6)
+    rotation = torch.block_diag(*[signs / 8] * (rows.shape[-1] // 64))
+    return rounded(rows @ rotation) @ rotation
+
+
 @pytest.mark.parametrize("build", runnable_builds())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_kernels_convert_and_look_up_as_the_reference_does(build, dtype):
-    rows = torch.randn(37, 160, generator=torch.Generator().manual_seed(0)).to(dtype)[:, 3:134]
+def test_the_kernels_convert_look_up_and_multiply_as_the_reference_does(build, dtype, rotated):
+    rows = torch.randn(37, 160, generator=torch.Generator().manual_seed(0)).to(dtype)[
+        :, 3 : 131 if rotated else 134
+    ]
     rows[5] = 0
     ids, results = torch.tensor([0, 5, 36, 37, -1], dtype=torch.int32), []
     for ops in (Operators(torch.device("cpu")), CpuOperators(CpuLauncher(Kernels(build, 2)))):
-        levels, scale = ops.quantize_rows(rows)
+        levels, scale = ops.quantize_rotated_rows(rows) if rotated else ops.quantize_rows(rows)
         matrix = ops.new_matrix(*rows.shape, torch.int8)
         ops.write_matrix(matrix, 0, levels)
-        results.append((levels, scale, ops.embed(ids, matrix._replace(scaling=DynamicInt8(scale, 127)))))
+        matrix = matrix._replace(scaling=DynamicInt8(scale, 127, rotated))
+        results.append((levels, scale, ops.embed(ids, matrix), ops.linear(rows.float(), matrix)))
     for expected, got in zip(*results, strict=True):
         assert torch.equal(expected, got)
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_it_equals_transformers_with_each_matrix_rounded_to_int8(tmp_path, tied):
-    from transformers import AutoModelForCausalLM
-
+def test_it_equals_transformers_with_each_matrix_rounded_to_int8(tmp_path, monkeypatch, tied):
+    monkeypatch.setattr(CpuOperators, "rotates_int8", False)
     folder = save_tiny(tmp_path, "qwen2", tie_word_embeddings=tied, intermediate_size=97)
-    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    model = load_oracle(folder).requires_grad_(False)
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
-            step = layer.weight.abs().amax(1, keepdim=True) / 127
-            layer.weight.copy_((layer.weight / step).round() * step)
-    ids = torch.tensor(PROMPTS[-1])
-    expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-    with LLM(folder, quantization="int8") as llm:
-        got = torch.tensor(prompt_logprobs(answers(llm, PROMPTS[-1:])[0]))
+            layer.weight.copy_(rounded(layer.weight))
     # What is left is the inputs' rounding to 16 bits, some 3e-5 of their largest value in each product.
-    assert (got - expected).abs().mean() < 1e-3
+    assert logprob_errors(folder, model, PROMPTS[-1:]).mean() < 1e-3
 
 
-def test_a_converted_mixture_answers_right_and_repeats_bit_for_bit():
+@pytest.mark.parametrize("tied", [False, True])
+def test_rotated_it_equals_transformers_with_the_inputs_rounded_too(tmp_path, monkeypatch, tied):
+    monkeypatch.setattr(CpuOperators, "rotates_int8", True)
+    folder = save_tiny(tmp_path, "qwen2", tie_word_embeddings=tied, intermediate_size=128)
+    model = load_oracle(folder).requires_grad_(False)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(rounded_after_rotation(layer.weight))
+            layer.register_forward_pre_hook(lambda _, inputs: rounded_after_rotation(*inputs))
+    # Now and then the two sides' last bits put an input on either side of a tie, which moves the rest of that
+    # prompt. So the prompts are short, and all but a few must agree to the rounding of fp32.
+    errors = logprob_errors(folder, model, [[token, token + 1, token + 2] for token in range(100)])
+    assert (errors < 1e-4).float().mean() > 0.9 and errors.max() < 0.1
+
+
+def test_a_converted_mixture_answers_right_and_repeats_bit_for_bit(rotated):
     folder = DATA / "tiny-qwen3-moe"
     with LLM(folder, quantization="int8") as llm:
         question = [{"role": "user", "content": "count from 37"}]
@@ -75,7 +114,7 @@ def test_a_converted_mixture_answers_right_and_repeats_bit_for_bit():
         assert (one.prompt_logprobs, one.outputs) == (other.prompt_logprobs, other.outputs)
 
 
-def test_smollm_keeps_its_perplexity_within_one_percent(smollm):
+def test_smollm_keeps_its_perplexity_within_one_percent(smollm, rotated):
     manual = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
     ids = smollm.get_tokenizer().encode(manual[:10_000])[:1024]
 

@@ -26,9 +26,10 @@ class Groups {
   }
 
   // Interleaves each tile's rows in `packed`, so that the inner loop reads its inputs as one stream.
-  // fetch(group, output row, input row, buffer) returns a row's `depth` words, in the buffer or elsewhere.
+  // fetch(group, output row, input row, buffer) returns a row's `depth` words. If it has to make them,
+  // `buffer` numbers a place that no other row is using, of TILE_ROWS for each thread.
   template <class Fetch>
-  void pack_inputs(ThreadPool& pool, Index depth, float* packed, float* buffers, Fetch fetch) const {
+  void pack_inputs(ThreadPool& pool, Index depth, float* packed, Fetch fetch) const {
     std::vector<std::pair<const Group*, Index>> tiles;
     Index rows = 0;
     for (const Group& group : groups_) {
@@ -41,8 +42,8 @@ class Groups {
       const Index first = group->first_row + group->tiles.start(tile), height = group->tiles.height(tile);
       const float* from[TILE_ROWS];
       for (Index r = 0; r < height; ++r) {
-        float* buffer = buffers + (thread * TILE_ROWS + r) * buffer_stride(depth);
-        from[r] = fetch(*group, first + r, sources_ ? sources_[first + r] : first + r, buffer);
+        from[r] =
+            fetch(*group, first + r, sources_ ? sources_[first + r] : first + r, thread * TILE_ROWS + r);
       }
       with_constant<TILE_ROWS>(height,
                                [&](auto ROWS) { interleave<ROWS>(from, depth, packed + first * depth); });

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kernels/groups.h"
+#include "kernels/hadamard.h"
 #include "kernels/product.h"
 #include "runtime/kernel.h"
 
@@ -50,8 +51,8 @@ void linear(ThreadPool& pool, Index rows, const float* x, Index x_stride, const 
             float* out, Index storage) {
   const Groups groups(rows, starts, count, sources);
   float* packed = pool.scratch(rows * depth);
-  groups.pack_inputs(pool, depth, packed, packed,
-                     [&](const Group&, Index, Index source, float*) { return x + source * x_stride; });
+  groups.pack_inputs(pool, depth, packed,
+                     [&](const Group&, Index, Index source, Index) { return x + source * x_stride; });
   float_products(pool, groups, packed, matrices, storage, biases, columns, depth, columns,
                  Outputs{out, columns, 0});
 }
@@ -65,7 +66,7 @@ void linear_by_head(ThreadPool& pool, Index rows, const float* x, Index x_stride
   for (Index head = 0; head <= heads; ++head) starts[head] = int32_t(head * rows);
   const Groups groups(heads * rows, starts.data(), heads, nullptr);
   float* packed = pool.scratch(heads * rows * depth);
-  groups.pack_inputs(pool, depth, packed, packed, [&](const Group& group, Index row, Index, float*) {
+  groups.pack_inputs(pool, depth, packed, [&](const Group& group, Index row, Index, Index) {
     return x + (row - group.first_row) * x_stride + group.matrix * head_stride;
   });
   float_products(pool, groups, packed, matrices, storage, biases, columns, depth, heads * columns,
@@ -99,8 +100,8 @@ void linear_int8_weights(ThreadPool& pool, Index rows, const float* x, Index x_s
   const Groups groups(rows, starts, count, sources);
   float* expanded = pool.scratch((pool.size() * PANEL + rows) * depth);
   float* packed = expanded + pool.size() * PANEL * depth;
-  groups.pack_inputs(pool, depth, packed, packed,
-                     [&](const Group&, Index, Index source, float*) { return x + source * x_stride; });
+  groups.pack_inputs(pool, depth, packed,
+                     [&](const Group&, Index, Index source, Index) { return x + source * x_stride; });
   groups.for_tasks(pool, columns,
                    [&](const Group& group, Index first_tile, Index end_tile, Index first_panel,
                        Index end_panel, Index thread) {
@@ -126,53 +127,65 @@ void linear_int8_weights(ThreadPool& pool, Index rows, const float* x, Index x_s
 }
 KERNEL(linear_int8_weights);
 
-// clamp(round(x / scale + offset)), with ties to even, as Storage takes its inputs. Writes whole vectors.
+// clamp(round(x / scale + offset)), with ties to even, as Storage takes its inputs. Writes whole vectors,
+// with zeros past `depth`, and returns the sum of the levels.
 template <class Storage>
-void quantize(const float* x, Index depth, float scale, float offset, float most, void* out) {
+uint32_t quantize(const float* x, Index depth, float scale, float offset, float most, void* out) {
   using Factors = Factor __attribute__((vector_size(sizeof(Factor) * LANES)));
-  const auto put = [&](Index place, Ints levels) INLINE_LAMBDA {
-    const Factors factors = __builtin_convertvector(levels, Factors);
-    std::memcpy(static_cast<Factor*>(out) + place, &factors, sizeof factors);
-  };
+  Bits sums{};
   for_vectors(depth, [&](Index i, Index n) INLINE_LAMBDA {
     const Vec level = max(load(x + i, n) / scale + offset, splat(-most - 1));
-    const Ints levels = (Ints)((level < most ? level : splat(most)) + ROUNDER);
+    const Bits rounded = (Bits)((level < most ? level : splat(most)) + ROUNDER) - (Bits)splat(ROUNDER);
+    const Ints levels = (Ints)(lane_numbers() < uint32_t(n) ? rounded : Bits{});
+    const Factors lows = __builtin_convertvector(levels, Factors);
+    sums += (Bits)levels;
     if constexpr (std::is_same_v<Storage, SplitInt8>) {
-      static_assert(sizeof(Storage) * 2 == LANES, "a vector of levels must make one word of each part");
-      put(2 * i, (Ints)((Bits)levels + 128) >> 8);  // rounded, as the low byte is read as signed
-      put(2 * i + LANES, levels);
+      // Rounded, as the low byte is read as signed.
+      const Factors highs = __builtin_convertvector((levels + 128) >> 8, Factors);
+      UNROLL for (Index lane = 0; lane < LANES; lane += INT8_DEPTHS) {
+        Factor* words = static_cast<Factor*>(out) + 2 * (i + lane);
+        std::memcpy(words, reinterpret_cast<const char*>(&highs) + lane, INT8_DEPTHS);
+        std::memcpy(words + INT8_DEPTHS, reinterpret_cast<const char*>(&lows) + lane, INT8_DEPTHS);
+      }
     } else {
-      put(i, levels);
+      std::memcpy(static_cast<Factor*>(out) + i, &lows, sizeof lows);
     }
   });
+  uint32_t total = 0;
+  for (int lane = 0; WEIGHT_OFFSET && lane < LANES; ++lane) total += sums[lane];
+  return total;
 }
 
 // Inputs are quantized with the matrix's own scale and offset if it has them, and otherwise row by row, so
-// that the largest magnitude becomes `levels`. Sums are exact. Integers have no NaN, so the row's
-// scale carries it.
+// that the largest magnitude becomes `levels`, after the Hadamard transform if the matrix is `rotated`. Sums
+// are exact. Integers have no NaN, so the row's scale carries it.
 template <class Storage>
 void integer_product(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
                      Index count, const int32_t* sources, const void* matrices, const float* biases,
                      Index columns, Index depth, float* out, const float* scales, const int32_t* sum_biases,
-                     const float* input_scales, const float* input_offsets, double levels) {
+                     const float* input_scales, const float* input_offsets, double levels, Index rotated) {
   const Groups groups(rows, starts, count, sources);
   const Index words = round_up(depth, INT8_DEPTHS) / sizeof(Storage);  // of one row's inputs
-  const Index buffer_floats = pool.size() * TILE_ROWS * Groups::buffer_stride(words);
-  float* buffers = pool.scratch(buffer_floats + rows * (words + 1));
-  float *packed = buffers + buffer_floats, *row_scales = packed + rows * words;
+  // A row's buffer holds its rotated values first, which are read ahead of the levels that replace them.
+  const Index stride = Groups::buffer_stride(rotated ? depth : words);
+  float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * (words + 2));
+  float* packed = buffers + pool.size() * TILE_ROWS * stride;
+  auto* quantized = reinterpret_cast<QuantizedRow*>(packed + rows * words);
   const float most = Index(levels);
   groups.pack_inputs(
-      pool, words, packed, buffers, [&](const Group& group, Index row, Index source, float* buffer) {
+      pool, words, packed, [&](const Group& group, Index row, Index source, Index buffer_index) {
+        float* buffer = buffers + buffer_index * stride;
         const float* values = x + source * x_stride;
-        const float peak = largest_magnitude(values, depth);
-        if (input_scales) {
-          row_scales[row] = std::isnan(peak) ? peak : 1;
-          quantize<Storage>(values, depth, input_scales[group.matrix], input_offsets[group.matrix], most,
-                            buffer);
-        } else {
-          row_scales[row] = peak / float(levels);
-          quantize<Storage>(values, depth, row_scales[row] > 0 ? row_scales[row] : 1, 0, most, buffer);
+        if (rotated) {
+          hadamard(values, depth, buffer);
+          values = buffer;
         }
+        const float peak = largest_magnitude(values, depth);
+        const float scale = input_scales ? (std::isnan(peak) ? peak : 1) : peak / float(levels);
+        const float step = input_scales ? input_scales[group.matrix] : scale > 0 ? scale : 1;
+        const float offset = input_scales ? input_offsets[group.matrix] : 0;
+        quantized[row] = {scale,
+                          WEIGHT_OFFSET * quantize<Storage>(values, depth, step, offset, most, buffer)};
         return buffer;
       });
   groups.for_tasks(
@@ -188,7 +201,7 @@ void integer_product(ThreadPool& pool, Index rows, const float* x, Index x_strid
             columns,
             columns,
             words,
-            {advance(sum_biases, overall), row_scales + group.first_row, scales + overall}};
+            {advance(sum_biases, overall), quantized + group.first_row, scales + overall}};
         product.run(first_tile, end_tile, first_panel, end_panel);
       });
 }
@@ -196,12 +209,12 @@ void integer_product(ThreadPool& pool, Index rows, const float* x, Index x_strid
 void linear_int8(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
                  Index count, const int32_t* sources, const void* matrices, const float* biases,
                  Index columns, Index depth, float* out, const float* scales, const int32_t* sum_biases,
-                 const float* input_scales, const float* input_offsets, double levels) {
+                 const float* input_scales, const float* input_offsets, double levels, Index rotated) {
   if (levels > MOST_LEVELS)
     throw Failure("An integer product takes at most " + std::to_string(MOST_LEVELS) + " levels.");
   const auto product = Index(levels) > INT8_MAX ? integer_product<WideInt8> : integer_product<Int8Word>;
   product(pool, rows, x, x_stride, starts, count, sources, matrices, biases, columns, depth, out, scales,
-          sum_biases, input_scales, input_offsets, levels);
+          sum_biases, input_scales, input_offsets, levels, rotated);
 }
 KERNEL(linear_int8);
 

@@ -1,4 +1,5 @@
 // Writing a weight matrix [columns, depth] into panels, and reading single columns back for embeddings.
+#include "kernels/hadamard.h"
 #include "kernels/panel.h"
 #include "runtime/kernel.h"
 
@@ -49,7 +50,7 @@ void embed(ThreadPool& pool, Index rows, const int32_t* ids, const void* matrix,
 KERNEL(embed);
 
 void embed_int8(ThreadPool& pool, Index rows, const int32_t* ids, const Int8Word* matrix, const float* scales,
-                Index first, Index columns, Index depth, float* out) {
+                Index rotated, Index first, Index columns, Index depth, float* out) {
   pool.for_rows(rows, depth, [&](Index row) {
     const Index column = ids[row] - first;
     float* to = out + row * depth;
@@ -57,6 +58,7 @@ void embed_int8(ThreadPool& pool, Index rows, const int32_t* ids, const Int8Word
     const Int8Word* words = matrix + column / PANEL * ceil_div(depth, INT8_DEPTHS) * PANEL + column % PANEL;
     for (Index k = 0; k < depth; ++k)
       to[k] = words[k / INT8_DEPTHS * PANEL].values[k % INT8_DEPTHS] * scales[column];
+    if (rotated) hadamard(to, depth, to);
   });
 }
 KERNEL(embed_int8);
@@ -72,9 +74,10 @@ INLINE Vec load_plain(const Storage* from, Index count) {
   return (Vec)(__builtin_convertvector(halves, Bits) << 16);
 }
 
-// Each row becomes round(value / scale), with the scale that takes its largest magnitude to 127.
+// Each row, after the Hadamard transform if it is to be `rotated`, becomes round(value / scale), with the
+// scale that takes its largest magnitude to 127.
 void quantize_rows(ThreadPool& pool, Index rows, const void* source, Index stride, Index storage, Index depth,
-                   int8_t* out, float* scales) {
+                   Index rotated, int8_t* out, float* scales) {
   const Index thread_floats = round_up(depth, CACHE_LINE);
   float* scratch = pool.scratch(pool.size() * thread_floats);
   with_storage(storage, [&](auto type) {
@@ -85,6 +88,7 @@ void quantize_rows(ThreadPool& pool, Index rows, const void* source, Index strid
       int8_t* __restrict to = out + row * depth;
       const Index count = depth;
       for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA { store(values + i, load_plain(from + i, n)); });
+      if (rotated) hadamard(values, count, values);
       scales[row] = largest_magnitude(values, count) / 127;
       const float scale = scales[row] > 0 ? scales[row] : 1;
       for (Index i = 0; i < count; ++i) {

@@ -5,10 +5,17 @@
 
 namespace jumar {
 
-// How an integer product's sums become floats: (sum + sum_bias) * row_scale * column_scale.
+// What quantizing a row of inputs leaves to be undone.
+struct QuantizedRow {
+  float scale;
+  uint32_t excess;  // what WEIGHT_OFFSET adds to each of the row's sums
+};
+
+// How an integer product's sums become floats: (sum + sum_bias - excess) * row's scale * column's scale.
 struct Rescaling {
   const int32_t* sum_bias;
-  const float *row_scales, *column_scales;
+  const QuantizedRow* rows;
+  const float* column_scales;
 };
 
 template <class Storage>
@@ -40,7 +47,8 @@ struct Product {
   INLINE PanelRow rescale(PanelRow sums, Index row, Index column) const {
     const PanelRow scales = load_columns(rescaling.column_scales, column), shift = load_columns(bias, column);
     const auto convert = [&](Vec sum) {
-      return __builtin_convertvector((Ints)sum, Vec) * rescaling.row_scales[row];
+      const auto [scale, excess] = rescaling.rows[row];
+      return __builtin_convertvector((Ints)((Bits)sum - (WEIGHT_OFFSET ? excess : 0)), Vec) * scale;
     };
     return {convert(sums.low) * scales.low + shift.low, convert(sums.high) * scales.high + shift.high};
   }
@@ -85,7 +93,10 @@ struct Product {
     const auto prefetch = [](const auto& panels, Index k) INLINE_LAMBDA {
       UNROLL for (const Storage* panel : panels) {
         const Storage* ahead = panel + k * PANEL + BYTES_AHEAD / STREAMS / sizeof(Storage);
-        STREAMS > 1 ? prefetch_to_l1(ahead) : prefetch_to_l2(ahead);  // a tall tile's inputs need the L1
+        UNROLL for (Index i = 0; i < PANEL; i += CACHE_LINE / sizeof(Storage)) {
+          STREAMS > 1 ? prefetch_to_l1(ahead + i)
+                      : prefetch_to_l2(ahead + i);  // a tall tile's inputs need the L1
+        }
       }
     };
     const Index length = (end_panel - first_panel) / STREAMS;

@@ -70,8 +70,10 @@ struct Tile {
     Tile before = *this;
     asm volatile("" : "+m"(before));  // in memory, or these sums compete with the sweep's for registers
     clear();
-    accumulate(x, x_row, 2 * x_step, words, panel_step, depth / 2,
-               [&](Index k) INLINE_LAMBDA { prefetch(2 * k); });
+    accumulate(x, x_row, 2 * x_step, words, panel_step, depth / 2, [&](Index k) INLINE_LAMBDA {
+      prefetch(2 * k);
+      if (PANEL * sizeof(Int8Word) > CACHE_LINE) prefetch(2 * k + 1);
+    });
     for_each([&](int row, int panel, PanelRow& sum) INLINE_LAMBDA {
       const PanelRow& start = before.sums[row][panel];
       sum = {(Vec)((Bits)start.low + ((Bits)sum.low << 8)), (Vec)((Bits)start.high + ((Bits)sum.high << 8))};

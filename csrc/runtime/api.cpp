@@ -41,13 +41,19 @@ EXPORT int jumar_can_run(const char* build) {
   const std::string_view name = build;
 #if defined(__x86_64__)
   // The builtin reports a feature only if the operating system saves its registers. Old compilers have no
-  // name for F16C or VNNI, which add no registers, so those two come straight from the CPU.
+  // name for F16C or VNNI, which add no registers, so those come straight from the CPU.
   const auto reports = [](unsigned leaf, unsigned bit) {
     unsigned eax, ebx, ecx, edx;
     return __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx) && (ecx & bit);
   };
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && reports(1, bit_F16C);
   if (name == "avx2") return avx2;
+  if (name == "avxvnni") {
+    constexpr unsigned AVX_VNNI = 1 << 4;
+    unsigned subleaves, eax, other;  // an older CPU has no subleaf 1
+    return avx2 && __get_cpuid_count(7, 0, &subleaves, &other, &other, &other) && subleaves >= 1 &&
+           __get_cpuid_count(7, 1, &eax, &other, &other, &other) && (eax & AVX_VNNI);
+  }
   if (name == "avx512") {
     constexpr unsigned VNNI = 1 << 11;
     return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

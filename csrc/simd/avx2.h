@@ -1,28 +1,12 @@
 // x86-64 with AVX2, FMA and F16C.
 #pragma once
 
-#include <immintrin.h>
-
-#include <cstdint>
+#include "simd/avx2_floats.h"
 
 namespace jumar {
 
-constexpr int LANES = 8;
-constexpr int REGISTERS = 16;
-
-using Vec = float __attribute__((vector_size(4 * LANES)));
-using Ints = int32_t __attribute__((vector_size(4 * LANES)));
-using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
-
-inline Vec splat(float x) { return _mm256_set1_ps(x); }
-
-// The form that adds in place. Left to choose, GCC moves a tile's sums about until it runs out of registers.
-inline Vec mul_add(Vec a, Vec b, Vec c) {
-  asm("vfmadd231ps %1, %2, %0" : "+x"(c) : "x"(a), "x"(b));
-  return c;
-}
-
 using Factor = int16_t;  // what integer products multiply
+constexpr int WEIGHT_OFFSET = 0;
 
 // 2 * LANES int8 values, as two int16 a lane.
 inline Ints load_factors(const void* from) {
@@ -34,14 +18,6 @@ inline Ints mul_add_factors(Ints a, Ints b, Ints c) {
   c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
   asm("" : "+x"(c));  // or the compiler regroups a tile's sums, and runs out of registers
   return c;
-}
-
-inline Vec load_half(const void* from) {
-  return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
-}
-
-inline void store_half(void* to, Vec value) {
-  _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
 }  // namespace jumar

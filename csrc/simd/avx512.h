@@ -20,16 +20,15 @@ using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
-using Factor = int16_t;  // what integer products multiply
+using Factor = int8_t;              // what integer products multiply
+constexpr int WEIGHT_OFFSET = 128;  // vpdpbusd takes one side unsigned
 
-// 2 * LANES int8 values, as two int16 a lane.
-inline Ints load_factors(const void* from) {
-  return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
-}
+// 4 * LANES int8 values, four a lane.
+inline Ints load_factors(const void* from) { return (Ints)_mm512_loadu_si512(from); }
 
-// Adds each lane's two int16 products, exactly.
+// Adds each lane's four products of a and b + WEIGHT_OFFSET, exactly.
 inline Ints mul_add_factors(Ints a, Ints b, Ints c) {
-  return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+  return (Ints)_mm512_dpbusd_epi32((__m512i)c, (__m512i)((Bits)b ^ 0x80808080), (__m512i)a);
 }
 
 // The forms without a mask compile to the same instructions, but draw false warnings from GCC 12.

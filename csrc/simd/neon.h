@@ -18,6 +18,7 @@ inline Vec splat(float x) { return vdupq_n_f32(x); }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 
 using Factor = int8_t;  // what integer products multiply
+constexpr int WEIGHT_OFFSET = 0;
 
 // 4 * LANES int8 values, four a lane.
 inline Ints load_factors(const void* from) { return (Ints)vld1q_s8(static_cast<const int8_t*>(from)); }

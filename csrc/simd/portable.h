@@ -18,6 +18,7 @@ inline Vec splat(float x) { return Vec{x, x, x, x}; }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
 using Factor = int16_t;  // what integer products multiply
+constexpr int WEIGHT_OFFSET = 0;
 
 // 2 * LANES int8 values, as two int16 a lane.
 inline Ints load_factors(const void* from) {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <immintrin.h>
-#include <simde/x86/avx512/cvt.h>
-#include <simde/x86/avx512/dpwssd.h>
+#include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/loadu.h>
 #include <simde/x86/avx512/set1.h>
 
 // SIMDe 0.7 lacks the half-precision conversions, so they go lane by lane through F16C.
@@ -30,9 +30,9 @@ __m256i narrow(unsigned mask, Floats all) {
 #undef _mm512_maskz_cvtps_ph  // a macro without optimization
 #define _mm512_maskz_cvtps_ph(mask, value, rounding) emulated::narrow<rounding>(mask, value)
 #define _mm512_maskz_cvtph_ps emulated::widen
-#define _mm512_cvtepi8_epi16 simde_mm512_cvtepi8_epi16
-#define _mm512_dpwssd_epi32 simde_mm512_dpwssd_epi32
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_loadu_si512 simde_mm512_loadu_si512
 #define _mm512_set1_ps simde_mm512_set1_ps
 
 #include "simd/avx512.h"

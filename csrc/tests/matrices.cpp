@@ -115,8 +115,22 @@ void check_int8_weights(const Kernels& kernels, Shape shape) {
   expect_product(shape, out, x, weights, bias.data());
 }
 
+// The Hadamard transform of each 64 values, as butterflies in the order that the kernels promise.
+Floats rotate(Floats values) {
+  for (size_t half = 1; half < 64; half *= 2) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (i & half) continue;
+      const float a = values[i], b = values[i + half];
+      values[i] = a + b;
+      values[i + half] = a - b;
+    }
+  }
+  for (float& value : values) value /= 8;
+  return values;
+}
+
 // Inputs of up to `most` levels, with a fixed scale or one for each row. No error is allowed.
-void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed) {
+void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed, bool rotated = false) {
   const auto [rows, columns, depth] = shape;
   const Floats bias = random_floats(columns), scales = random_floats(columns);
   const Ints sum_bias = random_ints(columns, -9999, 9999);
@@ -128,7 +142,8 @@ void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed) {
   std::fill_n(weights.begin(), depth, -128);
   const Floats out = multiply(kernels, "linear_int8", shape, x, pack_int8(kernels, weights, columns, depth),
                               bias, scales, fixed ? sum_bias.data() : nullptr, fixed ? &step : nullptr,
-                              fixed ? &offset : nullptr, double(most));
+                              fixed ? &offset : nullptr, double(most), int(rotated));
+  if (rotated) x = rotate(x);
   for (Index row = 0; row < rows; ++row) {
     float row_step = 0;
     for (Index k = 0; k < depth; ++k) row_step = std::max(row_step, std::abs(x[row * depth + k]) / most);
@@ -146,12 +161,14 @@ void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed) {
   }
 }
 
-void check_conversion(const Kernels& kernels, Shape shape, Storage storage) {
+void check_conversion(const Kernels& kernels, Shape shape, Storage storage, bool rotated = false) {
   const auto [rows, columns, depth] = shape;
   Floats weights = random_floats(columns * depth), scales(columns, NAN), out(rows * depth, NAN);
   for (float& weight : weights) weight = rounded(weight, storage);
   std::vector<int8_t> levels(columns * depth);
-  kernels.run("quantize_rows", columns, {encode(weights, storage), depth, storage, depth, levels, scales});
+  kernels.run("quantize_rows", columns,
+              {encode(weights, storage), depth, storage, depth, int(rotated), levels, scales});
+  if (rotated) weights = rotate(weights);
   for (Index column = 0; column < columns; ++column) {
     const float* row = &weights[column * depth];
     float largest = 0;
@@ -163,12 +180,14 @@ void check_conversion(const Kernels& kernels, Shape shape, Storage storage) {
 
   const Ints ids = random_ints(rows, 0, columns + 1);
   const Bytes matrix = pack_int8(kernels, Ints(levels.begin(), levels.end()), columns, depth);
-  kernels.run("embed_int8", rows, {ids, matrix, scales, 1, columns, depth, out});
+  kernels.run("embed_int8", rows, {ids, matrix, scales, int(rotated), 1, columns, depth, out});
+  Floats expected(rows * depth);
   for (Index i = 0; i < rows * depth; ++i) {
     const Index column = ids[i / depth] - 1;
-    expect_near(out[i],
-                column >= 0 && column < columns ? levels[column * depth + i % depth] * scales[column] : 0, 0);
+    if (column >= 0 && column < columns) expected[i] = levels[column * depth + i % depth] * scales[column];
   }
+  if (rotated) expected = rotate(expected);
+  for (Index i = 0; i < rows * depth; ++i) expect_near(out[i], expected[i], 0);
 }
 
 // Three matrices, of which the second has no rows.
@@ -222,6 +241,10 @@ void check_matrices(const Kernels& kernels) {
     for (Index most : {Index(127), Index(128), std::min<Index>(32639, INT32_MAX / 128 / shape.depth)}) {
       check_integers(kernels, shape, most, false);
     }
+  }
+  for (const Shape& shape : {Shape{1, 5 * kernels.panel + 1, 64}, Shape{19, 7, 192}, Shape{70, 3, 4160}}) {
+    for (Storage storage : STORAGES) check_conversion(kernels, shape, storage, true);
+    for (int most : {127, 128}) check_integers(kernels, shape, most, false, true);
   }
   check_groups(kernels);
   for (Index rows : {1, 19}) check_heads(kernels, rows);

@@ -5,12 +5,24 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from jumar.ops.types import DynamicInt8, Int8Scaling, StaticInt8
+from jumar.ops.types import HADAMARD_SIZE, DynamicInt8, Int8Scaling, StaticInt8
 
 
 def _exact_product(levels: Tensor, weight: Tensor) -> Tensor:
     """An integer product in doubles, which hold every int32, where floats are exact only to 2**24."""
     return levels.double() @ weight.double().T
+
+
+def hadamard(rows: Tensor) -> Tensor:
+    """The orthonormal Hadamard transform of each block of a row, which is its own inverse.
+
+    It spreads an outlier over its block, so that eight bits and one scale a row lose little.
+    """
+    values, half = rows.float(), 1
+    while half < HADAMARD_SIZE:
+        a, b = values.unflatten(-1, (-1, 2, half)).unbind(-2)
+        values, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
+    return values * HADAMARD_SIZE**-0.5
 
 
 def linear(
@@ -25,6 +37,7 @@ def linear(
         out = (product(levels, weight) + scaling.sum_bias).float() * scaling.scale
         out = out + (levels - levels).sum(-1, keepdim=True)  # an integer product would drop a NaN
     elif isinstance(scaling, DynamicInt8):
+        wide = hadamard(wide) if scaling.rotated else wide
         step, most = wide.abs().amax(-1, keepdim=True) / scaling.levels, int(scaling.levels)
         levels = (wide / torch.where(step > 0, step, 1)).round().clamp(-most - 1, most)
         out = product(levels, weight).float() * step * scaling.scale
@@ -39,6 +52,7 @@ def dequantize(weight: Tensor, scaling: Int8Scaling) -> tuple[Tensor, Tensor | N
         folded = scaling.sum_bias + scaling.input_offset * weight.sum(-1)
         return weight * (scaling.scale / scaling.input_scale).unsqueeze(-1), folded * scaling.scale
     if isinstance(scaling, DynamicInt8):
-        return weight * scaling.scale.unsqueeze(-1), None
+        scaled = weight * scaling.scale.unsqueeze(-1)
+        return hadamard(scaled) if scaling.rotated else scaled, None
     spans = weight.float().unflatten(-1, (scaling.scale.shape[-1], -1))
     return ((spans - scaling.offset.unsqueeze(-1)) * scaling.scale.unsqueeze(-1)).flatten(-2), None

@@ -14,6 +14,7 @@ from jumar.ops import int8, sampling
 from jumar.ops.batch import Batch
 from jumar.ops.types import (
     CacheSpec,
+    DynamicInt8,
     ExpertWeights,
     KVCache,
     Latent,
@@ -69,6 +70,15 @@ class Operators:
         scale = rows.float().abs().amax(-1) / 127
         return (rows.float() / torch.where(scale > 0, scale, 1).unsqueeze(-1)).round().to(torch.int8), scale
 
+    @property
+    def rotates_int8(self) -> bool:
+        """Whether to rotate weights that are converted to int8, as eight-bit inputs are faster than wider ones."""
+        return False
+
+    def quantize_rotated_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, for a matrix whose scaling is `rotated`."""
+        return self.quantize_rows(int8.hadamard(rows))
+
     # The KV cache
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
@@ -106,6 +116,8 @@ class Operators:
         rows = F.embedding(index * inside, matrix.data).to(self.activation_dtype)
         if matrix.scaling:
             rows = rows * F.embedding(index * inside, matrix.scaling.scale.view(-1, 1)).to(rows.dtype)
+        if isinstance(matrix.scaling, DynamicInt8) and matrix.scaling.rotated:
+            rows = int8.hadamard(rows).to(rows.dtype)
         return rows.masked_fill(~inside.unsqueeze(-1), 0)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor
 MOST_INPUT_LEVELS = 256 * 127 + 127
 """The largest input that splits into two int8, as hardware with only eight-bit products needs it to."""
 
+HADAMARD_SIZE = 64
+
 
 class StaticInt8(NamedTuple):
     """y = (clamp(round(x / input_scale + input_offset)) @ weight.T + sum_bias) * scale"""
@@ -24,6 +26,8 @@ class DynamicInt8(NamedTuple):
 
     scale: Tensor  # [out_features]
     levels: float
+    rotated: bool = False
+    """Whether x and each row of the weight first go through `int8.hadamard`, which leaves their product as it was."""
 
 
 class WeightInt8(NamedTuple):

@@ -174,15 +174,16 @@ class ConvertedInt8(Int8Format):
         return self if tied else FloatFormat()
 
     def load_int8(self, loader: ShardLoader) -> Int8Scaling:
-        from jumar.ops.types import MOST_INPUT_LEVELS, DynamicInt8
+        from jumar.ops.types import HADAMARD_SIZE, MOST_INPUT_LEVELS, DynamicInt8
         from jumar.quantization.shards import require_finite
 
-        scales = []
+        ops, depth, scales = loader.ops, len(loader.columns.own), []
+        rotated = ops.rotates_int8 and depth % HADAMARD_SIZE == 0
         for chunk in loader.chunks():
-            levels, scale = loader.ops.quantize_rows(chunk)
+            levels, scale = ops.quantize_rotated_rows(chunk) if rotated else ops.quantize_rows(chunk)
             require_finite(loader.shard.tensor, scale)  # a row's scale is finite only if all of the row is
             loader.write(levels)
             scales.append(scale)
-        # Outliers would swamp eight-bit inputs. These are as fine as the kernels and an int32 sum allow.
-        input_levels = min(MOST_INPUT_LEVELS, (2**31 - 1) // (127 * len(loader.columns.own)))
-        return DynamicInt8(loader.padded(scales).float(), float(input_levels))
+        # Unrotated, outliers would swamp eight-bit inputs. Those are as fine as the kernels and an int32 sum allow.
+        input_levels = min(127 if rotated else MOST_INPUT_LEVELS, (2**31 - 1) // (127 * depth))
+        return DynamicInt8(loader.padded(scales).float(), float(input_levels), rotated)

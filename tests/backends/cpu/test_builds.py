@@ -94,12 +94,12 @@ def arm_driver(cpu):
     return "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu, driver("arm")
 
 
-@pytest.fixture
-def emulated_avx512():
+@pytest.fixture(params=["avx512", "avxvnni"])
+def emulated_x86(request):
     if "avx2" not in native.runnable_builds():
         pytest.skip("the emulation is built on AVX2")
     require("/usr/include/simde", "libsimde-dev")
-    return library("avx512_emulated")
+    return library(f"{request.param}_emulated")
 
 
 @pytest.mark.parametrize("build", native.runnable_builds())
@@ -107,12 +107,12 @@ def test_every_kernel_natively(build):
     assert set(run(driver(), native.library_path(build))) == KERNELS
 
 
-def test_every_kernel_on_emulated_avx512(emulated_avx512):
-    assert set(run(driver(), emulated_avx512)) == KERNELS
+def test_every_kernel_on_emulated_x86(emulated_x86):
+    assert set(run(driver(), emulated_x86)) == KERNELS
 
 
-def test_the_operator_suite_on_emulated_avx512(emulated_avx512):
-    run(sys.executable, "-c", OPERATOR_SUITE, emulated_avx512)
+def test_the_operator_suite_on_emulated_x86(emulated_x86):
+    run(sys.executable, "-c", OPERATOR_SUITE, emulated_x86)
 
 
 @on_x86_linux

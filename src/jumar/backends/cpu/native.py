@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jumar.errors import EngineError, StallError
 
-BUILDS = ("avx512", "avx2", "neon", "portable")
+BUILDS = ("avx512", "avxvnni", "avx2", "neon", "portable")
 """Best first."""
 
 _POINTER, _TEXT, _INDEX = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64

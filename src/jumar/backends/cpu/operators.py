@@ -16,6 +16,7 @@ from jumar.backends.cpu.pages import reserve
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
 from jumar.ops.types import (
+    HADAMARD_SIZE,
     CacheSpec,
     DynamicInt8,
     ExpertWeights,
@@ -31,6 +32,13 @@ from jumar.ops.types import (
 )
 
 _NO_WINDOW = 2**31
+
+
+def _rotation(rotated: bool, depth: int) -> bool:
+    """The kernels' argument, checked because they rotate only whole blocks."""
+    if rotated and depth % HADAMARD_SIZE:
+        raise ValueError(f"Rows of {depth} cannot be rotated in blocks of {HADAMARD_SIZE}.")
+    return rotated
 
 
 class CpuOperators(Operators):
@@ -80,10 +88,20 @@ class CpuOperators(Operators):
         )
 
     def quantize_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self._quantize(rows, rotated=False)
+
+    @property
+    def rotates_int8(self) -> bool:
+        return self._word == 4  # the build multiplies bytes, so wider inputs take two products
+
+    def quantize_rotated_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self._quantize(rows, rotated=True)
+
+    def _quantize(self, rows: Tensor, rotated: bool) -> tuple[Tensor, Tensor]:
         rows = rows if rows.dtype in STORAGE_CODES and rows.stride(1) == 1 else rows.float().contiguous()
         out = self._empty(rows.shape, torch.int8), self._empty(rows.shape[:1])
-        storage = STORAGE_CODES[rows.dtype]
-        self._launch("quantize_rows", rows.shape[:1], rows, rows.stride(0), storage, rows.shape[1], *out)
+        source = rows, rows.stride(0), STORAGE_CODES[rows.dtype], rows.shape[1]
+        self._launch("quantize_rows", rows.shape[:1], *source, _rotation(rotated, rows.shape[1]), *out)
         return out
 
     # The KV cache: csrc/kernels/kv_cache.h has the layout.
@@ -151,12 +169,14 @@ class CpuOperators(Operators):
     def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
         data, columns, depth, scaling = matrix
         out, dense = self._empty((*ids.shape, depth)), as_dense(ids, ids.numel(), torch.int32)
-        name, how = (
-            ("embed_int8", as_dense(scaling.scale, columns))
-            if scaling
-            else ("embed", STORAGE_CODES[data.dtype])
-        )
-        self._launch(name, ids.shape, dense, data, how, first_id, columns, depth, out)
+        shape = first_id, columns, depth, out
+        if scaling:
+            rotated = _rotation(isinstance(scaling, DynamicInt8) and scaling.rotated, depth)
+            self._launch(
+                "embed_int8", ids.shape, dense, data, as_dense(scaling.scale, columns), rotated, *shape
+            )
+        else:
+            self._launch("embed", ids.shape, dense, data, STORAGE_CODES[data.dtype], *shape)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -180,12 +200,12 @@ class CpuOperators(Operators):
         if scaling is None:
             self._launch("linear", rows, *shared, STORAGE_CODES[data.dtype])
         elif isinstance(scaling, DynamicInt8):
-            scale = as_dense(scaling.scale, outputs)
-            self._launch("linear_int8", rows, *shared, scale, None, None, None, scaling.levels)
+            scale, rotated = as_dense(scaling.scale, outputs), _rotation(scaling.rotated, depth)
+            self._launch("linear_int8", rows, *shared, scale, None, None, None, scaling.levels, rotated)
         elif isinstance(scaling, StaticInt8):
             by_row = as_dense(scaling.scale, outputs), as_dense(scaling.sum_bias, outputs, torch.int32)
             by_input = as_dense(scaling.input_scale, count), as_dense(scaling.input_offset, count)
-            self._launch("linear_int8", rows, *shared, *by_row, *by_input, 127.0)
+            self._launch("linear_int8", rows, *shared, *by_row, *by_input, 127.0, False)
         else:
             spans = scaling.scale.shape[-1]
             if depth % spans:

@@ -110,10 +110,21 @@ def _integer_products(kernels: Kernels) -> bool:
     scales = np.ones(_COLUMNS, np.float32)
     for levels in (127, 3000):
         x = _integers(_ROWS, _DEPTH, levels)  # each row reaches `levels`, so quantizing changes nothing
-        out = _multiply(kernels, "linear_int8", x, words, storage, scales, 0, 0, 0, levels)
+        out = _multiply(kernels, "linear_int8", x, words, storage, scales, 0, 0, 0, levels, False)
         if not np.array_equal(out, _exact_product(x, weights)):
             return False
     return True
+
+
+def _rotation(kernels: Kernels) -> bool:
+    # Rows of integers that each reach 127 are rotated here, and the kernel must rotate them back.
+    levels, signs = _integers(_ROWS, 128, 127), np.ones((1, 1))
+    while len(signs) < 64:
+        signs = np.block([[signs, signs], [signs, -signs]])
+    rows = (_exact_product(levels.reshape(-1, 64), signs) / 8).astype(np.float32).reshape(levels.shape)
+    found, scales = np.zeros(levels.shape, np.int8), np.zeros(_ROWS, np.float32)
+    _launch(kernels, "quantize_rows", _ROWS, rows, 128, _FLOAT32, 128, True, found, scales)
+    return np.array_equal(found, levels) and bool((scales == 1).all())
 
 
 def _attention(kernels: Kernels) -> bool:
@@ -142,5 +153,6 @@ def _attention(kernels: Kernels) -> bool:
 _CHECKS: dict[str, Callable[[Kernels], bool]] = {
     "float products": _float_products,
     "integer products": _integer_products,
+    "the Hadamard rotation": _rotation,
     "attention": _attention,
 }

@@ -1,0 +1,39 @@
+// The Hadamard rotation of int8 matrices and their inputs. It gives the bits of src/jumar/ops/int8.py.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace jumar {
+
+constexpr Index HADAMARD_SIZE = 64;
+
+// Transforms each block of HADAMARD_SIZE values, which must divide `width`. `to` may be `from`.
+inline void hadamard(const float* from, Index width, float* to) {
+  constexpr int VECTORS = HADAMARD_SIZE / LANES;
+  for (Index start = 0; start < width; start += HADAMARD_SIZE) {
+    Vec block[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      Vec values = load(from + start + v * LANES);
+      UNROLL for (int stage = 0; stage < __builtin_ctz(LANES); ++stage) {  // butterflies within a vector
+        Vec partners{}, signs{};
+        UNROLL for (int i = 0; i < LANES; ++i) {
+          partners[i] = values[i ^ 1 << stage];
+          signs[i] = i >> stage & 1 ? -1 : 1;
+        }
+        values = mul_add(values, signs, partners);
+      }
+      block[v] = values;
+    }
+    UNROLL for (int stage = 0; stage < __builtin_ctz(VECTORS); ++stage) {
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        if (v >> stage & 1) continue;
+        const Vec a = block[v], b = block[v | 1 << stage];
+        block[v] = a + b;
+        block[v | 1 << stage] = a - b;
+      }
+    }
+    UNROLL for (int v = 0; v < VECTORS; ++v) store(to + start + v * LANES, block[v] * 0.125f);
+  }
+}
+
+}  // namespace jumar
