@@ -7,6 +7,7 @@ import torch
 
 from jumar import LLM, ModelError
 from jumar.backends.cpu.native import runnable_builds
+from jumar.backends.cpu.operators import CpuOperators
 from tests.support.batch_invariance import answers, answers_alone
 from tests.support.checkpoints import DATA
 from tests.support.cli import verdict
@@ -82,8 +83,9 @@ def test_an_int8_expansion_runs_as_the_floats_that_it_stands_for(tmp_path, tag):
     assert_parity(oracle, generate(tmp_path, PROMPTS[:2]))
 
 
-def test_conversion_to_int8(v3, record_property):
+def test_conversion_to_int8(v3, record_property, monkeypatch):
     """Every expert is chosen, so that no rounding changes which run."""
+    monkeypatch.setattr(CpuOperators, "rotates_int8", False)  # the scheme that the oracle is given
     every_expert = {"num_experts_per_tok": 12, "topk_group": 4}
     oracle = load_oracle(v3)
     for layer in oracle.model.layers[1:]:
