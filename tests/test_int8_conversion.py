@@ -16,7 +16,7 @@ from jumar.cli.main import main
 from jumar.ops.operators import Operators
 from jumar.ops.types import DynamicInt8
 from tests.support.checkpoints import DATA, SMOLLM, save_tiny
-from tests.support.parity import load_oracle
+from tests.support.parity import assert_parity, generate, load_oracle
 
 PROMPTS = [[(7 * i + s) % 250 for i in range(5 + 19 * s)] for s in range(4)]
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=0, prompt_logprobs=0, ignore_eos=True)
@@ -99,6 +99,18 @@ def test_rotated_it_equals_transformers_with_the_inputs_rounded_too(tmp_path, mo
     # prompt. So the prompts are short, and all but a few must agree to the rounding of fp32.
     errors = logprob_errors(folder, model, [[token, token + 1, token + 2] for token in range(100)])
     assert (errors < 1e-4).float().mean() > 0.9 and errors.max() < 0.1
+
+
+@pytest.mark.parametrize("build", runnable_builds())
+def test_the_builds_that_multiply_bytes_rotate(build):
+    assert CpuOperators(CpuLauncher(Kernels(build, 1))).rotates_int8 == (build not in ("avx2", "portable"))
+
+
+@pytest.mark.usefixtures("forked_ranks")
+def test_ranks_convert_their_own_shares(tmp_path):
+    """Each rank's share of the MLP can be rotated, and that of the attention's output cannot."""
+    folder = save_tiny(tmp_path, intermediate_size=128, tie_word_embeddings=True)
+    assert_parity(load_oracle(folder), generate(folder, quantization="int8", tensor_parallel_size=2), 0.05)
 
 
 def test_a_converted_mixture_answers_right_and_repeats_bit_for_bit(rotated):

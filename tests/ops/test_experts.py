@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from jumar.ops.types import DynamicInt8, Routing
 from tests.support.ops import (
     EXPERTS,
     INNER,
@@ -11,6 +12,7 @@ from tests.support.ops import (
     assert_same,
     assert_within,
     ints,
+    random_levels,
     random_routing,
     random_stack,
     stacks_of,
@@ -128,3 +130,23 @@ def test_scale(ops, reference, width):
     x = strided(torch.randn(5, width))
     for factor in (0.22, 12.0, 1 / 6, 0.0):
         assert_same(ops.scale(x, factor), reference.scale(x, factor))
+
+
+@pytest.mark.parametrize(("levels", "rotated"), [(127.0, True), (3000.0, False)], ids=["rotated", "wide"])
+def test_experts_converted_to_int8(ops, twin, reference, levels, rotated):
+    def stack(columns, depth):
+        scales = torch.rand(EXPERTS, columns) * depth**-0.5 / 64
+        return [(random_levels(columns, depth), DynamicInt8(each, levels, rotated), None) for each in scales]
+
+    experts, x, routing = (stack(128, 192), stack(192, 64)), torch.randn(40, 192), random_routing(40)
+    x[7, 100] = NAN
+    actual = ops.experts(x, routing, stacks_of(ops, experts))
+    assert actual.isnan().any(1).tolist() == [row == 7 for row in range(40)]
+    alone = stacks_of(twin, experts)
+    for row in (0, 20, 39):
+        own = Routing(*(part[row : row + 1] for part in routing))
+        assert_same(twin.experts(x[row : row + 1], own, alone), actual[row : row + 1])
+    # The activation's last bits may tip an input of the second product over a tie, and that row then differs.
+    expected = reference.experts(x, routing, stacks_of(reference, experts))
+    errors = (actual - expected).abs().amax(1) / expected.abs().amax(1)
+    assert (errors < 1e-5).sum() >= 30 and (errors < 2 / levels).sum() == 39

@@ -78,7 +78,7 @@ def _multiply(
     matrix = np.zeros((-(-_COLUMNS // panel), depth, panel), words.dtype)
     _launch(kernels, "pack_matrix", _COLUMNS, words, depth, matrix, storage, 0, depth)
     out = np.zeros((len(x), _COLUMNS), np.float32)
-    _launch(kernels, name, len(x), x, _DEPTH, 0, 1, 0, matrix, 0, _COLUMNS, _DEPTH, out, *rest)
+    _launch(kernels, name, len(x), x, x.shape[1], 0, 1, 0, matrix, 0, _COLUMNS, x.shape[1], out, *rest)
     return out
 
 
@@ -103,14 +103,18 @@ def _float_products(kernels: Kernels) -> bool:
     )
 
 
-def _integer_products(kernels: Kernels) -> bool:
-    weights = _integers(_COLUMNS, _DEPTH, 128).clip(max=127).astype(np.int8)
+def _integer_product(kernels: Kernels, x: Array, weights: Array, levels: int, rotated: bool) -> Array:
     words = weights.view(f"u{kernels.int8_depths}")
     storage = _FLOAT16 if kernels.int8_depths == 2 else _FLOAT32
     scales = np.ones(_COLUMNS, np.float32)
+    return _multiply(kernels, "linear_int8", x, words, storage, scales, 0, 0, 0, levels, rotated)
+
+
+def _integer_products(kernels: Kernels) -> bool:
+    weights = _integers(_COLUMNS, _DEPTH, 128).clip(max=127).astype(np.int8)
     for levels in (127, 3000):
         x = _integers(_ROWS, _DEPTH, levels)  # each row reaches `levels`, so quantizing changes nothing
-        out = _multiply(kernels, "linear_int8", x, words, storage, scales, 0, 0, 0, levels, False)
+        out = _integer_product(kernels, x, weights, levels, rotated=False)
         if not np.array_equal(out, _exact_product(x, weights)):
             return False
     return True
@@ -124,7 +128,10 @@ def _rotation(kernels: Kernels) -> bool:
     rows = (_exact_product(levels.reshape(-1, 64), signs) / 8).astype(np.float32).reshape(levels.shape)
     found, scales = np.zeros(levels.shape, np.int8), np.zeros(_ROWS, np.float32)
     _launch(kernels, "quantize_rows", _ROWS, rows, 128, _FLOAT32, 128, True, found, scales)
-    return np.array_equal(found, levels) and bool((scales == 1).all())
+    weights = _integers(_COLUMNS, 128, 127).astype(np.int8)
+    out = _integer_product(kernels, rows, weights, 127, rotated=True)
+    expected = (found, levels), (scales, np.ones(_ROWS)), (out, _exact_product(levels, weights))
+    return all(np.array_equal(*pair) for pair in expected)
 
 
 def _attention(kernels: Kernels) -> bool:
