@@ -21,16 +21,39 @@ INLINE void store_floats(float* to, PanelRow row, Index count = PANEL) {
   store(to + LANES, row.high, count - LANES);
 }
 
+// The traits of a storage type, which say how the tile multiplies it. A step multiplies one 32-bit word of a
+// row's inputs by one word of each column's weights. Words and sums of every type are carried as the bits of
+// floats, so that all products share their tiles and buffers.
+template <class InputType, class SumType>
+struct Arithmetic {
+  using Input = InputType;
+  using Sum = SumType;
+  static constexpr Index DEPTHS = sizeof(float) / sizeof(Input);  // of a step
+
+  // A type with scales in groups is one column's share of a group, scales included. It sets these two, and
+  // has read(from, step) and add_group: see Tile::accumulate_groups.
+  static constexpr Index GROUP_STEPS = 0;
+  static constexpr Index INPUT_WORDS = 1;  // that meet one panel row: its steps', then the inputs' own scales
+
+  static INLINE Vec add_product(Vec input, Vec weights, Vec sum) {
+    if constexpr (std::is_integral_v<Sum>) return (Vec)mul_add_factors((Ints)input, (Ints)weights, (Ints)sum);
+    return mul_add(input, weights, sum);
+  }
+};
+
+using FloatArithmetic = Arithmetic<float, float>;
+using IntegerArithmetic = Arithmetic<Factor, int32_t>;
+
 // A storage type reads and writes whole panel rows; `place` says where in a row a column's value lies.
 
-struct Float32 {
+struct Float32 : FloatArithmetic {
   float value;
   static constexpr Index place(Index column) { return column; }
   static INLINE PanelRow read(const Float32* from) { return load_floats(&from->value); }
   static INLINE void write(Float32* to, PanelRow row) { store_floats(&to->value, row); }
 };
 
-struct Float16 {
+struct Float16 : FloatArithmetic {
   uint16_t bits;
   static constexpr Index place(Index column) { return column; }
   static INLINE PanelRow read(const Float16* from) { return {load_half(from), load_half(from + LANES)}; }
@@ -41,7 +64,7 @@ struct Float16 {
 };
 
 // Columns c and c + LANES share a 32-bit word, so widening takes one shift and one mask, and no shuffle.
-struct BFloat16 {
+struct BFloat16 : FloatArithmetic {
   uint16_t bits;
   static constexpr Index place(Index column) { return column % LANES * 2 + column / LANES; }
   static INLINE PanelRow read(const BFloat16* from) {
@@ -61,12 +84,10 @@ struct BFloat16 {
   }
 };
 
-// The depths that one lane of an integer product takes in a step.
-constexpr Index INT8_DEPTHS = sizeof(int32_t) / sizeof(Factor);
+constexpr Index INT8_DEPTHS = IntegerArithmetic::DEPTHS;
 
-// Consecutive depths of an int8 matrix. Its inputs are as many Factors and its sums are int32, both carried
-// as the bits of floats, so that tiles and buffers serve integer products unchanged.
-struct Int8Word {
+// Consecutive depths of an int8 matrix.
+struct Int8Word : IntegerArithmetic {
   int8_t values[INT8_DEPTHS];
   static INLINE PanelRow read(const Int8Word* from) {
     return {(Vec)load_factors(from), (Vec)load_factors(from + LANES)};
@@ -87,7 +108,7 @@ struct Int8Word {
 // The same matrix, for inputs that are too wide for a Factor of 8 bits. An input is 256 * high + low, both
 // int8, and each word of weights meets two of inputs: the highs, then the lows. This type is half a word, so
 // that weights and inputs still advance together; a range of its depths must begin and end on even ones.
-struct SplitInt8 {
+struct SplitInt8 : IntegerArithmetic {
   int8_t values[INT8_DEPTHS / 2];
 };
 
@@ -96,15 +117,6 @@ constexpr int MOST_LEVELS = 256 * INT8_MAX + INT8_MAX;
 
 // The storage type for inputs of more than 8 bits.
 using WideInt8 = std::conditional_t<sizeof(Factor) == 1, SplitInt8, Int8Word>;
-
-template <class Storage>
-constexpr bool IS_INTEGER = std::is_same_v<Storage, Int8Word> || std::is_same_v<Storage, SplitInt8>;
-
-template <class Storage>
-INLINE Vec add_product(Vec input, Vec weights, Vec sum) {
-  if constexpr (IS_INTEGER<Storage>) return (Vec)mul_add_factors((Ints)input, (Ints)weights, (Ints)sum);
-  return mul_add(input, weights, sum);
-}
 
 // Calls body with a value of the float storage type that `code` stands for (STORAGE_CODES in Python).
 template <class Body>

@@ -23,12 +23,16 @@ struct Product {
   static constexpr Index BLOCK_FLOATS = 48 * 1024;  // inputs in use at a time: under half of a 512 KiB L2
   static constexpr Index BYTES_AHEAD = 2048;        // a thread's prefetch distance: latency times bandwidth
 
-  const float* x;  // [tile][depth][the tile's height]
+  // Integer sums run over the whole depth, unless each group's are scaled on the way.
+  static constexpr bool RESCALES = std::is_integral_v<typename Storage::Sum> && Storage::GROUP_STEPS == 0;
+  static constexpr Index INPUT_WORDS = Storage::INPUT_WORDS, ROW_BYTES = PANEL * sizeof(Storage);
+
+  const float* x;  // [tile][depth * INPUT_WORDS][the tile's height]
   const Storage* matrix;
   const float* bias;
   float* out;
   RowTiles tiles;
-  Index columns, out_stride, depth;
+  Index columns, out_stride, depth;  // depth counts panel rows
   Rescaling rescaling;
 
   void run(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
@@ -60,7 +64,7 @@ struct Product {
     const Storage* panels[PANELS];
     UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = panel_at(first_panel + p * panel_gap, begin);
     const auto column_of = [&](int p) { return (first_panel + p * panel_gap) * PANEL; };
-    const void* start = IS_INTEGER<Storage> ? static_cast<const void*>(rescaling.sum_bias) : bias;
+    const void* start = RESCALES ? static_cast<const void*>(rescaling.sum_bias) : bias;
     // Sums go through this buffer so that ragged edges cannot push the tile out of its registers.
     Tile<ROWS, PANELS> spilled;
     spilled.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
@@ -68,10 +72,10 @@ struct Product {
     });
     // The next panel's outputs: a store that misses would hold up the start of the tile after it.
     UNROLL for (int r = 0; r < ROWS; ++r) prefetch_to_l2(out + (row + r) * out_stride + column_of(0) + PANEL);
-    multiply(spilled, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
+    multiply(spilled, x + (row * depth + begin * ROWS) * INPUT_WORDS, panels, end - begin, prefetch);
     spilled.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
       const Index column = column_of(p);
-      if (IS_INTEGER<Storage> && end == depth) sum = rescale(sum, row + r, column);
+      if (RESCALES && end == depth) sum = rescale(sum, row + r, column);
       store_floats(out + (row + r) * out_stride + column, sum, columns - column);
     });
   }
@@ -92,8 +96,8 @@ struct Product {
     constexpr int STREAMS = tile_panels(ROWS);
     const auto prefetch = [](const auto& panels, Index k) INLINE_LAMBDA {
       UNROLL for (const Storage* panel : panels) {
-        const Storage* ahead = panel + k * PANEL + BYTES_AHEAD / STREAMS / sizeof(Storage);
-        UNROLL for (Index i = 0; i < PANEL; i += CACHE_LINE / sizeof(Storage)) {
+        const char* ahead = reinterpret_cast<const char*>(panel + k * PANEL) + BYTES_AHEAD / STREAMS;
+        UNROLL for (Index i = 0; i < ROW_BYTES; i += CACHE_LINE) {
           STREAMS > 1 ? prefetch_to_l1(ahead + i)
                       : prefetch_to_l2(ahead + i);  // a tall tile's inputs need the L1
         }
@@ -110,9 +114,9 @@ struct Product {
   // Several tiles: compute-bound. While they share one panel, each prefetches its part of the next.
   void block(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
     const Index count = end_tile - first_tile;
-    const Index depth_blocks = ceil_div(count * TILE_ROWS * depth, BLOCK_FLOATS);
+    const Index depth_blocks = ceil_div(count * TILE_ROWS * depth * INPUT_WORDS, BLOCK_FLOATS);
     const Index block_depth = round_up(ceil_div(depth, depth_blocks), 16);
-    const Index ahead_step = ceil_div(PANEL * sizeof(Storage), count);
+    const Index ahead_step = ceil_div(ROW_BYTES, count);
     for (Index begin = 0; begin < depth; begin += block_depth) {
       const Index end = std::min(depth, begin + block_depth);
       for (Index panel = first_panel; panel < end_panel; ++panel) {
@@ -122,8 +126,11 @@ struct Product {
                                                     : panel_at(first_panel, end);
         for (Index i = 0; i < count; ++i) {
           const char* ahead = reinterpret_cast<const char*>(next) + i * (end - begin) * ahead_step;
-          const auto prefetch = [=](const auto&, Index k)
-                                    INLINE_LAMBDA { prefetch_to_l2(ahead + k * ahead_step); };
+          const auto prefetch = [=](const auto&, Index k) INLINE_LAMBDA {
+            prefetch_to_l2(ahead + k * ahead_step);
+            for (Index line = CACHE_LINE; ROW_BYTES > 2 * CACHE_LINE && line < ahead_step; line += CACHE_LINE)
+              prefetch_to_l2(ahead + k * ahead_step + line);
+          };
           with_constant<TILE_ROWS>(tiles.height(first_tile + i), [&](auto height) {
             this->template run_tile<height, 1>(tiles.start(first_tile + i), panel, 0, begin, end, prefetch);
           });

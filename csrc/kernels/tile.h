@@ -31,33 +31,30 @@ struct Tile {
   }
 
   // sums[r][p] += x[r * x_row + k * x_step] * (the panel row at panels[p] + k * panel_step), k < depth.
-  // prefetch(k) is called once for each cache line of a panel.
+  // prefetch(k) is called once for each cache line of a panel, or each panel row if that is longer.
   template <class Storage, class Prefetch>
   INLINE void accumulate(const float* x, Index x_row, Index x_step, const Storage* const (&panels)[PANELS],
                          Index panel_step, Index depth, Prefetch prefetch) {
-    constexpr Index LINE_STEPS = std::max<Index>(1, CACHE_LINE / (PANEL * sizeof(Storage)));
-    // Long prompts run on full tiles, where the loop's own instructions count. Elsewhere they are not worth
-    // the build's time.
-    constexpr Index UNROLL_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
-    const auto step = [&](Index k) INLINE_LAMBDA {
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-        const PanelRow weights = Storage::read(panels[panel] + k * panel_step);
-        UNROLL for (int row = 0; row < ROWS; ++row) {
-          const Vec input = splat(x[row * x_row + k * x_step]);
-          PanelRow& sum = sums[row][panel];
-          sum = {add_product<Storage>(input, weights.low, sum.low),
-                 add_product<Storage>(input, weights.high, sum.high)};
+    if constexpr (Storage::GROUP_STEPS > 0) {
+      accumulate_groups(x, x_row, x_step, panels, panel_step, depth, prefetch);
+    } else {
+      constexpr Index LINE_STEPS = std::max<Index>(1, CACHE_LINE / (PANEL * sizeof(Storage)));
+      // Long prompts run on full tiles, where the loop's own instructions count. Elsewhere they are not worth
+      // the build's time.
+      constexpr Index UNROLL_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
+      const auto step_at = [&](Index k) INLINE_LAMBDA {
+        step<Storage>(x + k * x_step, x_row,
+                      [&](int p) INLINE_LAMBDA { return Storage::read(panels[p] + k * panel_step); });
+      };
+      Index k = 0;
+      for (; k + UNROLL_STEPS <= depth; k += UNROLL_STEPS) {
+        UNROLL for (int i = 0; i < UNROLL_STEPS; ++i) {
+          if (i % LINE_STEPS == 0) prefetch(k + i);
+          step_at(k + i);
         }
       }
-    };
-    Index k = 0;
-    for (; k + UNROLL_STEPS <= depth; k += UNROLL_STEPS) {
-      UNROLL for (int i = 0; i < UNROLL_STEPS; ++i) {
-        if (i % LINE_STEPS == 0) prefetch(k + i);
-        step(k + i);
-      }
+      for (; k < depth; ++k) step_at(k);
     }
-    for (; k < depth; ++k) step(k);
   }
 
   // Two sweeps, as the registers hold only one set of sums. The second finds its weights in the cache. Sums
@@ -79,6 +76,44 @@ struct Tile {
       sum = {(Vec)((Bits)start.low + ((Bits)sum.low << 8)), (Vec)((Bits)start.high + ((Bits)sum.high << 8))};
     });
     accumulate(x + x_step, x_row, 2 * x_step, words, panel_step, depth / 2, [](Index) {});
+  }
+
+ private:
+  // read(panel) gives that panel's weights for this step.
+  template <class Storage, class Read>
+  INLINE void step(const float* x, Index x_row, Read read) {
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      const PanelRow weights = read(panel);
+      UNROLL for (int row = 0; row < ROWS; ++row) {
+        const Vec input = splat(x[row * x_row]);
+        PanelRow& sum = sums[row][panel];
+        sum = {Storage::add_product(input, weights.low, sum.low),
+               Storage::add_product(input, weights.high, sum.high)};
+      }
+    }
+  }
+
+  // Each group is summed from zero in its own Sum type. Then add_group(total, the group's sums, its panel
+  // row, the inputs' scales, the distance between those) scales it and adds it to the total, which is of
+  // floats.
+  template <class Storage, class Prefetch>
+  INLINE void accumulate_groups(const float* x, Index x_row, Index x_step,
+                                const Storage* const (&panels)[PANELS], Index panel_step, Index groups,
+                                Prefetch prefetch) {
+    for (Index g = 0; g < groups; ++g, x += Storage::INPUT_WORDS * x_step) {
+      prefetch(g);
+      Tile group;
+      group.clear();
+      UNROLL for (int i = 0; i < Storage::GROUP_STEPS; ++i) {
+        group.template step<Storage>(x + i * x_step, x_row, [&](int p) INLINE_LAMBDA {
+          return Storage::read(panels[p] + g * panel_step, i);
+        });
+      }
+      for_each([&](int row, int p, PanelRow& total) INLINE_LAMBDA {
+        total = Storage::add_group(total, group.sums[row][p], panels[p] + g * panel_step,
+                                   x + row * x_row + Storage::GROUP_STEPS * x_step, x_step);
+      });
+    }
   }
 };
 

@@ -102,6 +102,7 @@ int main(int count, char** arguments) {
     }
     return 0;
   }
+  check_scale_groups();
   for (int threads : {1, 3}) {
     const Kernels kernels(threads);
     check_matrices(kernels);
