@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from jumar import Logprob, SamplingParams
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.engine.messages import SequenceUpdate
+from jumar.engine.messages import ScoreArray, SequenceUpdate
 from jumar.frontend.inputs import InputProcessor
 from jumar.frontend.outputs import OutputAssembler
 from jumar.loading.hub import ModelSource
@@ -55,7 +55,7 @@ def test_deltas_join_to_the_same_output_however_updates_are_cut(
         )
         deltas = []
         for start, end in zip([0, *ends], ends, strict=False):
-            scores = [TokenScores(token, -0.5, 1, [], []) for token in tokens[start:end]]
+            scores = ScoreArray.of(TokenScores(token, -0.5, 1, [], []) for token in tokens[start:end])
             reason = "length" if end == len(tokens) else None
             if not assembler.finished:
                 update = SequenceUpdate(0, tokens[start:end], scores, finish_reason=reason)
@@ -68,7 +68,8 @@ def test_deltas_join_to_the_same_output_however_updates_are_cut(
     assert text.startswith(whole.text) and (whole.text == text or whole.stop_reason in stops)
     assert "".join(delta.text for delta in deltas) == whole.text
     assert [token for delta in deltas for token in delta.token_ids] == whole.token_ids
-    assert [entry for delta in deltas for entry in delta.logprobs] == whole.logprobs
+    assert [entry.token for delta in deltas for entry in delta.scores] == whole.token_ids
+    assert [list(table) for table in whole.logprobs] == [[token] for token in whole.token_ids]
     assert whole.cumulative_logprob == -0.5 * len(whole.token_ids)
     assert [delta.finished() for delta in deltas] == [False] * (len(deltas) - 1) + [True]
 
@@ -111,7 +112,7 @@ def test_choices_finish_in_any_order_and_the_first_speaks_for_the_prompt(tokeniz
     assembler.absorb(SequenceUpdate(1, [two], finish_reason="length", cached_tokens=1))
     assert [answer.finished() for answer in assembler.output().outputs] == [False, True]
     assert not assembler.output().finished
-    prompt_scores = [TokenScores(three, -3.0, 7, [one, two], [-1.0, -2.0])]
+    prompt_scores = ScoreArray.of([TokenScores(three, -3.0, 7, [one, two], [-1.0, -2.0])])
     assembler.absorb(SequenceUpdate(0, [one], prompt_scores=prompt_scores))
     assembler.absorb(SequenceUpdate(0, [two], finish_reason="length"))
 

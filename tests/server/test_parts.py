@@ -5,10 +5,11 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jumar import Logprob
+from jumar.engine.messages import ScoreArray
 from jumar.replicas.channel import Abort, FrameReader, frame
-from jumar.server.bodies import encode
+from jumar.server.bodies import encode, encode_lazily
 from jumar.server.openai.logprobs import LogprobWriter, prompt_logprobs
+from jumar.steps import TokenScores
 from tests.support.server import strict_json
 
 
@@ -22,16 +23,12 @@ def test_frames_survive_any_cut(lists, size):
 
 
 def test_logprobs_that_are_not_finite_stay_json():
-    table = {1: Logprob(-math.inf, 2), 2: Logprob(math.nan, 1)}
+    array = ScoreArray.of([TokenScores(1, -math.inf, 2, [2, 1], [math.nan, -math.inf])])
     writer = LogprobWriter(None, 2, as_token_ids=True)
-    forms = [
-        writer.for_chat([1], [table]),
-        writer.for_completion([1], [table], [0]),
-        prompt_logprobs([1], [table], 2),
-    ]
-    chat, completion, prompt = strict_json(encode(forms))
+    forms = [writer.for_chat(array), writer.for_completion([array], [0]), prompt_logprobs(None, array, 2)]
+    chat, completion, prompt = strict_json(b"".join(encode_lazily(forms)))
     assert (
-        chat["content"][0]["logprob"] == completion["token_logprobs"][0] == prompt[0]["2"]["logprob"] == -9999
+        chat["content"][0]["logprob"] == completion["token_logprobs"][0] == prompt[1]["2"]["logprob"] == -9999
     )
 
 

@@ -59,7 +59,7 @@ class Answer:
         if self.tokens:
             assert update.prompt_scores is None
         else:
-            self.prompt_scores = update.prompt_scores
+            self.prompt_scores = None if update.prompt_scores is None else list(update.prompt_scores)
         self.tokens += update.tokens
         self.scores += update.scores or []
         self.finish_reason, self.stop_token = update.finish_reason, update.stop_token

@@ -1,6 +1,8 @@
 """What a front end and the engine core say to each other: plain, picklable data."""
 
-from dataclasses import dataclass
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jumar.steps import PlacedImage, Pooled, SamplingSpec, TokenScores
@@ -29,15 +31,57 @@ class SequenceRequest:
 
 
 @dataclass(slots=True)
+class ScoreArray:
+    """The `TokenScores` of consecutive positions, packed into 8 bytes a logprob."""
+
+    count: int = 0
+    """How many of the most likely tokens each position has."""
+    rows: bytearray = field(default_factory=bytearray)
+
+    @classmethod
+    def of(cls, scores: Iterable[TokenScores]) -> "ScoreArray":
+        packed = cls()
+        for own in scores:
+            packed.count = len(own.top_tokens)
+            values = (own.token, own.logprob, own.rank, *own.top_tokens, *own.top_logprobs)
+            packed.rows += struct.pack(packed._format, *values)
+        return packed
+
+    def extend(self, following: "ScoreArray") -> None:
+        if following.rows:
+            self.count = following.count
+            self.rows += following.rows
+
+    def __len__(self) -> int:
+        return len(self.rows) // self._row_bytes
+
+    def __getitem__(self, positions: slice) -> "ScoreArray":
+        start, stop, _ = positions.indices(len(self))
+        return ScoreArray(self.count, self.rows[start * self._row_bytes : stop * self._row_bytes])
+
+    def __iter__(self) -> Iterator[TokenScores]:
+        for token, logprob, rank, *top in struct.iter_unpack(self._format, self.rows):
+            yield TokenScores(token, logprob, rank, top[: self.count], top[self.count :])
+
+    @property
+    def _format(self) -> str:
+        return f"=ifi{self.count}i{self.count}f"
+
+    @property
+    def _row_bytes(self) -> int:
+        return 12 + 8 * self.count
+
+
+@dataclass(slots=True)
 class SequenceUpdate:
     """What one step added to a sequence."""
 
     seq_id: int
     tokens: list[int]
     """The new tokens, with the stop token if there is one."""
-    scores: list[TokenScores] | None = None
+    scores: ScoreArray | None = None
     """One for each of `tokens`, if the sequence asked for logprobs."""
-    prompt_scores: list[TokenScores] | None = None
+    prompt_scores: ScoreArray | None = None
     """One for each prompt token after the first; only in the sequence's first update, if it asked."""
     finish_reason: FinishReason | None = None
     stop_token: int | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jumar.engine.messages import SequenceRequest, SequenceUpdate
+from jumar.engine.messages import ScoreArray, SequenceRequest, SequenceUpdate
 from jumar.steps import Chunk, PlacedImage, TokenScores
 
 
@@ -20,7 +20,7 @@ class Sequence:
         """The last token sampled is never run, so it needs no KV."""
         self.draft: list[int] = []
         """Proposed tokens to follow `tokens`. It stays here while a step verifies it."""
-        self.prompt_scores: list[TokenScores] = []
+        self.prompt_scores = ScoreArray()
         self.cached_tokens = 0 if request.generated else None
         """Set at the first admission. If that was in another engine, it has been reported already."""
         self.block_hashes: list[bytes] = []
@@ -75,7 +75,7 @@ class Sequence:
 
     def add_prompt_scores(self, start: int, scores: list[TokenScores]) -> None:
         # After a preemption, a chunk may cover positions that were scored before.
-        self.prompt_scores += scores[len(self.prompt_scores) - start :]
+        self.prompt_scores.extend(ScoreArray.of(scores[len(self.prompt_scores) - start :]))
 
     def advance(self, sampled: list[int], scores: list[TokenScores] | None) -> SequenceUpdate:
         """Append a step's tokens, up to the first that ends the sequence."""
@@ -88,7 +88,7 @@ class Sequence:
                 update.finish_reason, update.stop_token = "stop", token
                 break
         if self.sampling.logprobs is not None:
-            update.scores = (scores or [])[: len(update.tokens)]
+            update.scores = ScoreArray.of((scores or [])[: len(update.tokens)])
 
         self.tokens += update.tokens
         if update.finish_reason is None and len(self.tokens) >= self.max_len:

@@ -8,7 +8,7 @@ from jumar.config.model import ModelConfig
 from jumar.errors import EngineError, JumarError, NonFiniteError, RequestError
 from jumar.frontend.chat.tokenizer import ChatTokenizer
 from jumar.frontend.inputs import CheckedRequest, InputProcessor, Request
-from jumar.frontend.outputs import Generation, OutputProcessor
+from jumar.frontend.outputs import ChoiceDelta, Generation, OutputProcessor
 from jumar.outputs import CompletionOutput
 from jumar.replicas.channel import Dropped
 from jumar.replicas.pool import Pool
@@ -20,7 +20,7 @@ from jumar.tokenizer import Tokenizer
 @dataclass(slots=True)
 class Delta:
     prompt_index: int
-    output: CompletionOutput
+    output: ChoiceDelta
 
 
 class AsyncGeneration(Generation):
@@ -28,6 +28,8 @@ class AsyncGeneration(Generation):
 
     def __init__(self, requests: Sequence[Request], tokenizer: Tokenizer | None, arrived: float) -> None:
         super().__init__(requests, tokenizer, arrived)
+        self.aborted = False
+        """Whether its reader has left, which may be after the last token."""
         self._unfinished = len(requests)
         self._grown: dict[int, None] = {}  # prompt indexes, as an ordered set
         self._failure: tuple[type[JumarError], str] | None = None
@@ -114,8 +116,9 @@ class AsyncEngine:
         self.pool.add(generation.sequences)
         return generation
 
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: AsyncGeneration) -> None:
         """End a generation, unless it is over already."""
+        generation.aborted = True
         generation.fail("The request was aborted.")
         self.outputs.abort(generation)
 

@@ -1,6 +1,7 @@
 """Tokens to text, one at a time, with work that does not grow with the answer."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 
 from jumar.tokenizer import Tokenizer
@@ -8,6 +9,8 @@ from jumar.tokenizer import Tokenizer
 # Byte fallback gives U+FFFD for each byte of a broken character, where "replace" gives one for them all.
 _REPLACE_EACH = "jumar.replace_each_byte"
 codecs.register_error(_REPLACE_EACH, lambda error: ("\ufffd", error.start + 1))
+# Each choice looks for the prompt's last visible token, so a prompt of special tokens must not be read whole.
+_LOOK_BACK = 64
 
 
 class Detokenizer:
@@ -26,8 +29,8 @@ class Detokenizer:
         # Keeps the first bytes of a character until a later token completes it.
         errors = _REPLACE_EACH if tokenizer.has_byte_fallback else "replace"
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
-        previous = next(filter(self._is_spelled, reversed(prompt)), None)
-        self._at_text_start = previous is None
+        previous = next(filter(self._is_spelled, reversed(prompt[-_LOOK_BACK:])), None)
+        self._at_text_start = previous is None and len(prompt) <= _LOOK_BACK
         self._gap = b"" if previous is None else self._spell(previous)[1]
 
     def push(self, token: int) -> str:
@@ -62,7 +65,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.matched: str | None = None
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._include_stop = include_stop
         self._held = ""
         # From the first hidden token that a stop string contains, the text is also followed with those written out.
@@ -77,7 +80,9 @@ class StopFilter:
         if not self._stops:
             return text
         window = self._held if hidden else self._held + text
-        matches = _matches(window, len(self._held), self._stops)
+        ends = range(len(self._held) + 1, len(window) + 1)
+        may_match = any(window.endswith(self._stops, 0, end) for end in ends)  # far cheaper than a search
+        matches = _matches(window, len(self._held), self._stops) if may_match else []
         certain = self._certain(window)
         if self._special_stops:
             written, visible = self._written_out + text, self._visible + [not hidden] * len(text)
@@ -114,7 +119,8 @@ class StopFilter:
         return certain
 
     def _begins_a_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self._stops)
+        place = bisect_left(self._stops, tail)
+        return place < len(self._stops) and self._stops[place].startswith(tail)
 
 
 def _matches(window: str, old: int, stops: Iterable[str]) -> list[tuple[int, str]]:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from jumar.engine.messages import SequenceUpdate
+from jumar.engine.messages import ScoreArray, SequenceUpdate
 from jumar.errors import EngineError, JumarError
 from jumar.frontend.detokenizer import Detokenizer, StopFilter
 from jumar.frontend.inputs import Request
@@ -18,6 +18,13 @@ from jumar.replicas.channel import Admitted, Dropped, Moved, PoolEvent, StepRepo
 from jumar.replicas.quarantine import FatalRequestError
 from jumar.steps import Pooled, StepPlan, TokenScores
 from jumar.tokenizer import Tokenizer
+
+
+@dataclass
+class ChoiceDelta(CompletionOutput):
+    """Part or all of a choice. It has `scores` in place of `logprobs`, whose dicts take 25 times the memory."""
+
+    scores: ScoreArray | None = None
 
 
 class OutputProcessor:
@@ -166,9 +173,9 @@ class OutputAssembler:
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
         self.request = request
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.prompt_scores = ScoreArray()
         self.num_cached_tokens: int | None = None
-        """With `prompt_logprobs`, known from the first choice's first update on."""
+        """With `prompt_scores`, known from the first choice's first update on."""
         self.pooled: Pooled | None = None
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._choices = {
@@ -182,7 +189,7 @@ class OutputAssembler:
     def finished(self) -> bool:
         return not self._unfinished
 
-    def absorb(self, update: SequenceUpdate) -> CompletionOutput:
+    def absorb(self, update: SequenceUpdate) -> ChoiceDelta:
         """What the update adds to its choice, which must be unfinished.
 
         Exactly one delta of each choice has a finish reason. If the update had none, a stop string ended the
@@ -191,15 +198,14 @@ class OutputAssembler:
         choice = self._choices[update.seq_id]
         if choice.index == 0 and self.num_cached_tokens is None:
             self.num_cached_tokens, self.pooled = update.cached_tokens, update.pooled
-            if self.request.params.prompt_logprobs is not None:
-                scored = [_logprobs(scores, self._tokenizer) for scores in update.prompt_scores or ()]
-                self.prompt_logprobs = [None, *scored]
+            if update.prompt_scores is not None:
+                self.prompt_scores = update.prompt_scores
         delta = choice.absorb(update)
         self._unread.add(update.seq_id)
         self._unfinished -= delta.finished()
         return delta
 
-    def unread(self) -> list[CompletionOutput]:
+    def unread(self) -> list[ChoiceDelta]:
         """For each choice that has grown since the last call, its deltas joined into one.
 
         Nothing comes out before the first choice has reported, as that brings the prompt's logprobs.
@@ -212,13 +218,20 @@ class OutputAssembler:
     def token_counts(self) -> list[int]:
         return [choice.token_count for choice in self._choices.values()]
 
-    def output(self) -> RequestOutput:
+    def answers(self) -> list[ChoiceDelta]:
         """Everything so far: each choice is its deltas, joined."""
+        return [choice.since(0, 0) for choice in self._choices.values()]
+
+    def output(self) -> RequestOutput:
+        """The same in the form of the Python API."""
+        prompt_logprobs = None
+        if self.request.params.prompt_logprobs is not None:
+            prompt_logprobs = [None, *(_logprobs(scores, self._tokenizer) for scores in self.prompt_scores)]
         return RequestOutput(
             request_id=self.request.request_id,
             prompt=self.request.prompt.text,
             prompt_token_ids=self.request.prompt.token_ids,
-            prompt_logprobs=self.prompt_logprobs,
+            prompt_logprobs=prompt_logprobs,
             outputs=[choice.output() for choice in self._choices.values()],
             finished=self.finished,
             num_cached_tokens=self.num_cached_tokens,
@@ -241,7 +254,7 @@ class _Choice:
         self._stops = StopFilter(params.stop or (), params.include_stop_str_in_output)
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
-        self._logprobs: list[dict[int, Logprob]] = []
+        self._scores = ScoreArray()
         self._cumulative_logprob = 0.0
         self._finish_reason: str | None = None
         self._stop_reason: int | str | None = None
@@ -252,34 +265,42 @@ class _Choice:
     def token_count(self) -> int:
         return len(self._token_ids)
 
-    def absorb(self, update: SequenceUpdate) -> CompletionOutput:
+    def absorb(self, update: SequenceUpdate) -> ChoiceDelta:
         first_piece, first_token = len(self._pieces), len(self._token_ids)
         for position, token in enumerate(update.tokens):
             self._token_ids.append(token)
-            if update.scores:
-                scores = update.scores[position]
-                self._logprobs.append(_logprobs(scores, self._tokenizer))
-                self._cumulative_logprob += scores.logprob
             is_stop_token = update.finish_reason == "stop" and position == len(update.tokens) - 1
             self._detokenize(token, shown=not is_stop_token or self._params.include_stop_str_in_output)
             if self._finish_reason:
                 break
+        if update.scores:
+            taken = update.scores[: len(self._token_ids) - first_token]
+            self._scores.extend(taken)
+            for scores in taken:
+                self._cumulative_logprob += scores.logprob
         if update.finish_reason and not self._finish_reason:
             self._finish(update)
-        return self.output(first_piece, first_token)
+        return self.since(first_piece, first_token)
 
-    def unread(self) -> CompletionOutput:
+    def unread(self) -> ChoiceDelta:
         read, self._read = self._read, (len(self._pieces), len(self._token_ids))
-        return self.output(*read)
+        return self.since(*read)
 
-    def output(self, first_piece: int = 0, first_token: int = 0) -> CompletionOutput:
+    def output(self) -> CompletionOutput:
+        fields = vars(self.since(0, 0))
+        if (array := fields.pop("scores")) is not None:
+            fields["logprobs"] = [_logprobs(scores, self._tokenizer) for scores in array]
+        return CompletionOutput(**fields)
+
+    def since(self, first_piece: int, first_token: int) -> ChoiceDelta:
         scored = self._params.logprobs is not None
-        return CompletionOutput(
+        return ChoiceDelta(
             index=self.index,
             text="".join(self._pieces[first_piece:]),
             token_ids=self._token_ids[first_token:],
             cumulative_logprob=self._cumulative_logprob if scored else None,
-            logprobs=self._logprobs[first_token:] if scored else None,
+            logprobs=None,
+            scores=self._scores[first_token:] if scored else None,
             finish_reason=self._finish_reason,
             stop_reason=self._stop_reason,
         )

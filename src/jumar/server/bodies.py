@@ -1,19 +1,23 @@
-"""Reads requests' JSON, which must be bounded and finite, and writes responses' JSON and server-sent events."""
+"""Reads requests' JSON, which must be bounded and finite, and writes responses' JSON, whole or in pieces."""
 
 import asyncio
 import json
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
+from starlette.types import Send
 
 from jumar.server.errors import ApiError, as_api_error
 
 Json = dict[str, Any]
 
+PIECE_BYTES = 2**15
+"""How much of a response is written before other clients get a turn: a few milliseconds of work on logprobs."""
 MAX_NESTING = 64
 # A smaller body is checked in less time than it takes to hand it to a thread.
 _LARGE_BYTES = 2**14
@@ -21,7 +25,7 @@ _LONGEST_NAME = 64
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), check_circular=False)
 # JSON leaves these as they are, but clients that read events with `splitlines` would break the line there.
-_LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
+_LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
 class StrictRoute(APIRoute):
@@ -91,9 +95,67 @@ def encode(content: Any) -> bytes:
     return _utf8(_ENCODER.encode(content))
 
 
-def event(content: Json) -> bytes:
-    text = _ENCODER.encode(content)
-    return b"data: %b\n\n" % _utf8(text if text.isascii() else text.translate(_LINE_BREAKS))
+def encode_lazily(content: Any) -> Iterator[bytes]:
+    """The same JSON in fragments. An iterator in `content` is an array, whose items are made as they are needed."""
+    if not isinstance(content, Iterator):
+        try:
+            yield encode(content)
+            return
+        except TypeError:  # it holds an iterator
+            if not isinstance(content, dict | list):
+                raise
+    is_object = isinstance(content, dict)
+    yield b"{" if is_object else b"["
+    for index, item in enumerate(content):
+        yield (b"," if index else b"") + (encode(item) + b":" if is_object else b"")
+        yield from encode_lazily(content[item] if is_object else item)
+    yield b"}" if is_object else b"]"
+
+
+def event(content: Json) -> Iterator[bytes]:
+    """A server-sent event, in fragments."""
+    yield b"data: "
+    for fragment in encode_lazily(content):
+        if not fragment.isascii():
+            for line_break, escaped in _LINE_BREAKS.items():
+                fragment = fragment.replace(line_break, escaped)
+        yield fragment
+    yield b"\n\n"
+
+
+async def send_pieces(send: Send, fragments: Iterable[bytes], has_left: Callable[[], bool]) -> None:
+    """Sends part of a body. Only one piece is in memory at a time, and none is made once the client has left."""
+    for piece in _pieces(fragments):
+        # This waits only while the client's buffers are full.
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        if len(piece) >= PIECE_BYTES:
+            await asyncio.sleep(0)
+        if has_left():
+            return
+
+
+async def send_json(send: Send, fragments: Iterable[bytes], has_left: Callable[[], bool]) -> None:
+    """Sends a whole response: with its length if it is less than a piece, and otherwise chunked."""
+    pieces = _pieces(fragments)
+    body = next(pieces)
+    is_whole = len(body) < PIECE_BYTES
+    length = [(b"content-length", b"%d" % len(body))] if is_whole else []
+    headers = [(b"content-type", b"application/json"), *length]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    if not is_whole:
+        await send_pieces(send, chain([body], pieces), has_left)
+    await send({"type": "http.response.body", "body": body if is_whole else b""})
+
+
+def _pieces(fragments: Iterable[bytes]) -> Iterator[bytes]:
+    piece = bytearray()
+    for fragment in fragments:
+        piece += fragment
+        if len(piece) >= PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    if piece:
+        yield bytes(piece)
 
 
 def _utf8(text: str) -> bytes:

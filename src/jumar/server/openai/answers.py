@@ -1,9 +1,8 @@
 """What the chat and completion routes share: from a body to the engine's requests, and from those to a response."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from starlette.requests import Request
@@ -14,11 +13,10 @@ from jumar.config.declarations import brief
 from jumar.config.sampling import SamplingParams
 from jumar.config.structured import FIELD
 from jumar.errors import JumarError, RequestError
-from jumar.frontend.async_engine import AsyncGeneration
+from jumar.frontend.async_engine import AsyncGeneration, Delta
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
-from jumar.frontend.outputs import OutputAssembler
-from jumar.outputs import CompletionOutput, RequestOutput
-from jumar.server.bodies import Json, JsonResponse, event
+from jumar.frontend.outputs import ChoiceDelta, OutputAssembler
+from jumar.server.bodies import Json, encode_lazily, event, send_json, send_pieces
 from jumar.server.errors import as_api_error
 from jumar.server.openai.schemas import GenerationBody, StreamOptions
 from jumar.server.served import ServedModel, fields_named
@@ -27,6 +25,8 @@ MAX_TOKEN_SETTINGS = 2**18
 """Entries of each list of tokens or words in one request. Each prompt counts, since each gets a copy."""
 MAX_CONSTRAINT_COPIES = 2**24
 """The same for the characters of a constraint."""
+MAX_LOGPROBS = 2**25
+"""Logprobs in one response, which take 8 bytes each until they are written."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -90,22 +90,48 @@ def make_requests(
             f"{field} may have {MAX_CONSTRAINT_COPIES} characters, counted once for each prompt", field
         )
     with fields_named({FIELD: field}):
-        return [served.inputs.check(body.salted(prompt, tenant), params, wait=False) for prompt in prompts]
+        requests = [
+            served.inputs.check(body.salted(prompt, tenant), params, wait=False) for prompt in prompts
+        ]
+    _limit_logprobs(requests, may_cut=max_tokens is None)
+    return requests
+
+
+def _limit_logprobs(requests: Sequence[CheckedRequest], may_cut: bool) -> None:
+    """Refuses requests that could give more than `MAX_LOGPROBS`, unless their `max_tokens` can be cut to fit."""
+    params, spare = requests[0].params, MAX_LOGPROBS
+    if params.prompt_logprobs is not None:
+        spare -= (params.prompt_logprobs + 1) * params.n * sum(len(r.prompt.token_ids) for r in requests)
+    fits = spare >= 0
+    if params.logprobs is not None:
+        most = spare // ((params.logprobs + 1) * params.n * len(requests))
+        fits = most >= (max(params.min_tokens, 1) if may_cut else params.max_tokens or 0)
+        for request in requests:
+            request.params.max_tokens = min(most, request.params.max_tokens or 0)
+    if not fits:
+        raise RequestError(
+            f"the response could hold more than {MAX_LOGPROBS} logprobs, counted over all tokens of all "
+            "choices; ask for fewer, lower n or max_tokens, or split the request",
+            "prompt_logprobs" if params.logprobs is None else "logprobs",
+        )
 
 
 class Writer(ABC):
-    """Gives one request's answers the shape of its route. Choices are numbered across all prompts."""
+    """Gives one request's answers the shape of its route. Choices are numbered across all prompts.
+
+    Long arrays are given as iterators, which are run in the order of the JSON while it is sent.
+    """
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     @abstractmethod
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+    def whole(self, assemblers: Sequence[OutputAssembler]) -> Json:
         """The choices, and whatever else the route adds to the body."""
 
     @abstractmethod
-    def chunks(self, index: int, delta: CompletionOutput, assembler: OutputAssembler) -> list[Json]:
+    def chunks(self, index: int, delta: ChoiceDelta, assembler: OutputAssembler) -> list[Json]:
         """The choices of each event that one delta makes."""
 
 
@@ -144,20 +170,12 @@ class AnswerResponse(Response):
             if self._request.stream:
                 await self._stream(generation, send)
             else:
-                response = await self._whole(generation)
-                await response(scope, receive, send)
+                await self._whole(generation, send)
 
-    async def _whole(self, generation: AsyncGeneration) -> Response:
+    async def _whole(self, generation: AsyncGeneration, send: Send) -> None:
         await generation.finished()
-
-        def render() -> Response:
-            outputs = [assembler.output() for assembler in generation.assemblers]
-            return JsonResponse(self._head | self._writer.whole(outputs) | {"usage": _usage(generation)})
-
-        params = self._requests[0].params
-        # Logprobs can run to megabytes, and other clients' streams must go on meanwhile.
-        scored = params.logprobs is not None or params.prompt_logprobs is not None
-        return await asyncio.to_thread(render) if scored else render()
+        content = self._head | self._writer.whole(generation.assemblers) | {"usage": _usage(generation)}
+        await send_json(send, encode_lazily(content), lambda: generation.aborted)
 
     async def _stream(self, generation: AsyncGeneration, send: Send) -> None:
         options = self._request.stream_options or StreamOptions()
@@ -168,20 +186,19 @@ class AnswerResponse(Response):
                 head: Json = self._head
                 if options.include_usage or options.continuous_usage_stats:
                     head = head | {"usage": _usage(generation) if options.continuous_usage_stats else None}
-                events = []
-                for delta in batch:
-                    index = delta.prompt_index * self._request.n + delta.output.index
-                    chunks = self._writer.chunks(
-                        index, delta.output, generation.assemblers[delta.prompt_index]
-                    )
-                    events += [event(head | chunk) for chunk in chunks]
-                # This waits while the client's buffers are full, and the next batch grows instead.
-                await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
+                # While this waits for the client, the next batch grows instead.
+                await send_pieces(send, self._events(head, batch, generation), lambda: generation.aborted)
             if options.include_usage:
-                ending = event(self._head | {"choices": [], "usage": _usage(generation)})
+                ending = b"".join(event(self._head | {"choices": [], "usage": _usage(generation)}))
         except JumarError as error:
-            ending = event(as_api_error(error).body())
+            ending = b"".join(event(as_api_error(error).body()))
         await send({"type": "http.response.body", "body": ending + _DONE})
+
+    def _events(self, head: Json, batch: Sequence[Delta], generation: AsyncGeneration) -> Iterator[bytes]:
+        for delta in batch:
+            index = delta.prompt_index * self._request.n + delta.output.index
+            for chunk in self._writer.chunks(index, delta.output, generation.assemblers[delta.prompt_index]):
+                yield from event(head | chunk)
 
 
 def _usage(generation: AsyncGeneration) -> Json:

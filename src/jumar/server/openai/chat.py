@@ -9,9 +9,8 @@ from fastapi import APIRouter, Response
 from jumar.errors import RequestError
 from jumar.frontend.chat.messages import message_text
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
-from jumar.frontend.outputs import OutputAssembler
+from jumar.frontend.outputs import ChoiceDelta, OutputAssembler
 from jumar.frontend.parsers.answer import AnswerParser
-from jumar.outputs import CompletionOutput, RequestOutput
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute
 from jumar.server.openai.answers import AnswerResponse, Writer, check_generation, make_requests
@@ -89,20 +88,16 @@ class _ChatWriter(Writer):
         self._parsers: list[AnswerParser] = []
         """One for each choice whose stream has begun."""
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        (output,) = outputs
-        whole: Json = {
-            "choices": [self._whole_choice(answer) for answer in output.outputs],
-            **self._prompt_text,
-        }
-        tokens, count = output.prompt_token_ids, self._body.prompt_logprobs
-        if count is not None:
-            whole["prompt_logprobs"] = prompt_logprobs(tokens, output.prompt_logprobs or (), count)
+    def whole(self, assemblers: Sequence[OutputAssembler]) -> Json:
+        (assembler,) = assemblers
+        whole: Json = {"choices": map(self._whole_choice, assembler.answers()), **self._prompt_text}
+        if (count := self._body.prompt_logprobs) is not None:
+            whole["prompt_logprobs"] = prompt_logprobs(self._tokenizer, assembler.prompt_scores, count)
         if self._body.return_token_ids:
-            whole["prompt_token_ids"] = tokens
+            whole["prompt_token_ids"] = assembler.request.prompt.token_ids
         return whole
 
-    def chunks(self, index: int, delta: CompletionOutput, assembler: OutputAssembler) -> list[Json]:
+    def chunks(self, index: int, delta: ChoiceDelta, assembler: OutputAssembler) -> list[Json]:
         chunks = []
         # The openai client files choices in the order in which they first appear.
         while len(self._parsers) <= index:
@@ -123,14 +118,14 @@ class _ChatWriter(Writer):
     def _parser(self) -> AnswerParser:
         return AnswerParser(self._plan, self._body.include_reasoning)
 
-    def _whole_choice(self, answer: CompletionOutput) -> Json:
+    def _whole_choice(self, answer: ChoiceDelta) -> Json:
         parser = self._parser()
         message = parser.message(answer.text)
         if self._echo:
             message["content"] = self._echo + (message["content"] or "")
         return self._choice(answer, parser, message=message)
 
-    def _choice(self, answer: CompletionOutput, parser: AnswerParser, /, **content: Json) -> Json:
+    def _choice(self, answer: ChoiceDelta, parser: AnswerParser, /, **content: Json) -> Json:
         choice: Json = {
             "index": answer.index,
             **content,
@@ -138,11 +133,11 @@ class _ChatWriter(Writer):
             "finish_reason": parser.finish_reason(answer.finish_reason),
             "stop_reason": answer.stop_reason,
         }
-        if answer.logprobs is not None:
+        if answer.scores is not None:
             writer = LogprobWriter(
                 self._tokenizer, self._body.top_logprobs, self._body.return_tokens_as_token_ids
             )
-            choice["logprobs"] = writer.for_chat(answer.token_ids, answer.logprobs)
+            choice["logprobs"] = writer.for_chat(answer.scores)
         if self._body.return_token_ids:
             choice["token_ids"] = answer.token_ids
         return choice

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -10,12 +11,11 @@ from fastapi import APIRouter, Response
 from jumar.errors import RequestError
 from jumar.frontend.detokenizer import Detokenizer
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
-from jumar.frontend.outputs import OutputAssembler
-from jumar.outputs import CompletionOutput, RequestOutput
+from jumar.frontend.outputs import ChoiceDelta, OutputAssembler
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute
 from jumar.server.openai.answers import AnswerResponse, Writer, check_generation, make_requests
-from jumar.server.openai.logprobs import AnswerOffsets, LogprobWriter, Table, prompt_logprobs, prompt_offsets
+from jumar.server.openai.logprobs import AnswerOffsets, LogprobWriter, prompt_logprobs, prompt_offsets
 from jumar.server.openai.schemas import CompletionBody
 from jumar.server.served import Served, ServedModel
 from jumar.tokenizer import Tokenizer
@@ -72,56 +72,40 @@ class _CompletionWriter(Writer):
         self._logprobs = LogprobWriter(tokenizer, body.logprobs or 0, body.return_tokens_as_token_ids)
         self._started: dict[int, AnswerOffsets] = {}
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        answers = [(answer, output) for output in outputs for answer in output.outputs]
-        choices = []
-        for index, (answer, output) in enumerate(answers):
-            prompt = EncodedPrompt(output.prompt, output.prompt_token_ids)
-            choices.append(self._first(index, answer, prompt, output.prompt_logprobs or ()))
-        return {"choices": choices}
+    def whole(self, assemblers: Sequence[OutputAssembler]) -> Json:
+        answers = ((answer, assembler) for assembler in assemblers for answer in assembler.answers())
+        return {"choices": (self._choice(index, *answer) for index, answer in enumerate(answers))}
 
-    def chunks(self, index: int, delta: CompletionOutput, assembler: OutputAssembler) -> list[Json]:
-        if index in self._started:
-            return [{"choices": [self._next(index, delta)]}]
-        return [
-            {
-                "choices": [
-                    self._first(index, delta, assembler.request.prompt, assembler.prompt_logprobs or ())
-                ]
-            }
-        ]
+    def chunks(self, index: int, delta: ChoiceDelta, assembler: OutputAssembler) -> list[Json]:
+        return [{"choices": [self._choice(index, delta, assembler)]}]
 
-    def _first(
-        self, index: int, delta: CompletionOutput, prompt: EncodedPrompt, tables: Sequence[Table | None]
-    ) -> Json:
-        body, tokenizer, tokens = self._body, self._tokenizer, prompt.token_ids
-        echo = self._text_of(prompt) if body.echo else ""
-        detokenizer = Detokenizer(tokenizer, tokens, body.skip_special_tokens) if tokenizer else None
-        self._started[index] = AnswerOffsets(detokenizer, len(echo))
-        choice = self._next(index, delta)
-        choice["text"] = echo + choice["text"]
-        if body.echo and body.logprobs is not None:
-            echoed = self._logprobs.for_completion(tokens, tables, prompt_offsets(tokenizer, tokens, echo))
-            choice["logprobs"] = {name: echoed[name] + column for name, column in choice["logprobs"].items()}
-        if body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = prompt_logprobs(tokens, tables, body.prompt_logprobs)
-        if body.return_token_ids:
-            choice["prompt_token_ids"] = tokens
-        return choice
-
-    def _next(self, index: int, delta: CompletionOutput) -> Json:
+    def _choice(self, index: int, delta: ChoiceDelta, assembler: OutputAssembler) -> Json:
+        """What concerns the prompt comes with a choice's first delta."""
+        body, tokenizer, prompt = self._body, self._tokenizer, assembler.request.prompt
+        tokens, is_first = prompt.token_ids, index not in self._started
+        echo = self._text_of(prompt) if body.echo and is_first else ""
+        if is_first:
+            detokenizer = Detokenizer(tokenizer, tokens, body.skip_special_tokens) if tokenizer else None
+            self._started[index] = AnswerOffsets(detokenizer, len(echo))
         choice: Json = {
             "index": index,
-            "text": delta.text,
+            "text": echo + delta.text,
             "logprobs": None,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
-        if delta.logprobs is not None:
-            offsets = self._started[index].of(delta.token_ids)
-            choice["logprobs"] = self._logprobs.for_completion(delta.token_ids, delta.logprobs, offsets)
-        if self._body.return_token_ids:
+        if delta.scores is not None:
+            arrays, offsets, unscored = [delta.scores], self._started[index].of(delta.token_ids), []
+            if body.echo and is_first:
+                arrays, unscored = [assembler.prompt_scores, delta.scores], tokens[:1]
+                offsets = chain(prompt_offsets(tokenizer, tokens, echo), offsets)
+            choice["logprobs"] = self._logprobs.for_completion(arrays, offsets, unscored)
+        if body.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if is_first and (count := body.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(tokenizer, assembler.prompt_scores, count)
+        if is_first and body.return_token_ids:
+            choice["prompt_token_ids"] = tokens
         return choice
 
     def _text_of(self, prompt: EncodedPrompt) -> str:

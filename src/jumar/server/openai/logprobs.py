@@ -1,17 +1,20 @@
-"""Logprobs in the three forms that the routes give them."""
+"""Logprobs in the three forms that the routes give them, as iterators that unpack one position at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice
 
+from jumar.engine.messages import ScoreArray
 from jumar.frontend.detokenizer import Detokenizer
-from jumar.outputs import Logprob
 from jumar.server.bodies import Json
+from jumar.steps import TokenScores
 from jumar.tokenizer import Tokenizer
-
-Table = dict[int, Logprob]
 
 LOWEST = -9999.0
 """What OpenAI reports for an impossible token, since JSON has no infinity."""
+
+_token_bytes = lru_cache(maxsize=2**16)(Tokenizer.token_bytes)
 
 
 class LogprobWriter:
@@ -20,38 +23,39 @@ class LogprobWriter:
         self._count = count
         self._as_token_ids = as_token_ids
 
-    def for_chat(self, tokens: Sequence[int], tables: Sequence[Table]) -> Json:
-        content = []
-        for token, table in zip(tokens, tables, strict=True):
-            top = [self._entry(other, table) for other in _likeliest(table, self._count)]
-            content.append(self._entry(token, table) | {"top_logprobs": top})
-        return {"content": content}
+    def for_chat(self, array: ScoreArray) -> Json:
+        return {"content": map(self._chat_entry, array)}
 
     def for_completion(
-        self, tokens: Sequence[int], tables: Sequence[Table | None], offsets: list[int]
+        self, arrays: Sequence[ScoreArray], offsets: Iterable[int], unscored: Sequence[int] = ()
     ) -> Json:
-        scored = list(zip(tokens, tables, strict=True))
+        """`unscored` tokens come first: a prompt's first token, which nothing predicts."""
+        blanks = [None] * len(unscored)
         return {
-            "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [_finite(table[token]) if table else None for token, table in scored],
-            "top_logprobs": [self._by_name(token, table) if table else None for token, table in scored],
-            "text_offset": offsets,
+            "tokens": map(self._name, chain(unscored, (scores.token for scores in chain(*arrays)))),
+            "token_logprobs": chain(blanks, (_finite(scores.logprob) for scores in chain(*arrays))),
+            "top_logprobs": chain(blanks, map(self._by_name, chain(*arrays))),
+            "text_offset": iter(offsets),
         }
 
-    def _entry(self, token: int, table: Table) -> Json:
-        spelling = list(self._tokenizer.token_bytes(token)) if self._tokenizer else None
-        return {"token": self._name(token), "logprob": _finite(table[token]), "bytes": spelling}
+    def _chat_entry(self, scores: TokenScores) -> Json:
+        top = [self._entry(*likely) for likely in _likeliest(scores, self._count)]
+        return self._entry(scores.token, scores.logprob) | {"top_logprobs": top}
 
-    def _by_name(self, token: int, table: Table) -> dict[str, float]:
+    def _entry(self, token: int, logprob: float) -> Json:
+        spelling = list(_token_bytes(self._tokenizer, token)) if self._tokenizer else None
+        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": spelling}
+
+    def _by_name(self, scores: TokenScores) -> dict[str, float]:
         top: dict[str, float] = {}
-        for other in (*_likeliest(table, self._count), token):
-            top.setdefault(self._name(other), _finite(table[other]))
+        for token, logprob in (*_likeliest(scores, self._count), (scores.token, scores.logprob)):
+            top.setdefault(self._name(token), _finite(logprob))
         return top
 
     def _name(self, token: int) -> str:
         if self._as_token_ids or self._tokenizer is None:
             return f"token_id:{token}"
-        spelling = self._tokenizer.token_bytes(token)
+        spelling = _token_bytes(self._tokenizer, token)
         try:
             return spelling.decode()
         except UnicodeDecodeError:
@@ -59,16 +63,19 @@ class LogprobWriter:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-def prompt_logprobs(tokens: Sequence[int], tables: Sequence[Table | None], count: int) -> list[Json | None]:
+def prompt_logprobs(tokenizer: Tokenizer | None, array: ScoreArray, count: int) -> Iterator[Json | None]:
     """vLLM's form, by token id."""
 
-    def entries(token: int, table: Table) -> Json:
-        return {
-            str(other): vars(table[other]) | {"logprob": _finite(table[other])}
-            for other in (token, *_likeliest(table, count))
-        }
+    def entry(token: int, logprob: float, rank: int) -> Json:
+        text = _token_bytes(tokenizer, token).decode(errors="replace") if tokenizer else None
+        return {"logprob": _finite(logprob), "rank": rank, "decoded_token": text}
 
-    return [entries(token, table) if table else None for token, table in zip(tokens, tables, strict=True)]
+    yield None
+    for scores in array:
+        table = {str(scores.token): entry(scores.token, scores.logprob, scores.rank)}
+        for rank, (token, logprob) in enumerate(_likeliest(scores, count), 1):
+            table[str(token)] = entry(token, logprob, rank)
+        yield table
 
 
 class AnswerOffsets:
@@ -78,21 +85,20 @@ class AnswerOffsets:
         self._detokenizer = detokenizer
         self._offset = start
 
-    def of(self, tokens: Sequence[int]) -> list[int]:
-        offsets = []
+    def of(self, tokens: Sequence[int]) -> Iterator[int]:
         for token in tokens:
-            offsets.append(self._offset)
+            yield self._offset
             self._offset += len(self._detokenizer.push(token)) if self._detokenizer else 0
-        return offsets
 
 
-def prompt_offsets(tokenizer: Tokenizer | None, tokens: Sequence[int], text: str) -> list[int]:
+def prompt_offsets(tokenizer: Tokenizer | None, tokens: Sequence[int], text: str) -> Iterator[int]:
     if tokenizer is None:
-        return [0] * len(tokens)
+        yield from [0] * len(tokens)
+        return
     detokenizer = Detokenizer(tokenizer, (), skip_special_tokens=True)
-    offsets, offset = [], 0
+    offset = 0
     for token in tokens:
-        offsets.append(offset)
+        yield offset
         piece = detokenizer.push(token)
         # A special token has a width if it was typed, and none if the tokenizer added it.
         if not piece and text.startswith(
@@ -100,12 +106,11 @@ def prompt_offsets(tokenizer: Tokenizer | None, tokens: Sequence[int], text: str
         ):
             piece = typed
         offset = min(offset + len(piece), len(text))
-    return offsets
 
 
-def _likeliest(table: Table, count: int) -> list[int]:
-    return sorted(table, key=lambda token: table[token].rank or 0)[:count]
+def _likeliest(scores: TokenScores, count: int) -> Iterator[tuple[int, float]]:
+    return islice(zip(scores.top_tokens, scores.top_logprobs, strict=True), count)
 
 
-def _finite(entry: Logprob) -> float:
-    return max(entry.logprob, LOWEST) if math.isfinite(entry.logprob) else LOWEST
+def _finite(logprob: float) -> float:
+    return max(logprob, LOWEST) if math.isfinite(logprob) else LOWEST

@@ -3,14 +3,16 @@
 import asyncio
 import base64
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import SkipValidation
 from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
 
 from jumar.config.pooling import PoolingParams
 from jumar.errors import RequestError
@@ -18,7 +20,7 @@ from jumar.frontend.inputs import CheckedRequest
 from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.pooling import PoolingInputs
 from jumar.server.auth import Tenant
-from jumar.server.bodies import Json, StrictRoute, encode
+from jumar.server.bodies import Json, StrictRoute, encode, send_json
 from jumar.server.openai.fields import CLASSIFY, EMBEDDINGS, POOLING
 from jumar.server.openai.schemas import Message, RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
@@ -28,6 +30,11 @@ MAX_VALUES = 2**24
 """Numbers in one response: 2,048 embeddings of 8,192 values."""
 
 _BYTE_ORDERS: dict[str, Literal["=", "<", ">"]] = {"native": "=", "little": "<", "big": ">"}
+
+_BASE64_BYTES = 3 * 2**13  # parts of a multiple of three bytes need no padding
+
+_Item = Callable[[Pooled], Iterator[bytes]]
+"""Writes the members of one input's object."""
 
 router = APIRouter(route_class=StrictRoute)
 
@@ -69,8 +76,8 @@ async def create_embeddings(
 ) -> Response:
     """One vector for each input."""
 
-    def item(values: Pooled) -> bytes:
-        return b'"object":"embedding","embedding":%b' % _encoded(values, body)
+    def item(values: Pooled) -> Iterator[bytes]:
+        return chain([b'"object":"embedding","embedding":'], _encoded(values, body))
 
     return await _respond(served, tenant, request, body, "embed", "embd", item)
 
@@ -79,10 +86,10 @@ async def create_embeddings(
 async def classify(body: ClassifyBody, served: Served, tenant: Tenant, request: Request) -> Response:
     """Each input's likeliest label, and the probability of every class."""
 
-    def item(values: Pooled) -> bytes:
+    def item(values: Pooled) -> Iterator[bytes]:
         assert served.engine.model.pooling
         label = encode(served.engine.model.pooling.labels[int(values.argmax())])
-        return b'"label":%b,"probs":%b,"num_classes":%d' % (label, _as_json(values), len(values))
+        yield b'"label":%b,"probs":%b,"num_classes":%d' % (label, to_json(values.tolist()), len(values))
 
     return await _respond(served, tenant, request, body, "classify", "classify", item)
 
@@ -91,8 +98,8 @@ async def classify(body: ClassifyBody, served: Served, tenant: Tenant, request: 
 async def pool(body: PoolingBody, served: Served, tenant: Tenant, request: Request) -> Response:
     """Whatever the model's task gives: a vector for each input, or for each of its tokens."""
 
-    def item(values: Pooled) -> bytes:
-        return b'"object":"pooling","data":%b' % _encoded(values, body)
+    def item(values: Pooled) -> Iterator[bytes]:
+        return chain([b'"object":"pooling","data":'], _encoded(values, body))
 
     return await _respond(served, tenant, request, body, body.task, "pool", item)
 
@@ -104,7 +111,7 @@ async def _respond(
     body: ClassifyBody,
     task: str | None,
     id_prefix: str,
-    item: Callable[[Pooled], bytes],
+    item: _Item,
 ) -> Response:
     arrived = time.monotonic()
     served.check_name(body.model)
@@ -131,8 +138,20 @@ async def _respond(
         "created": int(time.time()),
         "model": served.names[0],
     }
-    content = await asyncio.to_thread(_render, head, generation.assemblers, item)
-    return Response(content, media_type="application/json")
+    return _PiecedResponse(_render(head, generation.assemblers, item))
+
+
+class _PiecedResponse(Response):
+    def __init__(self, fragments: Iterator[bytes]) -> None:
+        super().__init__()
+        self._fragments = fragments
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
+        try:
+            await send_json(send, self._fragments, leaving.done)
+        finally:
+            leaving.cancel()
 
 
 def _make_requests(
@@ -163,12 +182,8 @@ def _make_requests(
     return requests
 
 
-def _render(head: Json, assemblers: Sequence[OutputAssembler], item: Callable[[Pooled], bytes]) -> bytes:
-    """Write the JSON vector by vector: one call would hold the GIL, and every other client with it."""
-    items = []
-    for index, assembler in enumerate(assemblers):
-        assert assembler.pooled is not None
-        items.append(b'{"index":%d,%b}' % (index, item(assembler.pooled)))
+def _render(head: Json, assemblers: Sequence[OutputAssembler], item: _Item) -> Iterator[bytes]:
+    """The response's JSON, vector by vector."""
     tokens = sum(len(assembler.request.prompt.token_ids) for assembler in assemblers)
     usage = {
         "prompt_tokens": tokens,
@@ -176,15 +191,27 @@ def _render(head: Json, assemblers: Sequence[OutputAssembler], item: Callable[[P
         "total_tokens": tokens,
         "prompt_tokens_details": {"cached_tokens": sum(a.num_cached_tokens or 0 for a in assemblers)},
     }
-    return b'%b,"data":[%b]}' % (encode(head | {"usage": usage})[:-1], b",".join(items))
+    yield encode(head | {"usage": usage})[:-1] + b',"data":['
+    for index, assembler in enumerate(assemblers):
+        assert assembler.pooled is not None
+        yield b'%b{"index":%d,' % (b"," if index else b"", index)
+        yield from item(assembler.pooled)
+        yield b"}"
+    yield b"]}"
 
 
-def _encoded(values: Pooled, body: EmbeddingBody) -> bytes:
-    if body.encoding_format == "float":
-        return _as_json(values)
-    dtype = np.dtype(body.embed_dtype).newbyteorder(_BYTE_ORDERS[body.endianness])
-    return b'"%b"' % base64.b64encode(values.astype(dtype).tobytes())
-
-
-def _as_json(values: Pooled) -> bytes:
-    return to_json(values.tolist()) if values.ndim == 1 else b"[%b]" % b",".join(map(_as_json, values))
+def _encoded(values: Pooled, body: EmbeddingBody) -> Iterator[bytes]:
+    if body.encoding_format == "base64":
+        dtype = np.dtype(body.embed_dtype).newbyteorder(_BYTE_ORDERS[body.endianness])
+        data = values.astype(dtype).tobytes()
+        yield b'"'
+        for start in range(0, len(data), _BASE64_BYTES):
+            yield base64.b64encode(data[start : start + _BASE64_BYTES])
+        yield b'"'
+    elif values.ndim == 1:
+        yield to_json(values.tolist())
+    else:
+        yield b"["
+        for index, row in enumerate(values):
+            yield (b"," if index else b"") + to_json(row.tolist())
+        yield b"]"
