@@ -6,9 +6,11 @@ PROMPT ?= What is the capital of France?
 # Two processes, each with whole files, since a file's tests share its models and servers. Their threads sleep
 # where torch's would spin, or each would take the other's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
+# Most of their time goes to compiling kernels, so they take every core.
+GPU_TESTS := -q -n auto --maxprocesses 16 -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton-gpu or on_gpu"
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
-.PHONY: install run test test-install test-kernels test-all test-cuda test-gpu test-torch lint format clean
+.PHONY: install run test test-install test-kernels test-all test-cuda test-gpu test-gpu-offline test-torch lint format clean
 
 install: $(VENV)/.built
 
@@ -32,7 +34,12 @@ test-cuda: install
 
 # The operator suite and whole engines on a real GPU, which every other target hides.
 test-gpu: install
-	JUMAR_TEST_GPU=1 $(BIN)/pytest -q -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton-gpu or on_gpu"
+	JUMAR_TEST_GPU=1 $(BIN)/pytest $(GPU_TESTS)
+
+# The same with no package index, on the packages that $(PYTHON) already has.
+test-gpu-offline:
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target build/site .
+	JUMAR_TEST_GPU=1 PYTHONPATH="$(abspath build/site)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest $(GPU_TESTS)
 
 # On x86-64, the builds that this CPU cannot run need emulators and a cross-compiler. Their tests fail without:
 #   apt-get install cmake libsimde-dev qemu-user g++-aarch64-linux-gnu

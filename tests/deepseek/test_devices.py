@@ -1,12 +1,10 @@
-"""DeepSeek where latent attention and grouped routing are plain torch."""
+"""DeepSeek on accelerators, where grouped routing is plain torch."""
 
 import pytest
 import torch
 
 from jumar import LLM, SamplingParams
 from jumar.backends.cpu.backend import CpuBackend
-from jumar.backends.cuda.backend import CudaBackend
-from jumar.ops.types import CacheSpec
 from tests.support import ascend
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import V3, add_good_head, rewrite, save
@@ -65,16 +63,7 @@ def test_among_the_triton_kernels(v3, monkeypatch):
     from tests.support.triton_interpreter import interpreted_operators
 
     monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
-    monkeypatch.setattr("jumar.ops.operators._SCORES_AT_ONCE", 1000)  # so that a prompt takes several turns
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
     with LLM(v3, enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm:
         outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
     assert_parity(load_oracle(v3), outputs)
-
-
-def test_cuda_leaves_latent_attention_out_of_its_graphs():
-    backend, types = CudaBackend.__new__(CudaBackend), (torch.bfloat16, torch.bfloat16)
-    assert not backend.review_caches([CacheSpec(2, 128, 128)], 16, *types)
-    assert backend.graph_support(False).attention == "any"
-    assert "plain torch" in backend.review_caches([CacheSpec(1, 576, 512, latent=True)], 16, *types)[0]
-    assert backend.graph_support(False).attention == "none"

@@ -63,6 +63,11 @@ def test_windows(ops, reference, window):
         check(ops, reference, spans, CacheSpec(1, 8, 8, window), block_size=5)
 
 
+@pytest.mark.parametrize(("widths", "group"), [((14, 10), 3), ((40, 32), 20), ((576, 512), 2)], ids=str)
+def test_latent(ops, reference, widths, group):
+    check(ops, reference, [*decodes(1, 140), range(30, 52)], CacheSpec(1, *widths, latent=True), group=group)
+
+
 def test_scores_beyond_the_range_of_the_exponential(ops, reference):
     check(ops, reference, MIXED, CacheSpec(2, 4, 8), spread=100)
 

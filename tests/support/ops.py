@@ -7,7 +7,7 @@ terms are off by less than sqrt(n) * ROUNDING * (the sum of their magnitudes).
 import torch
 
 from jumar.cli.self_test.problems import batch_of, ints, random_levels, random_scaling, shuffled_tables
-from jumar.ops.types import ExpertWeights, Norm, Routing, SamplingInputs, join_scalings
+from jumar.ops.types import ExpertWeights, Latent, Norm, Routing, SamplingInputs, join_scalings
 
 ROUNDING = 2.0**-24
 NAN = float("nan")
@@ -78,11 +78,20 @@ class Case:
             [torch.randn(length, spec.num_kv_heads * width) for length in lengths]
             for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)
         )
+        if spec.latent:
+            self.values = [keys[:, : spec.v_head_dim] for keys in self.keys]
 
     def cache(self, ops):
         cache = poisoned_cache(ops, self.spec, self.num_blocks, self.block_size, self.dtype)
         batch = batch_of([range(length) for length in self.lengths], self.tables, self.block_size)
-        write_unrotated(ops, cache, batch, torch.cat(self.keys), torch.cat(self.values))
+        keys = torch.cat(self.keys)
+        if self.spec.latent:
+            key = Latent(*keys.tensor_split([self.spec.v_head_dim], -1))
+            still = torch.ones_like(key.rope)
+            still[:, still.shape[1] // 2 :] = 0  # the sines
+            ops.rotate_and_cache_latent(Latent(*(x[:, None] for x in key)), key, still, False, cache, batch)
+        else:
+            write_unrotated(ops, cache, batch, keys, torch.cat(self.values))
         return cache
 
     def attend(self, ops, cache, spans, padding=0):

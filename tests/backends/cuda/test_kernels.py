@@ -5,7 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from jumar.backends.cuda.kernels import rowwise
+from jumar.backends.cuda.kernels import attention, rowwise
+from jumar.backends.cuda.operators import CudaOperators
 from jumar.ops.operators import Operators
 from jumar.ops.types import MOST_INPUT_LEVELS, CacheSpec, DynamicInt8, KVCache
 from tests.support.ops import (
@@ -21,26 +22,63 @@ from tests.support.ops import (
 )
 from tests.support.triton_interpreter import InterpretingLauncher, interpreted_operators
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU; run `make test-gpu`")
 
 
-@pytest.fixture
-def both():
-    with torch.random.fork_rng():
+@pytest.fixture(params=[CPU, pytest.param(GPU, marks=needs_gpu)], ids=["interpreted", "on_gpu"])
+def both(request):
+    device, dtype = request.param, torch.bfloat16
+    ops = interpreted_operators(dtype) if device == CPU else CudaOperators(device, dtype)
+    with torch.random.fork_rng(), device:
         torch.manual_seed(0)
-        yield interpreted_operators(torch.bfloat16), Operators(CPU, torch.bfloat16)
+        yield ops, Operators(device, dtype)
+
+
+def check_in_bf16(ops, reference, spans, spec, group=2, repeats=1):
+    """The weights round to bf16, and so does each side's result."""
+    case = Case([span.stop for span in spans], spec, group, dtype=torch.bfloat16)
+    batch = batch_of(spans, case.tables, case.block_size)
+    queries = torch.cat([own[span.start :] for own, span in zip(case.queries, spans, strict=True)]).bfloat16()
+    cache = case.cache(reference)
+    actual, expected = (each.attention(queries, cache, batch, case.scale) for each in (ops, reference))
+    assert_within(actual, expected, 2**-8 * (1 + 2 * expected.abs()))
+    for _ in range(repeats):
+        assert_same(ops.attention(queries, cache, batch, case.scale), actual)
 
 
 @pytest.mark.parametrize("spans", [decodes(150), [*decodes(70), range(30, 70)]], ids=["decode", "mixed"])
 def test_attention_in_bf16(both, spans):
-    """The weights round to bf16, and so does each side's result."""
-    case = Case([span.stop for span in spans], CacheSpec(1, 96, 96, 100), dtype=torch.bfloat16)
-    case.queries = [queries.bfloat16() for queries in case.queries]
-    batch = batch_of(spans, case.tables, case.block_size)
-    queries = torch.cat([own[span.start :] for own, span in zip(case.queries, spans, strict=True)])
-    cache = case.cache(both[1])
-    actual, expected = (ops.attention(queries, cache, batch, case.scale) for ops in both)
-    assert_within(actual, expected, 2**-8 * (1 + 2 * expected.abs()))
+    check_in_bf16(*both, spans, CacheSpec(1, 96, 96, 100))
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("spec", "group"),
+    [
+        (CacheSpec(8, 128, 128), 2),
+        (CacheSpec(2, 64, 64, 1000), 7),
+        (CacheSpec(2, 256, 256), 4),
+        (CacheSpec(1, 576, 512, latent=True), 16),
+    ],
+    ids=["heads of 128", "window", "heads of 256", "latent"],
+)
+def test_splits_do_not_race_on_gpu(spec, group):
+    """The interpreter runs one program at a time, so only a GPU can show this."""
+    both = CudaOperators(GPU, torch.bfloat16), Operators(GPU, torch.bfloat16)
+    many = decodes(*range(1, 601), 9000)
+    for spans in decodes(20_000), many, [range(19_900, 20_000)], [*many[::9], range(3000), range(5, 8)]:
+        with GPU:
+            check_in_bf16(*both, spans, spec, group, repeats=50)
+
+
+def test_a_long_context_among_short_ones_is_split(monkeypatch):
+    ops, lengths = interpreted_operators(), [3] * 70 + [4000]
+    case, read = Case(lengths, CacheSpec(1, 16, 16)), []
+    fold = attention._fold
+    monkeypatch.setattr(attention, "_fold", lambda *a: read.append(int(a[6] - a[5])) or fold(*a))
+    case.attend(ops, case.cache(Operators(CPU)), dict(enumerate(decodes(*lengths))))
+    assert sum(read) >= sum(lengths) and max(read) < 600
 
 
 def test_a_cache_of_more_than_four_billion_values(both):

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +16,6 @@ from jumar.errors import ConfigError
 from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import GraphPool
 from jumar.ops.operators import Operators
-from jumar.ops.types import CacheSpec
 
 _DRIVER = Path("/proc/driver/nvidia")
 _OLDEST_CAPABILITY = 8, 0  # the first with bf16 and with the int8 products that the kernels use
@@ -34,7 +32,6 @@ class CudaBackend(AcceleratorBackend):
     visibility_variable = VISIBILITY_VARIABLE
     cluster_resource = "GPU"
     cluster_variables = ("NCCL_", "TRITON_")
-    captures_attention = True
 
     @classmethod
     def fingerprint(cls) -> str:
@@ -71,19 +68,9 @@ class CudaBackend(AcceleratorBackend):
 
         return CudaOperators(self.device, dtype)
 
-    def review_caches(
-        self, specs: Collection[CacheSpec], block_size: int, dtype: torch.dtype, cache_dtype: torch.dtype
-    ) -> list[str]:
-        if not any(spec.latent for spec in specs):
-            return []
-        self.captures_attention = False
-        return [
-            "Latent attention runs in plain torch, slowly and outside the graphs: it has no Triton kernel."
-        ]
-
     def graph_support(self, only_own_operators: bool) -> GraphSupport:
         return GraphSupport(
-            attention="any" if self.captures_attention else "none",
+            attention="any",
             # FULL would give each decode a prompt's attention tile: four times the arithmetic, and fewer splits.
             default_mode=GraphMode.FULL_AND_PIECEWISE,
             # A small batch is bound by reading the weights, so its padding is nearly free; start-up time is not.

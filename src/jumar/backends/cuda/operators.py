@@ -69,8 +69,6 @@ class CudaOperators(Operators):
         return rotary.rotate_and_cache(self._launcher, inputs, angles, norms, cache, batch.slots)
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        if cache.spec.latent:  # a key is too wide for the kernel's tiles
-            return super().attention(query, cache, batch, scale)
         return attention.attention(self._launcher, query, cache, batch, scale)
 
     def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:

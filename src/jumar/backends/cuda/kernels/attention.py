@@ -1,12 +1,15 @@
-"""Paged attention with an online softmax, on tensor cores: one kernel for prefill, decode and mixed batches.
+"""Paged attention with an online softmax, on tensor cores, for prefill, decode and mixed batches.
 
 The queries that read one KV head of a sequence, row by row and within a row by head, are cut into tiles, so keys
-and values are fetched once for a whole group. The grid has room for any division of the rows among the sequences,
-and each program finds its own. Where the tiles are too few to fill the GPU, each one's context is split among
-several programs, and a second kernel merges their parts.
+and values are fetched once for a whole group. Decodes get a short tile and prompts a tall one, in a launch each.
+
+A long context is split among several programs, so that it neither leaves the GPU idle nor holds up a batch. The
+grid has room for any batch, and each program finds its tile and split from the lengths. The last split of a tile to
+finish merges them all, in a fixed order.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,173 +17,304 @@ from torch import Tensor
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, padded
 from jumar.ops.batch import Batch
-from jumar.ops.types import KVCache
+from jumar.ops.types import CacheSpec, KVCache
 
-_MOST_SPLITS = 32
-_NO_WINDOW = 2**30
+_ANY = 2**30
+_SHORT_TILE = 16
+_MOST_SPLITS = tl.constexpr(64)
+_SEQUENCES_AT_ONCE = tl.constexpr(512)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet gives no NaN
 
 
-@triton.jit
-def _first_tile(sequence, first_row, GROUP: tl.constexpr, QUERIES: tl.constexpr, ONE_ROW: tl.constexpr):
-    """Leaves each earlier sequence enough tiles, however its rows fall."""
-    return (
-        first_row * ((GROUP + QUERIES - 1) // QUERIES) if ONE_ROW else first_row * GROUP // QUERIES + sequence
-    )
+class Tiling(NamedTuple):
+    queries: int
+    positions: int
+    warps: int
+    stages: int
+    filling: int
+    """Contexts are split until each processor has this many programs."""
+    most: int
+    """Those longer than `span` are split further, up to this many programs a processor."""
+    span: int = 512
+    mode: int = 0
 
 
 @triton.jit
-def _normalized(sums, total, out):
-    total = tl.where(total == 0, 1.0, total)
-    return tl.div_rn(sums, total) if out.dtype.element_ty == tl.float32 else sums * (1 / total)
-
-
-@triton.jit(do_not_specialize=["starts", "lengths", "tables", "table_stride", "sequences", "rows", "window"])
-def _attend(
-    query, query_stride, keys, values, starts, lengths, tables, table_stride, sequences, rows, scale, window,
-    out, parts, peaks, totals,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
-    BLOCK: tl.constexpr, ONE_ROW: tl.constexpr,
-    QUERIES: tl.constexpr, POSITIONS: tl.constexpr, KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr,
-):  # fmt: skip
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
-
-    # The padding rows count as one more sequence, with nothing to see.
-    sequence = tl.full([], 0, tl.int32)
-    for base in range(1, sequences + 1, 256):
-        later = base + tl.arange(0, 256)
-        first_rows = tl.load(starts + later, later <= sequences, other=0)
-        begun = (later <= sequences) & (_first_tile(later, first_rows, GROUP, QUERIES, ONE_ROW) <= tile)
-        sequence += tl.sum(begun.to(tl.int32), 0)
-    first_row = tl.load(starts + sequence)
+def _extent(batch, sequence):
+    """A sequence's first row, its rows and its length. The padding rows are one more, with nothing to see."""
+    starts, lengths, sequences, rows = batch
+    first_row = tl.load(starts + sequence, sequence <= sequences, other=rows)
     count = tl.load(starts + sequence + 1, sequence < sequences, other=rows) - first_row
-    length = tl.load(lengths + sequence, sequence < sequences, other=0)
-    first_query = (tile - _first_tile(sequence, first_row, GROUP, QUERIES, ONE_ROW)) * QUERIES
-    if first_query >= count * GROUP:
-        return
+    return first_row, count, tl.load(lengths + sequence, sequence < sequences, other=0)
 
-    index = first_query + tl.arange(0, QUERIES)
-    asking = index < count * GROUP
-    row, head = (first_row + index // GROUP).to(tl.int64), kv_head * GROUP + index % GROUP
-    own_position = length - count + index // GROUP
-    key_column, value_column = tl.arange(0, KEY_TILE)[None, :], tl.arange(0, VALUE_TILE)[None, :]
-    q = tl.load(
-        query + (row * query_stride + head * HEAD_DIM)[:, None] + key_column,
-        asking[:, None] & (key_column < HEAD_DIM),
-        other=0.0,
+
+@triton.jit
+def _work(batch, sequence, served, window, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """The tiles that this launch gives a sequence, and the most positions that one of them sees."""
+    _, count, length = _extent(batch, sequence)
+    tiles = tl.where((count >= served[0]) & (count <= served[1]), tl.cdiv(count * GROUP, QUERIES), 0)
+    return tiles, tl.minimum(length, window + QUERIES)
+
+
+@triton.jit
+def _splits(visible, span):
+    return tl.minimum(tl.maximum(tl.cdiv(visible, span), 1), _MOST_SPLITS)
+
+
+@triton.jit
+def _find_task(
+    batch, task, served, window, aims, GROUP: tl.constexpr, QUERIES: tl.constexpr, POSITIONS: tl.constexpr
+):
+    """A task's sequence, tile and split, that tile's number of splits, and the place of its first partial result.
+
+    No span is shorter than the whole work over `most`. So splitting adds at most `most` tasks, and the tiles that
+    are split have at most twice that many between them.
+    """
+    filling, most, wanted = aims
+    each, sequences = tl.arange(0, _SEQUENCES_AT_ONCE), batch[2]
+    work = tl.full([], 0, tl.int64)
+    for base in range(0, sequences, _SEQUENCES_AT_ONCE):
+        tiles, visible = _work(batch, base + each, served, window, GROUP, QUERIES)
+        work += tl.sum(tiles.to(tl.int64) * visible, 0)
+    span = tl.maximum(tl.minimum(work // filling, wanted), work // most)
+    span = (tl.minimum(span, 2**30).to(tl.int32) // POSITIONS + 1) * POSITIONS
+
+    sequence, first_task, first_part = (
+        tl.full([], 0, tl.int32),
+        tl.full([], 0, tl.int32),
+        tl.full([], 0, tl.int32),
     )
+    for base in range(0, sequences, _SEQUENCES_AT_ONCE):
+        if sequence == base:
+            tiles, visible = _work(batch, base + each, served, window, GROUP, QUERIES)
+            tasks = tiles * _splits(visible, span)
+            earlier = (first_task + tl.cumsum(tasks, 0) <= task) & (base + each < sequences)
+            sequence += tl.sum(earlier.to(tl.int32), 0)
+            first_task += tl.sum(tl.where(earlier, tasks, 0), 0)
+            first_part += tl.sum(tl.where(earlier & (visible > span), tasks, 0), 0)
+    own_tiles, own_visible = _work(batch, sequence, served, window, GROUP, QUERIES)
+    splits, task = _splits(own_visible, span), task - first_task
+    # The last tile sees the most, so it goes first. A task past the end gets a negative tile.
+    return sequence, own_tiles - 1 - task // splits, task % splits, splits, first_part + task - task % splits
 
-    # Nothing outside [begin, end) is loaded, as a free slot may hold NaN.
-    begin = tl.maximum(length - count + first_query // GROUP - window + 1, 0)
-    end = tl.maximum(tl.minimum(length - count + (first_query + QUERIES - 1) // GROUP + 1, length), begin)
-    share = tl.cdiv(end - begin, splits * POSITIONS) * POSITIONS
-    begin += split * share
-    end = tl.minimum(end, begin + share)
 
-    table = tables + sequence.to(tl.int64) * table_stride
-    peak = tl.full([QUERIES], _LOWEST, tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
-    sums = tl.zeros([QUERIES, VALUE_TILE], tl.float32)
-    for start in range(begin, end, POSITIONS):
-        position = start + tl.arange(0, POSITIONS)
-        cached = position < end
-        block = tl.load(table + position // BLOCK, cached, other=0).to(tl.int64)
-        record = ((block * BLOCK + position % BLOCK) * KV_HEADS + kv_head)[:, None]
-        k = tl.load(
-            keys + record * HEAD_DIM + key_column, cached[:, None] & (key_column < HEAD_DIM), other=0.0
-        )
-        v = tl.load(
-            values + record * V_HEAD_DIM + value_column,
-            cached[:, None] & (value_column < V_HEAD_DIM),
-            other=0.0,
-        )
-        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
-        # A position after the query's own wraps round to a great distance. Only the last split can pass `end`.
-        distance = (own_position[:, None] - position[None, :]).to(tl.uint32, bitcast=True)
-        scores = tl.where(distance < window, scores, -float("inf"))
+@triton.jit
+def _load_rows(rows, mask, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    column = tl.arange(0, TILE)[None, :]
+    return tl.load(rows[:, None] + column, mask[:, None] & (column < WIDTH), other=0.0)
+
+
+@triton.jit
+def _fold(
+    state, q, q_rope, own_position, cache, start, stop, bounds, scale, window,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
+    POSITIONS: tl.constexpr, MASKED: tl.constexpr, CARRY: tl.constexpr,
+):  # fmt: skip
+    """Add positions [start, stop) to the softmax. Unless MASKED, every query sees all of them."""
+    peak, total, sums = state
+    keys, values, table, kv_head = cache
+    begin, end = bounds
+    if CARRY:
+        ahead = start + tl.arange(0, POSITIONS)
+        next_block = tl.load(table + ahead // BLOCK, ahead < stop, other=0)
+    for first in range(start, stop, POSITIONS):
+        position = tl.multiple_of(first, POSITIONS) + tl.arange(0, POSITIONS)
+        # Nothing outside the bounds is loaded, as a free slot may hold NaN.
+        cached = (position >= begin) & (position < end) if MASKED else tl.full([POSITIONS], True, tl.int1)
+        unsigned = position.to(tl.uint32)
+        if CARRY:
+            block = next_block.to(tl.int64)
+            next_block = tl.load(
+                table + (unsigned + POSITIONS) // BLOCK, position + POSITIONS < stop, other=0
+            )
+        else:
+            block = tl.load(table + unsigned // BLOCK, cached, other=0).to(tl.int64)
+        record = (block * BLOCK + unsigned % BLOCK) * KV_HEADS + kv_head
+        if q_rope is None:
+            k = _load_rows(keys + record * HEAD_DIM, cached, HEAD_DIM, q.shape[1]).to(q.dtype)
+            v = _load_rows(values + record * V_HEAD_DIM, cached, V_HEAD_DIM, sums.shape[1]).to(q.dtype)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        else:
+            v = _load_rows(keys + record * HEAD_DIM, cached, V_HEAD_DIM, q.shape[1]).to(q.dtype)
+            k = _load_rows(
+                keys + record * HEAD_DIM + V_HEAD_DIM, cached, HEAD_DIM - V_HEAD_DIM, q_rope.shape[1]
+            )
+            scores = tl.dot(q_rope, tl.trans(k.to(q.dtype)), input_precision="ieee")
+            scores = tl.dot(q, tl.trans(v), scores, input_precision="ieee")
+        scores *= scale
+        if MASKED:
+            # A position after the query's own wraps round to a great distance.
+            distance = (own_position[:, None] - position[None, :]).to(tl.uint32, bitcast=True)
+            scores = tl.where(distance < window, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(q.dtype), v.to(q.dtype), sums * decay[:, None], input_precision="ieee")
+        sums = tl.dot(weights.to(q.dtype), v, sums * decay[:, None], input_precision="ieee")
         peak = new_peak
+    return peak, total, sums
 
-    place, mask = row * (KV_HEADS * GROUP) + head, asking[:, None] & (value_column < V_HEAD_DIM)
-    if splits == 1:
-        tl.store(
-            out + place[:, None] * V_HEAD_DIM + value_column, _normalized(sums, total[:, None], out), mask
+
+@triton.jit
+def _merge(parts, first_place, splits, asking, KV_HEADS: tl.constexpr, VALUE_TILE: tl.constexpr):
+    """The sums and total of a tile's splits together. They are read past this processor's own cache."""
+    QUERIES: tl.constexpr = asking.shape[0]
+    column = tl.arange(0, VALUE_TILE)[None, :]
+    peak = tl.full([QUERIES], _LOWEST, tl.float32)
+    total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, VALUE_TILE], tl.float32)
+    UNROLLED: tl.constexpr = 4 if QUERIES * VALUE_TILE <= 2048 else 1
+    for split in tl.range(splits, loop_unroll_factor=UNROLLED):
+        place = first_place + split * (KV_HEADS * QUERIES)
+        own_peak = tl.load(parts[0] + place, asking, other=_LOWEST, cache_modifier=".cg")
+        own_total = tl.load(parts[1] + place, asking, other=0.0, cache_modifier=".cg")
+        own_sums = tl.load(
+            parts[2] + place[:, None] * VALUE_TILE + column, asking[:, None], other=0.0, cache_modifier=".cg"
         )
-    else:
-        part = place * splits + split
-        tl.store(parts + part[:, None] * V_HEAD_DIM + value_column, sums, mask)
-        tl.store(peaks + part, peak, asking)
-        tl.store(totals + part, total, asking)
+        new_peak = tl.maximum(peak, own_peak)
+        decay, weight = tl.exp2(peak - new_peak), tl.exp2(own_peak - new_peak)
+        total = total * decay + own_total * weight
+        sums = sums * decay[:, None] + own_sums * weight[:, None]
+        peak = new_peak
+    return total, sums
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    parts, peaks, totals, splits, out, V_HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    place = tl.program_id(0).to(tl.int64)
-    split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
-    part, used = place * splits + split, split < splits
-    peak = tl.load(peaks + part, used, other=_LOWEST)
-    total = tl.load(totals + part, used, other=0.0)
-    sums = tl.load(
-        parts + part[:, None] * V_HEAD_DIM + column[None, :], used[:, None] & (column < V_HEAD_DIM), other=0.0
+@triton.jit(
+    do_not_specialize=[
+        "starts", "lengths", "tables", "table_stride", "sequences", "rows", "window",
+        "fewest_rows", "most_rows", "filling", "most", "span",
+    ]
+)  # fmt: skip
+def _attend(
+    query, query_stride, keys, values, starts, lengths, tables, table_stride, sequences, rows, scale, window,
+    fewest_rows, most_rows, filling, most, span, out, peaks, totals, partial_sums, arrivals,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr, QUERIES: tl.constexpr, POSITIONS: tl.constexpr,
+    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, MODE: tl.constexpr,
+):  # fmt: skip
+    task, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    batch = starts, lengths, sequences, rows
+    sequence, tile, split, splits, first_part = _find_task(
+        batch, task, (fewest_rows, most_rows), window, (filling, most, span), GROUP, QUERIES, POSITIONS
     )
-    weight = tl.exp2(peak - tl.max(peak, 0))
-    merged = _normalized(tl.sum(sums * weight[:, None], 0), tl.sum(total * weight, 0), out)
-    tl.store(out + place * V_HEAD_DIM + column, merged, column < V_HEAD_DIM)
+    if tile < 0:
+        return
+    first_row, count, length = _extent(batch, sequence)
+
+    index = tile * QUERIES + tl.arange(0, QUERIES)
+    asking = index < count * GROUP
+    row, head = (first_row + index // GROUP).to(tl.int64), kv_head * GROUP + index % GROUP
+    own_position = length - count + index // GROUP
+    own = query + row * query_stride + head * HEAD_DIM
+    if values is None:  # latent: a key is its value, and then the rotary part
+        q = _load_rows(own, asking, V_HEAD_DIM, VALUE_TILE)
+        q_rope = _load_rows(own + V_HEAD_DIM, asking, HEAD_DIM - V_HEAD_DIM, KEY_TILE)
+    else:
+        q = _load_rows(own, asking, HEAD_DIM, KEY_TILE)
+        q_rope = None
+
+    lowest = length - count + tile * QUERIES // GROUP
+    highest = tl.minimum(length - count + (tile * QUERIES + QUERIES - 1) // GROUP, length - 1)
+    begin = tl.maximum(lowest - window + 1, 0)
+    end = tl.maximum(highest + 1, begin)
+    start = begin // POSITIONS * POSITIONS
+    share = tl.cdiv(end - start, splits * POSITIONS) * POSITIONS
+    start += split * share
+    stop = tl.minimum(end, start + share)
+
+    cache = keys, keys if values is None else values, tables + sequence.to(tl.int64) * table_stride, kv_head
+    state = (
+        tl.full([QUERIES], _LOWEST, tl.float32),
+        tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES, VALUE_TILE], tl.float32),
+    )
+    if MODE & 1:
+        # Masks are needed only near the diagonal, and wherever the window cuts.
+        clear = tl.where(highest < window, tl.maximum(lowest + 1, 0) // POSITIONS * POSITIONS, 0)
+        clear = tl.maximum(start, tl.minimum(clear, start + share))
+        state = _fold(
+            state, q, q_rope, own_position, cache, start, clear, (begin, end), scale, window,
+            KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, False, MODE & 2,
+        )  # fmt: skip
+        start = clear
+    peak, total, sums = _fold(
+        state, q, q_rope, own_position, cache, start, stop, (begin, end), scale, window,
+        KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, True, MODE & 2,
+    )  # fmt: skip
+
+    column = tl.arange(0, VALUE_TILE)[None, :]
+    if splits > 1:
+        first_place = (first_part * KV_HEADS + kv_head) * QUERIES + tl.arange(0, QUERIES)
+        place = first_place + split * (KV_HEADS * QUERIES)
+        tl.store(peaks + place, peak, asking)
+        tl.store(totals + place, total, asking)
+        tl.store(partial_sums + place[:, None] * VALUE_TILE + column, sums, asking[:, None])
+        tl.debug_barrier()
+        counter = arrivals + first_part * KV_HEADS + kv_head
+        if tl.atomic_add(counter, 1) < splits - 1:
+            return
+        tl.store(counter, 0)
+        total, sums = _merge((peaks, totals, partial_sums), first_place, splits, asking, KV_HEADS, VALUE_TILE)
+
+    total = tl.where(total == 0, 1.0, total)[:, None]
+    result = tl.div_rn(sums, total) if out.dtype.element_ty == tl.float32 else sums * (1 / total)
+    target = out + (row * (KV_HEADS * GROUP) + head)[:, None] * V_HEAD_DIM + column
+    tl.store(target, result, asking[:, None] & (column < V_HEAD_DIM))
+
+
+def _tiling(launcher: Launcher, spec: CacheSpec, itemsize: int, short: bool) -> Tiling:
+    row_bytes = (
+        max(padded(spec.head_dim if not spec.latent else 1, 16), padded(spec.v_head_dim, 16)) * itemsize
+    )
+    # Keys and values come 32 KiB at a time at most, which leaves room for several programs on a processor.
+    positions = max(16, min(64, 2**14 // row_bytes))
+    if short or row_bytes > 1024:
+        return Tiling(_SHORT_TILE, positions, 4, 3, 4, 16)
+    if launcher.capability == 90 and itemsize == 2 and not spec.latent:
+        return Tiling(64, positions, 4, 3, 1, 2, _ANY, 1)
+    # Only those products read straight from shared memory. These need registers for keys and values too.
+    queries = 64 if itemsize == 2 and row_bytes <= 256 else 32
+    return Tiling(queries, max(16, positions // 2), 8 if spec.latent else 4, 3, 1, 2, _ANY, 1)
 
 
 def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
     query, spec, tables = as_rows(query), cache.spec, as_rows(batch.block_tables)
     rows, heads, sequences = query.shape[0], query.shape[1] // spec.head_dim, batch.lengths.shape[0]
-    group, window = heads // spec.num_kv_heads, min(spec.window or _NO_WINDOW, _NO_WINDOW)
-    key_tile, value_tile = padded(spec.head_dim, 16), padded(spec.v_head_dim, 16)
-    # Keys and values come 32 KiB at a time at most, which leaves room for several programs on a processor.
-    positions = min(64, padded(2**15 // (2 * max(key_tile, value_tile) * query.itemsize), 16))
-
-    # Decode waits on memory, and needs more programs in flight than prefill to hide that.
-    if batch.one_row_each:
-        queries = 16
-        tiles = rows * cdiv(group, queries)
-        splits = cdiv(4 * launcher.processors, max(1, tiles * spec.num_kv_heads))
-    else:
-        if launcher.capability == 90 and query.itemsize == 2:
-            queries = 64
-        else:
-            # Only those products read straight from shared memory. These need registers for keys and values too.
-            queries = 64 if query.itemsize == 2 and value_tile <= 128 else 32
-            positions = max(16, positions // 2)
-        tiles = rows * group // queries + sequences + 1
-        splits = launcher.processors // max(1, cdiv(rows * group, queries) * spec.num_kv_heads)
-    longest = min(tables.shape[1] * cache.block_size, window + queries)
-    splits = max(1, min(splits, _MOST_SPLITS, cdiv(longest, positions)))
-
+    kv_heads, window = spec.num_kv_heads, min(spec.window or _ANY, _ANY)
+    group, value_tile = heads // kv_heads, padded(spec.v_head_dim, 16)
     out = launcher.empty(rows, heads * spec.v_head_dim, dtype=query.dtype)
-    count = rows * heads * splits if splits > 1 else 1
-    parts = launcher.empty(count, spec.v_head_dim), launcher.empty(count), launcher.empty(count)
-    launcher.launch(
-        _attend,
-        (tiles * spec.num_kv_heads, splits),
-        *(query, query.stride(0), *cache.data, dense(batch.query_starts), dense(batch.lengths)),
-        *(tables, tables.stride(0), sequences, rows, scale * math.log2(math.e), window, out, *parts),
-        KV_HEADS=spec.num_kv_heads,
-        GROUP=group,
-        HEAD_DIM=spec.head_dim,
-        V_HEAD_DIM=spec.v_head_dim,
-        BLOCK=cache.block_size,
-        ONE_ROW=batch.one_row_each,
-        QUERIES=queries,
-        POSITIONS=positions,
-        KEY_TILE=key_tile,
-        VALUE_TILE=value_tile,
-        num_warps=4,
-        num_stages=3,
-    )
-    if splits > 1:
-        constants = {"V_HEAD_DIM": spec.v_head_dim, "SPLITS": _MOST_SPLITS, "COLUMNS": value_tile}
-        launcher.launch(_merge, (rows * heads,), *parts, splits, out, **constants)
+
+    def launch(tiling: Tiling, fewest_rows: int, most_rows: int, tiles: int) -> None:
+        """For the sequences with that many rows, which have at most `tiles` tiles between them."""
+        filling, most = (max(1, n * launcher.processors // kv_heads) for n in (tiling.filling, tiling.most))
+        splits = min(_MOST_SPLITS.value, cdiv(tables.shape[1] * cache.block_size, tiling.positions))
+        places = min(2 * most, tiles * splits) * kv_heads * tiling.queries
+        parts = launcher.empty(places), launcher.empty(places), launcher.empty(places, value_tile)
+        launcher.launch(
+            _attend,
+            (min(tiles + most, tiles * splits) * kv_heads,),
+            *(query, query.stride(0), cache.data[0], None if spec.latent else cache.data[1]),
+            *(dense(batch.query_starts), dense(batch.lengths), tables, tables.stride(0), sequences, rows),
+            *(scale * math.log2(math.e), window, fewest_rows, most_rows, filling, most, tiling.span),
+            *(out, *parts, launcher.arrivals),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HEAD_DIM=spec.head_dim,
+            V_HEAD_DIM=spec.v_head_dim,
+            BLOCK=cache.block_size,
+            QUERIES=tiling.queries,
+            POSITIONS=tiling.positions,
+            KEY_TILE=padded(spec.head_dim - spec.latent * spec.v_head_dim, 16),
+            VALUE_TILE=value_tile,
+            MODE=tiling.mode,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+
+    short = _tiling(launcher, spec, query.itemsize, short=True)
+    if batch.one_row_each:
+        launch(short, 1, _ANY, rows * cdiv(group, short.queries))
+        return out
+    tall, few = _tiling(launcher, spec, query.itemsize, short=False), max(1, short.queries // group)
+    launch(short, 1, few, min(rows, sequences + 1) * cdiv(group, short.queries))
+    if rows > few:
+        launch(tall, few + 1, _ANY, rows * group // tall.queries + min(rows // (few + 1), sequences + 1))
     return out

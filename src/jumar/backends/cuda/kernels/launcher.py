@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_COUNTERS_A_PROCESSOR = 128
+
 
 class Launcher:
     """Launches on the current stream. No torch operator is involved, so an audit sees only the allocations."""
@@ -13,6 +15,8 @@ class Launcher:
         self.device = device
         self.processors = processors
         self.capability = capability  # 90 for sm_90
+        # Programs that share a result count themselves in here, and the last sets its counter back to zero.
+        self.arrivals = torch.zeros(_COUNTERS_A_PROCESSOR * processors, dtype=torch.int32, device=device)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
