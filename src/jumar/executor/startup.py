@@ -7,9 +7,10 @@ this module does not import torch, which the server's process never does.
 import gc
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from jumar.config.environment import step_deadline
 from jumar.config.model import ModelConfig
@@ -28,6 +29,18 @@ from jumar.plugins import platform_attributes
 # Less than any process takes once it has imported torch, apart from what it shares with others.
 _PROCESS_BYTES = 128 * 2**20
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def with_stack_room(function: _Function) -> _Function:
+    """Keeps the speed of everything that the function calls from depending on the depth of its caller.
+
+    CPython keeps frames in 16 KiB chunks, and maps and unmaps one at each call across a chunk's end: up to tens
+    of thousands of times in a start-up. A frame of just over 256 KiB gets a chunk of 512 KiB, with room to spare.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=2**15)
+    return function
+
 
 def model_source(options: EngineOptions) -> ModelSource:
     return ModelSource(options.model, options.revision, options.download_dir)
@@ -40,6 +53,7 @@ def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConf
     return replace(model, keys_read=frozenset(reads))
 
 
+@with_stack_room
 def start_executor(
     options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0, restart: bool = False
 ) -> Executor:

@@ -11,7 +11,13 @@ from jumar.config.options import EngineOptions
 from jumar.engine.core import make_core
 from jumar.engine.messages import SequenceRequest, SequenceUpdate
 from jumar.errors import EngineError, JumarError
-from jumar.executor.startup import load_chosen_config, model_source, start_executor, torch_imported
+from jumar.executor.startup import (
+    load_chosen_config,
+    model_source,
+    start_executor,
+    torch_imported,
+    with_stack_room,
+)
 from jumar.forks import after_fork
 from jumar.frontend.chat.tokenizer import ChatTokenizer, load_chosen_tokenizer
 from jumar.frontend.inputs import CheckedRequest, InputProcessor, Request
@@ -50,6 +56,7 @@ class Core(Protocol):
 class OfflineEngine:
     """Answers batches of requests. Threads take turns, and a turn leaves no sequence behind, however it ends."""
 
+    @with_stack_room
     def __init__(self, options: EngineOptions) -> None:
         started = time.perf_counter()
         with ExitStack() as opened:
