@@ -1,4 +1,4 @@
-"""Output tokens a second, with greedy answers of fixed length. The clock includes the prompts."""
+"""Output tokens a second, with answers of fixed length, greedy unless it says otherwise. The clock includes the prompts."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +11,8 @@ from jumar import LLM, ConfigError, SamplingParams
 
 Requests = list[tuple[list[int], int]]
 _TRANSFORMERS_BATCH = 32  # it pads all to the longest, and the cache for 256 would fill an H100
+_SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}  # Qwen2.5's defaults, as is the penalty
+_PENALIZED = _SAMPLED | {"repetition_penalty": 1.05}
 
 
 def _rate(name: str, answer: Callable[[Requests], int], requests: Requests, runs: int = 1) -> Row:
@@ -25,14 +27,25 @@ def _rate(name: str, answer: Callable[[Requests], int], requests: Requests, runs
     return Row(name, "", f"{rate:,.0f} tokens/s; {len(requests)} request(s), {tokens:,} tokens out", rate)
 
 
-def _generate(llm: LLM, requests: Requests) -> int:
+def _generate(llm: LLM, requests: Requests, **settings: float) -> int:
     llm.reset_prefix_cache()
-    params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for _, length in requests]
+    settings = {"temperature": 0} | settings
+    params = [SamplingParams(max_tokens=length, ignore_eos=True, **settings) for _, length in requests]
     outputs = llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
     return sum(len(output.outputs[0].token_ids) for output in outputs)
 
 
-def _measure(name: str, workload: Workload, shape: str, **options: object) -> Iterator[Row]:
+def _variations(name: str, workload: Workload, llm: LLM) -> Iterator[Row]:
+    yield _rate(f"{name}: sampled {BATCH}", partial(_generate, llm, **_SAMPLED), workload.batch())
+    yield _rate(f"{name}: penalized {BATCH}", partial(_generate, llm, **_PENALIZED), workload.batch())
+    requests = workload.long_prompt()
+    seconds = 1 / _rate("", partial(_generate, llm), requests, runs=3).value
+    yield Row(f"{name}: long prompt", "", f"{seconds:.2f} s for {len(requests[0][0]):,} tokens", seconds)
+
+
+def _measure(
+    name: str, workload: Workload, shape: str, vary: bool = False, **options: object
+) -> Iterator[Row]:
     with LLM(workload.folder(shape), load_format="dummy", **workload.options, **options) as llm:
         answer = partial(_generate, llm)
         answer([([1], 1)])
@@ -40,6 +53,8 @@ def _measure(name: str, workload: Workload, shape: str, **options: object) -> It
         yield Row(f"{name}: {START}", "", f"{seconds:.1f} s from the start of the process", seconds)
         yield _rate(f"{name}: {ONE_STREAM}", answer, workload.one_stream(), runs=3)
         yield _rate(f"{name}: {BATCH}", answer, workload.batch())
+        if vary:
+            yield from _variations(name, workload, llm)
         report = llm.graph_report()
     yield Row(
         f"{name}: steps", "", "{mode}; {replayed} replayed, {eager} eager".format(**report, **report["steps"])
@@ -47,7 +62,7 @@ def _measure(name: str, workload: Workload, shape: str, **options: object) -> It
 
 
 def with_graphs(workload: Workload) -> Iterator[Row]:
-    return _measure("graphs", workload, "qwen3-0.6b", graph_fallback="error")
+    return _measure("graphs", workload, "qwen3-0.6b", vary=True, graph_fallback="error")
 
 
 def eager(workload: Workload) -> Iterator[Row]:

@@ -33,6 +33,8 @@ _STAGES = {
     "device": f"{__name__}:device",
     "operators": f"{__name__}:operators",
     "answers": "gpu.answers:check",
+    "collectives": "gpu.collectives:check",
+    "attention": "gpu.attention:compare",
     "graphs": "gpu.speed:with_graphs",
     "eager": "gpu.speed:eager",
     "transformers": "gpu.speed:with_transformers",

@@ -10,7 +10,9 @@ STAGES = {
     "device": 60,
     "operators": 180,
     "answers": 240,
-    "graphs": 90,
+    "collectives": 40,
+    "attention": 60,
+    "graphs": 150,
     "eager": 90,
     "transformers": 90,
     "w8a8": 180,
@@ -62,6 +64,9 @@ class Workload:
     def one_stream(self) -> list[tuple[list[int], int]]:
         """Requests, as their prompts and the lengths of their answers."""
         return [(self.prompts([16])[0], 4 if self.rehearsal else 256)]
+
+    def long_prompt(self) -> list[tuple[list[int], int]]:
+        return [(self.prompts([40 if self.rehearsal else 32_000])[0], 1)]
 
     def batch(self) -> list[tuple[list[int], int]]:
         rng, (count, least, most) = random.Random(0), (4, 2, 6) if self.rehearsal else (256, 100, 1024)

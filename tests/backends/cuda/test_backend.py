@@ -79,10 +79,12 @@ def test_each_rank_takes_one_of_the_visible_gpus(runtime):
         CudaBackend(0, 4)
 
 
-def test_a_gpu_without_triton_or_too_old_for_it_is_refused(runtime, monkeypatch):
-    monkeypatch.setattr(module, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match="pip install triton"):
-        CudaBackend().operators(torch.bfloat16)
+def test_a_triton_or_a_gpu_that_is_too_old_is_refused(runtime, monkeypatch):
+    versions = mock.Mock(side_effect=[module.metadata.PackageNotFoundError, "3.1.0"])
+    monkeypatch.setattr(module.metadata, "version", versions)
+    for found in ("none", "3.1.0"):
+        with pytest.raises(ConfigError, match=f"Triton 3.6 or later, and {found} is installed"):
+            CudaBackend().operators(torch.bfloat16)
     runtime.get_device_properties.return_value = SimpleNamespace(name="Tesla T4", major=7, minor=5)
     with pytest.raises(ConfigError, match=r"Tesla T4 has compute capability 7\.5"):
         CudaBackend().operators(torch.bfloat16)

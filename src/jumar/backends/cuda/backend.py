@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from importlib.util import find_spec
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -24,6 +24,21 @@ _REFUSALS = re.compile(
     "operation not permitted when stream is capturing|legacy stream depend on a capturing|during CUDA graph capture"
 )
 _OUT_OF_MEMORY = re.compile("out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_OLDEST_TRITON = 3, 6
+
+
+def _require_triton() -> None:
+    """An old torch brings an old Triton, whose errors would come from deep inside a kernel's compilation."""
+    try:
+        found = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        found = "none"
+    if tuple(map(int, re.findall(r"\d+", found))) < _OLDEST_TRITON:
+        oldest = ".".join(map(str, _OLDEST_TRITON))
+        raise ConfigError(
+            f"Jumar's GPU kernels need Triton {oldest} or later, and {found} is installed. Upgrade torch, which "
+            f"brings its own, or run `pip install 'triton>={oldest}'`, or pass device='cpu'."
+        )
 
 
 class CudaBackend(AcceleratorBackend):
@@ -59,11 +74,7 @@ class CudaBackend(AcceleratorBackend):
                 f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and Jumar's kernels need 8.0 "
                 f"(A100, RTX 30) or later. Choose another GPU with {self.visibility_variable}, or pass device='cpu'."
             )
-        if not find_spec("triton"):
-            raise ConfigError(
-                f"Jumar's kernels for {gpu.name} need Triton, which is not installed. "
-                "Run `pip install triton`, or pass device='cpu'."
-            )
+        _require_triton()
         from jumar.backends.cuda.operators import CudaOperators
 
         return CudaOperators(self.device, dtype)

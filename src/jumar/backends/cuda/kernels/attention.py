@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, padded
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, await_inputs, cdiv, dense, padded
 from jumar.ops.batch import Batch
 from jumar.ops.types import CacheSpec, KVCache
 
@@ -188,8 +188,9 @@ def _attend(
     fewest_rows, most_rows, filling, most, span, out, peaks, totals, partial_sums, arrivals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, POSITIONS: tl.constexpr,
-    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, MODE: tl.constexpr,
+    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, MODE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(EARLY)
     task, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     batch = starts, lengths, sequences, rows
     sequence, tile, split, splits, first_part = _find_task(
