@@ -1,4 +1,4 @@
-"""Output tokens a second, with answers of fixed length, greedy unless it says otherwise. The clock includes the prompts."""
+"""Output tokens a second, in answers of fixed length, by default greedy. The clock includes the prompts."""
 
 import time
 from collections.abc import Callable, Iterator
