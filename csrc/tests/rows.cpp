@@ -78,6 +78,31 @@ void check_mask(const Kernels& kernels, Index vocab_size) {
   }
 }
 
+// The table's row 1 has marks and its row 2 biases. Each row of logits has one more recent token.
+void check_penalties(const Kernels& kernels, Index vocab_size) {
+  const Floats before = random_floats(ROWS * vocab_size), biases = random_floats(vocab_size);
+  const Ints marks = random_ints(vocab_size, 0, 11), recent = random_ints(ROWS, 0, vocab_size);
+  Floats table(3 * vocab_size), logits = before;
+  Ints tokens(vocab_size);
+  for (Index i = 0; i < vocab_size; ++i) tokens[i] = i;
+  const Floats amounts(marks.begin(), marks.end());
+  kernels.run("add_at", vocab_size, {table, 3, vocab_size, Ints(vocab_size, 1), tokens, amounts});
+  kernels.run("add_at", vocab_size, {table, 3, vocab_size, Ints(vocab_size, 2), tokens, biases});
+  const Ints bias_rows{2, 0, 2, 0, 2}, bans{0, 1, 1, 0, 0}, counts{0, 1, 2, 3, 4};
+  const std::vector<double> repetition(ROWS, 1.5), presence(ROWS, 0.3), frequency(ROWS, 0.1);
+  kernels.run("penalize", ROWS,
+              {logits, vocab_size, vocab_size, table, Ints(ROWS, 1), bias_rows, bans, repetition, presence,
+               frequency, recent, Ints(ROWS, 0), counts});
+  for (Index i = 0; i < ROWS * vocab_size; ++i) {
+    const Index row = i / vocab_size, token = i % vocab_size;
+    const Index uses = marks[token] / 4 + std::count(recent.begin(), recent.begin() + row, token);
+    float value = before[i] + (bias_rows[row] ? biases[token] : 0);
+    if (uses || marks[token] & 1) value = value > 0 ? value / 1.5f : value * 1.5f;
+    if (uses) value -= float(0.3 + 0.1 * uses);
+    expect(logits[i] == (bans[row] && marks[token] & 2 ? -INFINITY : value), "a penalty is wrong");
+  }
+}
+
 void check_angles(const Kernels& kernels, Index pairs) {
   const Ints positions = random_ints(2 * ROWS, 0, 9999), axes = random_ints(pairs, 0, 1);
   const Floats frequencies = random_floats(pairs);
@@ -262,6 +287,7 @@ void check_rows(const Kernels& kernels) {
     check_elementwise(kernels, width);
     check_angles(kernels, width);
     check_mask(kernels, width);
+    check_penalties(kernels, width);
     check_experts(kernels, width);
     check_sampling(kernels, width);
     check_collectives(width);

@@ -6,9 +6,10 @@ In a pipeline only the last stage samples. There a plan names only tokens that t
 A worker runs plans in order, and within a plan applies `released`, then `admitted`, then `chunks`.
 """
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from jumar.config.pooling import PoolingSpec
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 Pooled: TypeAlias = "NDArray[np.float32]"
 """One vector, or one for each of some tokens."""
+
+HUGE = 1e30
+"""Extreme settings and logits stop here, short of fp32's infinity, as two of those make a NaN."""
 
 NOT_FINITE = (
     "The model's values for this input are not finite. If it runs in float16, use bfloat16; otherwise check "
@@ -60,6 +64,17 @@ class Constraint:
     """The answer holds none of these runs of tokens."""
 
 
+class LogitBias(NamedTuple):
+    """As arrays, which cross between processes and reach a device without a step for each token."""
+
+    tokens: "array[int]"
+    biases: "array[float]"
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "LogitBias":
+        return cls(array("i", biases), array("f", biases.values()))
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingSpec:
     """What a worker needs to sample one sequence's tokens: checked, and with every default filled in."""
@@ -76,7 +91,7 @@ class SamplingSpec:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    logit_bias: LogitBias | None = None
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     """Every token that ends the sequence, EOS included. None is sampled before `min_tokens` are out."""
@@ -86,6 +101,15 @@ class SamplingSpec:
     constraint: Constraint | None = None
     pooling: PoolingSpec | None = None
     """For a sequence that samples nothing, and whose hidden states are its result."""
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def bans_stops(self) -> bool:
+        """Whether `min_tokens` rules out the stop tokens. A mask does that itself, as it knows what else is left."""
+        return bool(self.min_tokens and self.stop_token_ids) and self.constraint is None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -6,6 +6,7 @@ import torch
 from jumar import LLM, SamplingParams
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.model_runner import ModelRunner
+from jumar.worker.runner import PlanRunner
 from tests.support.engine import core_of, engine_of, stats_of
 from tests.support.sim import device, runtime
 from tests.support.sim.backend import SimTransfers
@@ -26,6 +27,7 @@ def test_the_device_always_has_the_next_step_and_answers_as_a_cpu_does(device_pr
         with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
             patch.setattr(ModelRunner, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
             patch.setattr(driver, "synchronize", lambda *cause: 1 / 0)
+            patch.setattr(PlanRunner, "_read_unfinished", lambda runner: 1 / 0)  # not even for penalties
             return answers(llm), idle, llm.graph_report()["steps"]
 
     outcome, idle, steps = device_process.call(body, device=LATE)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
@@ -99,6 +100,15 @@ class PinnedTransfers(Transfers):
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return self._stage(array).to(self.device, non_blocking=True)
+
+    def upload_all(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        """They are of int32 or float32."""
+        words = self.upload(np.concatenate([array.reshape(-1).view(np.int32) for array in arrays]))
+        parts = words.split_with_sizes([array.size for array in arrays])
+        typed = [
+            p if a.dtype == np.int32 else p.view(torch.float32) for p, a in zip(parts, arrays, strict=True)
+        ]
+        return [p if a.ndim == 1 else p.view(a.shape) for p, a in zip(typed, arrays, strict=True)]
 
     def upload_into(self, target: Tensor, array: NDArray[Any]) -> None:
         target.copy_(self._stage(array), non_blocking=True)

@@ -24,7 +24,7 @@ from jumar.frontend.chat.tokenizer import ChatText, ChatTokenizer
 from jumar.frontend.grammars.constraints import ConstraintMaker, PendingConstraint
 from jumar.frontend.images.inputs import ImageInputs
 from jumar.frontend.parsers.plan import AnswerPlan, AnswerPlanner
-from jumar.steps import PlacedImage, SamplingSpec
+from jumar.steps import LogitBias, PlacedImage, SamplingSpec
 from jumar.tokenizer import end_tokens
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -260,7 +260,7 @@ class InputProcessor:
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            logit_bias=tuple((params.logit_bias or {}).items()),
+            logit_bias=LogitBias.of(params.logit_bias) if params.logit_bias else None,
             min_tokens=params.min_tokens,
             stop_token_ids=eos_token_ids.union(params.stop_token_ids or ()),
             logprobs=params.logprobs,

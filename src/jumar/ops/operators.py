@@ -5,12 +5,14 @@ to the definition here.
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jumar.ops import int8, sampling
+from jumar.ops import int8, penalties, sampling
 from jumar.ops.batch import Batch
 from jumar.ops.types import (
     CacheSpec,
@@ -20,6 +22,7 @@ from jumar.ops.types import (
     Latent,
     Matrix,
     Norm,
+    PenaltyInputs,
     Routing,
     RoutingRule,
     SamplingInputs,
@@ -31,6 +34,9 @@ _SCORES_AT_ONCE = 2**26
 
 class Operators:
     """The reference operators, which run on any device that torch supports."""
+
+    widest_float: ClassVar[type[np.floating[Any]]] = np.float32
+    """What penalties are given and summed in."""
 
     def __init__(self, device: torch.device, activation_dtype: torch.dtype = torch.float32) -> None:
         self.device = device
@@ -289,6 +295,21 @@ class Operators:
         return out.flatten(1).to(query.dtype)
 
     # Sampling
+
+    def new_table(self, rows: int, columns: int) -> Tensor:
+        """An unwritten fp32 table, for `penalize`."""
+        return torch.empty(rows, columns, dtype=torch.float32, device=self.device)
+
+    def clear_row(self, table: Tensor, row: int) -> None:
+        table[row].zero_()
+
+    def add_at(self, table: Tensor, rows: Tensor, columns: Tensor, amounts: Tensor) -> None:
+        """Add amounts[i] to table[rows[i], columns[i]]. A place may come more than once."""
+        table.view(-1).index_add_(0, rows.long() * table.shape[1] + columns, amounts)
+
+    def penalize(self, logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
+        """The logits in fp32, after biases, penalties and `min_tokens`. `logits` may be overwritten."""
+        return penalties.penalize(logits.float(), table, inputs)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
         """Ban token t unless bit t % 32 of the row's int32 t // 32 is set. `logits` may be overwritten."""

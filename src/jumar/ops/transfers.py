@@ -21,6 +21,10 @@ class Transfers:
         """The result may share the array's memory."""
         return torch.from_numpy(array).to(self.device)
 
+    def upload_all(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        """The same for several arrays, which a back end may send in one copy."""
+        return [self.upload(array) for array in arrays]
+
     def upload_into(self, target: Tensor, array: NDArray[Any]) -> None:
         """The caller may change the array at once."""
         target.copy_(torch.from_numpy(array))

@@ -149,6 +149,21 @@ class SamplingInputs(NamedTuple):
     key: Tensor  # int32 [rows, 2]: the seed of the row's noise
 
 
+class PenaltyInputs(NamedTuple):
+    """What changes each row of logits. `ops/penalties.py` describes the table that the first two index."""
+
+    mark_rows: Tensor  # int32
+    bias_rows: Tensor  # int32
+    bans_stops: Tensor  # int32; 0 or 1
+    repetition: Tensor  # these three in the operators' `widest_float`
+    presence: Tensor
+    frequency: Tensor
+    tokens: Tensor  # int32, of any length
+    recent_starts: Tensor  # int32
+    recent_counts: Tensor  # int32: that many `tokens`, from the row's start on, count as generated too
+    most_recent: int  # the largest of those counts
+
+
 class Scores(NamedTuple):
     """The logprob and rank of one token a row, and the row's top k."""
 

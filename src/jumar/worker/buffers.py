@@ -91,6 +91,7 @@ class InputBuffers:
         self._table_rows: list[Any] = [row.data for row in self._tables]
         self._replacements = torch.empty(rows, hidden_size, dtype=ops.activation_dtype, device=ops.device)
         self.received = tuple(torch.zeros_like(self._replacements) for _ in range(2 if receives else 0))
+        self.tokens = self._device["tokens"]
         self._lengths = HostLengths()
 
         # What the buffers hold now.
@@ -145,7 +146,7 @@ class InputBuffers:
         """After `fill` and any replacements: take some tokens from an earlier step's samples, on the device."""
         rows, samples = self._transfers.upload(np.array([carried.rows, carried.samples], np.int64))
         tokens = carried.sampled.index_select(0, samples).clamp(min=0)  # no embedding has a row for NO_TOKEN
-        self._device["tokens"].index_copy_(0, rows, tokens)
+        self.tokens.index_copy_(0, rows, tokens)
 
     def replace_embeddings(self, first_row: int, embeddings: Tensor) -> None:
         """After `fill`: feed these rows to the model in place of their tokens."""

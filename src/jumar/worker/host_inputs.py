@@ -3,11 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jumar.steps import SamplingSpec
-
-HUGE = 1e30
-"""Extreme settings and logits stop here, short of fp32's infinity, as two of those make a NaN."""
-
 DeviceArray = Any
 """Values on the device. The runner never looks inside one, and only hands it back to the parts it was given."""
 
@@ -30,18 +25,6 @@ class Sample(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     key: int = 0
-
-
-class EditedSample(NamedTuple):
-    """A sample whose logits are first changed by biases, penalties or a mask, outside the graph."""
-
-    sample: Sample
-    """Its row counts among the step's logits."""
-    spec: SamplingSpec
-    history: list[int]
-    prompt_len: int
-    shifts_logits: bool
-    bans_stops: bool
 
 
 class Carried(NamedTuple):

@@ -19,6 +19,7 @@ from jumar.logs import format_bytes
 from jumar.models.decoder import VisionTower
 from jumar.ops.backend import Backend, Memory
 from jumar.steps import Admission, Capacity, Chunk, SamplingSpec, StepPlan
+from jumar.worker.penalties import ROWS_PER_SEQUENCE
 from jumar.worker.shard import ModelShard, ModelStep
 
 _MOST_SLOTS = 2**31 - 1  # slots are int32
@@ -27,7 +28,7 @@ _STEADY_SHARE = 0.98  # of free memory, which differs a little from one start to
 
 _PLAIN = SamplingSpec(temperature=1, top_p=0.9)
 _COSTLIEST = replace(_PLAIN, repetition_penalty=1.1, logprobs=1)
-"""Penalties and logprobs each work on a copy of the logits."""
+"""Penalties and logprobs each work on a copy of the logits, and any penalty makes the whole table of counts."""
 _POOLED = SamplingSpec(pooling=PoolingSpec("ALL"))
 """Every row goes through the head."""
 
@@ -44,6 +45,8 @@ class Footprint:
     """All but the weights and the cache: the largest step, the graphs and the libraries' workspaces."""
     image_work: int = 0
     """What the vision tower takes for the largest image, beside any step."""
+    work_per_sequence: int = 0
+    """Its token counts and biases."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,9 @@ def fit(
     drafts = sequences * options.speculation.num_speculative_tokens if options.speculation else 0
     samples = min(sequences + min(drafts, _MOST_DRAFT_ROWS), rows)
 
-    work = footprint.measured_work or rows * footprint.work_per_row + samples * footprint.work_per_sample
-    work += footprint.image_work
+    estimate = rows * footprint.work_per_row + samples * footprint.work_per_sample
+    estimate += sequences * footprint.work_per_sequence
+    work = (footprint.measured_work or estimate) + footprint.image_work
     fixed, usable = footprint.weights + work, _usable_memory(options, memory)
     remedy = "raise gpu_memory_utilization" if usable < memory.free else "free some memory"
     if fixed >= usable:
@@ -183,7 +187,9 @@ class MemoryProfile:
     """In a pipeline, those of this stage."""
 
     def with_draft(self, draft: "MemoryProfile") -> "MemoryProfile":
-        needs = zip(astuple(self.footprint), astuple(draft.footprint), strict=True)
+        needs = zip(
+            astuple(self.footprint), astuple(replace(draft.footprint, work_per_sequence=0)), strict=True
+        )
         footprint = Footprint(*(first and first + second for first, second in needs))
         notes = tuple(f"The draft model: {note}" for note in draft.notes if note not in self.notes)
         return replace(
@@ -195,6 +201,7 @@ class MemoryProfile:
             self.footprint,
             work_per_row=self.footprint.work_per_row + in_transit_per_row,
             work_per_sample=self.footprint.work_per_sample * step.is_last_stage,
+            work_per_sequence=self.footprint.work_per_sequence * step.is_last_stage,
         )
         return replace(self, footprint=footprint, modules=frozenset(step.modules))
 
@@ -237,6 +244,7 @@ def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -
         work_per_row=(widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize,
         work_per_sample=4 * (model.hidden_size if config.pooling else config.vocab_size),
         image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, VisionTower)),
+        work_per_sequence=0 if config.pooling else ROWS_PER_SEQUENCE * 4 * config.vocab_size,
     )
 
 
@@ -256,6 +264,7 @@ def peak_work(
     model: ModelConfig,
     capacity: Capacity,
     graph_rows: int,
+    is_draft: bool = False,
 ) -> int:
     """Measure the memory of the largest step and of the graphs, by running such steps on a scratch cache."""
 
@@ -263,7 +272,7 @@ def peak_work(
         plan = _fullest_plan(capacity, rows, _POOLED if model.pooling else sampling, model.vocab_size)
         return backend.peak_memory(partial(execute, plan))
 
-    step = peak(capacity.max_num_batched_tokens, _COSTLIEST)
+    step = peak(capacity.max_num_batched_tokens, _PLAIN if is_draft else _COSTLIEST)
     # The graphs' pool stays beside what eager steps take, and is as large as its largest graph needs.
     return step + (peak(graph_rows, _PLAIN) + backend.graph_overhead if graph_rows else 0)
 

@@ -19,6 +19,7 @@ from jumar.ops.types import KVCache
 from jumar.steps import Capacity
 from jumar.worker.buffers import InputBuffers, StepInputs
 from jumar.worker.host_inputs import Carried, Sample, Segment
+from jumar.worker.penalties import Penalties
 from jumar.worker.sampler import Sampler
 from jumar.worker.shard import ModelShard, StepOutputs
 
@@ -33,8 +34,9 @@ class CapturedStep(NamedTuple):
 class ModelRunner:
     """A model with its KV caches, input buffers and graphs. A draft model has a second one.
 
-    The runner uses only `is_last_stage`, `run`, `download`, `probe_rows`, `copy_hidden` and `sampler`. They take
-    and give host values, apart from the `StepOutputs` that it hands back, and leave waiting to the downloads.
+    The runner uses only `is_last_stage`, `run`, `download`, `probe_rows`, `copy_hidden`, `new_penalties` and
+    `sampler`. They take and give host values, apart from the `StepOutputs` that it hands back, and leave waiting
+    to the downloads.
     """
 
     def __init__(
@@ -100,6 +102,10 @@ class ModelRunner:
     def copy_hidden(self, outputs: StepOutputs, rows: int) -> Tensor:
         """Hidden states that outlast the next step."""
         return outputs.hidden[:rows].clone()
+
+    def new_penalties(self, outputs: StepOutputs) -> Penalties:
+        sizes = self.capacity.max_num_seqs, outputs.logits.shape[1]
+        return Penalties(self.step.ops, self.transfers, self.buffers.tokens, *sizes)
 
     def install(
         self, plan: GraphPlan, graphs: dict[GraphKey, CapturedStep], guard: Guard, verified: bool

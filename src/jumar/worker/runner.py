@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jumar.steps import NOT_FINITE, Chunk, SamplingSpec, StepPlan, StepResult
-from jumar.worker.host_inputs import HUGE, Carried, DeviceArray, EditedSample, Sample, Segment
+from jumar.steps import HUGE, NOT_FINITE, Chunk, SamplingSpec, StepPlan, StepResult
+from jumar.worker.host_inputs import Carried, DeviceArray, Sample, Segment
 from jumar.worker.masks import Grammars, Masker, StepMasks
 from jumar.worker.speculation.proposer import Advance, Proposer
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jumar.ops.transfers import Download
     from jumar.worker.images import ImageFeed
     from jumar.worker.model_runner import ModelRunner
+    from jumar.worker.penalties import Penalties
     from jumar.worker.pipeline import StageLinks
     from jumar.worker.pooler import PendingPools, Pooler
     from jumar.worker.sampler import PendingScores
@@ -44,19 +45,23 @@ class SequenceState:
     """Those that have reached the host."""
     prompt_len: int
     sampling: SamplingSpec
-    may_edit: bool
-    """Whether any of its samples can need its logits edited."""
+    penalized_until: float
+    """The first position whose logits take no bias, penalty or ban."""
     masker: Masker | None = None
     blocks: array[int] = field(default_factory=lambda: array("i"))
 
 
-class _PendingEdit(NamedTuple):
-    """A sample that depends on its sequence's history, which may still be on the device."""
+class EditedSample(NamedTuple):
+    """A sample whose logits are first changed by biases, penalties or a mask, outside the graph."""
 
-    sample: int
+    sample: Sample
+    """Its row counts among the step's logits."""
+    seq_id: int
     sequence: SequenceState
-    known: int
-    draft: Sequence[int]
+    position: int
+    """Of the token that it samples."""
+    row: int
+    """Among the step's inputs."""
 
 
 class PlanRunner:
@@ -77,6 +82,7 @@ class PlanRunner:
         self._pooler = pooler
         self._images = images
         self._links = links
+        self._penalties: Penalties | None = None
         self._sequences: dict[int, SequenceState] = {}
         self._awaited: Sequence[str] = ()  # the latest plan's grammars
         self._unfinished: deque[InFlightStep | Exception | None] = deque()  # None: a plan with no result
@@ -128,7 +134,7 @@ class PlanRunner:
         carried = self._carry(chunks, sequences) if self._unfinished else None
         segments, samples, edits, scoring = _lay_out(chunks, sequences)
         outputs = model.run(segments, samples, carried, bool(plan.admitted), amend)
-        masks = self._resample(chunks, sequences, outputs, edits) if edits else None
+        masks = self._resample(chunks, sequences, outputs, edits, scoring) if edits else None
         step = InFlightStep(chunks, sequences, outputs.tokens, model.download(outputs.tokens), masks)
         if rows > len(samples):
             step.row_probes = model.probe_rows(outputs, rows)
@@ -148,12 +154,14 @@ class PlanRunner:
                 self._proposer.forget(seq_id)
         for new in plan.admitted:
             spec = new.sampling
-            sequence = SequenceState(new.tokens, new.prompt_len, spec, _edits_logits(spec, generated=0))
+            sequence = SequenceState(new.tokens, new.prompt_len, spec, _penalized_until(spec, new.prompt_len))
             if spec.constraint and self._grammars:
                 sequence.masker = Masker(self._grammars, spec, new.prompt_len)
             self._sequences[new.seq_id] = sequence
         if plan.grammars and self._grammars:
             self._grammars.prepare(plan.grammars, idle=not plan.chunks)
+        if self._penalties:
+            self._penalties.follow(plan)
         if self._pooler:
             self._pooler.follow(plan)
         if self._images:
@@ -197,7 +205,7 @@ class PlanRunner:
         carried, row = Carried(in_flight[-1].sampled, [], []), 0
         for chunk, sequence in zip(chunks, sequences, strict=True):
             if chunk.start + chunk.count - len(chunk.draft) > len(sequence.tokens):
-                if chunk.count > 1 or chunk.seq_id not in latest:
+                if chunk.count > 1 or chunk.start > len(sequence.tokens) or chunk.seq_id not in latest:
                     self._read_unfinished()
                     return None
                 carried.rows.append(row)
@@ -210,16 +218,17 @@ class PlanRunner:
         chunks: list[Chunk],
         sequences: list[SequenceState],
         outputs: StepOutputs,
-        edits: list[_PendingEdit],
+        edits: list[EditedSample],
+        scoring: bool,
     ) -> StepMasks | None:
-        """Sample again where biases, penalties or masks apply. They need the whole history on the host."""
-        self._read_unfinished()  # only now, so that the device has this step to go on with
-        masks = None
+        """Sample again where biases, penalties or masks apply. Only masks need the latest token on the host."""
+        masks = penalties = None
         if any(edit.sequence.masker for edit in edits):
+            self._read_unfinished()  # only now, so that the device has this step to go on with
             masks = StepMasks(chunks, [(own.masker, own.tokens) for own in sequences])
-        self._model.sampler.resample(
-            outputs, list(map(_with_history, edits)), masks.by_sample if masks else {}
-        )
+        if any(edit.position < edit.sequence.penalized_until for edit in edits):
+            penalties = self._penalties = self._penalties or self._model.new_penalties(outputs)
+        self._model.sampler.resample(outputs, edits, penalties, masks.by_sample if masks else {}, scoring)
         return masks
 
     def _score(self, step: InFlightStep, outputs: StepOutputs) -> None:
@@ -334,7 +343,7 @@ def _accept(sampled: list[int], draft: Sequence[int]) -> list[int]:
 
 def _lay_out(
     chunks: list[Chunk], sequences: list[SequenceState]
-) -> tuple[list[Segment], list[Sample], list[_PendingEdit], bool]:
+) -> tuple[list[Segment], list[Sample], list[EditedSample], bool]:
     """A step's rows, its samples, those that need edits, and whether any logprobs are asked for."""
     segments, edits = [], []
     samples: list[Sample] = []
@@ -351,8 +360,9 @@ def _lay_out(
         scoring = scoring or spec.logprobs is not None or chunk.score_prompt
         for i in range(chunk.samples):
             row = rows - chunk.samples + i
-            if sequence.may_edit and _edits_logits(spec, known + i - sequence.prompt_len):
-                edits.append(_PendingEdit(len(samples), sequence, known, draft[:i]))
+            if known + i < sequence.penalized_until or sequence.masker:
+                sample = make_sample(len(samples), spec, known + i)
+                edits.append(EditedSample(sample, chunk.seq_id, sequence, known + i, row))
                 samples.append(Sample(row))  # greedy is cheapest, and its token is replaced
             else:
                 samples.append(make_sample(row, spec, known + i))
@@ -372,29 +382,7 @@ def make_sample(row: int, spec: SamplingSpec, position: int) -> Sample:
     return Sample(row, min(spec.temperature, HUGE), spec.top_k, spec.top_p, spec.min_p, key)
 
 
-def _edits_logits(spec: SamplingSpec, generated: int) -> bool:
-    return spec.constraint is not None or _shifts_logits(spec, generated)
-
-
-def _shifts_logits(spec: SamplingSpec, generated: int) -> bool:
-    penalized = spec.repetition_penalty != 1 or spec.presence_penalty or spec.frequency_penalty
-    return bool(penalized or spec.logit_bias or (_bans_stops(spec, generated) and spec.stop_token_ids))
-
-
-def _bans_stops(spec: SamplingSpec, generated: int) -> bool:
-    """Whether `min_tokens` rules out the stop tokens. A mask does that itself, as it knows what else is left."""
-    return generated < spec.min_tokens and spec.constraint is None
-
-
-def _with_history(edit: _PendingEdit) -> EditedSample:
-    index, sequence, known, draft = edit
-    history, spec = [*sequence.tokens[:known], *draft], sequence.sampling
-    sample, generated = make_sample(index, spec, len(history)), len(history) - sequence.prompt_len
-    return EditedSample(
-        sample,
-        spec,
-        history,
-        sequence.prompt_len,
-        _shifts_logits(spec, generated),
-        _bans_stops(spec, generated),
-    )
+def _penalized_until(spec: SamplingSpec, prompt_len: int) -> float:
+    if spec.has_penalties or spec.logit_bias:
+        return math.inf
+    return prompt_len + spec.min_tokens if spec.bans_stops else 0

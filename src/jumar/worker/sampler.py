@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,29 +11,12 @@ from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
 from jumar.steps import TokenScores
-from jumar.worker.host_inputs import HUGE, EditedSample
 from jumar.worker.masks import Mask
+from jumar.worker.penalties import Penalties
+from jumar.worker.runner import EditedSample
 from jumar.worker.shard import StepOutputs
 
 _PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
-
-
-def _edits(edited: EditedSample, vocab_size: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """The tokens whose logits change, and for each a bias, a repetition penalty and a final shift."""
-    spec, history, prompt_len = edited.spec, edited.history, edited.prompt_len
-    generated, counts = np.unique(np.array(history[prompt_len:], np.int64), return_counts=True)
-    seen = np.array(history if spec.repetition_penalty != 1 else [], np.int64)
-    biased = np.array([token for token, _ in spec.logit_bias], np.int64)
-    banned = np.array(list(spec.stop_token_ids) if edited.bans_stops else [], np.int64)
-    tokens = np.unique(np.concatenate([generated, seen, biased, banned]))
-    bias, repetition, shift = edits = np.zeros((3, len(tokens)), np.float32)
-    bias[tokens.searchsorted(biased)] = [value for _, value in spec.logit_bias]
-    repetition[:] = np.where(np.isin(tokens, seen), min(spec.repetition_penalty, HUGE), 1)
-    shift[tokens.searchsorted(generated)] = -spec.presence_penalty - spec.frequency_penalty * counts
-    shift[tokens.searchsorted(banned)] = -np.inf
-    # A draft, or a config's end-of-sequence id, may name a token that this model does not have.
-    known = (tokens >= 0) & (tokens < vocab_size)
-    return tokens[known], edits[:, known]
 
 
 def _as_words(masks: Sequence[Mask | None], vocab_size: int) -> NDArray[np.int32]:
@@ -57,41 +39,36 @@ class Sampler:
         self._transfers = transfers
 
     def resample(
-        self, outputs: StepOutputs, requests: Sequence[EditedSample], masks: Mapping[int, Mask]
+        self,
+        outputs: StepOutputs,
+        edits: Sequence[EditedSample],
+        penalties: Penalties | None,
+        masks: Mapping[int, Mask],
+        keep_logits: bool,
     ) -> None:
-        """Replace some of the step's tokens by samples from edited logits. Its logits stay the model's own."""
+        """Replace some of the step's tokens by samples from edited logits. Its own may be overwritten."""
         logits, sampled = outputs.logits, outputs.tokens
-        upload = self._transfers.upload
-        samples, temperature, top_k, top_p, min_p, keys = zip(*(r.sample for r in requests), strict=True)
-        rows = upload(np.array(samples, np.int32))
-        copies = self._ops.take_rows(logits, rows).float()
-        self._shift(copies, requests)
+        samples, temperature, top_k, top_p, min_p, keys = zip(*[edit[0] for edit in edits], strict=True)
+        rows, *settings = self._transfers.upload_all(
+            np.array(samples, np.int32),
+            np.array(temperature, np.float32),
+            np.array(top_k, np.int32),
+            np.array(top_p, np.float32),
+            np.array(min_p, np.float32),
+            np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
+        )
+        in_a_row = samples[-1] - samples[0] == len(samples) - 1
+        if in_a_row and not keep_logits:
+            edited = logits[samples[0] : samples[-1] + 1]
+        else:
+            edited = self._ops.take_rows(logits, rows)
+        edited = penalties.apply(edited, edits) if penalties else edited.float()
         if masks:
             allowed = _as_words([masks.get(sample) for sample in samples], logits.shape[1])
-            copies = self._ops.mask_logits(copies, upload(allowed))
-        sampling = SamplingInputs(
-            upload(np.array(temperature, np.float32)),
-            upload(np.array(top_k, np.int32)),
-            upload(np.array(top_p, np.float32)),
-            upload(np.array(min_p, np.float32)),
-            upload(np.array(keys, np.uint64).view(np.int32).reshape(-1, 2)),
-        )
+            edited = self._ops.mask_logits(edited, self._transfers.upload(allowed))
         broken = sampled.index_select(0, rows) == NO_TOKEN  # an edit may have hidden the cause
-        sampled.index_copy_(0, rows.long(), self._ops.sample(copies, sampling).masked_fill(broken, NO_TOKEN))
-
-    def _shift(self, logits: Tensor, requests: Sequence[EditedSample]) -> None:
-        upload, vocab_size = self._transfers.upload, logits.shape[1]
-        rows = [row for row, request in enumerate(requests) if request.shifts_logits]
-        if not rows:
-            return
-        tokens, edits = zip(*(_edits(requests[row], vocab_size) for row in rows), strict=True)
-        index = upload(
-            np.concatenate([own + row * vocab_size for row, own in zip(rows, tokens, strict=True)])
-        )
-        bias, repetition, shift = upload(np.concatenate(edits, axis=1))
-        values = logits.view(-1).index_select(0, index) + bias
-        values = torch.where(values > 0, values / repetition, values * repetition)
-        logits.view(-1).index_copy_(0, index, values.nan_to_num().clamp(-HUGE, HUGE) + shift)
+        tokens = self._ops.sample(edited, SamplingInputs(*settings))
+        sampled.index_copy_(0, rows.long(), tokens.masked_fill(broken, NO_TOKEN))
 
     def score_prompt(
         self, outputs: StepOutputs, first_row: int, following: list[int], count: int

@@ -146,10 +146,11 @@ class Worker:
         with self._memory_for("the largest step", _SMALLER_STEPS):
             alone = self._make_runner(links=None)
             work = memory.peak_work(backend, alone.execute, self._spec.model, capacity, graph_rows)
+            del alone  # or its table of counts would count again, as a workspace
             if draft := self._draft_model:
                 rows = graph_rows if self._draft_has_graphs else 0
                 work += memory.peak_work(
-                    backend, PlanRunner(draft).execute, draft.spec.model, draft.capacity, rows
+                    backend, PlanRunner(draft).execute, draft.spec.model, draft.capacity, rows, is_draft=True
                 )
         if self._links:
             work += capacity.max_num_batched_tokens * self._links.bytes_per_row(self.target.step)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from jumar.ops.types import (
     Latent,
     Matrix,
     Norm,
+    PenaltyInputs,
     Routing,
     RoutingRule,
     SamplingInputs,
@@ -42,6 +44,8 @@ def _rotation(rotated: bool, depth: int) -> bool:
 
 
 class CpuOperators(Operators):
+    widest_float = np.float64
+
     def __init__(self, launcher: CpuLauncher) -> None:
         super().__init__(torch.device("cpu"))
         self._launcher = launcher
@@ -386,6 +390,31 @@ class CpuOperators(Operators):
         return out
 
     # Sampling
+
+    def new_table(self, rows: int, columns: int) -> Tensor:
+        return as_tensor(reserve(4 * rows * columns), (rows, columns), torch.float32)
+
+    def clear_row(self, table: Tensor, row: int) -> None:
+        table.numpy()[row] = 0  # torch would wake its threads
+
+    def add_at(self, table: Tensor, rows: Tensor, columns: Tensor, amounts: Tensor) -> None:
+        count = len(amounts)
+        places = as_dense(rows, count, torch.int32), as_dense(columns, count, torch.int32)
+        self._launch("add_at", (count,), table, *table.shape, *places, as_dense(amounts, count))
+
+    def penalize(self, logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
+        count, vocab_size = len(logits), table.shape[1]
+        logits, stride = as_rows(logits, vocab_size)
+        self._launch(
+            "penalize",
+            (count,),
+            *(logits, stride, vocab_size, table),
+            *(as_dense(column, count, torch.int32) for column in inputs[:3]),
+            *(as_dense(column, count, torch.float64) for column in inputs[3:6]),
+            as_dense(inputs.tokens, len(inputs.tokens), torch.int32),
+            *(as_dense(column, count, torch.int32) for column in inputs[7:9]),
+        )
+        return logits
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
         count, vocab_size = logits.shape

@@ -7,11 +7,20 @@ Weights and the KV cache keep the reference's layout.
 import torch
 from torch import Tensor
 
-from jumar.backends.cuda.kernels import attention, experts, matmul, rotary, rowwise, sampling
+from jumar.backends.cuda.kernels import attention, experts, matmul, penalties, rotary, rowwise, sampling
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
-from jumar.ops.types import ExpertWeights, KVCache, Matrix, Norm, Routing, SamplingInputs, Scores
+from jumar.ops.types import (
+    ExpertWeights,
+    KVCache,
+    Matrix,
+    Norm,
+    PenaltyInputs,
+    Routing,
+    SamplingInputs,
+    Scores,
+)
 
 
 class CudaOperators(Operators):
@@ -70,6 +79,9 @@ class CudaOperators(Operators):
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         return attention.attention(self._launcher, query, cache, batch, scale)
+
+    def penalize(self, logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
+        return penalties.penalize(self._launcher, logits, table, inputs)
 
     def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
         return sampling.sample(self._launcher, logits, inputs)

@@ -26,6 +26,7 @@ from jumar.ops.types import (
     Latent,
     Matrix,
     Norm,
+    PenaltyInputs,
     Routing,
     RoutingRule,
     SamplingInputs,
@@ -279,6 +280,20 @@ def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
     return [joined[:-_PADDING], side.ops.attention(joined, cache, batch, spec.head_dim**-0.5)[:-_PADDING]]
 
 
+def _penalize(side: Side) -> list[Tensor]:
+    table = side.ops.new_table(3, _VOCAB_SIZE)
+    for row in range(3):
+        side.ops.clear_row(table, row)
+    places = ints([1, 2] * 400), torch.randint(_VOCAB_SIZE, (800,)).int()
+    side.ops.add_at(table, *map(side.put, (*places, torch.randint(1, 5, (800,)).float())))
+    rows = ints([[1, 1, 0], [0, 2, 2], [1, 0, 0]])
+    amounts = torch.tensor([[1.3, 0.8, 1], [0.5, 0, 0], [0.2, -1, 0]])
+    recent = ints([7, 7, 999]), ints([0, 1, 0]), ints([2, 2, 0])
+    inputs = PenaltyInputs._make([*map(side.put, (*rows, *amounts, *recent)), 2])
+    edited = side.ops.penalize(side.logits(3, _VOCAB_SIZE), table, inputs).cpu()
+    return [edited.isneginf(), edited.masked_fill(edited.isneginf(), 0)]
+
+
 def _mask_logits(side: Side) -> list[Tensor]:
     allowed = torch.randint(-(2**31), 2**31, (3, -(-_VOCAB_SIZE // 32))).int()
     masked = side.ops.mask_logits(side.logits(3, _VOCAB_SIZE), side.put(allowed)).cpu()
@@ -333,6 +348,7 @@ PROBLEMS = {
     "attention, heads of 64": _with_cache(_attention, _NARROW, _MIXED),
     "attention, window": _with_cache(_attention, _WINDOWED, _MIXED),
     "attention, latent": _with_cache(_latent_attention, CacheSpec(1, 576, 512, latent=True)),
+    "penalize": Problem(_penalize),
     "mask_logits": Problem(_mask_logits),
     "sample": Problem(_sample),
     "score": Problem(_score),

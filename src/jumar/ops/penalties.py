@@ -1,0 +1,40 @@
+"""The reference for biases and penalties, and the table that they are read from.
+
+The table is fp32, with a column for each token. A row holds either a `logit_bias` or one sequence's marks, which
+are whole numbers: a token's is the sum of the constants below that apply to it. Row 0 is all zeros.
+"""
+
+import torch
+from torch import Tensor
+
+from jumar.ops.types import PenaltyInputs
+from jumar.steps import HUGE
+
+IN_PROMPT = 1
+STOP = 2
+GENERATED = 4
+"""Added once for each time that the answer has the token."""
+
+
+def penalize(logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
+    """Add the bias, apply the repetition penalty, take off the other two, and ban the stop tokens."""
+    marks = table.index_select(0, inputs.mark_rows)
+    for index in range(inputs.most_recent):
+        token = inputs.tokens.index_select(
+            0, (inputs.recent_starts + index).clamp(max=len(inputs.tokens) - 1)
+        )
+        counts = (inputs.recent_counts > index) & (token >= 0) & (token < table.shape[1])
+        marks.scatter_add_(1, (token * counts).long().unsqueeze(-1), counts.float().unsqueeze(-1) * GENERATED)
+    count = (marks / GENERATED).floor()
+    flags = marks - count * GENERATED
+    stops = flags >= STOP
+    seen = (count > 0) | (flags == IN_PROMPT) | (flags == IN_PROMPT + STOP)
+
+    values, factor = logits + table.index_select(0, inputs.bias_rows), inputs.repetition.float().unsqueeze(-1)
+    scaled = torch.where(values > 0, values / factor, values * factor).clamp(-HUGE, HUGE)
+    values = torch.where(seen & (factor != 1) & (values > -torch.inf), scaled, values)
+    values = (
+        values
+        - (inputs.presence.unsqueeze(-1) * (count > 0) + inputs.frequency.unsqueeze(-1) * count).float()
+    )
+    return values.masked_fill(stops & (inputs.bans_stops.unsqueeze(-1) != 0), -torch.inf)
