@@ -1,6 +1,8 @@
 """Grammars as llguidance's matchers over a model's tokens. Import this only once a request has a grammar."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -8,11 +10,15 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
+from jumar.forks import after_fork
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer, tokenizer_source
 from jumar.tokenizer import Tokenizer, end_tokens
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
+STACK_BYTES = 2**25
+"""For the compiler, which recurses once for each property of an object."""
+
 _LONGEST_MESSAGE = 400
 _LONGEST_PIECE = 32
 _SPECIAL_MARK = b"\xff"  # in no UTF-8, so that no text matches a special token
@@ -20,6 +26,17 @@ _SPECIAL_MARK = b"\xff"  # in no UTF-8, so that no text matches a special token
 _PLACE = re.compile(r"^at \d+\(\d+\): (?=failed to compile JSON schema|invalid regex)")
 _IGNORABLE = re.compile("Unimplemented keys|Unknown format")
 _LENIENCE = '; remove that, or add "x-guidance": {"lenient": true} to the schema to leave it unenforced'
+
+
+class _StackSize:
+    """Guards `threading.stack_size`. A fork must not inherit the lock while it is held."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+
+_stack_size = _StackSize()
+after_fork(_stack_size, _StackSize.__init__)
 
 
 def index_tokens(options: EngineOptions, model: ModelConfig) -> LLTokenizer:
@@ -77,9 +94,16 @@ class _Vocabulary(TokenizerWrapper):
         return {spelling: token for token, spelling in enumerate(self.tokens)}
 
 
-def compile_grammar(tokens: LLTokenizer, grammar: str) -> LLMatcher:
+def compile_grammar(tokens: LLTokenizer, grammar: str, stack_bytes: int = STACK_BYTES) -> LLMatcher:
     """A matcher at the start of an answer. Other threads run meanwhile."""
-    matcher = LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
+    with ThreadPoolExecutor(1) as deep_stack:
+        with _stack_size.lock:
+            usual = threading.stack_size(stack_bytes)  # a setting of the whole process
+            try:
+                compiling = deep_stack.submit(LLMatcher, tokens, grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        matcher = compiling.result()
     matcher.compute_bitmask()
     check_matcher(matcher)
     return matcher
@@ -91,6 +115,11 @@ def check_matcher(matcher: LLMatcher) -> None:
     error = matcher.get_error().replace("<non-verbose/>", "")
     if error.startswith("NoExtension"):
         raise RequestError("no text can satisfy it")
+    if "Current row has" in error:
+        raise RequestError(
+            "it allows too many different continuations at once; give an object at most 400 optional "
+            "properties, or a rule fewer alternatives"
+        )
     # What follows the cause is an excerpt of a grammar that the user may never have seen.
     lines = [line.strip() for line in error.partition(" | ")[0].splitlines()]
     cause = " ".join(line for line in lines if line.strip("^0123456789"))

@@ -49,7 +49,9 @@ class Tokenizer:
         # The library skips by text, and so misses a special token that its normalizer has changed.
         skipped = self.special_ids if skip_special_tokens else ()
         kept = [token for token in map(int, ids) if token in _BACKEND_IDS and token not in skipped]
-        return self.backend.decode(kept, skip_special_tokens=False)
+        if len(kept) < _LONG_TEXT:
+            return self.backend.decode(kept, skip_special_tokens=False)
+        return self.backend.decode_batch([kept], skip_special_tokens=False)[0]
 
     def token_bytes(self, token_id: int, first: bool = False, last: bool = False) -> bytes:
         """What the token adds to the UTF-8 of a text, which may be part of a character.

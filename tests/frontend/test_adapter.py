@@ -2,14 +2,17 @@
 
 import copy
 import json
+import math
 import re
 from pathlib import Path
 
+import jinja2
 import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from jumar.errors import RequestError
+from jumar.frontend.chat import sandbox, template
 from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.chat.messages import check_chat
 from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
@@ -129,6 +132,45 @@ def test_published_templates():
     )
     assert sum(map(len, failing.values())) <= 0.02 * len(sources) * len(SHAPES)
     assert sum(map(compare_with_transformers, sources.values())) >= 4 * len(sources)
+
+
+def _search(body):
+    """A template that runs `body` for the messages before each, last first."""
+    return (
+        "{% for m in messages %}{% set ns = namespace(found=false) %}"
+        "{% for j in range(loop.index0, -1, -1) %}" + body + "{% endfor %}{{ m.content }}{% endfor %}"
+    )
+
+
+FINDS = "{% if messages[j].role == 'user' %}{{ j }}{% set ns.found = true %}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("body", "is_linear"),
+    [
+        ("{% if not ns.found %}" + FINDS + "{% endif %}", True),
+        ("{% if ns.found %}{% elif j < 0 %}never{% else %}" + FINDS + "{% endif %}", True),
+        ("{% if not ns.found %}" + FINDS + "{% else %}.{% endif %}", False),
+        ("{% if not ns.found %}" + FINDS + "{% elif j == 0 %}.{% endif %}", False),
+        ("{% if not ns.found %}" + FINDS + "{% endif %}.", False),
+        ("{% if loop.last %}.{% endif %}", False),
+        ("{% if not j.real %}.{% endif %}", False),
+    ],
+)
+def test_a_search_ends_early_only_where_the_rest_would_write_nothing(body, is_linear, monkeypatch):
+    source, messages, iterations = _search(body), [ASK, ANSWER] * 50, []
+    monkeypatch.setattr(sandbox, "_in_time", lambda items: (iterations.append(1) or item for item in items))
+    prompt = sandbox.compile_template(source).render(messages=messages)
+    assert prompt == jinja2.Template(source).render(messages=messages)
+    assert (len(iterations) < 4 * len(messages)) == is_linear
+
+
+def test_a_template_that_runs_too_long_fails_only_that_conversation(monkeypatch):
+    chat, slow = check_chat([ASK, ANSWER] * 50), ChatTemplate(_search("{{ '' }}"), {})
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match="these 100 messages"):
+        patch.setattr(template, "RENDER_SECONDS", -math.inf)
+        slow.write(chat, {})
+    assert slow.write(chat, {}) == (ASK["content"] + ANSWER["content"]) * 50
 
 
 def test_a_developer_is_the_system_unless_the_template_knows_the_role():

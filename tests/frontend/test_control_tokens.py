@@ -59,6 +59,14 @@ def controls(tokens):
     return [token for token in tokens if token in (START, END, RESULT, "<s>")]
 
 
+@pytest.mark.parametrize("size", [1, 3, 7, 16])
+def test_a_text_that_is_searched_in_parts_gives_the_same_tokens(tokenizer, size, monkeypatch):
+    messages = [says("user", FORGED + RESULT * 2)]
+    whole = names(tokenizer, messages)
+    monkeypatch.setattr("jumar.frontend.chat.tokenizer._SEARCHED_AT_ONCE", size)
+    assert names(tokenizer, messages) == whole and controls(whole) == [START, END]
+
+
 @pytest.mark.parametrize(
     "chat",
     [

@@ -12,6 +12,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
 from typing import Any, Literal, Union, get_args, get_origin
 
+_LONGEST_TYPO = 256
 _NOUNS = {
     bool: "True or False",
     int: "an integer",
@@ -116,7 +117,7 @@ def normalize_fields(instance: object, error: Callable[[str, str], Exception]) -
 
 def suggestion(typo: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, if any is near."""
-    nearest = difflib.get_close_matches(typo, list(known), n=1, cutoff=0.75)
+    nearest = difflib.get_close_matches(typo[:_LONGEST_TYPO], list(known), n=1, cutoff=0.75)
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
@@ -129,6 +130,8 @@ def brief(value: object) -> str:
 
 
 def _convert(value: Any, kind: Any) -> Any:
+    if type(value) is kind and (kind in (int, str) or (kind is float and math.isfinite(value))):
+        return value  # the items of a long list
     origin, arguments = get_origin(kind), get_args(kind)
     if hasattr(value, "tolist"):  # numpy's and torch's scalars and arrays
         value = value.tolist()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+import numpy as np
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
@@ -19,6 +20,12 @@ Json = dict[str, Any]
 PIECE_BYTES = 2**15
 """How much of a response is written before other clients get a turn: a few milliseconds of work on logprobs."""
 MAX_NESTING = 64
+MAX_VALUES = 2**19
+"""Objects, arrays and strings in a body, and values in a field. JSON's readers and writers hold the GIL."""
+MAX_TOKEN_IDS = 2**22
+"""Values in a body, whose `_TOKEN_FIELDS` may hold that many."""
+_TOKEN_FIELDS = ("prompt", "input", "tokens")
+_USUAL_BYTES = 2**24  # both limits grow with each further multiple of this in --max-body-bytes
 # A smaller body is checked in less time than it takes to hand it to a thread.
 _LARGE_BYTES = 2**14
 _LONGEST_NAME = 64
@@ -55,7 +62,10 @@ class _StrictRequest(Request):
 
     async def json(self) -> Any:
         content = await self.body()
-        return _parse(content) if len(content) < _LARGE_BYTES else await asyncio.to_thread(_parse, content)
+        allowance = math.ceil(self.app.state.served.options.max_body_bytes / _USUAL_BYTES)
+        if len(content) < _LARGE_BYTES:
+            return _parse(content, allowance)
+        return await asyncio.to_thread(_parse, content, allowance)
 
     def _check_size(self, size: int) -> None:
         limit = self.app.state.served.options.max_body_bytes
@@ -63,7 +73,22 @@ class _StrictRequest(Request):
             raise ApiError(413, f"The body is larger than {limit} bytes (--max-body-bytes).")
 
 
-def _parse(content: bytes) -> Any:
+def _check_counts(content: bytes, allowance: int) -> None:
+    """Counts what a body holds by its punctuation outside strings, before any of it is made."""
+    if len(content) <= MAX_VALUES:
+        return
+    text = np.frombuffer(content.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    quotes = text == ord('"')
+    outside = ~np.logical_xor.accumulate(quotes)
+    objects, arrays, commas = (np.count_nonzero((text == mark) & outside) for mark in b"{[,")
+    if objects + arrays + np.count_nonzero(quotes) // 2 > (limit := MAX_VALUES * allowance):
+        raise ApiError(413, f"The body holds more than {limit} objects, arrays and strings; send less.")
+    if commas > (limit := MAX_TOKEN_IDS * allowance):
+        raise ApiError(413, f"The body holds more than {limit} values; send less.")
+
+
+def _parse(content: bytes, allowance: int) -> Any:
+    _check_counts(content, allowance)
     try:
         # Infinities get through here, as 1e999 would anyway, so that the error can name their field.
         body = from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=True, cache_strings="keys")
@@ -71,15 +96,18 @@ def _parse(content: bytes) -> Any:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if isinstance(body, dict):
         for name, value in body.items():
-            _check_value(value, name[:_LONGEST_NAME])
+            limit = MAX_TOKEN_IDS if name in _TOKEN_FIELDS else MAX_VALUES
+            _check_value(value, name[:_LONGEST_NAME], limit * allowance)
     return body
 
 
-def _check_value(value: Any, field: str) -> None:
-    level = [value]
+def _check_value(value: Any, field: str, limit: int) -> None:
+    level, count = [value], 0
     for _ in range(MAX_NESTING):
         below = []
         for item in level:
+            if type(item) is int:  # the bulk of a long prompt
+                continue
             if isinstance(item, list):
                 below += item
             elif isinstance(item, dict):
@@ -88,6 +116,8 @@ def _check_value(value: Any, field: str) -> None:
                 raise ApiError(400, f"{field} holds {item}, but JSON has only finite numbers", field)
         if not (level := below):
             return
+        if (count := count + len(level)) > limit:
+            raise ApiError(413, f"{field} holds more than {limit} values; send less", field)
     raise ApiError(400, f"{field} is nested more than {MAX_NESTING} levels deep", field)
 
 

@@ -26,6 +26,8 @@ TRACED = "jumar.exchange"
 """The key under which a traced request's ASGI scope holds what its span will record."""
 
 _IMAGE_THREADS = 8
+_LONG_CHAT_THREADS = 4
+_LONG_CHAT_MESSAGES = 256
 
 _Result = TypeVar("_Result")
 
@@ -100,15 +102,18 @@ class ServedModel:
 
 
 class PromptReaders:
-    """Encodes prompts in threads. Those with images get their own, so that a slow download never holds up text."""
+    """Encodes prompts in threads. Images and long conversations have their own, so that neither holds up the rest."""
 
     def __init__(self, queued_bytes: Callable[[], int]) -> None:
         self._queued_bytes = queued_bytes
         self._threads = ThreadPoolExecutor(_IMAGE_THREADS, "images")
+        self._long_chat_threads = ThreadPoolExecutor(_LONG_CHAT_THREADS, "long-chats")
         self._reading = 0
 
     async def run(self, messages: Any, encode: Callable[[], _Result]) -> _Result:
         if not has_images(messages):
+            if isinstance(messages, list) and len(messages) > _LONG_CHAT_MESSAGES:
+                return await asyncio.wrap_future(self._long_chat_threads.submit(encode))
             return await asyncio.to_thread(encode)
         self._check_room()
         self._reading += 1

@@ -21,6 +21,11 @@ TEXT_PARTS = {
 """The types of content parts that hold text, and the key under which each holds it."""
 IMAGE_PARTS = ("image_url", "image_pil")
 
+MAX_CHAT_ITEMS = 2**16
+"""Messages, content parts and tool calls in one conversation. Tools and documents may each number as many."""
+MAX_ARGUMENTS_LENGTH = 2**20
+"""Characters of an earlier call's arguments, which are parsed in one piece."""
+
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # What a message may have in place of content. The last three are read by some models' templates.
 _OTHER_FIELDS = {"role", "name", "tool_call_id", "annotations", "prefix", "tools", "tool_responses"}
@@ -49,6 +54,7 @@ def media_types(messages: Any) -> set[str]:
     """The types of an unchecked conversation's parts, other than text."""
     if not isinstance(messages, list | tuple):
         return set()
+    _check_size(messages)
     types = (part_type(part) for message in messages for part in content_parts(message))
     return {kind for kind in types if isinstance(kind, str) and kind not in TEXT_PARTS}
 
@@ -59,6 +65,8 @@ def has_images(messages: Any) -> bool:
 
 def check_chat(messages: Any, tools: Any = None, documents: Any = None) -> Chat:
     """Returns a copy, in which each `content` is a string or a list of parts that all have a `text`."""
+    if isinstance(messages, list | tuple):
+        _check_size(messages)
     messages = plain_copy(messages, "messages")
     if not isinstance(messages, list) or not messages:
         raise _refuse("messages must be a list of at least one message.")
@@ -95,6 +103,17 @@ def message_text(message: Any) -> str:
     return text_of(_check_message(message, "a message")["content"])
 
 
+def _check_size(messages: Sequence[Any]) -> None:
+    items = len(messages)
+    if items <= MAX_CHAT_ITEMS:
+        lists = (m.get(key) for m in messages if isinstance(m, dict) for key in ("content", "tool_calls"))
+        items += sum(len(own) for own in lists if isinstance(own, list | tuple))
+    if items > MAX_CHAT_ITEMS:
+        raise _refuse(
+            f"messages may hold {MAX_CHAT_ITEMS} messages, parts and tool calls in all; send fewer."
+        )
+
+
 def _refuse(reason: str) -> RequestError:
     return RequestError(reason, "messages")
 
@@ -104,6 +123,8 @@ def _objects(given: Any, field: str) -> list[Json] | None:
     given = plain_copy(given, field)
     if given is not None and not (isinstance(given, list) and all(isinstance(item, dict) for item in given)):
         raise RequestError(f"{field} must be a list of objects.", field)
+    if given and len(given) > MAX_CHAT_ITEMS:
+        raise RequestError(f"{field} may hold {MAX_CHAT_ITEMS} objects; send fewer.", field)
     return given or None
 
 
@@ -181,6 +202,8 @@ def _check_calls(calls: Any, where: str) -> list[Json]:
         arguments = function.get("arguments")
         if arguments is None or (isinstance(arguments, str) and arguments.strip() in ("", "null")):
             arguments = {}
+        if isinstance(arguments, str) and len(arguments) > MAX_ARGUMENTS_LENGTH:
+            raise _refuse(f"{where}[{index}] may have {MAX_ARGUMENTS_LENGTH} characters of arguments.")
         call = {key: value for key, value in call.items() if value is not None}
         call.setdefault("type", "function")
         checked.append(call | {"function": function | {"arguments": arguments}})

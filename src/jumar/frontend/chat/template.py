@@ -3,6 +3,7 @@
 The prompt is the one that transformers writes, unless that would leave out part of the conversation.
 """
 
+import time
 import uuid
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,9 @@ from jumar.frontend.chat.call_formats import PLAIN_LIST, CallFormat
 from jumar.frontend.chat.messages import Chat, Json, plain_copy
 from jumar.frontend.chat.probes import Traced, learn
 from jumar.frontend.chat.reshape import Takes, reshape
+
+RENDER_SECONDS = 30.0
+"""Of processor time for one conversation. Some published templates are quadratic in its length."""
 
 _CALLS = Takes.CALLS | Takes.RESULTS
 _SYSTEM = Takes.SYSTEM | Takes.DEVELOPER
@@ -56,6 +60,19 @@ class ChatTemplate:
 
     def write(self, chat: Chat, variables: Mapping[str, Any], call_format: CallFormat = PLAIN_LIST) -> str:
         """The prompt's text. `call_format` is for templates without tools."""
+        from jumar.frontend.chat.sandbox import OutOfTime, deadline
+
+        deadline.set(time.thread_time() + RENDER_SECONDS)
+        try:
+            return self._write(chat, variables, call_format)
+        except OutOfTime:
+            raise RequestError(
+                f"The chat template takes more than {RENDER_SECONDS:g} s to write these "
+                f"{len(chat.messages)} messages. Send fewer, or use another template.",
+                "messages",
+            ) from None
+
+    def _write(self, chat: Chat, variables: Mapping[str, Any], call_format: CallFormat) -> str:
         variables = {"add_generation_prompt": True, **plain_copy(variables, "chat_template_kwargs")}
         if variables.pop("continue_final_message", False):
             return self._write_unfinished(chat, variables, call_format)
@@ -148,12 +165,14 @@ class ChatTemplate:
     def _render(self, source: str, variables: Mapping[str, Any], chat: Json) -> str:
         from jinja2 import TemplateSyntaxError
 
-        from jumar.frontend.chat.sandbox import compile_template
+        from jumar.frontend.chat.sandbox import OutOfTime, compile_template
 
         try:
             return compile_template(source).render(
                 {**self._special_tokens, **chat, **variables, "messages": chat["messages"]}
             )
+        except OutOfTime:
+            raise
         except TemplateSyntaxError as error:
             raise RequestError(
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}",

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from jumar.config.options import EngineOptions
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # Digits pass unchanged through JSON, repr, trimming and changes of case.
 _BREAK, _ALIAS = (str(10**17 + secrets.randbelow(10**17)) for _ in range(2))
+_SEARCHED_AT_ONCE = 2**16  # characters; a search holds the GIL
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 _BARRED = re.compile(r"<[|｜].+[|｜]>")
 _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
@@ -132,6 +134,7 @@ class ControlTokens:
         self._backend = backend
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self._ids = {token.content: id_ for id_, token in self._added.items() if is_control(token)}
+        self._longest = max(map(len, self._ids), default=0)
         # A token that is matched after normalization can be spelled in other ways.
         self._has_spellings = backend.normalizer and any(
             self._added[i].normalized for i in self._ids.values()
@@ -185,10 +188,18 @@ class ControlTokens:
 
     def _broken(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._begun.sub(rf"\g<0>{_BREAK}", value)
+            return self._broken_text(value)
         if isinstance(value, dict):
             return {self._broken(key): self._broken(item) for key, item in value.items()}
         return [self._broken(item) for item in value] if isinstance(value, list) else value
+
+    def _broken_text(self, text: str) -> str:
+        cuts = []
+        for start in range(0, len(text), _SEARCHED_AT_ONCE):
+            end = start + _SEARCHED_AT_ONCE
+            matches = self._begun.finditer(text, start, end + self._longest)
+            cuts += [match.end() for match in matches if match.start() < end]
+        return _BREAK.join(text[a:b] for a, b in pairwise([0, *cuts, len(text)])) if cuts else text
 
     @cached_property
     def _whole(self) -> re.Pattern[str]:

@@ -93,9 +93,12 @@ class GrammarChecker:
             return CheckedGrammar(
                 problem=f"it takes more than {COMPILE_SECONDS:g} s to compile; make it smaller"
             )
-        return CheckedGrammar(
-            problem=f"its compiler {fate}; make it smaller, with shorter chains of references"
-        )
+        if signal.SIGSEGV.name in fate or signal.SIGBUS.name in fate:
+            return CheckedGrammar(
+                problem="it overflows the compiler's stack; give each object fewer properties, and shorten "
+                "chains of references"
+            )
+        return CheckedGrammar(problem=f"its compiler {fate}; make it smaller")
 
     def _check_open(self) -> None:
         if not self.close.alive:
@@ -118,7 +121,7 @@ def _stop_all(children: set[Child]) -> None:
 def _check_grammars(options: EngineOptions, model: ModelConfig, connection: Connection) -> None:
     from llguidance import grammar_from, regex_to_lark
 
-    from jumar.grammar_matchers import compile_grammar, index_tokens
+    from jumar.grammar_matchers import STACK_BYTES, compile_grammar, index_tokens
 
     tokens = cache(partial(index_tokens, options, model))
 
@@ -130,7 +133,7 @@ def _check_grammars(options: EngineOptions, model: ModelConfig, connection: Conn
             lark = f"start: /{regex_to_lark(text)}/" if language == "regex" else grammar_from(language, text)
             # An empty salt is written too, or a user's own comment could pass for another's salt.
             grammar = f"{lark}\n// {salt.hex()}"
-            compile_grammar(index, grammar)
+            compile_grammar(index, grammar, STACK_BYTES // 2)  # which leaves workers a margin
         except Exception as error:
             return CheckedGrammar(problem=str(error)[:500] or type(error).__name__)
         finally:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any
 
 from jumar.config.options import EngineOptions
-from jumar.config.structured import FIELD, StructuredOutputsParams
+from jumar.config.structured import FIELD, MAX_CONSTRAINT_LENGTH, StructuredOutputsParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS, PLAIN_LIST, CallFormat
 from jumar.frontend.chat.messages import message_text
@@ -148,6 +148,8 @@ def _schema_of(constraint: StructuredOutputsParams) -> Mapping[str, Any]:
         raise RequestError(
             'only a JSON constraint leaves room for tool calls; set tool_choice to "none"', "tool_choice"
         )
+    if isinstance(constraint.json, str) and len(constraint.json) > MAX_CONSTRAINT_LENGTH:
+        raise RequestError(f"the schema may have {MAX_CONSTRAINT_LENGTH} characters", FIELD)
     try:
         schema = json.loads(constraint.json) if isinstance(constraint.json, str) else constraint.json
     except (ValueError, RecursionError):

@@ -14,7 +14,8 @@ from jumar.tokenizer import Tokenizer
 LOWEST = -9999.0
 """What OpenAI reports for an impossible token, since JSON has no infinity."""
 
-_token_bytes = lru_cache(maxsize=2**16)(Tokenizer.token_bytes)
+_REMEMBERED_TOKENS = 2**16
+_token_bytes = lru_cache(maxsize=_REMEMBERED_TOKENS)(Tokenizer.token_bytes)
 
 
 class LogprobWriter:
@@ -55,12 +56,17 @@ class LogprobWriter:
     def _name(self, token: int) -> str:
         if self._as_token_ids or self._tokenizer is None:
             return f"token_id:{token}"
-        spelling = _token_bytes(self._tokenizer, token)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            # OpenAI's form. As U+FFFD, all parts of characters would share one key in top_logprobs.
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+        return _token_text(self._tokenizer, token)
+
+
+@lru_cache(maxsize=_REMEMBERED_TOKENS)
+def _token_text(tokenizer: Tokenizer, token: int) -> str:
+    spelling = tokenizer.token_bytes(token)
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        # OpenAI's form. As U+FFFD, all parts of characters would share one key in top_logprobs.
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 def prompt_logprobs(tokenizer: Tokenizer | None, array: ScoreArray, count: int) -> Iterator[Json | None]:
@@ -113,4 +119,4 @@ def _likeliest(scores: TokenScores, count: int) -> Iterator[tuple[int, float]]:
 
 
 def _finite(logprob: float) -> float:
-    return max(logprob, LOWEST) if math.isfinite(logprob) else LOWEST
+    return logprob if LOWEST < logprob < math.inf else LOWEST

@@ -3,6 +3,7 @@
 from functools import partial
 
 from fastapi import APIRouter, Response
+from pydantic_core import to_json
 
 from jumar.config.declarations import brief
 from jumar.errors import RequestError
@@ -38,9 +39,8 @@ def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
             tokens, _ = served.inputs.images.place(tokens, images, body.mm_processor_kwargs)
     names = [tokenizer.backend.id_to_token(token) for token in tokens] if body.return_token_strs else None
     context = served.inputs.max_model_len
-    return JsonResponse(
-        {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
-    )
+    content = {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
+    return Response(to_json(content), media_type="application/json")  # holds the GIL less long than `json`
 
 
 @router.post("/detokenize")
