@@ -25,7 +25,7 @@ def test_a_plain_request_runs_code_in_just_the_files_that_are_listed(tiny_model)
     assert {
         str(path.relative_to(PACKAGE)) for path in map(Path, entered) if PACKAGE in path.parents
     } == listed
-    assert len(listed) <= 24
+    assert len(listed) <= 25
 
 
 def test_every_file_that_is_named_exists():

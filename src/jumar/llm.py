@@ -1,6 +1,7 @@
 """The Python front door."""
 
 import numbers
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from jumar.config.declarations import brief
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
@@ -51,16 +53,19 @@ class LLM:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: None = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the outputs in the prompts' order.
 
         A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
         A dict may also have `multi_modal_data`, as in `{"image": image}`.
         `sampling_params` is one for all prompts or a list with one each; by default, the model's own.
+        `priority` has an integer for each prompt. With `scheduling_policy="priority"`, the lowest run first.
         If any prompt is wrong, `RequestError` is raised and none is run.
         """
         _refuse_adapters(lora_request)
-        return self._answer(_as_prompts(prompts), self.llm_engine.inputs.encode, sampling_params, use_tqdm)
+        batch = _as_prompts(prompts)
+        return self._answer(batch, self.llm_engine.inputs.encode, sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -199,6 +204,7 @@ class LLM:
         encode: Callable[[_Item], EncodedPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool | Callable[..., Any],
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         inputs = self.llm_engine.inputs
         inputs.require_task("generate")
@@ -206,6 +212,8 @@ class LLM:
         requests = _check_each(
             batch, given, "sampling_params", lambda item, params: inputs.check(encode(item), params)
         )
+        if priority is not None:
+            requests = _with_priorities(requests, priority)
         if use_tqdm:
             outputs = self._run_with_progress(requests, use_tqdm if callable(use_tqdm) else tqdm)
         else:
@@ -249,6 +257,18 @@ def _check_each(
             where = f"request {index}: " if len(batch) > 1 else ""
             raise RequestError(f"{where}{error}", error.field) from None
     return requests
+
+
+def _with_priorities(requests: Sequence[CheckedRequest], given: Any) -> list[CheckedRequest]:
+    try:
+        return [
+            replace(each, priority=operator.index(own)) for each, own in zip(requests, given, strict=True)
+        ]
+    except (TypeError, ValueError):
+        raise RequestError(
+            f"priority must have an integer for each of the {len(requests)} prompts, got {brief(given)}",
+            "priority",
+        ) from None
 
 
 def _as_lists(

@@ -190,7 +190,7 @@ class StepResult:
     tokens: list[list[int]]
     """For each chunk: nothing if it did not sample, else the accepted draft tokens and one more.
 
-    Also nothing if the sequence failed, or must run again without its draft."""
+    Also nothing if the sequence failed, or must run again: without its draft, or once its mask is ready."""
     scores: dict[int, list[TokenScores]] = field(default_factory=dict)
     """By seq_id, one for each of its `tokens`, where the sequence asked for logprobs."""
     prompt_scores: dict[int, list[TokenScores]] = field(default_factory=dict)

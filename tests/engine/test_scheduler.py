@@ -1,19 +1,20 @@
 """The scheduling policy, by example."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
 from jumar.engine.core import EngineCore
 from jumar.engine.scheduler import Scheduler
 from jumar.errors import RequestError
-from jumar.steps import StepResult
-from tests.support.fake_worker import VOCAB, FakeExecutor, capacity, finish, reference, request
+from jumar.steps import PlacedImage, StepResult
+from tests.support.fake_worker import VOCAB, Answer, FakeExecutor, capacity, finish, reference, request
 
 
-def start(*requests, max_in_flight=1, caching=True, **limits):
+def start(*requests, max_in_flight=1, caching=True, longest_chunk=0, **limits):
     worker = FakeExecutor(capacity(**limits), max_in_flight)
-    core = EngineCore(worker, caching)
+    core = EngineCore(worker, caching, longest_chunk=longest_chunk)
     for each in requests:
         worker.cache_keys[each.seq_id] = each.cache_keys
         core.add(each)
@@ -69,6 +70,45 @@ def test_the_newest_is_preempted_and_resumes_first():
     assert [admission.seq_id for plan in worker.plans for admission in plan.admitted][:3] == [0, 1, 1]
     assert core.stats().preemptions > 0
     assert answers == {each.seq_id: reference(each) for each in requests}
+
+
+def test_the_least_urgent_is_admitted_last_and_preempted_first():
+    early, urgent = replace(request(0, [0] * 2, 12), priority=1), request(1, [1] * 3, 12)
+    core, worker = start(early, max_model_len=16, num_blocks=4)
+    core.step()
+    core.add(replace(request(2, [2] * 4, 1), priority=2))
+    core.add(urgent)
+    assert finish(core)[1] == reference(urgent)
+    assert [admission.seq_id for plan in worker.plans for admission in plan.admitted] == [0, 1, 0, 2]
+
+
+def test_a_threshold_cuts_each_prompt_and_leaves_the_rest_to_the_next():
+    core, worker = start(request(0, [1] * 12, 1), request(1, [2] * 7, 1), longest_chunk=5)
+    finish(core)
+    assert spans(worker) == [{0: (0, 5), 1: (0, 5)}, {0: (5, 5), 1: (5, 2)}, {0: (10, 2)}]
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_num_seqs": 30, "num_blocks": 16}], ids=["seats", "blocks"])
+@pytest.mark.parametrize(("priority", "gets_in"), [(0, True), (1, False)])
+def test_many_choices_make_way_for_a_newcomer_that_is_as_urgent(limits, priority, gets_in):
+    choices = [replace(request(choice, [1], 40, choice=choice), group=0) for choice in range(24)]
+    newcomer = replace(request(99, [2] * 9, 2), group=99, priority=priority)
+    core, worker = start(*choices, **limits)
+    answers = {each.seq_id: Answer() for each in choices}
+    for update in core.step():
+        answers[update.seq_id].add(update)
+    core.add(newcomer)
+    finish(core, answers)
+    assert any(99 in step for step in spans(worker)[:6]) == gets_in
+    assert answers == {each.seq_id: reference(each) for each in [*choices, newcomer]}
+
+
+def test_only_one_prompt_at_a_time_is_amid_its_images():
+    images = (PlacedImage(1, 2, 4, b"", None),)
+    requests = [replace(request(seq_id, [seq_id] * 10, 1), images=images) for seq_id in range(2)]
+    core, worker = start(*requests, request(2, [2] * 3, 1), longest_chunk=5)
+    finish(core)
+    assert spans(worker) == [{0: (0, 5), 2: (0, 3)}, {0: (5, 5), 1: (0, 5)}, {1: (5, 5)}]
 
 
 def test_decoding_runs_ahead_of_its_results_but_not_past_max_tokens():

@@ -23,11 +23,13 @@ def random_capacity(rng):
 
 
 class Traffic:
-    def __init__(self, seed, max_in_flight, pipeline=False):
+    def __init__(self, seed, max_in_flight, pipeline=False, served=False, priorities=(0,)):
         self.rng = random.Random(seed)
+        self.served, self.priorities = served, priorities
         self.capacity = random_capacity(self.rng)
         self.worker = FakeExecutor(self.capacity, max_in_flight, stages=max_in_flight if pipeline else 1)
-        self.core = EngineCore(self.worker, enable_prefix_caching=self.rng.random() < 0.8)
+        longest_chunk = self.rng.choice([0, 3]) if served else 0
+        self.core = EngineCore(self.worker, self.rng.random() < 0.8, longest_chunk=longest_chunk)
         self.histories = [[]]  # what new prompts start with
         self.live, self.answers, self.expected = set(), {}, {}
 
@@ -43,9 +45,11 @@ class Traffic:
             "logprobs": rng.choice([None, 0]),
             "prompt_logprobs": rng.choice([None, None, 0]),
         }
+        group, priority = len(self.answers) if self.served else None, rng.choice(self.priorities)
         for choice in range(rng.choice([1, 1, 3])):
             seq_id = len(self.answers)
             new = request(seq_id, prompt[:longest], choice=choice, **options)
+            new.group, new.priority = group, priority
             self.answers[seq_id], self.expected[seq_id] = Answer(), reference(new, longest)
             self.histories.append(new.prompt + self.expected[seq_id].tokens)
             self.worker.cache_keys[seq_id] = new.cache_keys
@@ -122,7 +126,8 @@ def test_every_sequence_gets_the_answer_it_would_get_alone(max_in_flight, pipeli
     preemptions = prefix_hits = 0
     for seed in range(40):
         print(f"seed {seed}")
-        traffic = Traffic(f"{seed} {max_in_flight} {drafts} {lost_plans}", max_in_flight, pipeline)
+        name = f"{seed} {max_in_flight} {drafts} {lost_plans}"
+        traffic = Traffic(name, max_in_flight, pipeline, seed % 2, (0,) if seed % 3 else (-1, 0, 1))
         traffic.run(drafts, lost_plans)
         traffic.check()
         preemptions += traffic.core.stats().preemptions
@@ -132,8 +137,8 @@ def test_every_sequence_gets_the_answer_it_would_get_alone(max_in_flight, pipeli
 
 @pytest.mark.parametrize(("max_in_flight", "pipeline"), [(1, False), (3, False), (3, True)])
 def test_endless_arrivals_starve_nobody(max_in_flight, pipeline):
-    for seed in range(15):
-        traffic = Traffic(seed, max_in_flight, pipeline)
+    for seed in range(30):
+        traffic = Traffic(seed, max_in_flight, pipeline, served=seed % 2)
         for _ in range(4):
             traffic.arrive()
         early = set(traffic.live)

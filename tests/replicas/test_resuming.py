@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -256,6 +257,15 @@ def test_a_long_queue_waits_for_whichever_replica_has_room():
     ledger.remove(0)
     assert ledger.place(unresponsive=[0]) == ({}, {})
     assert [each.seq_id for each in ledger.place()[0][0].sequences] == [14]
+
+
+@pytest.mark.parametrize(("group", "priorities"), [(0, False), (None, True)])
+def test_neither_many_choices_nor_a_queue_of_priorities_wait_outside_the_engines(group, priorities):
+    ledger = RequestTable(2, True, priorities)
+    ledger.join(0, capacity(max_num_seqs=4))
+    ledger.add(replace(request(seq_id, [1]), group=group) for seq_id in range(20))
+    ledger.add([replace(request(20, [2]), group=20)])
+    assert len(ledger.place()[0][0].sequences) == 21
 
 
 def test_restarts_back_off():

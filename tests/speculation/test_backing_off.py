@@ -5,7 +5,6 @@ import random
 import pytest
 
 from jumar.config.speculation import parse_speculative_config
-from jumar.engine import speculation
 from jumar.engine.core import EngineCore
 from jumar.engine.messages import SequenceRequest
 from jumar.executor.executor import Executor
@@ -48,7 +47,7 @@ class Device(Executor):
 def speedup(monkeypatch):
     def run(accuracy, sequences=1, free_rows=4, seconds_a_guess=0):
         device = Device(free_rows, accuracy if callable(accuracy) else lambda *_: accuracy, seconds_a_guess)
-        monkeypatch.setattr(speculation, "perf_counter", lambda: device.now)
+        monkeypatch.setattr("jumar.engine.core.perf_counter", lambda: device.now)
         keys = {"model": "small" if seconds_a_guess else "ngram", "num_speculative_tokens": LONGEST}
         core = EngineCore(device, False, parse_speculative_config(keys))
         for seq_id in range(sequences):

@@ -1,9 +1,12 @@
 """The model's weights are random, so whatever shape its answers have comes from the masks."""
 
 import json
+import os
 import re
 import threading
+import time
 from dataclasses import replace
+from unittest import mock
 
 import jsonschema
 import psutil
@@ -24,7 +27,9 @@ from jumar import (
 from jumar.config.options import EngineOptions
 from jumar.config.structured import embedded_schema
 from jumar.frontend.grammars import checker as grammar_checker
+from jumar.worker import masks
 from tests.support.engine import core_of, engine_of, stats_of
+from tests.support.speculation import draft_model, ngram, whimsical_drafts
 from tests.support.structured import (
     CHAIN,
     END_OF_TEXT,
@@ -205,6 +210,83 @@ def test_steps_go_on_while_a_grammar_compiles(llm, monkeypatch):
     assert finished == ["length", "stop"] and outputs[0].outputs[0].text == "slow"
 
 
+def test_steps_go_on_while_a_mask_is_late(llm, monkeypatch):
+    both = [shaped({"regex": "slow"}), shaped({"regex": "[a-z]{50}"})]
+    expected = [answers(llm, params) for params in both]
+    release, mask = threading.Event(), masks.Masker._matcher_mask
+
+    def held(masker, grammar, new):
+        assert "slow" not in grammar or not new or release.wait(60)
+        return mask(masker, grammar, new)
+
+    monkeypatch.setattr(masks.Masker, "_matcher_mask", held)
+    inputs = engine_of(llm).inputs
+    requests = [inputs.check(inputs.encode("a"), params) for params in both]
+    outputs = engine_of(llm).run(requests, lambda delta: delta.finished() and release.set())
+    assert [output.outputs for output in outputs] == expected
+
+
+def test_a_grammar_that_takes_too_long_ends_its_answer(llm, monkeypatch):
+    mask = masks.Masker._matcher_mask
+
+    def laborious(*given):
+        until = time.thread_time() + 0.25
+        while time.thread_time() < until:
+            pass
+        return mask(*given)
+
+    monkeypatch.setattr(masks.Masker, "_matcher_mask", laborious)
+    (answer,) = answers(llm, shaped({"regex": "[a-z]{50}"}))
+    assert answer.finish_reason == "error" and "less ambiguous" in answer.stop_reason
+    assert 0 < len(answer.token_ids) < 6
+
+
+NO_WAITING = dict.fromkeys(["_WAIT_SECONDS", "_WAIT_SECONDS_A_MASK", "_LONE_WAIT_SECONDS"], 0)
+
+
+def together_with_late_masks(llm):
+    scheduler, late = core_of(llm).scheduler, []
+    update = scheduler.update
+
+    def counting(plan, result):
+        late.extend(
+            c for c, tokens in zip(plan.chunks, result.tokens, strict=True) if c.samples and not tokens
+        )
+        return update(plan, result)
+
+    scheduler.update = counting
+    with whimsical_drafts():
+        tokens = tokens_of(together(llm))
+    assert len(late) > 10
+    return tokens
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "cramped",
+        "ngram",
+        *(pytest.param(name, marks=pytest.mark.heavy) for name in ("ranks and a draft model", "stages")),
+    ],
+)
+def test_late_masks_change_no_token(llm, tiny_model, monkeypatch, tmp_path, layout):
+    expected = tokens_of(together(llm))
+    options = {
+        "cramped": SMALL_CACHE,
+        "ngram": {"speculative_config": ngram()},
+        "ranks and a draft model": {"tensor_parallel_size": 2, "speculative_config": draft_model(tiny_model)},
+        "stages": {"pipeline_parallel_size": 2},
+    }
+    for name, value in NO_WAITING.items():
+        monkeypatch.setattr(masks, name, value)
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import jumar.worker.masks as m; vars(m).update({NO_WAITING})"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with LLM(tiny_model, **options[layout]) as other:
+        assert together_with_late_masks(other) == expected
+
+
 def nested(depth):
     schema = {"type": "null"}
     for _ in range(depth):
@@ -301,10 +383,14 @@ def test_ranks_and_speculation_draw_the_same_tokens(llm, tiny_model, options):
 
 
 @pytest.mark.heavy
-def test_overlapped_steps_draw_the_same_tokens(llm, tiny_model, device_process):
+@pytest.mark.parametrize("late_masks", [False, True])
+def test_overlapped_steps_draw_the_same_tokens(llm, tiny_model, device_process, late_masks):
     def body():
         with LLM(tiny_model, dtype="float32", compilation_config={"cudagraph_capture_sizes": [8]}) as other:
-            return tokens_of(together(other))
+            if not late_masks:
+                return tokens_of(together(other))
+            with mock.patch.multiple(masks, **NO_WAITING):
+                return together_with_late_masks(other)
 
     late = {"asynchronous": True, "queues_operators": True}
     assert device_process.call(body, device=late) == tokens_of(together(llm))

@@ -112,6 +112,12 @@ class EngineOptions:
     )
     max_num_seqs: int | None = option(None, "Most sequences in one step.", at_least=1)
     max_num_batched_tokens: int | None = option(None, "Most tokens in one step.", at_least=1, prepare=_count)
+    long_prefill_token_threshold: int = option(
+        0, "Most tokens of one prompt in one step; 0 for no such limit.", at_least=0, prepare=_count
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs", "With priority, requests of a lower priority value go first."
+    )
     max_logprobs: int = option(
         20, "Most logprobs a request may ask for at a position; -1 for any.", at_least=-1
     )

@@ -71,9 +71,8 @@ IGNORED = (
         "Jumar always chunks long prompts and schedules steps in its own way",
         switches="enable_chunked_prefill async_scheduling disable_async_output_proc use_v2_block_manager "
         "multi_step_stream_outputs",
-        values="scheduling_policy scheduler_cls scheduler_delay_factor num_scheduler_steps preemption_mode "
-        "max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold stream_interval "
-        "performance_mode",
+        values="scheduler_cls scheduler_delay_factor num_scheduler_steps preemption_mode "
+        "max_num_partial_prefills max_long_partial_prefills stream_interval performance_mode",
     ),
     FlagGroup(
         "speculation is set through speculative_config alone",

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 from jumar.config.model import ModelConfig
@@ -27,17 +28,19 @@ class EngineCore:
         executor: Executor,
         enable_prefix_caching: bool = True,
         speculation: SpeculativeConfig | None = None,
+        longest_chunk: int = 0,
     ) -> None:
         self.capacity = executor.capacity
         self.executor = executor
         self.scheduler = (
-            PipelineScheduler(self.capacity, enable_prefix_caching, executor.stages)
+            PipelineScheduler(self.capacity, enable_prefix_caching, longest_chunk, executor.stages)
             if executor.stages > 1
-            else Scheduler(self.capacity, enable_prefix_caching)
+            else Scheduler(self.capacity, enable_prefix_caching, longest_chunk)
         )
         self._speculation = speculation and Speculation(speculation, self.scheduler)
         self._gate = GrammarGate(self.capacity.max_num_seqs)
-        self.in_flight: deque[StepPlan] = deque()
+        self.in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its submission
+        self._last_result = 0.0
         self._closed = False
 
     def add(self, request: SequenceRequest) -> None:
@@ -71,14 +74,18 @@ class EngineCore:
             self._submit_plans(on_plan)
             if not self.in_flight:
                 return []
-            plan = self.in_flight.popleft()
+            plan, submitted = self.in_flight.popleft()
             result = self.executor.collect()
+            # A step that was launched behind another has had the device only since that one's result.
+            began, self._last_result = max(submitted, self._last_result), perf_counter()
+            seconds = self._last_result - began
+            self.scheduler.record_time(plan, seconds)
             updates = self.scheduler.fail(result.failures) if result.failures else []
             updates += self.scheduler.update(plan, result)
             if self._gate.busy:
                 self._follow_constraints(result, updates)
             if self._speculation:
-                self._speculation.update(plan, result, updates)
+                self._speculation.update(plan, result, updates, seconds)
             return updates
         except BaseException:
             self.executor.abandon()
@@ -119,8 +126,9 @@ class EngineCore:
                 return
             if self._speculation:
                 self._speculation.prepare(plan)
+            submitted = perf_counter()
             self.executor.submit(plan)
-            self.in_flight.append(plan)
+            self.in_flight.append((plan, submitted))
             if on_plan:
                 on_plan(plan)
 
@@ -139,4 +147,5 @@ class EngineCore:
 def make_core(executor: Executor, options: EngineOptions, model: ModelConfig) -> EngineCore:
     # Blocks that nothing will read again would only fill memory.
     reads_cache = model.pooling is None or model.pooling.defaults.method == "LAST"
-    return EngineCore(executor, options.enable_prefix_caching and reads_cache, options.speculation)
+    caching = options.enable_prefix_caching and reads_cache
+    return EngineCore(executor, caching, options.speculation, options.long_prefill_token_threshold)

@@ -28,6 +28,10 @@ class SequenceRequest:
     images: tuple[PlacedImage, ...] = ()
     generated: tuple[int, ...] = ()
     """What a lost engine had delivered. These count against `max_tokens`, and are not reported again."""
+    priority: int = 0
+    """Lower is sooner."""
+    group: int | None = None
+    """The first seq_id of a client's request. None in an offline batch, where only throughput counts."""
 
 
 @dataclass(slots=True)

@@ -1,20 +1,18 @@
 """Decides what each step runs, by continuous batching with chunked prefill.
 
-There are no prefill and decode phases: every sequence has some positions left to run, and one token budget
-is spent on them in order of admission. A sequence is admitted only with budget left over, so only the newest
-can be in the middle of its prompt, and every decode comes before it. On a CPU, batch invariance
-means that no choice made here changes a sequence's tokens.
+There are no prefill and decode phases. Each step spends one token budget on every decode, and then on prompts, in
+the order and for the time that `policy.py` gives. On a CPU, batch invariance means that no choice made here changes a
+sequence's tokens.
 
 Workers run plans in order. A block may therefore be handed on while an earlier plan in flight still uses it.
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import islice
 
 from jumar.engine.kv_blocks import BlockTables
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
+from jumar.engine.policy import FairQueue, StepTimes, Ticket, by_rank
 from jumar.engine.sequence import Sequence
 from jumar.errors import RequestError
 from jumar.steps import Admission, Capacity, Chunk, StepPlan, StepResult
@@ -26,7 +24,10 @@ _FINEST_CUT = 8
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, enable_prefix_caching: bool = True) -> None:
+    def __init__(
+        self, capacity: Capacity, enable_prefix_caching: bool = True, longest_chunk: int = 0
+    ) -> None:
+        self._longest_chunk = longest_chunk or capacity.max_num_batched_tokens
         self._capacity = capacity
         self._caching = enable_prefix_caching
         # Few enough that every running sequence gets a token in every step.
@@ -34,8 +35,10 @@ class Scheduler:
         self._tables = self._empty_tables()
 
         self._sequences: dict[int, Sequence] = {}  # waiting or running, in order of arrival
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._running: dict[int, Sequence] = {}  # in order of admission
+        self._running: dict[int, Sequence] = {}  # by priority, then in order of admission
+        self._queue = FairQueue()
+        self._times = StepTimes()
+        self._short_of_blocks = False  # the queue's head did not fit, and nothing has been released since
 
         # A release is kept until its plan's result is in, so that it can be sent again if the plan is lost.
         self._releases: list[int] = []
@@ -56,15 +59,18 @@ class Scheduler:
                 f"The prompt has {len(request.prompt)} tokens; give 1 to {self._capacity.max_model_len}.",
                 field="prompt",
             )
+        if not self._sequences:
+            self._queue = FairQueue()  # Ctrl-C in an earlier `add` or `abort` may have left a ticket behind
         seq = Sequence(request, self._capacity.max_model_len)
-        self._sequences[seq.seq_id] = self._waiting[seq.seq_id] = seq
+        self._enqueue(seq)
+        self._sequences[seq.seq_id] = seq
 
     def abort(self, seq_id: int) -> None:
         """Drop a sequence, with whatever is in flight for it. An unknown or finished one is ignored."""
-        if seq_id in self._running:
-            self._release(self._running[seq_id])
-        self._waiting.pop(seq_id, None)
-        self._sequences.pop(seq_id, None)
+        if seq := self._sequences.pop(seq_id, None):
+            self._queue.leave(seq.ticket)
+            if seq_id in self._running:
+                self._release(seq)
 
     def fail(self, failures: dict[int, str]) -> list[SequenceUpdate]:
         """End sequences with an error each. Before `update`, so that their step's blocks are never cached."""
@@ -101,6 +107,8 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         """Plan the next step. Unless the plan is empty, it must be run, and its result given to `update`."""
         plan = StepPlan()
+        if self._queue.waiting and (self._short_of_blocks or len(self._running) == self._max_running):
+            self._share_seats()
         budget = self._fill(plan, self._capacity.max_num_batched_tokens)
         if self._has_seen_drafts:
             self._attach_drafts(plan, budget)
@@ -121,8 +129,8 @@ class Scheduler:
         updates = []
         for chunk, sampled in zip(plan.chunks, result.tokens, strict=True):
             seq = self._running.get(chunk.seq_id)
-            if seq is None or seq.admitted_in_step > step:
-                # Released since. If it was preempted it will sample these tokens again, from the same seed.
+            if seq is None or seq.first_valid_step > step:
+                # Released or set back since. If it goes on it will sample these tokens again, from the same seed.
                 continue
             if chunk.score_prompt:
                 seq.add_prompt_scores(chunk.start, result.prompt_scores[seq.seq_id])
@@ -131,8 +139,8 @@ class Scheduler:
             confirmed = chunk.start + chunk.count - rejected
             if not sampled and confirmed < seq.max_len:
                 self._tables.publish(seq, confirmed)
-                if chunk.draft:
-                    seq.draft = []
+                if chunk.samples:  # it runs again, and later plans have built on a token that never came
+                    seq.draft, seq.scheduled, seq.first_valid_step = [], confirmed, self._steps_planned
                 continue
             update = seq.advance(sampled, result.scores.get(seq.seq_id))
             update.pooled = result.pooled.get(seq.seq_id)
@@ -140,9 +148,13 @@ class Scheduler:
             # Draft tokens accepted after a stop token have KV, but are no part of the sequence.
             self._tables.publish(seq, min(confirmed, len(seq.tokens)))
             if update.finish_reason is not None:
-                self._release(seq)
-                del self._sequences[seq.seq_id]
+                self.abort(seq.seq_id)
         return updates
+
+    def record_time(self, plan: StepPlan, seconds: float) -> None:
+        """Learn from how long a plan took."""
+        if plan.chunks and None not in self._queue.groups:
+            self._times.record(plan.chunks, seconds)
 
     def recover(self) -> None:
         """Give up the plans in flight and all KV. Unfinished sequences resume from their reported tokens.
@@ -154,9 +166,10 @@ class Scheduler:
         self._steps_done = self._steps_planned
         self._tables = self._empty_tables()
         self._running = {}
-        self._waiting = OrderedDict(self._sequences)
+        self._queue = FairQueue()
         for seq in self._sequences.values():
             seq.blocks = []
+            self._enqueue(seq)
 
     def reset_prefix_cache(self) -> None:
         self._tables.pool.unpublish_all()
@@ -164,7 +177,7 @@ class Scheduler:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=len(self._queue.waiting),
             used_blocks=self._tables.pool.num_used,
             total_blocks=self._capacity.num_blocks,
             preemptions=self._preemptions,
@@ -172,67 +185,101 @@ class Scheduler:
             prefix_hits=self._prefix_hits,
         )
 
-    def _fill(self, plan: StepPlan, budget: int) -> int:
-        """Add chunks to the plan, for running sequences and then for new ones. Returns the budget that is left."""
-        budget = self._continue_running(plan, list(self._running.values()), budget)
-        return self._admit_waiting(plan, budget) if self._waiting else budget
+    def _enqueue(self, seq: Sequence) -> None:
+        tokens, size = len(seq.tokens), self._capacity.block_size
+        if seq.group is not None and self._tables.reads_cache(seq):
+            # Only what the cache lacks makes a prompt long. A later choice will find the first one's blocks.
+            hits = (tokens - 1) // size if seq.sampling.choice else len(self._tables.cached_prefix(seq) or ())
+            tokens -= hits * size
+        seq.ticket = self._queue.enter(seq.seq_id, seq.group, seq.priority, tokens, seq.sampling.choice)
 
-    def _continue_running(self, plan: StepPlan, sequences: list[Sequence], budget: int) -> int:
+    def _share_seats(self) -> None:
+        queue = self._queue
+        if queue.is_uneven and (ticket := queue.claim_seat([seq.ticket for seq in self._running.values()])):
+            self._preempt(self._running[ticket.seq_id])
+
+    def _fill(self, plan: StepPlan, budget: int) -> int:
+        """Add the step's chunks to the plan. Returns the budget that is left."""
+        return self._run(plan, list(self._running.values()), budget)
+
+    def _run(self, plan: StepPlan, sequences: list[Sequence], budget: int) -> int:
+        """Plan the decodes among these running sequences, and then their prompts and the queue's."""
+        prompts, size = [], self._capacity.block_size
         for seq in sequences:
             if seq.seq_id not in self._running:
-                break  # preempted just now, like all after it
-            count = min(seq.runnable_positions(), budget)
-            if count and self._make_room(seq, seq.scheduled + count):
-                new_blocks = self._tables.grow(seq, seq.scheduled + count)
-                plan.chunks.append(seq.next_chunk(count, new_blocks))
-                budget -= count
-        return budget
+                continue  # preempted just now
+            if (count := seq.runnable_positions()) > 1:
+                prompts.append(seq)
+            elif count and seq.scheduled < len(seq.blocks) * size:
+                plan.chunks.append(seq.next_chunk(1, []))
+            elif count and self._make_room(seq, seq.scheduled + 1):
+                plan.chunks.append(seq.next_chunk(1, self._tables.grow(seq, seq.scheduled + 1)))
+        budget -= len(plan.chunks)
+        prompts = [seq for seq in prompts if seq.seq_id in self._running]
+        queued = self._queue.waiting[: self._max_running - len(self._running)]
+        return self._run_prompts(plan, prompts, queued, budget) if budget and (prompts or queued) else budget
 
     def _make_room(self, seq: Sequence, positions: int) -> bool:
-        """Preempt newer sequences until `positions` fit. The newest keeps its blocks and waits instead.
+        """Preempt later sequences until `positions` fit. The last keeps its blocks and waits instead.
 
-        The oldest is never preempted and the pool can hold any one sequence, so the oldest always advances.
+        The first is never preempted and the pool can hold any one sequence, so the first always advances.
         """
         while self._tables.reach(seq) < positions:
-            newest = next(reversed(self._running.values()))
-            if newest is seq:
+            last = next(reversed(self._running.values()))
+            if last is seq:
                 return False
-            self._release(newest)
-            self._waiting[newest.seq_id] = newest
-            self._waiting.move_to_end(newest.seq_id, last=False)
-            self._preemptions += 1
+            self._preempt(last)
         return True
 
-    def _admit_waiting(self, plan: StepPlan, budget: int) -> int:
-        free_slots = self._max_running - len(self._running)
-        if not (free_slots and budget):
-            return budget
-        tables = self._tables
-        # A spare block for each sequence that may need one, or a newcomer would soon be preempted.
-        headroom = sum(map(tables.may_outgrow, self._running.values()))
-        for seq in islice(self._waiting.values(), free_slots):
-            hits = tables.cached_prefix(seq)
-            if hits is None:
-                continue  # its prefix is in flight; it keeps its batch slot and its place in the queue
-            headroom += tables.may_outgrow(seq)
-            if tables.blocks_to_open(seq, hits) + headroom > tables.pool.num_free:
-                break
-            plan.admitted.append(self._admit(seq, hits))
-            count = min(seq.runnable_positions(), budget)
-            plan.chunks.append(seq.next_chunk(count, list(seq.blocks)))
+    def _preempt(self, seq: Sequence) -> None:
+        self._release(seq)
+        self._queue.unseat(seq.ticket)
+        self._preemptions += 1
+
+    def _run_prompts(self, plan: StepPlan, begun: list[Sequence], queued: list[Ticket], budget: int) -> int:
+        tables, groups = self._tables, self._queue.groups
+        seconds = math.inf if None in groups else self._times.for_prompts(plan.chunks, len(groups) == 1)
+        leader, headroom, images_wait, self._short_of_blocks = None, None, False, False
+        for ticket in sorted([seq.ticket for seq in begun] + queued, key=by_rank):
+            seq, new_blocks = self._sequences[ticket.seq_id], []
+            if seq.seq_id not in self._running:
+                if self._short_of_blocks or (hits := tables.cached_prefix(seq)) is None:
+                    continue  # with its prefix in flight, it keeps its seat and its place in the queue
+                if seq.images and (images_wait or any(s.is_amid_images for s in self._running.values())):
+                    images_wait = True  # a worker keeps the embeddings of only one prompt's image
+                    continue
+                # A spare block for each sequence that may need one, or a newcomer would soon be preempted.
+                if headroom is None:
+                    headroom = sum(map(tables.may_outgrow, self._running.values()))
+                headroom += tables.may_outgrow(seq)
+                if tables.blocks_to_open(seq, hits) + headroom > tables.pool.num_free:
+                    self._short_of_blocks = True
+                    continue
+                plan.admitted.append(self._admit(seq, hits))
+                new_blocks = list(seq.blocks)
+            count = min(seq.runnable_positions(), budget, self._longest_chunk)
+            if seconds < math.inf:
+                count, seconds = self._times.fit(seconds, seq.scheduled, count, seq.needs_prompt_scores)
+            plan.chunks.append(seq.next_chunk(count, new_blocks))
+            self._queue.serve(ticket, len(seq.tokens) - seq.scheduled)
+            leader = leader or ticket
             budget -= count
-            if not budget:
+            if not budget or seconds <= 0:
                 break
-        for admission in plan.admitted:
-            del self._waiting[admission.seq_id]
+        if leader and seconds < math.inf:
+            self._queue.end_step(leader, [seq.ticket for seq in begun if seq.scheduled < len(seq.tokens)])
         return budget
 
     def _admit(self, seq: Sequence, hits: list[int]) -> Admission:
+        last = next(reversed(self._running.values()), seq)
         self._running[seq.seq_id] = seq
+        if seq.priority < last.priority:
+            self._running = dict(sorted(self._running.items(), key=lambda item: item[1].priority))
         self._tables.open(seq, hits)
-        seq.admitted_in_step = self._steps_planned
+        seq.first_valid_step = self._steps_planned
         seq.scheduled = len(hits) * self._capacity.block_size
         seq.tokens_sent = len(seq.tokens)
+        self._queue.seat(seq.ticket)
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.scheduled
             if self._tables.reads_cache(seq):
@@ -258,6 +305,7 @@ class Scheduler:
         self._releases.append(seq.seq_id)
         del self._running[seq.seq_id]
         self._tables.close(seq)
+        self._short_of_blocks = False
 
     def _empty_tables(self) -> BlockTables:
         return BlockTables(self._capacity.num_blocks, self._capacity.block_size, self._caching)
@@ -272,8 +320,10 @@ class PipelineScheduler(Scheduler):
     starves none: as many plans in a row as there are stages have no sequence in common, and have room for all.
     """
 
-    def __init__(self, capacity: Capacity, enable_prefix_caching: bool, stages: int) -> None:
-        super().__init__(capacity, enable_prefix_caching)
+    def __init__(
+        self, capacity: Capacity, enable_prefix_caching: bool, longest_chunk: int, stages: int
+    ) -> None:
+        super().__init__(capacity, enable_prefix_caching, longest_chunk)
         self._stages = stages
 
     def _fill(self, plan: StepPlan, budget: int) -> int:
@@ -284,17 +334,15 @@ class PipelineScheduler(Scheduler):
         idle_stages = max(1, self._stages - (self._steps_planned - self._steps_done))
         chosen = ready[: math.ceil(min(len(decodes) / self._stages, len(ready) / idle_stages))]
 
-        admissible = islice(self._waiting.values(), self._max_running - len(running))
+        admissible = self._queue.waiting[: self._max_running - len(running)]
         backlog = sum(len(seq.tokens) - seq.scheduled for seq in prompts)
-        backlog += sum(len(seq.tokens) for seq in admissible)
+        backlog += sum(len(self._sequences[ticket.seq_id].tokens) for ticket in admissible)
         prompt_rows = max(
             math.ceil(budget / _FINEST_CUT), backlog // (_PROMPT_PLANS_PER_STAGE * self._stages)
         )
         allowed = min(budget, len(chosen) + prompt_rows)
 
-        left = self._continue_running(plan, chosen + prompts, allowed)
-        if self._waiting:
-            left = self._admit_waiting(plan, left)
+        left = self._run(plan, prompts + chosen, allowed)
         for chunk in plan.chunks:
             chunk.new_tokens = self._running[chunk.seq_id].take_unsent_tokens()
         return budget - allowed + left

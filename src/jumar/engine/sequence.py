@@ -3,12 +3,16 @@
 from dataclasses import replace
 
 from jumar.engine.messages import ScoreArray, SequenceRequest, SequenceUpdate
+from jumar.engine.policy import Ticket
 from jumar.steps import Chunk, PlacedImage, TokenScores
 
 
 class Sequence:
+    ticket: Ticket
+
     def __init__(self, request: SequenceRequest, max_model_len: int) -> None:
         self.seq_id = request.seq_id
+        self.group, self.priority = request.group, request.priority
         self.sampling = request.sampling
         self.cache_keys = request.cache_keys
         self.images = request.images
@@ -27,7 +31,8 @@ class Sequence:
         """The hashes of the first full blocks of `tokens`; extended when needed."""
 
         # The rest describes the state on the workers, and starts afresh with each admission.
-        self.admitted_in_step = 0
+        self.first_valid_step = 0
+        """The results of earlier steps are void."""
         self.scheduled = 0
         """Positions that have been run or are in flight."""
         self.tokens_sent = 0
@@ -44,6 +49,10 @@ class Sequence:
         """Whether the prompt must be run whole, as a cached position has no hidden state and no logits."""
         pooling = self.sampling.pooling
         return self.needs_prompt_scores or (pooling is not None and pooling.method != "LAST")
+
+    @property
+    def is_amid_images(self) -> bool:
+        return bool(self.images) and self.scheduled < self.images[-1].end
 
     def images_to_send(self) -> list[PlacedImage]:
         """The images for an admission. One that lies within the cached prefix goes without its pixels."""

@@ -9,7 +9,6 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from time import perf_counter
 
 from jumar.config.speculation import SpeculativeConfig
 from jumar.engine.messages import DraftStats, SequenceUpdate
@@ -156,8 +155,6 @@ class Speculation:
         self._scheduler = scheduler
         self._policy = DraftLengthPolicy()
         self._histories: dict[int, _DraftHistory] = {}
-        self._submitted: deque[tuple[StepPlan, float]] = deque()
-        self._last_result = 0.0
         self._offered = False  # drafts came with the last result
         self._asked = False  # the last plan has a model make some
         self._drafts = self._draft_tokens = 0
@@ -178,10 +175,11 @@ class Speculation:
                 for chunk in sampling:
                     chunk.num_draft_tokens = config.num_speculative_tokens
         self._asked = config.runs_a_model and any(chunk.num_draft_tokens for chunk in sampling)
-        self._submitted.append((plan, perf_counter()))
 
-    def update(self, plan: StepPlan, result: StepResult, updates: list[SequenceUpdate]) -> None:
-        self._time(plan, result)
+    def update(
+        self, plan: StepPlan, result: StepResult, updates: list[SequenceUpdate], seconds: float
+    ) -> None:
+        self._time(plan, result, seconds - result.drafting_seconds)
         self._count(plan, result)
         offered: list[tuple[int, _DraftHistory]] = []
         running = [update for update in updates if update.finish_reason is None]
@@ -216,13 +214,7 @@ class Speculation:
             if not history.streak:
                 break
 
-    def _time(self, plan: StepPlan, result: StepResult) -> None:
-        submitted, when = self._submitted.popleft()
-        while submitted is not plan:  # those before it were lost to an error
-            submitted, when = self._submitted.popleft()
-        now = perf_counter()
-        # A step that was launched behind another has had the device only since that one's result.
-        seconds, self._last_result = now - max(when, self._last_result) - result.drafting_seconds, now
+    def _time(self, plan: StepPlan, result: StepResult, seconds: float) -> None:
         chunks = plan.chunks
         if chunks and not plan.admitted and all(chunk.count == chunk.samples for chunk in chunks):
             rows = sum(len(chunk.draft) for chunk in chunks)
@@ -231,7 +223,7 @@ class Speculation:
 
     def _count(self, plan: StepPlan, result: StepResult) -> None:
         for chunk, sampled in zip(plan.chunks, result.tokens, strict=True):
-            if chunk.draft:
+            if chunk.draft and sampled:
                 self._drafts += 1
                 self._draft_tokens += len(chunk.draft)
                 for position in range(len(sampled) - 1):

@@ -112,6 +112,8 @@ class AsyncEngine:
         """Start the requests. The caller must `abort` the result, unless it has seen it finish."""
         self.check_alive()
         generation = AsyncGeneration([*map(self.inputs.admit, requests)], self.tokenizer, arrived)
+        for sequence in generation.sequences:
+            sequence.group = generation.sequences[0].seq_id
         self.outputs.add(generation)
         self.pool.add(generation.sequences)
         return generation

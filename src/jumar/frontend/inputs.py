@@ -76,6 +76,7 @@ class CheckedRequest:
     """A private copy, with `max_tokens` cut to what the context leaves."""
     pooling: PoolingSpec | None = None
     constraint: PendingConstraint | None = None
+    priority: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +104,7 @@ class InputProcessor:
         self._planner = AnswerPlanner(options, tokenizer)
         self.images = ImageInputs(options, model, max_model_len, self._too_long)
         self._max_logprobs = options.max_logprobs
+        self._by_priority = options.scheduling_policy == "priority"
         self._eos_token_ids = end_tokens(model, tokenizer)
         self._constraints = ConstraintMaker(options, model, tokenizer)
         self.close = self._constraints.close
@@ -278,6 +280,7 @@ class InputProcessor:
                 params.max_tokens,
                 prompt.cache_keys,
                 prompt.images,
+                priority=checked.priority if self._by_priority else 0,
             )
             for spec in specs
         ]

@@ -62,7 +62,8 @@ class Pool:
         self.replicas = [Replica(index, processes, self) for index in range(options.data_parallel_size)]
         self.resumed = 0
         self._on_event = on_event
-        self._table = RequestTable(len(self.replicas), options.enable_prefix_caching)
+        priorities = options.scheduling_policy == "priority"
+        self._table = RequestTable(len(self.replicas), options.enable_prefix_caching, priorities)
         self._call_deadline = call_deadline()
         self._restart_deadline = restart_deadline()
         self._outage: asyncio.TimerHandle | None = None

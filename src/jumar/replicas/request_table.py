@@ -1,6 +1,6 @@
 """Which replica runs each unfinished sequence, and all that another would need to resume it."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
@@ -26,6 +26,7 @@ class _ReplicaLoad:
     room: int
     """How many runs its KV cache can hold."""
     sequences: int = 0
+    groups: Counter[int] = field(default_factory=Counter)
     tokens: int = 0
     last_turn: int = 0
     runs: OrderedDict[int, None] = field(default_factory=OrderedDict)  # in LRU order
@@ -55,6 +56,10 @@ class Router:
     def sequences(self, replica: int) -> int:
         return self._loads[replica].sequences
 
+    def groups(self, replica: int) -> int:
+        """How many clients' requests it has. Each sequence of an offline batch counts as one."""
+        return len(self._loads[replica].groups)
+
     def assign(self, request: SequenceRequest, among: Sequence[int]) -> int:
         """Choose a replica. A fully cached prompt outweighs two sequences plus a quarter of the least load."""
         if self._by_prefix and (request.prompt, request.cache_keys) != self._latest:  # choices share theirs
@@ -71,6 +76,7 @@ class Router:
         chosen = min(among, key=cost)
         load = self._loads[chosen]
         load.sequences += 1
+        load.groups[_group(request)] += 1
         load.tokens += len(request.prompt)
         load.last_turn = next(self._turns)
         for run in reversed(runs):  # as in the cache, a tail goes before its head
@@ -83,11 +89,18 @@ class Router:
     def release(self, request: SequenceRequest, replica: int) -> None:
         load = self._loads[replica]
         load.sequences -= 1
+        load.groups[group := _group(request)] -= 1
+        if not load.groups[group]:
+            del load.groups[group]
         load.tokens -= len(request.prompt)
 
     def forget_prefixes(self) -> None:
         for load in self._loads.values():
             load.runs.clear()
+
+
+def _group(request: SequenceRequest) -> int:
+    return request.seq_id if request.group is None else request.group
 
 
 def _runs(request: SequenceRequest) -> list[int]:
@@ -120,9 +133,9 @@ class _Entry:
 class RequestTable:
     """The unfinished sequences. It does no I/O: the pool tells it what has happened, and sends what `place` returns."""
 
-    def __init__(self, replicas: int, enable_prefix_caching: bool) -> None:
-        self._several = replicas > 1
-        self.router = Router(by_prefix=enable_prefix_caching and self._several)
+    def __init__(self, replicas: int, enable_prefix_caching: bool, priorities: bool = False) -> None:
+        self._holds_back = replicas > 1 and not priorities  # only an engine's queue is ordered by priority
+        self.router = Router(by_prefix=enable_prefix_caching and replicas > 1)
         self._capacities: dict[int, Capacity] = {}  # of the replicas that are up
         self._entries: dict[int, _Entry] = {}
         self._unplaced: OrderedDict[int, _Entry] = OrderedDict()
@@ -220,9 +233,12 @@ class RequestTable:
         return context, [replica for replica in up if contexts[replica] >= context]
 
     def _has_room(self, replica: int) -> bool:
-        """Whether it queues at most half a batch. The rest stay here, for whichever is free or back first."""
+        """Whether it queues at most half a batch. The rest stay here, for whichever is free or back first.
+
+        A request's choices count once, or they would keep a newcomer from the engine that could give it a seat.
+        """
         batch = self._capacities[replica].max_num_seqs
-        return not self._several or self.router.sequences(replica) <= batch + batch // 2
+        return not self._holds_back or self.router.groups(replica) <= batch + batch // 2
 
 
 def _record_loss(entry: _Entry, loss: Loss) -> EngineError | None:

@@ -40,8 +40,8 @@ class _RopeLayout:
 class ImageFeed:
     """Puts images into steps. The tower runs when a chunk first reaches one, and never if its KV is cached.
 
-    An LRU cache keeps as many embeddings as the largest image has. Only one sequence at a time is in
-    mid-prompt, and it is last in one step and first in the next, so its image is always among them.
+    An LRU cache keeps as many embeddings as the largest image has. The scheduler admits no prompt with
+    images while another is amid its own, so the image that a step ends in is still there for the next.
     Every rank follows the same plans, so all run the tower together.
     """
 

@@ -1,11 +1,12 @@
 """Structured output: which tokens a constrained sequence may sample next."""
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +24,27 @@ _THREADS = 4
 _SPARE = 32  # kept beyond those that may be in use
 _MOST_CHARACTERS = 2**24
 _IDLE_WAIT_SECONDS = 0.01
+# How long a step waits for its masks, and how long if it has nothing else to sample.
+_WAIT_SECONDS, _WAIT_SECONDS_A_MASK, _LONE_WAIT_SECONDS = 0.01, 0.001, 0.05
+# The processor time that one answer's masks may take. Those of a JSON schema take under a millisecond a token.
+_BUDGET_SECONDS, _BUDGET_SECONDS_A_TOKEN = 1.0, 0.05
+
+LATE = -2
+"""In place of a sample whose mask was not ready. Its position runs again."""
 
 Mask = NDArray[np.uint8]
 """Token t is allowed if bit t % 8 of byte t // 8 is set."""
 
 
 class Grammars:
-    """A rank's LRU cache of compiled grammars. They are made in a thread pool, while steps go on."""
+    """A rank's LRU cache of compiled grammars. They and their masks are made in thread pools, while steps go on.
 
-    def __init__(self, options: EngineOptions, model: ModelConfig, most_in_use: int) -> None:
+    Whether a mask is in time differs from rank to rank, so only the rank that `leads` follows grammars, and the
+    others take its tokens.
+    """
+
+    def __init__(self, options: EngineOptions, model: ModelConfig, most_in_use: int, leads: bool) -> None:
+        self.leads = leads
         self.vocab_size = model.vocab_size
         self._options = options
         self._model = model
@@ -43,40 +56,63 @@ class Grammars:
     def _start(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "jumar-grammar")
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()  # the least recently used first
-        self._tokens_lock = threading.Lock()
+        self._compiled_lock, self._tokens_lock = threading.Lock(), threading.Lock()
+        # A thread for each grammar at work, so that a slow one holds up no other.
+        self._mask_threads = ThreadPoolExecutor(self._most_kept, "jumar-mask")
+        self._masking: dict[str, Future[None]] = {}
 
     def index_if_expected(self) -> None:
         """Index the vocabulary at start-up. llguidance holds the GIL for that, so later it would hold up steps."""
-        if self._options.structured_outputs_config is not None or self._options.tool_call_parser:
+        if self.leads and (
+            self._options.structured_outputs_config is not None or self._options.tool_call_parser
+        ):
             with suppress(Exception):  # a request that needs the index is told what is wrong
                 self._index()
 
     def prepare(self, grammars: Sequence[str], idle: bool) -> None:
         """Begin to compile these grammars. An idle worker waits a little, so as not to spin."""
-        futures = [self._future(grammar) for grammar in grammars]
+        futures = [self._future(grammar) for grammar in grammars if self.leads]
         if idle:
             wait(futures, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
     def is_ready(self, grammar: str) -> bool:
-        return grammar in self._compiled and self._compiled[grammar].done()
+        future = self._compiled.get(grammar)
+        return future is not None and future.done()
+
+    def make_masks(self, wanted: "dict[str, list[_Order]]", alone: bool) -> None:
+        """Begin each grammar's masks, unless it is still busy with earlier ones, and wait a little for them."""
+        self._masking = busy = {grammar: job for grammar, job in self._masking.items() if not job.done()}
+        new = {
+            grammar: self._mask_threads.submit(_make_masks, orders)
+            for grammar, orders in wanted.items()
+            if grammar not in busy
+        }
+        busy |= new
+        wait(
+            new.values(), _WAIT_SECONDS + _WAIT_SECONDS_A_MASK * sum(len(wanted[grammar]) for grammar in new)
+        )
+        if alone and not any(order.made() for orders in wanted.values() for order in orders):
+            wait([busy[grammar] for grammar in wanted], _LONE_WAIT_SECONDS, FIRST_COMPLETED)
 
     def matcher(self, grammar: str) -> "LLMatcher":
         """A new matcher, at the start of an answer. This waits if the grammar was not prepared."""
         try:
             return self._future(grammar).result().deep_copy()
         except Exception:
-            del self._compiled[grammar]
+            with self._compiled_lock:
+                self._compiled.pop(grammar, None)
             raise
 
     def _future(self, grammar: str) -> "Future[LLMatcher]":
         compiled = self._compiled
-        if grammar in compiled:
-            compiled.move_to_end(grammar)
+        with self._compiled_lock:
+            if grammar in compiled:
+                compiled.move_to_end(grammar)
+                return compiled[grammar]
+            while len(compiled) >= self._most_kept or sum(map(len, compiled)) > _MOST_CHARACTERS:
+                compiled.popitem(last=False)
+            compiled[grammar] = self._threads.submit(self._compile, grammar)
             return compiled[grammar]
-        while len(compiled) >= self._most_kept or sum(map(len, compiled)) > _MOST_CHARACTERS:
-            compiled.popitem(last=False)
-        compiled[grammar] = self._threads.submit(self._compile, grammar)
-        return compiled[grammar]
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from jumar.grammar_matchers import compile_grammar
@@ -100,6 +136,9 @@ class Masker:
         self._grammars = grammars
         self._spec = spec
         self._constraint = constraint = spec.constraint
+        self.grammar = constraint.grammar
+        self.latest: _Made | None = None
+        self._seconds = 0.0
         self._prompt_len = prompt_len
         self._allowed = self._mask_of(constraint.allowed_tokens)
         self._stops = self._mask_of(spec.stop_token_ids)
@@ -140,8 +179,15 @@ class Masker:
 
     def _mask_after(self, answer: list[int]) -> Mask:
         mask = self._allowed.copy()
-        if self._constraint.grammar is not None:
-            mask &= self._grammar_mask(self._constraint.grammar, answer)
+        if self.grammar is not None:
+            began = time.thread_time()
+            mask &= self._grammar_mask(self.grammar, answer)
+            self._seconds += time.thread_time() - began
+            if self._seconds > _BUDGET_SECONDS + _BUDGET_SECONDS_A_TOKEN * len(answer):
+                raise RequestError(
+                    f"its masks took over {_BUDGET_SECONDS:g} s plus {_BUDGET_SECONDS_A_TOKEN * 1000:g} ms a token; "
+                    "make the grammar less ambiguous"
+                )
         for count in self._lookbacks:
             if count <= len(answer):
                 for token in self._last_tokens.get(tuple(answer[len(answer) - count :]), ()):
@@ -206,22 +252,76 @@ def _has(mask: Mask, token: int) -> bool:
     return 0 <= token < 8 * len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
 
 
+class _Made(NamedTuple):
+    known: int
+    draft: Sequence[int]
+    masks: list[Mask]
+    fault: str | None
+
+
+class _Order(NamedTuple):
+    """The masks that one chunk needs."""
+
+    masker: Masker
+    tokens: list[int]
+    draft: Sequence[int]
+
+    def make(self) -> None:
+        self.masker.latest = _Made(len(self.tokens), self.draft, *self.masker.masks(self.tokens, self.draft))
+
+    def made(self) -> _Made | None:
+        """Masks that were late for an earlier step serve too, though that step may have had a draft."""
+        made = self.masker.latest
+        fits = made and made.known == len(self.tokens) and (not self.draft or self.draft == made.draft)
+        return made if fits else None
+
+
+def _make_masks(orders: list[_Order]) -> None:
+    for order in orders:
+        order.make()
+
+
 class StepMasks:
     """The masks of one step's samples, from each chunk's masker, if it has one, and its tokens before the draft."""
 
-    def __init__(self, chunks: Sequence[Chunk], sequences: Sequence[tuple[Masker | None, list[int]]]) -> None:
+    def __init__(
+        self,
+        grammars: Grammars,
+        chunks: Sequence[Chunk],
+        sequences: Sequence[tuple[Masker | None, list[int]]],
+    ) -> None:
         self.by_sample: dict[int, Mask] = {}
-        self._faults: list[
-            tuple[int, int, str]
-        ] = []  # a chunk's index, its first sample without a mask, and why
+        self.late: list[int] = []
+        """The samples whose masks are not ready."""
+        self.has_grammar = False
+        self._faults: list[tuple[int, int, str]] = []  # a chunk's index, its first unmasked sample, and why
+
+        orders: dict[tuple[int, int], _Order] = {}  # by chunk and first sample
+        wanted: dict[str, list[_Order]] = {}
         sample = 0
         for index, (chunk, (masker, tokens)) in enumerate(zip(chunks, sequences, strict=True)):
-            if chunk.samples and masker:
-                masks, fault = masker.masks(tokens, chunk.draft)
-                self.by_sample.update(enumerate(masks, sample))
-                if fault:
-                    self._faults.append((index, len(masks), fault))
-            sample += chunk.samples
+            first, sample = sample, sample + chunk.samples
+            if not (chunk.samples and masker):
+                continue
+            self.has_grammar |= masker.grammar is not None
+            if len(tokens) < chunk.start + chunk.count - len(chunk.draft):
+                self.late += range(first, sample)  # it was planned on a token that was late itself
+            elif masker.grammar is None or grammars.leads:
+                order = orders[index, first] = _Order(masker, tokens, chunk.draft)
+                if masker.grammar is None:
+                    order.make()
+                elif not order.made():
+                    wanted.setdefault(masker.grammar, []).append(order)
+        if wanted:
+            grammars.make_masks(wanted, alone=sum(map(len, wanted.values())) == len(chunks))
+
+        for (index, first), order in orders.items():
+            if (made := order.made()) is None:
+                self.late += range(first, first + chunks[index].samples)
+                continue
+            self.by_sample.update(enumerate(made.masks[: chunks[index].samples], first))
+            if made.fault:
+                self._faults.append((index, len(made.masks), made.fault))
 
     def failures(self, chunks: Sequence[Chunk], accepted: Sequence[Sequence[int]]) -> dict[int, str]:
         """Why sequences cannot go on, by seq_id. A fault after a rejected draft token does not count."""

@@ -21,7 +21,7 @@ import numpy as np
 
 from jumar.steps import HUGE, NOT_FINITE, Chunk, SamplingSpec, StepPlan, StepResult
 from jumar.worker.host_inputs import Carried, DeviceArray, Sample, Segment
-from jumar.worker.masks import Grammars, Masker, StepMasks
+from jumar.worker.masks import LATE, Grammars, Masker, StepMasks
 from jumar.worker.speculation.proposer import Advance, Proposer
 
 if TYPE_CHECKING:
@@ -181,9 +181,9 @@ class PlanRunner:
         advances, row = [], 0
         for chunk, own, accepted in zip(step.chunks, step.sequences, result.tokens, strict=True):
             # If a later plan has released the sequence, its blocks may be another's by now.
-            if self._sequences.get(chunk.seq_id) is own and (accepted or not chunk.samples):
+            if self._sequences.get(chunk.seq_id) is own and (accepted or chunk.count > chunk.samples):
                 span = chunk.start, chunk.start + chunk.count - chunk.samples + len(accepted)
-                wanted = chunk.num_draft_tokens
+                wanted = chunk.num_draft_tokens if accepted else 0
                 advances.append(
                     Advance(chunk.seq_id, own.tokens, *span, row, own.blocks, own.sampling, wanted)
                 )
@@ -223,12 +223,14 @@ class PlanRunner:
     ) -> StepMasks | None:
         """Sample again where biases, penalties or masks apply. Only masks need the latest token on the host."""
         masks = penalties = None
-        if any(edit.sequence.masker for edit in edits):
+        if self._grammars and any(edit.sequence.masker for edit in edits):
             self._read_unfinished()  # only now, so that the device has this step to go on with
-            masks = StepMasks(chunks, [(own.masker, own.tokens) for own in sequences])
+            masks = StepMasks(self._grammars, chunks, [(own.masker, own.tokens) for own in sequences])
         if any(edit.position < edit.sequence.penalized_until for edit in edits):
             penalties = self._penalties = self._penalties or self._model.new_penalties(outputs)
         self._model.sampler.resample(outputs, edits, penalties, masks.by_sample if masks else {}, scoring)
+        if masks and masks.has_grammar:
+            self._model.sampler.settle(outputs, masks.late)
         return masks
 
     def _score(self, step: InFlightStep, outputs: StepOutputs) -> None:
@@ -300,10 +302,11 @@ class InFlightStep:
                 if sequence.sampling.logprobs is not None:
                     result.scores[chunk.seq_id] = scores[scored : scored + len(accepted)]
                     scored += chunk.samples
-                if accepted[-1] < 0:  # NO_TOKEN: the logits were not finite
+                if accepted[-1] < 0:  # LATE, or NO_TOKEN: the logits were not finite
+                    late = accepted[-1] == LATE
                     accepted.clear()
-                    if chunk.draft:
-                        continue  # a wrong draft token may be the cause, as attention weighs its NaN by 0
+                    if late or chunk.draft:
+                        continue  # a wrong draft token may cause NaN, as attention weighs its own by 0
                     result.failures[chunk.seq_id] = NOT_FINITE
                     accepted = [0]  # for a step that is planned before the engine knows
                 sequence.tokens[chunk.start + chunk.count - len(chunk.draft) :] = accepted

@@ -11,7 +11,7 @@ from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
 from jumar.steps import TokenScores
-from jumar.worker.masks import Mask
+from jumar.worker.masks import LATE, Mask
 from jumar.worker.penalties import Penalties
 from jumar.worker.runner import EditedSample
 from jumar.worker.shard import StepOutputs
@@ -69,6 +69,14 @@ class Sampler:
         broken = sampled.index_select(0, rows) == NO_TOKEN  # an edit may have hidden the cause
         tokens = self._ops.sample(edited, SamplingInputs(*settings))
         sampled.index_copy_(0, rows.long(), tokens.masked_fill(broken, NO_TOKEN))
+
+    def settle(self, outputs: StepOutputs, late: Sequence[int]) -> None:
+        """Mark the samples whose masks were late, and give every rank the first one's tokens."""
+        tokens, group = outputs.tokens, self._model.context.group
+        if late:
+            tokens.index_fill_(0, self._transfers.upload(np.array(late, np.int64)), LATE)
+        if group.size > 1:
+            tokens.copy_(group.all_gather(tokens.float()[None], len(tokens))[0])  # fp32 holds any token id
 
     def score_prompt(
         self, outputs: StepOutputs, first_row: int, following: list[int], count: int

@@ -113,7 +113,8 @@ class Worker:
         self._draft_capturer = Capturer(backend, self._draft_model) if self._draft_model else None
         self._capturer = Capturer(backend, self._model)
         last = self._model.is_last_stage
-        self._grammars = Grammars(spec.options, spec.model, capacity.max_num_seqs) if last else None
+        leads = self.target.model.context.group.rank == 0
+        self._grammars = Grammars(spec.options, spec.model, capacity.max_num_seqs, leads) if last else None
         self._runner = self._make_runner(self._links)
 
     def _make_runner(self, links: StageLinks | None) -> PlanRunner:

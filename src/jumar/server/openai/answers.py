@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from starlette.requests import Request
@@ -91,7 +92,10 @@ def make_requests(
         )
     with fields_named({FIELD: field}):
         requests = [
-            served.inputs.check(body.salted(prompt, tenant), params, wait=False) for prompt in prompts
+            replace(
+                served.inputs.check(body.salted(prompt, tenant), params, wait=False), priority=body.priority
+            )
+            for prompt in prompts
         ]
     _limit_logprobs(requests, may_cut=max_tokens is None)
     return requests

@@ -44,7 +44,7 @@ _HARMLESS = (
     # Labels, and what is stored.
     "user safety_identifier metadata store session_id rid",
     # When an answer comes, and how fast.
-    "priority service_tier prediction stream_interval sse_ping_interval stream_options.include_obfuscation",
+    "service_tier prediction stream_interval sse_ping_interval stream_options.include_obfuscation",
     "prompt_cache_key prompt_cache_options prompt_cache_retention cache_prompt n_cache_reuse id_slot keep_alive",
     "guided_decoding_backend timings_per_token return_progress",
     # Settings of something that is refused, or that has no route here.

@@ -178,7 +178,9 @@ def _make_requests(
                 raise RequestError(
                     f"the response would hold more than {MAX_VALUES} numbers; send less at a time", "prompt"
                 )
-            requests.append(replace(checked, prompt=body.salted(checked.prompt, tenant)))
+            requests.append(
+                replace(checked, prompt=body.salted(checked.prompt, tenant), priority=body.priority)
+            )
     return requests
 
 

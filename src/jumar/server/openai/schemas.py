@@ -56,6 +56,7 @@ class RunFields(BaseModel):
 
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     request_id: Annotated[str, Field(max_length=256, coerce_numbers_to_str=True)] | None = None
+    priority: int = 0
 
     def salted(self, prompt: EncodedPrompt, tenant: int) -> EncodedPrompt:
         """The prompt with its cache salt. The tenant comes first, so that no salt reaches another's cache."""
