@@ -82,6 +82,15 @@ class Workspace:
             source / f"{storage}.gguf", lambda draft: [self.llama_cpp_python, script, source, storage, draft]
         )
 
+    def gguf_to_serve(self, shape: Shape, tokenizer: Path) -> Path:
+        """An F16 file with its tokenizer. This needs no build of llama.cpp."""
+        source, script = self.checkpoint(shape), BENCHMARKS / "converters" / "to_gguf.py"
+        if not self._has("gguf"):
+            self._pip("install", "gguf")
+        return self._make(
+            source / "served.gguf", lambda draft: [self._python, script, source, "f16", draft, tokenizer]
+        )
+
     def openvino_fp16(self, shape: Shape) -> Path:
         source = self.checkpoint(shape)
         export = ("-m", "optimum.commands.optimum_cli", "export", "openvino", "--disable-convert-tokenizer")

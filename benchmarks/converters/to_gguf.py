@@ -1,6 +1,6 @@
-"""Convert a bfloat16 checkpoint for llama.cpp: python to_gguf.py FOLDER f16|q8_0 OUT_FILE
+"""Convert a bfloat16 checkpoint for llama.cpp: python to_gguf.py FOLDER f16|q8_0 OUT_FILE [TOKENIZER_FOLDER]
 
-Runs in the peers' environment. The file has no tokenizer, as prompts and answers are token ids.
+Runs in the peers' environment. Only a server needs a tokenizer, and only SmolLM2's is known here.
 """
 
 import json
@@ -64,7 +64,6 @@ def describe(writer, config):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
     if config["model_type"] == "granitemoe":
         writer.add_expert_count(config["num_local_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
@@ -74,11 +73,26 @@ def describe(writer, config):
         writer.add_logit_scale(config["logits_scaling"])
 
 
-def main(folder, storage, target):
+def add_tokenizer(writer, folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids, added = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.CONTROL if token in added else kinds.NORMAL for token in range(len(ids))])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+
+
+def main(folder, storage, target, tokenizer=None):
     config = json.loads((folder / "config.json").read_text())
     matrix_type = gguf.GGMLQuantizationType[storage.upper()]
     writer = gguf.GGUFWriter(target, config["model_type"])
     describe(writer, config)
+    if tokenizer:
+        add_tokenizer(writer, tokenizer)
+    else:
+        writer.add_tokenizer_model("none")
     for name, values in gguf_tensors(folder, config):
         # llama.cpp's own tools also leave norms and routers in float32.
         if values.ndim == 1 or "ffn_gate_inp" in name:
@@ -92,4 +106,4 @@ def main(folder, storage, target):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
+    main(Path(sys.argv[1]), sys.argv[2], *map(Path, sys.argv[3:]))
