@@ -198,6 +198,7 @@ class Checkpoint(Weights):
 class DummyWeights(Weights):
     """Random values on the scale of a freshly initialized model, cut from one pool so that they cost no time."""
 
+    is_random = True
     _LARGEST = 0.035
     _INPUT_SCALE = 4 / 127
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from jumar.config.quantization import Quantization, Scheme
+from jumar.config.quantization import Packing, Quantization, Scheme
 from jumar.errors import ModelError
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from jumar.ops.packed import PackedRows
     from jumar.ops.types import Int8Scaling, Matrix
-    from jumar.quantization.shards import ShardLoader, Weights
+    from jumar.quantization.shards import Shard, ShardLoader, Weights
 
 FLOAT_ROUTERS = (r".*\.(gate|router\.layer)$", Scheme.FLOAT)
 """A router is tiny, and its near ties decide which experts run."""
@@ -47,13 +48,13 @@ def unsupported(model: str, what: str) -> ModelError:
 class WeightFormat:
     """Detects, sizes and loads one kind of checkpoint. Each has some float layers, which the defaults handle.
 
-    A format maps its tensors onto a layout in `ops/types.py`, whose reference product is in `Operators.linear`.
+    A format maps its tensors onto an int8 layout in `ops/types.py`, or onto a `Packing`.
     """
 
     name: ClassVar[str | None] = None
     prequantized: ClassVar[bool] = False
     """Whether the files hold quantized tensors."""
-    min_value_bytes: ClassVar[int] = 2
+    min_value_bytes: ClassVar[float] = 2
     """A bound from below on what one weight takes in memory."""
     recipe: ClassVar[tuple[tuple[str, Scheme], ...]] = ()
     """The patterns to use where no file gives any: for conversion, or for random weights."""
@@ -105,6 +106,18 @@ class WeightFormat:
         """Write a shard's rows into its matrix, and return their scaling."""
         loader.copy_floats()
         return None
+
+    def packing(self, shard: Shard, weights: Weights | None) -> Packing | None:
+        """How a layer's whole rows are packed, or None to use its `scheme`. Memory is planned without `weights`."""
+        return None
+
+    def packed_rows(self, loader: ShardLoader, packing: Packing) -> Iterator[PackedRows]:
+        """The shard's stored rows, a few at a time, with all of their columns."""
+        raise NotImplementedError
+
+    def column_order(self, loader: ShardLoader) -> Tensor:
+        """For a `permuted` packing: the input that each column of `packed_rows` multiplies."""
+        raise NotImplementedError
 
     def read_bias(self, loader: ShardLoader, declared: bool) -> Tensor | None:
         return loader.bias() if declared else None

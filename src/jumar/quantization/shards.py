@@ -19,6 +19,9 @@ from jumar.ops.types import Int8Scaling, Matrix, StaticInt8, WeightInt8, join_sc
 class Weights(ABC):
     """A checkpoint's tensors, in host memory. Asking for a missing name or a wrong shape is a ModelError."""
 
+    is_random = False
+    """Whether values are made up, so that packed layers need not be read through their format."""
+
     @abstractmethod
     def has(self, name: str) -> bool:
         """Whether an optional tensor is there."""

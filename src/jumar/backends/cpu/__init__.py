@@ -25,7 +25,7 @@ def while_torch_loads(options: EngineOptions, model: ModelConfig) -> AbstractCon
     _, free = host_memory()
     value_bytes = FORMATS[options.quantization or model.quantization.format].min_value_bytes
     most = min(_MAX_PREFAULTED, free // 8 // options.data_parallel_size)
-    return prefaulting(min(_fewest_weights(model) * value_bytes, most))
+    return prefaulting(min(int(_fewest_weights(model) * value_bytes), most))
 
 
 def _accelerator_likely() -> bool:

@@ -5,7 +5,7 @@ import torch
 from jumar.backends.cpu.group import join_group, link_over_gloo
 from jumar.backends.cpu.launcher import CpuLauncher
 from jumar.backends.cpu.native import Kernels
-from jumar.backends.cpu.operators import CpuOperators
+from jumar.backends.cpu.packed import PackedCpuOperators
 from jumar.backends.cpu.pages import prefaulted
 from jumar.backends.cpu.self_check import choose_build
 from jumar.backends.cpu.tape import TapePool
@@ -51,7 +51,7 @@ class CpuBackend(Backend):
         return Memory(total // self._sharing, free // self._sharing)
 
     def operators(self, dtype: torch.dtype) -> Operators:
-        return CpuOperators(self._launcher)
+        return PackedCpuOperators(self._launcher)
 
     def join(self, rendezvous: Rendezvous) -> Group:
         return join_group(rendezvous, self._launcher)
