@@ -20,6 +20,7 @@ from tests.support.ops import (
     random_levels,
     write_unrotated,
 )
+from tests.support.packed import PACKING_NAMES, packings, random_packed
 from tests.support.triton_interpreter import InterpretingLauncher, interpreted_operators
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -90,6 +91,16 @@ def test_a_cache_of_more_than_four_billion_values(both):
     write_unrotated(both[0], cache, batch, row, row)
     assert_same(data[-17], row)
     assert_same(both[0].attention(row, cache, batch, 1.0), row)
+
+
+@pytest.mark.parametrize("name", PACKING_NAMES)
+def test_packed_weights_are_rounded_once_to_bf16(both, name):
+    ops, depth = both[0], 384
+    stack, weights = random_packed(ops, packings(depth)[name], 40, depth)
+    for rows in (3, 70, 300) if ops.device == GPU or name == "Q4_K" else (3,):
+        x = torch.randn(rows, depth).bfloat16()
+        expected = x.float() @ weights[0].bfloat16().float().T
+        assert_within(ops.linear(x, stack.expert(0)), expected, 2**-8 * (expected.abs() + 0.1))
 
 
 @pytest.mark.parametrize("rows", [2, 70])

@@ -7,10 +7,10 @@ Weights and the KV cache keep the reference's layout.
 import torch
 from torch import Tensor
 
-from jumar.backends.cuda.kernels import attention, experts, matmul, penalties, rotary, rowwise, sampling
+from jumar.backends.cuda.kernels import attention, experts, packed, penalties, rotary, rowwise, sampling
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows
 from jumar.ops.batch import Batch
-from jumar.ops.operators import Operators
+from jumar.ops.packed import MixedMatrix, PackedMatrix, PackedOperators
 from jumar.ops.types import (
     ExpertWeights,
     KVCache,
@@ -23,7 +23,7 @@ from jumar.ops.types import (
 )
 
 
-class CudaOperators(Operators):
+class CudaOperators(PackedOperators):
     def __init__(
         self,
         device: torch.device,
@@ -37,12 +37,14 @@ class CudaOperators(Operators):
         self._launcher = launcher
 
     def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
+        if isinstance(matrix, PackedMatrix):
+            return super().embed(ids, matrix, first_id)
         return rowwise.embed(self._launcher, ids, matrix, first_id, self.activation_dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        if matrix.scaling is None:
+        if matrix.scaling is None and not isinstance(matrix, PackedMatrix | MixedMatrix):
             return super().linear(x, matrix, bias)
-        out = matmul.multiply(self._launcher, as_rows(x), matrix, bias)
+        out = packed.multiply(self._launcher, as_rows(x), matrix, bias)
         return out.view(*x.shape[:-1], matrix.out_features)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:

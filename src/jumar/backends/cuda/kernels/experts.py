@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, await_inputs, cdiv, padded, row_tile
-from jumar.backends.cuda.kernels.matmul import Choices, multiply
+from jumar.backends.cuda.kernels.matmul import Choices
+from jumar.backends.cuda.kernels.packed import multiply
 from jumar.backends.cuda.kernels.rowwise import tile_grid, tile_of
 from jumar.ops.types import ExpertWeights, Routing
 

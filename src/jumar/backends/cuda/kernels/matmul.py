@@ -25,6 +25,39 @@ class Choices(NamedTuple):
 
 
 @triton.jit
+def find_tile(tiles, columns, COLUMNS: tl.constexpr):
+    """This program's tile of rows, and its columns."""
+    band_size = _BAND * tl.cdiv(columns, COLUMNS)
+    first_tile, within = tl.program_id(0) // band_size * _BAND, tl.program_id(0) % band_size
+    height = tl.minimum(tiles - first_tile, _BAND)
+    return first_tile + within % height, within // height * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def find_rows(tile, order, starts, counts, held, repeats, rows, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's expert, its rows of the result and of the input, and which exist. A spare tile has no held expert."""
+    if order is not None:
+        each = tl.arange(0, EXPERTS)
+        needed = tl.cdiv(tl.load(counts + each, each < held, other=0), ROWS)
+        before = tl.cumsum(needed, 0) <= tile
+        expert = tl.sum(before.to(tl.int32), 0)
+        rank = (tile - tl.sum(tl.where(before, needed, 0), 0)) * ROWS + tl.arange(0, ROWS)
+        live = rank < tl.load(counts + expert, expert < held, other=0)
+        row = tl.load(order + tl.load(starts + expert, expert < held, other=0) + rank, live, other=0)
+        source = row // repeats
+    else:
+        expert = tl.full([], 0, tl.int32)
+        row = tile * ROWS + tl.arange(0, ROWS)
+        live, source = row < rows, row
+    return expert.to(tl.int64), row.to(tl.int64), source.to(tl.int64), live
+
+
+def count_tiles(rows: int, experts: int, height: int) -> int:
+    """The most that the rows can need, as each expert may end in a tile that is not full."""
+    return min(rows, (rows + experts * (height - 1)) // height)
+
+
+@triton.jit
 def _prefetch(rows, depth, LINES: tl.constexpr):
     """Ask for the first lines of some rows of weights to be brought into the L2 cache."""
     offset = tl.arange(0, LINES) * (1024 // rows.dtype.element_ty.primitive_bitwidth)
@@ -39,31 +72,14 @@ def _multiply(
     SPAN: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     EARLY: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
-    band_size = _BAND * tl.cdiv(columns, COLUMNS)
-    first_tile, within = tl.program_id(0) // band_size * _BAND, tl.program_id(0) % band_size
-    height = tl.minimum(tiles - first_tile, _BAND)
-    tile, column = first_tile + within % height, within // height * COLUMNS + tl.arange(0, COLUMNS)
+    tile, column = find_tile(tiles, columns, COLUMNS)
     if EARLY and PREFETCH and order is None:
         _prefetch(weight + tl.minimum(column, columns - 1).to(tl.int64) * depth, depth, PREFETCH)
     await_inputs(EARLY)
-
-    if order is not None:
-        each = tl.arange(0, EXPERTS)
-        needed = tl.cdiv(tl.load(counts + each, each < held, other=0), ROWS)
-        before = tl.cumsum(needed, 0) <= tile
-        expert = tl.sum(before.to(tl.int32), 0)
-        if expert >= held:
-            return
-        rank = (tile - tl.sum(tl.where(before, needed, 0), 0)) * ROWS + tl.arange(0, ROWS)
-        live = rank < tl.load(counts + expert)
-        row = tl.load(order + tl.load(starts + expert) + rank, live, other=0)
-        source = (row // repeats).to(tl.int64)
-        channel = expert.to(tl.int64) * columns + column
-    else:
-        row = tile * ROWS + tl.arange(0, ROWS)
-        live = row < rows
-        source = row.to(tl.int64)
-        channel = column.to(tl.int64)
+    expert, row, source, live = find_rows(tile, order, starts, counts, held, repeats, rows, EXPERTS, ROWS)
+    if expert >= held:
+        return
+    channel = expert * columns + column
     real = column < columns
 
     INTEGER: tl.constexpr = x.dtype.element_ty == tl.int8
@@ -103,9 +119,7 @@ def _multiply(
         result *= tl.load(scales + channel, real, other=0.0)[None, :]
     if bias is not None:
         result += tl.load(bias + channel, real, other=0.0).to(tl.float32)[None, :]
-    tl.store(
-        out + row.to(tl.int64)[:, None] * columns + column[None, :], result, live[:, None] & real[None, :]
-    )
+    tl.store(out + row[:, None] * columns + column[None, :], result, live[:, None] & real[None, :])
 
 
 def _tile(rows: int, itemsize: int, plain: bool) -> dict[str, int]:
@@ -142,8 +156,7 @@ def multiply(
     rows, held = (choices.experts.numel(), data.shape[0]) if choices else (x.shape[0], 1)
     offsets = scaling.offset if isinstance(scaling, WeightInt8) else None
     tile = _tile(rows // held, inputs.low.itemsize, plain=inputs.high is None and offsets is None)
-    # Each expert may end in a tile that is not full.
-    tiles = min(rows, (rows + held * (tile["ROWS"] - 1)) // tile["ROWS"])
+    tiles = count_tiles(rows, held, tile["ROWS"])
     spans = 1 if offsets is None else offsets.shape[-1]
     out = launcher.empty(rows, columns, dtype=x.dtype)
     launcher.launch(
