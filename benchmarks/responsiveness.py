@@ -59,9 +59,24 @@ COSTLY: dict[str, Callable[[], dict]] = {
     "grammar": lambda: completion(16, 64, n=16, guided_grammar="start: e\ne: e e | e e e | /[a-z ]/"),
     "messages": lambda: chat([{"role": "user", "content": ""}] * 150_000),
     "schema": lambda: chat([{"role": "user", "content": "Hello"}], response_format=flat_schema()),
+    "long-chat": lambda: chat([{"role": "user", "content": ""}] * 65_000),
+    "long-text": lambda: chat([{"role": "user", "content": "<|im_end|>" * 1_600_000}]),
+    "token-ids": lambda: completion(1, 1, prompt=[100] * 3_300_000),
+    "wide-json": lambda: chat(
+        [{"role": "user", "content": "Hello"}],
+        chat_template_kwargs={
+            f"v{i}": dict.fromkeys(range(i * 65_000, (i + 1) * 65_000), 0) for i in range(8)
+        },
+    ),
+    "bad-words": lambda: completion(16, 8, n=128, bad_words=[f"w{i} " * 40 for i in range(4096)]),
+    "stop": lambda: completion(16, 64, n=32, stop=[f"{i:4}" * 256 for i in range(256)], stream=True),
     "seats": lambda: completion(1, 64, n=128, prompt=[[100], [101]]),
 }
-NOT_IN_LLAMA_SERVER = {"echo": "it scores no prompt", "grammar": "it takes no left recursion"}
+NOT_IN_LLAMA_SERVER = {
+    "echo": "it scores no prompt",
+    "bad-words": "it has no such field",
+    "grammar": "it takes no left recursion",
+}
 
 
 @contextmanager

@@ -6,8 +6,9 @@ In a pipeline only the last stage samples. There a plan names only tokens that t
 A worker runs plans in order, and within a plan applies `released`, then `admitted`, then `chunks`.
 """
 
+import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -186,14 +187,56 @@ class TokenScores:
 
 
 @dataclass(slots=True)
+class ScoreArray:
+    """The `TokenScores` of consecutive positions, packed into 8 bytes a logprob."""
+
+    count: int = 0
+    """How many of the most likely tokens each position has."""
+    rows: bytearray = field(default_factory=bytearray)
+
+    @classmethod
+    def of(cls, scores: Iterable[TokenScores]) -> "ScoreArray":
+        packed = cls()
+        for own in scores:
+            packed.count = len(own.top_tokens)
+            values = (own.token, own.logprob, own.rank, *own.top_tokens, *own.top_logprobs)
+            packed.rows += struct.pack(packed._format, *values)
+        return packed
+
+    def extend(self, following: "ScoreArray") -> None:
+        if following.rows:
+            self.count = following.count
+            self.rows += following.rows
+
+    def __len__(self) -> int:
+        return len(self.rows) // self._row_bytes
+
+    def __getitem__(self, positions: slice) -> "ScoreArray":
+        start, stop, _ = positions.indices(len(self))
+        return ScoreArray(self.count, self.rows[start * self._row_bytes : stop * self._row_bytes])
+
+    def __iter__(self) -> Iterator[TokenScores]:
+        for token, logprob, rank, *top in struct.iter_unpack(self._format, self.rows):
+            yield TokenScores(token, logprob, rank, top[: self.count], top[self.count :])
+
+    @property
+    def _format(self) -> str:
+        return f"=ifi{self.count}i{self.count}f"
+
+    @property
+    def _row_bytes(self) -> int:
+        return 12 + 8 * self.count
+
+
+@dataclass(slots=True)
 class StepResult:
     tokens: list[list[int]]
     """For each chunk: nothing if it did not sample, else the accepted draft tokens and one more.
 
     Also nothing if the sequence failed, or must run again: without its draft, or once its mask is ready."""
-    scores: dict[int, list[TokenScores]] = field(default_factory=dict)
+    scores: dict[int, ScoreArray] = field(default_factory=dict)
     """By seq_id, one for each of its `tokens`, where the sequence asked for logprobs."""
-    prompt_scores: dict[int, list[TokenScores]] = field(default_factory=dict)
+    prompt_scores: dict[int, ScoreArray] = field(default_factory=dict)
     """By seq_id, for chunks with `score_prompt`; positions past the prompt are left out."""
     pooled: dict[int, Pooled] = field(default_factory=dict)
     """By seq_id, for pooling sequences whose last chunk this was. Only the first rank reports them."""

@@ -18,7 +18,7 @@ from jumar.frontend.parsers.plan import AnswerPlanner, Start
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from jumar.steps import Constraint, SamplingSpec
-from jumar.worker.masks import Masker
+from jumar.worker.masks import Grammars, Masker
 from tests.support.caller import CITIES, STRICT_TOOLS, TOOLS
 from tests.support.checkpoints import DATA
 
@@ -205,7 +205,8 @@ def test_whatever_the_grammar_lets_through_is_parsed(tokenizer, parser):
 def test_a_rejected_draft_does_not_decide_whether_the_model_thinks(tokenizer, guess):
     a, b, opening, closing = tokenizer.encode("ab<|im_start|><|endoftext|>")
     tokens = LLTokenizer(tokenizer.backend.to_str(), eos_token=258)
-    grammars = SimpleNamespace(vocab_size=259, matcher=lambda grammar: LLMatcher(tokens, grammar))
+    grammars = Grammars(None, SimpleNamespace(vocab_size=259), most_in_use=1, leads=True)
+    grammars.matcher = lambda grammar: LLMatcher(tokens, grammar)
     constraint = Constraint('start: "ab"', after_token=closing, opening_token=opening)
     spec = SamplingSpec(stop_token_ids=frozenset([258]), constraint=constraint)
     cases = [([], {a, opening}), ([a], {b}), ([opening, b], set(range(258))), ([opening, b, closing], {a})]

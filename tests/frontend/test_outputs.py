@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from jumar import Logprob, SamplingParams
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.engine.messages import ScoreArray, SequenceUpdate
+from jumar.engine.messages import SequenceUpdate
 from jumar.frontend.inputs import InputProcessor
 from jumar.frontend.outputs import OutputAssembler
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
-from jumar.steps import TokenScores
+from jumar.steps import ScoreArray, TokenScores
 from tests.support.checkpoints import SMOLLM
 
 EOS = 2

@@ -10,13 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jumar import SamplingParams
-from jumar.engine.messages import ScoreArray
 from jumar.errors import RequestError
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.server import bodies
 from jumar.server.errors import ApiError
 from jumar.server.openai import answers
-from jumar.steps import TokenScores
+from jumar.steps import ScoreArray, TokenScores
 from tests.support.server import HELLO, events_of
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

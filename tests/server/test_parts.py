@@ -5,11 +5,10 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jumar.engine.messages import ScoreArray
 from jumar.replicas.channel import Abort, FrameReader, frame
 from jumar.server.bodies import encode, encode_lazily
 from jumar.server.openai.logprobs import LogprobWriter, prompt_logprobs
-from jumar.steps import TokenScores
+from jumar.steps import ScoreArray, TokenScores
 from tests.support.server import strict_json
 
 

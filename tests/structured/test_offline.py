@@ -333,8 +333,26 @@ def test_a_bad_constraint_is_refused_with_its_cause(llm, shape, cause):
 def test_large_constraints_that_users_bring_are_taken(llm):
     words = [f"word {number * 7919}" for number in range(5000)]
     assert answers(llm, shaped({"choice": words}))[0].text in words
-    for schema in (nested(100), chain(50), record(**{f"p{i}": SMALL for i in range(1000)})):
+    for schema in (nested(100), chain(50), record(**{f"p{i}": SMALL for i in range(5000)})):
         assert answers(llm, shaped({"json": schema}, max_tokens=1))[0].text in ("[", "{")
+
+
+def test_too_many_optional_properties_are_named_as_the_cause(llm):
+    def optional(count):
+        schema = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(count)}}
+        return answers(llm, shaped({"json": schema}, max_tokens=8))[0]
+
+    assert optional(400).finish_reason != "error"
+    assert "400 optional properties" in optional(900).stop_reason
+
+
+def test_the_choices_of_a_request_share_their_lists_of_tokens(llm, monkeypatch):
+    made, make = [], masks._TokenLists
+    monkeypatch.setattr(masks, "_TokenLists", lambda *given: made.append(1) or make(*given))
+    for allowed in ([40, 41], [42, 43]):
+        (output,) = llm.generate("a", SamplingParams(n=8, max_tokens=3, allowed_token_ids=allowed))
+        assert {token for answer in output.outputs for token in answer.token_ids} <= set(allowed)
+    assert len(made) == 2
 
 
 def test_a_grammar_that_compiles_too_slowly_is_refused(llm, monkeypatch):

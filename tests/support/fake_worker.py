@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from jumar.engine.messages import SequenceRequest, SequenceUpdate
 from jumar.executor.executor import Executor
-from jumar.steps import Admission, Capacity, SamplingSpec, StepResult, TokenScores
+from jumar.steps import Admission, Capacity, SamplingSpec, ScoreArray, StepResult, TokenScores
 
 VOCAB = 6  # small, so that stop tokens, equal blocks and right guesses are common
 
@@ -197,7 +197,7 @@ class FakeExecutor(Executor):
 
         if chunk.score_prompt:
             scored = range(chunk.start + 1, min(end + 1, seq.admission.prompt_len))
-            result.prompt_scores[chunk.seq_id] = [score(kv[at - 1], tokens[at]) for at in scored]
+            result.prompt_scores[chunk.seq_id] = ScoreArray.of(score(kv[at - 1], tokens[at]) for at in scored)
         rows = kv[end - chunk.samples :]
         drawn = []
         for digest, guess in zip(rows, [*chunk.draft, None], strict=False):
@@ -205,6 +205,6 @@ class FakeExecutor(Executor):
             if drawn[-1] != guess:
                 break
         if drawn and sampling.logprobs is not None:
-            result.scores[chunk.seq_id] = list(map(score, rows, drawn))
+            result.scores[chunk.seq_id] = ScoreArray.of(map(score, rows, drawn))
         tokens += drawn
         result.tokens.append(drawn)

@@ -1,11 +1,9 @@
 """What a front end and the engine core say to each other: plain, picklable data."""
 
-import struct
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from jumar.steps import PlacedImage, Pooled, SamplingSpec, TokenScores
+from jumar.steps import PlacedImage, Pooled, SamplingSpec, ScoreArray
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -32,48 +30,6 @@ class SequenceRequest:
     """Lower is sooner."""
     group: int | None = None
     """The first seq_id of a client's request. None in an offline batch, where only throughput counts."""
-
-
-@dataclass(slots=True)
-class ScoreArray:
-    """The `TokenScores` of consecutive positions, packed into 8 bytes a logprob."""
-
-    count: int = 0
-    """How many of the most likely tokens each position has."""
-    rows: bytearray = field(default_factory=bytearray)
-
-    @classmethod
-    def of(cls, scores: Iterable[TokenScores]) -> "ScoreArray":
-        packed = cls()
-        for own in scores:
-            packed.count = len(own.top_tokens)
-            values = (own.token, own.logprob, own.rank, *own.top_tokens, *own.top_logprobs)
-            packed.rows += struct.pack(packed._format, *values)
-        return packed
-
-    def extend(self, following: "ScoreArray") -> None:
-        if following.rows:
-            self.count = following.count
-            self.rows += following.rows
-
-    def __len__(self) -> int:
-        return len(self.rows) // self._row_bytes
-
-    def __getitem__(self, positions: slice) -> "ScoreArray":
-        start, stop, _ = positions.indices(len(self))
-        return ScoreArray(self.count, self.rows[start * self._row_bytes : stop * self._row_bytes])
-
-    def __iter__(self) -> Iterator[TokenScores]:
-        for token, logprob, rank, *top in struct.iter_unpack(self._format, self.rows):
-            yield TokenScores(token, logprob, rank, top[: self.count], top[self.count :])
-
-    @property
-    def _format(self) -> str:
-        return f"=ifi{self.count}i{self.count}f"
-
-    @property
-    def _row_bytes(self) -> int:
-        return 12 + 8 * self.count
 
 
 @dataclass(slots=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from jumar.engine.messages import ScoreArray, SequenceRequest, SequenceUpdate
+from jumar.engine.messages import SequenceRequest, SequenceUpdate
 from jumar.engine.policy import Ticket
-from jumar.steps import Chunk, PlacedImage, TokenScores
+from jumar.steps import Chunk, PlacedImage, ScoreArray
 
 
 class Sequence:
@@ -82,11 +82,11 @@ class Sequence:
         scores = start < self.prompt_len - 1 and self.needs_prompt_scores and end > len(self.prompt_scores)
         return Chunk(self.seq_id, start, count, new_blocks, samples=int(samples), score_prompt=scores)
 
-    def add_prompt_scores(self, start: int, scores: list[TokenScores]) -> None:
+    def add_prompt_scores(self, start: int, scores: ScoreArray) -> None:
         # After a preemption, a chunk may cover positions that were scored before.
-        self.prompt_scores.extend(ScoreArray.of(scores[len(self.prompt_scores) - start :]))
+        self.prompt_scores.extend(scores[len(self.prompt_scores) - start :])
 
-    def advance(self, sampled: list[int], scores: list[TokenScores] | None) -> SequenceUpdate:
+    def advance(self, sampled: list[int], scores: ScoreArray | None) -> SequenceUpdate:
         """Append a step's tokens, up to the first that ends the sequence."""
         update = SequenceUpdate(self.seq_id, [], cached_tokens=self.cached_tokens or 0)
         if self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_len:
@@ -97,7 +97,7 @@ class Sequence:
                 update.finish_reason, update.stop_token = "stop", token
                 break
         if self.sampling.logprobs is not None:
-            update.scores = ScoreArray.of((scores or [])[: len(update.tokens)])
+            update.scores = (scores or ScoreArray())[: len(update.tokens)]
 
         self.tokens += update.tokens
         if update.finish_reason is None and len(self.tokens) >= self.max_len:

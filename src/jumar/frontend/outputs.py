@@ -9,14 +9,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from jumar.engine.messages import ScoreArray, SequenceUpdate
+from jumar.engine.messages import SequenceUpdate
 from jumar.errors import EngineError, JumarError
 from jumar.frontend.detokenizer import Detokenizer, StopFilter
 from jumar.frontend.inputs import Request
 from jumar.outputs import CompletionOutput, Logprob, RequestOutput
 from jumar.replicas.channel import Admitted, Dropped, Moved, PoolEvent, StepReport
 from jumar.replicas.quarantine import FatalRequestError
-from jumar.steps import Pooled, StepPlan, TokenScores
+from jumar.steps import Pooled, ScoreArray, StepPlan, TokenScores
 from jumar.tokenizer import Tokenizer
 
 

@@ -36,6 +36,22 @@ Mask = NDArray[np.uint8]
 """Token t is allowed if bit t % 8 of byte t // 8 is set."""
 
 
+class _TokenLists:
+    """A constraint's lists of tokens and words, in the form in which masks are made of them."""
+
+    def __init__(self, spec: SamplingSpec, vocab_size: int) -> None:
+        assert spec.constraint is not None
+        constraint = spec.constraint
+        self.source = constraint, spec.stop_token_ids
+        self.allowed = _mask_of(constraint.allowed_tokens, vocab_size)
+        self.stops = _mask_of(spec.stop_token_ids, vocab_size)
+        self.shunned = _mask_of(constraint.shunned, vocab_size) if constraint.shunned else None
+        self.last_tokens: dict[tuple[int, ...], list[int]] = {}  # of bad words, by the tokens before them
+        for word in constraint.bad_words:
+            self.last_tokens.setdefault(word[:-1], []).append(word[-1])
+        self.lookbacks = {len(before) for before in self.last_tokens}
+
+
 class Grammars:
     """A rank's LRU cache of compiled grammars. They and their masks are made in thread pools, while steps go on.
 
@@ -50,6 +66,7 @@ class Grammars:
         self._model = model
         self._most_kept = most_in_use + _SPARE
         self._tokens: LLTokenizer | None = None
+        self._last_lists: _TokenLists | None = None
         self._start()
         after_fork(self, Grammars._start)
 
@@ -60,6 +77,12 @@ class Grammars:
         # A thread for each grammar at work, so that a slow one holds up no other.
         self._mask_threads = ThreadPoolExecutor(self._most_kept, "jumar-mask")
         self._masking: dict[str, Future[None]] = {}
+
+    def token_lists(self, spec: SamplingSpec) -> _TokenLists:
+        """The choices of a request arrive together and share these, as long lists take milliseconds to convert."""
+        if self._last_lists is None or self._last_lists.source != (spec.constraint, spec.stop_token_ids):
+            self._last_lists = _TokenLists(spec, self.vocab_size)
+        return self._last_lists
 
     def index_if_expected(self) -> None:
         """Index the vocabulary at start-up. llguidance holds the GIL for that, so later it would hold up steps."""
@@ -140,13 +163,7 @@ class Masker:
         self.latest: _Made | None = None
         self._seconds = 0.0
         self._prompt_len = prompt_len
-        self._allowed = self._mask_of(constraint.allowed_tokens)
-        self._stops = self._mask_of(spec.stop_token_ids)
-        self._shunned = self._mask_of(constraint.shunned) if constraint.shunned else None
-        self._last_tokens: dict[tuple[int, ...], list[int]] = {}  # of bad words, by the tokens before them
-        for *before, last in constraint.bad_words:
-            self._last_tokens.setdefault(tuple(before), []).append(last)
-        self._lookbacks = {len(before) for before in self._last_tokens}
+        self._lists = grammars.token_lists(spec)
 
         self._matcher: LLMatcher | None = None
         self._bound_from = 0 if constraint.after_token is None else None
@@ -178,7 +195,7 @@ class Masker:
         return masks, None
 
     def _mask_after(self, answer: list[int]) -> Mask:
-        mask = self._allowed.copy()
+        mask = self._lists.allowed.copy()
         if self.grammar is not None:
             began = time.thread_time()
             mask &= self._grammar_mask(self.grammar, answer)
@@ -188,13 +205,13 @@ class Masker:
                     f"its masks took over {_BUDGET_SECONDS:g} s plus {_BUDGET_SECONDS_A_TOKEN * 1000:g} ms a token; "
                     "make the grammar less ambiguous"
                 )
-        for count in self._lookbacks:
+        for count in self._lists.lookbacks:
             if count <= len(answer):
-                for token in self._last_tokens.get(tuple(answer[len(answer) - count :]), ()):
+                for token in self._lists.last_tokens.get(tuple(answer[len(answer) - count :]), ()):
                     if token < self._grammars.vocab_size:
                         mask[token >> 3] &= 0xFF ^ 1 << (token & 7)
         # These give way where the constraint leaves nothing else.
-        unwanted = self._stops if len(answer) < self._spec.min_tokens else self._shunned
+        unwanted = self._lists.stops if len(answer) < self._spec.min_tokens else self._lists.shunned
         if unwanted is not None and (others := mask & ~unwanted).any():
             return others
         if not mask.any():
@@ -207,13 +224,13 @@ class Masker:
         if self._bound_from is None:
             opening = self._constraint.opening_token
             if opening is not None and not answer:
-                return self._matcher_mask(grammar, []) | self._mask_of([opening])
+                return self._matcher_mask(grammar, []) | _mask_of([opening], self._grammars.vocab_size)
             if opening is not None and answer[0] != opening:
                 self._bound_from = 0
             elif self._constraint.after_token in answer[followed:]:
                 self._bound_from = answer.index(self._constraint.after_token, followed) + 1
             else:
-                return ~self._stops
+                return ~self._lists.stops
         return self._matcher_mask(grammar, answer[max(followed, self._bound_from) :])
 
     def _matcher_mask(self, grammar: str, new: list[int]) -> Mask:
@@ -222,12 +239,12 @@ class Masker:
         matcher = self._matcher
         if new:
             matcher.consume_tokens(new)
-        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._stops))
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._lists.stops))
         if matcher.is_error():
             from jumar.grammar_matchers import check_matcher
 
             check_matcher(matcher)
-        return mask | self._stops if matcher.is_accepting() else mask
+        return mask | self._lists.stops if matcher.is_accepting() else mask
 
     def _go_back_to(self, length: int) -> None:
         extra, self._followed = self._followed - length, min(length, self._followed)
@@ -241,11 +258,12 @@ class Masker:
         self._matcher, self._followed = None, 0
         self._bound_from = 0 if self._constraint.after_token is None else None
 
-    def _mask_of(self, tokens: Collection[int] | None) -> Mask:
-        """A bitmask that allows these tokens, or every token for None."""
-        flags = np.full(self._grammars.vocab_size, tokens is None)
-        flags[list(tokens or ())] = True
-        return np.packbits(flags, bitorder="little")
+
+def _mask_of(tokens: Collection[int] | None, vocab_size: int) -> Mask:
+    """A bitmask that allows these tokens, or every token for None."""
+    flags = np.full(vocab_size, tokens is None)
+    flags[list(tokens or ())] = True
+    return np.packbits(flags, bitorder="little")
 
 
 def _has(mask: Mask, token: int) -> bool:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jumar.steps import HUGE, NOT_FINITE, Chunk, SamplingSpec, StepPlan, StepResult
+from jumar.steps import HUGE, NOT_FINITE, Chunk, SamplingSpec, ScoreArray, StepPlan, StepResult
 from jumar.worker.host_inputs import Carried, DeviceArray, Sample, Segment
 from jumar.worker.masks import LATE, Grammars, Masker, StepMasks
 from jumar.worker.speculation.proposer import Advance, Proposer
@@ -300,7 +300,7 @@ class InFlightStep:
             result.tokens.append(accepted)
             if accepted:
                 if sequence.sampling.logprobs is not None:
-                    result.scores[chunk.seq_id] = scores[scored : scored + len(accepted)]
+                    result.scores[chunk.seq_id] = ScoreArray.of(scores[scored : scored + len(accepted)])
                     scored += chunk.samples
                 if accepted[-1] < 0:  # LATE, or NO_TOKEN: the logits were not finite
                     late = accepted[-1] == LATE
@@ -311,7 +311,7 @@ class InFlightStep:
                     accepted = [0]  # for a step that is planned before the engine knows
                 sequence.tokens[chunk.start + chunk.count - len(chunk.draft) :] = accepted
         for seq_id, parts in self.prompt_scores:
-            result.prompt_scores[seq_id] = [entry for part in parts for entry in part()]
+            result.prompt_scores[seq_id] = ScoreArray.of(entry for part in parts for entry in part())
         if self.pooled:
             result.pooled = self.pooled()
         if self.masks:

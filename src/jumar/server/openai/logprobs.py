@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 
-from jumar.engine.messages import ScoreArray
 from jumar.frontend.detokenizer import Detokenizer
 from jumar.server.bodies import Json
-from jumar.steps import TokenScores
+from jumar.steps import ScoreArray, TokenScores
 from jumar.tokenizer import Tokenizer
 
 LOWEST = -9999.0
