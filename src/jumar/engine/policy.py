@@ -10,7 +10,7 @@ from operator import attrgetter, mul
 from jumar.steps import Chunk
 
 STEP_SECONDS = 0.15
-_SHARED_DECODE_STEPS = 3  # where decodes are slow, prompts still get two thirds of the time
+_SHARED_DECODE_STEPS = 3  # of one sequence; so on a slow model, prompts get two thirds of the time
 _LONE_DECODE_STEPS = 32  # so that a step's fixed cost is a few percent of it
 _FEWEST_ROWS = 8  # in a chunk that does not end its prompt
 _LARGE_SHARE = 1 / 8  # of the seats; a group with less is one request among many, and keeps them
@@ -173,8 +173,8 @@ class StepTimes:
         """The seconds that prompts may add to a step. A group that is `alone` can only delay a newcomer."""
         step, sample, read = self._costs[:3]
         decoding = step + sample * len(decodes) + read * sum(map(_start, decodes))
-        lone = _LONE_DECODE_STEPS * (step + sample) if alone else 0
-        return max(STEP_SECONDS, _SHARED_DECODE_STEPS * decoding, lone) - decoding
+        limit = max(STEP_SECONDS, (_LONE_DECODE_STEPS if alone else _SHARED_DECODE_STEPS) * (step + sample))
+        return max(limit - decoding, decoding)  # half of a step, however many sequences decode
 
     def fit(self, seconds: float, start: int, wanted: int, scored: bool) -> tuple[int, float]:
         """How many of `wanted` rows from position `start` on to run in that time, and the time then left."""
