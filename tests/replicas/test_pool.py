@@ -197,7 +197,8 @@ async def test_news_of_an_aborted_request_is_no_fault():
 @on_a_loop
 async def test_the_queue_advances_as_answers_end():
     async with serving(2) as (client, engines):
-        submit(client, n=30)
+        for _ in range(30):
+            submit(client)
         await until(lambda: len(engines[0].sequences) == 13)
         engines[0].draw(0, "length")
         await until(lambda: len(engines[0].sequences) == 17)
