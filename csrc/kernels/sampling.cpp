@@ -123,6 +123,7 @@ void sample(ThreadPool& pool, Index rows, const float* logits, Index stride, Ind
   const Index thread_floats = round_up(3 * vocab_size, CACHE_LINE);
   float* scratch = pool.scratch(pool.size() * thread_floats);
   pool.parallel_for(rows, [&](Index row, Index thread) {
+    if (temperatures[row] < 0) return void(out[row] = 0);  // not wanted
     const float* scores = logits + row * stride;
     const float peak = peak_of(scores, vocab_size);
     if (!std::isfinite(peak)) return void(out[row] = NO_TOKEN);

@@ -74,10 +74,10 @@ def test_penalties_follow_their_definition(ops, reference, dtype, vocabulary):
 
 
 @pytest.mark.parametrize(("factor", "expected"), [(0, [HUGE, 0, 0]), (HUGE, [4 / HUGE, -HUGE, 0])])
-def test_an_extreme_repetition_penalty_makes_no_infinity_and_lifts_no_ban(ops, reference, factor, expected):
+def test_an_extreme_repetition_penalty_makes_no_infinity_and_hides_none(ops, reference, factor, expected):
     for subject in (ops, reference):
-        table = table_of(subject, 5, [(token, IN_PROMPT) for token in range(5)])
-        inputs = inputs_of(subject, [(1, 0, 0, factor, 0, 0, range(0))])
-        found = subject.penalize(torch.tensor([[4, -4, 0, -INF, NAN]]), table, inputs)
-        wanted = torch.tensor([[*expected, -INF, NAN]])
+        table = table_of(subject, 6, [(token, IN_PROMPT + STOP * (token > 3)) for token in range(6)])
+        inputs = inputs_of(subject, [(1, 0, 1, factor, 0, 0, range(0))])
+        found = subject.penalize(torch.tensor([[4, -4, 0, -INF, INF, NAN]]), table, inputs)
+        wanted = torch.tensor([[*expected, -INF, INF, NAN]])
         torch.testing.assert_close(found, wanted, rtol=4 * ROUNDING, atol=0, equal_nan=True)

@@ -17,7 +17,10 @@ GENERATED = 4
 
 
 def penalize(logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
-    """Add the bias, apply the repetition penalty, take off the other two, and ban the stop tokens."""
+    """Add the bias, apply the repetition penalty, take off the other two, and ban the stop tokens.
+
+    A logit that is not finite stays as it is, so `sample` still finds a broken row.
+    """
     marks = table.index_select(0, inputs.mark_rows)
     for index in range(inputs.most_recent):
         token = inputs.tokens.index_select(
@@ -31,10 +34,11 @@ def penalize(logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
     seen = (count > 0) | (flags == IN_PROMPT) | (flags == IN_PROMPT + STOP)
 
     values, factor = logits + table.index_select(0, inputs.bias_rows), inputs.repetition.float().unsqueeze(-1)
+    finite = values.abs() < torch.inf
     scaled = torch.where(values > 0, values / factor, values * factor).clamp(-HUGE, HUGE)
-    values = torch.where(seen & (factor != 1) & (values > -torch.inf), scaled, values)
+    values = torch.where(seen & (factor != 1) & finite, scaled, values)
     values = (
         values
         - (inputs.presence.unsqueeze(-1) * (count > 0) + inputs.frequency.unsqueeze(-1) * count).float()
     )
-    return values.masked_fill(stops & (inputs.bans_stops.unsqueeze(-1) != 0), -torch.inf)
+    return values.masked_fill(stops & finite & (inputs.bans_stops.unsqueeze(-1) != 0), -torch.inf)

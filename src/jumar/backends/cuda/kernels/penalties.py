@@ -30,12 +30,13 @@ def _penalize(
         marks += tl.where(token == tl.load(recent + index), _GENERATED, 0)
 
     count, factor = marks // _GENERATED, tl.load(repetition + row)
+    finite = tl.abs(value) < float("inf")
     seen = (count > 0) | ((marks & _IN_PROMPT) != 0)
     scaled = tl.minimum(tl.maximum(tl.where(value > 0, value / factor, value * factor), -_HUGE), _HUGE)
-    value = tl.where(seen & (factor != 1) & (value > -float("inf")), scaled, value)
+    value = tl.where(seen & (factor != 1) & finite, scaled, value)
     amount = tl.load(presence + row) + tl.load(frequency + row) * count.to(tl.float32)
     value = tl.where(count > 0, value - amount, value)
-    banned = ((marks & _STOP) != 0) & (tl.load(bans_stops + row) != 0)
+    banned = finite & ((marks & _STOP) != 0) & (tl.load(bans_stops + row) != 0)
     tl.store(out + row * vocabulary + token, tl.where(banned, -float("inf"), value), inside)
 
 
