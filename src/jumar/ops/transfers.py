@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -23,7 +24,7 @@ class Transfers:
 
     def upload_all(self, *arrays: NDArray[Any]) -> list[Tensor]:
         """The same for several arrays, which a back end may send in one copy."""
-        return [self.upload(array) for array in arrays]
+        return [self.upload(np.ascontiguousarray(array)) for array in arrays]
 
     def upload_into(self, target: Tensor, array: NDArray[Any]) -> None:
         """The caller may change the array at once."""

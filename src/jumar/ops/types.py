@@ -142,7 +142,7 @@ class KVCache(NamedTuple):
 class SamplingInputs(NamedTuple):
     """The sampling parameters of each row."""
 
-    temperature: Tensor  # fp32; 0 is greedy
+    temperature: Tensor  # fp32; 0 is greedy; below 0, the row's token is not wanted and may be any
     top_k: Tensor  # int32; 0 keeps all
     top_p: Tensor  # fp32
     min_p: Tensor  # fp32

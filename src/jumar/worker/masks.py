@@ -46,9 +46,13 @@ class _TokenLists:
         self.allowed = _mask_of(constraint.allowed_tokens, vocab_size)
         self.stops = _mask_of(spec.stop_token_ids, vocab_size)
         self.shunned = _mask_of(constraint.shunned, vocab_size) if constraint.shunned else None
-        self.last_tokens: dict[tuple[int, ...], list[int]] = {}  # of bad words, by the tokens before them
+        lists: dict[tuple[int, ...], list[int]] = {}
         for word in constraint.bad_words:
-            self.last_tokens.setdefault(word[:-1], []).append(word[-1])
+            if word[-1] < vocab_size:
+                lists.setdefault(word[:-1], []).append(word[-1])
+        _ban(self.allowed, np.array(lists.pop((), []), np.int64))
+        self.last_tokens = {before: np.array(last) for before, last in lists.items()}
+        """Of longer bad words, by the tokens before them."""
         self.lookbacks = {len(before) for before in self.last_tokens}
 
 
@@ -164,6 +168,8 @@ class Masker:
         self._seconds = 0.0
         self._prompt_len = prompt_len
         self._lists = grammars.token_lists(spec)
+        self.reads_answer = self.grammar is not None or bool(self._lists.last_tokens)
+        """Otherwise only the answer's length matters."""
 
         self._matcher: LLMatcher | None = None
         self._bound_from = 0 if constraint.after_token is None else None
@@ -206,10 +212,8 @@ class Masker:
                     "make the grammar less ambiguous"
                 )
         for count in self._lists.lookbacks:
-            if count <= len(answer):
-                for token in self._lists.last_tokens.get(tuple(answer[len(answer) - count :]), ()):
-                    if token < self._grammars.vocab_size:
-                        mask[token >> 3] &= 0xFF ^ 1 << (token & 7)
+            if (last := self._lists.last_tokens.get(tuple(answer[-count:]))) is not None:
+                _ban(mask, last)
         # These give way where the constraint leaves nothing else.
         unwanted = self._lists.stops if len(answer) < self._spec.min_tokens else self._lists.shunned
         if unwanted is not None and (others := mask & ~unwanted).any():
@@ -264,6 +268,10 @@ def _mask_of(tokens: Collection[int] | None, vocab_size: int) -> Mask:
     flags = np.full(vocab_size, tokens is None)
     flags[list(tokens or ())] = True
     return np.packbits(flags, bitorder="little")
+
+
+def _ban(mask: Mask, tokens: NDArray[np.int64]) -> None:
+    np.bitwise_and.at(mask, tokens >> 3, ~(1 << (tokens & 7)).astype(np.uint8))
 
 
 def _has(mask: Mask, token: int) -> bool:
@@ -322,10 +330,12 @@ class StepMasks:
             if not (chunk.samples and masker):
                 continue
             self.has_grammar |= masker.grammar is not None
-            if len(tokens) < chunk.start + chunk.count - len(chunk.draft):
+            unknown = len(tokens) < chunk.start + chunk.count - len(chunk.draft)
+            if unknown and masker.reads_answer:
                 self.late += range(first, sample)  # it was planned on a token that was late itself
             elif masker.grammar is None or grammars.leads:
-                order = orders[index, first] = _Order(masker, tokens, chunk.draft)
+                padded = [*tokens, -1] if unknown else tokens  # for the token that is still on the device
+                order = orders[index, first] = _Order(masker, padded, chunk.draft)
                 if masker.grammar is None:
                     order.make()
                 elif not order.made():

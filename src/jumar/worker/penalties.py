@@ -4,11 +4,9 @@ The table holds only tokens that the host knows to be final, so nothing is ever 
 those, a token carried over on the device or the drafts before a row, `penalize` reads among the step's inputs.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
-from typing import Any
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,24 +17,23 @@ from jumar.ops.penalties import GENERATED, IN_PROMPT, STOP
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import PenaltyInputs
 from jumar.steps import HUGE, LogitBias, StepPlan
-from jumar.worker.runner import EditedSample, SequenceState
+from jumar.worker.runner import Edits, SequenceState
 
 ROWS_PER_SEQUENCE = 2
 """Its marks and its biases."""
 
+_RECORD = np.dtype([("rows", np.int32, 2), ("bans_until", np.int64), ("amounts", np.float64, 3)])
+_UNCOUNTED = 2**31 - 1
 
-@dataclass(slots=True)
-class _Entry:
+
+class _Entry(NamedTuple):
     """One sequence's part of the table. Row 0 stands for a row that it has no use for."""
 
     mark_row: int
     bias_row: int
     bias: LogitBias | None
-    amounts: tuple[float, float, float]
-    bans_until: int
-    """The first position that may hold a stop token."""
-    counted: int | None
-    """How many of its tokens are in the table, if it has a penalty."""
+    record: bytes
+    """A `_RECORD`, so that a step's rows join into one array."""
 
 
 @lru_cache(maxsize=1)  # a request's choices come one after another
@@ -58,51 +55,47 @@ class Penalties:
         self._table = ops.new_table(1 + ROWS_PER_SEQUENCE * max_num_seqs, vocab_size)
         ops.clear_row(self._table, 0)
         self._entries: dict[int, _Entry] = {}
+        self._counted = np.full(
+            len(self._table), _UNCOUNTED, np.int32
+        )  # how many tokens each row of marks has
 
     def follow(self, plan: StepPlan) -> None:
         """A sequence that is admitted again starts afresh, from its tokens."""
         for seq_id in [*plan.released, *(new.seq_id for new in plan.admitted)]:
             self._entries.pop(seq_id, None)
 
-    def apply(self, logits: Tensor, edits: Sequence[EditedSample]) -> Tensor:
+    def apply(self, logits: Tensor, edits: Edits) -> Tensor:
         """Penalize one row of `logits` for each edit, perhaps in place."""
-        entries = self._entries
-        layout: list[int] = []
-        amounts: list[float] = []
-        new_rows: list[int] = []
-        new_tokens: list[int] = []
-        for _, seq_id, sequence, position, row in edits:
-            entry = entries.get(seq_id) or self._open(seq_id, sequence)
-            recent = 0
-            if entry.counted is not None:
-                for token in sequence.tokens[entry.counted :]:
-                    new_rows.append(entry.mark_row)
-                    new_tokens.append(token)
-                entry.counted = counted = len(sequence.tokens)
-                recent = position - counted if position > counted else 0
-            layout += entry.mark_row, entry.bias_row, position < entry.bans_until, row + 1 - recent, recent
-            amounts += entry.amounts
+        entries, sequences = self._entries, edits.sequences
+        packed = bytearray().join([(entries.get(own.seq_id) or self._open(own)).record for own in sequences])
+        records = np.frombuffer(packed, _RECORD)
+        mark_rows, bias_rows = records["rows"].T
+        lengths = [len(own.tokens) for own in sequences]
+        known, positions, rows = np.array([lengths, edits.positions, edits.rows], np.int32)
 
-        columns = np.array(layout, np.int32).reshape(-1, 5).T.copy()
-        factors = np.array(amounts, self._ops.widest_float).reshape(-1, 3).T.copy()
-        news = np.array(new_rows, np.int32), np.array(new_tokens, np.int32)
-        placed = self._transfers.upload_all(
-            *columns, *factors, *news, np.full(len(new_rows), GENERATED, np.float32)
+        counted = self._counted[mark_rows]
+        self._counted[mark_rows] = final = np.maximum(counted, known)
+        counted[1:][mark_rows[1:] == mark_rows[:-1]] = _UNCOUNTED  # a draft's rows have the same sequence
+        new_rows = mark_rows.repeat(np.maximum(known - counted, 0))
+        new = [own.tokens[first:] for own, first in zip(sequences, counted.tolist(), strict=True)]
+        recent = np.maximum(positions - final, 0)
+
+        *columns, starts, counts, new_places, new_tokens, amounts = self._transfers.upload_all(
+            *(mark_rows, bias_rows, (positions < records["bans_until"]).astype(np.int32)),
+            *records["amounts"].T.astype(self._ops.widest_float),
+            *(rows + 1 - recent, recent),
+            new_rows,
+            np.fromiter(chain.from_iterable(new), np.int32, len(new_rows)),
+            np.full(len(new_rows), GENERATED, np.float32),
         )
-        if new_rows:
-            self._ops.add_at(self._table, *placed[8:])
-        inputs = PenaltyInputs._make(
-            [*placed[:3], *placed[5:8], self._inputs, *placed[3:5], int(columns[4].max())]
-        )
+        if len(new_rows):
+            self._ops.add_at(self._table, new_places, new_tokens, amounts)
+        inputs = PenaltyInputs._make([*columns, self._inputs, starts, counts, int(recent.max())])
         return self._ops.penalize(logits, self._table, inputs)
 
-    def _open(self, seq_id: int, sequence: SequenceState) -> _Entry:
+    def _open(self, sequence: SequenceState) -> _Entry:
         spec, prompt_len = sequence.sampling, sequence.prompt_len
-        amounts = min(spec.repetition_penalty, HUGE), spec.presence_penalty, spec.frequency_penalty
-        counted = len(sequence.tokens) if spec.has_penalties else None
-        bans_until = prompt_len + spec.min_tokens if spec.bans_stops else 0
-        self._entries[seq_id] = entry = _Entry(0, 0, None, amounts, bans_until, counted)
-
+        mark_row = bias_row = 0
         marks: list[tuple[Any, int]] = []
         if spec.repetition_penalty != 1:
             marks.append((np.unique(np.array(sequence.tokens[:prompt_len], np.int32)), IN_PROMPT))
@@ -112,16 +105,20 @@ class Penalties:
             marks.append((_as_array(spec.stop_token_ids), STOP))
         if marks:
             tokens, kinds = zip(*marks, strict=True)
-            entry.mark_row = self._new_row(np.concatenate(tokens), np.repeat(kinds, list(map(len, tokens))))
+            mark_row = self._new_row(np.concatenate(tokens), np.repeat(kinds, list(map(len, tokens))))
+            self._counted[mark_row] = len(sequence.tokens) if spec.has_penalties else _UNCOUNTED
         if bias := spec.logit_bias:
             shared = (other.bias_row for other in self._entries.values() if other.bias is bias)  # by choices
-            entry.bias_row, entry.bias = next(shared, 0) or self._new_row(*bias), bias
+            bias_row = next(shared, 0) or self._new_row(*bias, taken=mark_row)
+        amounts = min(spec.repetition_penalty, HUGE), spec.presence_penalty, spec.frequency_penalty
+        record = np.array(((mark_row, bias_row), prompt_len + spec.min_tokens, amounts), _RECORD).tobytes()
+        self._entries[sequence.seq_id] = entry = _Entry(mark_row, bias_row, bias, record)
         return entry
 
-    def _new_row(self, tokens: ArrayLike, amounts: ArrayLike) -> int:
+    def _new_row(self, tokens: ArrayLike, amounts: ArrayLike, taken: int = 0) -> int:
         """Fill the lowest free row, so that on a CPU the rest of the table takes no memory."""
         used = {row for entry in self._entries.values() for row in (entry.mark_row, entry.bias_row)}
-        row = next(row for row in count(1) if row not in used)
+        row = next(row for row in count(1) if row not in used and row != taken)
         columns, values = np.asarray(tokens, np.int32), np.asarray(amounts, np.float32)
         known = (columns >= 0) & (columns < self._vocab_size)  # a config's end-of-sequence id may not be
         self._ops.clear_row(self._table, row)

@@ -9,13 +9,14 @@ tokens are then not on the host yet, so they are carried over from the earlier s
 from __future__ import annotations
 
 import math
+import struct
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from jumar.worker.masks import LATE, Grammars, Masker, StepMasks
 from jumar.worker.speculation.proposer import Advance, Proposer
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from jumar.ops.transfers import Download
     from jumar.worker.images import ImageFeed
     from jumar.worker.model_runner import ModelRunner
@@ -35,12 +38,14 @@ if TYPE_CHECKING:
     from jumar.worker.shard import StepOutputs
 
 _UINT64 = 2**64 - 1
+_SETTINGS = struct.Struct("Qfiff")  # the key so far, temperature, top_k, top_p and min_p
 
 
 @dataclass(slots=True)
 class SequenceState:
     """A sequence, as a worker knows it."""
 
+    seq_id: int
     tokens: list[int]
     """Those that have reached the host."""
     prompt_len: int
@@ -48,20 +53,28 @@ class SequenceState:
     penalized_until: float
     """The first position whose logits take no bias, penalty or ban."""
     masker: Masker | None = None
+    settings: bytes = b""
+    """If its logits are edited: how it samples, packed so that a step's rows join into one array."""
     blocks: array[int] = field(default_factory=lambda: array("i"))
 
 
-class EditedSample(NamedTuple):
-    """A sample whose logits are first changed by biases, penalties or a mask, outside the graph."""
+class Edits(NamedTuple):
+    """The samples whose logits are first changed by biases, penalties or a mask, outside the graph."""
 
-    sample: Sample
-    """Its row counts among the step's logits."""
-    seq_id: int
-    sequence: SequenceState
-    position: int
-    """Of the token that it samples."""
-    row: int
-    """Among the step's inputs."""
+    sequences: list[SequenceState]
+    samples: list[int]
+    """Among the step's."""
+    rows: list[int]
+    """Among its inputs."""
+    positions: list[int]
+    """Of the tokens that they sample."""
+
+    def settings(self) -> tuple[NDArray[Any], ...]:
+        """What `make_sample` would give, as the columns of `SamplingInputs`."""
+        packed = bytearray().join([sequence.settings for sequence in self.sequences])
+        _, _, temperature, top_k, top_p, min_p = np.frombuffer(packed, np.float32).reshape(-1, 6).T
+        keys = _mix(np.frombuffer(packed, np.uint64)[::3], np.array(self.positions, np.uint64))
+        return temperature, top_k.view(np.int32), top_p, min_p, keys.view(np.int32).reshape(-1, 2)
 
 
 class PlanRunner:
@@ -134,7 +147,7 @@ class PlanRunner:
         carried = self._carry(chunks, sequences) if self._unfinished else None
         segments, samples, edits, scoring = _lay_out(chunks, sequences)
         outputs = model.run(segments, samples, carried, bool(plan.admitted), amend)
-        masks = self._resample(chunks, sequences, outputs, edits, scoring) if edits else None
+        masks = self._resample(chunks, sequences, outputs, edits, scoring) if edits.samples else None
         step = InFlightStep(chunks, sequences, outputs.tokens, model.download(outputs.tokens), masks)
         if rows > len(samples):
             step.row_probes = model.probe_rows(outputs, rows)
@@ -154,9 +167,14 @@ class PlanRunner:
                 self._proposer.forget(seq_id)
         for new in plan.admitted:
             spec = new.sampling
-            sequence = SequenceState(new.tokens, new.prompt_len, spec, _penalized_until(spec, new.prompt_len))
+            sequence = SequenceState(
+                new.seq_id, new.tokens, new.prompt_len, spec, _penalized_until(spec, new.prompt_len)
+            )
             if spec.constraint and self._grammars:
                 sequence.masker = Masker(self._grammars, spec, new.prompt_len)
+            if sequence.penalized_until or sequence.masker:
+                settings = make_sample(0, spec, 0)[1:-1]
+                sequence.settings = _SETTINGS.pack(_choice_key(spec.seed, spec.choice), *settings)
             self._sequences[new.seq_id] = sequence
         if plan.grammars and self._grammars:
             self._grammars.prepare(plan.grammars, idle=not plan.chunks)
@@ -218,15 +236,16 @@ class PlanRunner:
         chunks: list[Chunk],
         sequences: list[SequenceState],
         outputs: StepOutputs,
-        edits: list[EditedSample],
+        edits: Edits,
         scoring: bool,
     ) -> StepMasks | None:
-        """Sample again where biases, penalties or masks apply. Only masks need the latest token on the host."""
+        """Sample again where biases, penalties or masks apply. Only some masks need the latest token on the host."""
         masks = penalties = None
-        if self._grammars and any(edit.sequence.masker for edit in edits):
-            self._read_unfinished()  # only now, so that the device has this step to go on with
+        if self._grammars and (maskers := [own.masker for own in edits.sequences if own.masker]):
+            if any(masker.reads_answer for masker in maskers):
+                self._read_unfinished()  # only now, so that the device has this step to go on with
             masks = StepMasks(self._grammars, chunks, [(own.masker, own.tokens) for own in sequences])
-        if any(edit.position < edit.sequence.penalized_until for edit in edits):
+        if any(own.penalized_until for own in edits.sequences):
             penalties = self._penalties = self._penalties or self._model.new_penalties(outputs)
         self._model.sampler.resample(outputs, edits, penalties, masks.by_sample if masks else {}, scoring)
         if masks and masks.has_grammar:
@@ -346,9 +365,10 @@ def _accept(sampled: list[int], draft: Sequence[int]) -> list[int]:
 
 def _lay_out(
     chunks: list[Chunk], sequences: list[SequenceState]
-) -> tuple[list[Segment], list[Sample], list[EditedSample], bool]:
+) -> tuple[list[Segment], list[Sample], Edits, bool]:
     """A step's rows, its samples, those that need edits, and whether any logprobs are asked for."""
-    segments, edits = [], []
+    segments, edits = [], Edits([], [], [], [])
+    edited, edited_samples, edited_rows, positions = edits
     samples: list[Sample] = []
     rows, scoring = 0, False
     for chunk, sequence in zip(chunks, sequences, strict=True):
@@ -364,9 +384,12 @@ def _lay_out(
         for i in range(chunk.samples):
             row = rows - chunk.samples + i
             if known + i < sequence.penalized_until or sequence.masker:
-                sample = make_sample(len(samples), spec, known + i)
-                edits.append(EditedSample(sample, chunk.seq_id, sequence, known + i, row))
-                samples.append(Sample(row))  # greedy is cheapest, and its token is replaced
+                edited.append(sequence)
+                edited_samples.append(len(samples))
+                edited_rows.append(row)
+                positions.append(known + i)
+                # Its token is replaced. A mask may hide a broken row, so there a greedy sample looks first.
+                samples.append(Sample(row, 0.0 if sequence.masker else -1.0))
             else:
                 samples.append(make_sample(row, spec, known + i))
     return segments, samples, edits, scoring
@@ -376,13 +399,21 @@ def make_sample(row: int, spec: SamplingSpec, position: int) -> Sample:
     """How to sample the token at `position`. For batch invariance, the key hashes only (seed, choice, position)."""
     if spec.temperature == 0:
         return Sample(row)
-    key = 0
-    for value in (spec.seed, spec.choice, position):  # SplitMix64, with its state advanced by each value
-        key = key + (value + 1) * 0x9E3779B97F4A7C15 & _UINT64
-        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
-        key = (key ^ key >> 27) * 0x94D049BB133111EB & _UINT64
-        key ^= key >> 31
+    key = _mix(_choice_key(spec.seed, spec.choice), position)
     return Sample(row, min(spec.temperature, HUGE), spec.top_k, spec.top_p, spec.min_p, key)
+
+
+@lru_cache(maxsize=4096)
+def _choice_key(seed: int, choice: int) -> int:
+    return _mix(_mix(0, seed), choice)
+
+
+def _mix(key: Any, value: Any) -> Any:
+    """SplitMix64, with its state advanced by `value`. Both are ints, or arrays of uint64."""
+    key = key + (value + 1) * 0x9E3779B97F4A7C15 & _UINT64
+    key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
+    key = (key ^ key >> 27) * 0x94D049BB133111EB & _UINT64
+    return key ^ key >> 31
 
 
 def _penalized_until(spec: SamplingSpec, prompt_len: int) -> float:

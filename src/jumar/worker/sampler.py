@@ -13,7 +13,7 @@ from jumar.ops.types import SamplingInputs
 from jumar.steps import TokenScores
 from jumar.worker.masks import LATE, Mask
 from jumar.worker.penalties import Penalties
-from jumar.worker.runner import EditedSample
+from jumar.worker.runner import Edits
 from jumar.worker.shard import StepOutputs
 
 _PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
@@ -41,24 +41,15 @@ class Sampler:
     def resample(
         self,
         outputs: StepOutputs,
-        edits: Sequence[EditedSample],
+        edits: Edits,
         penalties: Penalties | None,
         masks: Mapping[int, Mask],
         keep_logits: bool,
     ) -> None:
-        """Replace some of the step's tokens by samples from edited logits. Its own may be overwritten."""
-        logits, sampled = outputs.logits, outputs.tokens
-        samples, temperature, top_k, top_p, min_p, keys = zip(*[edit[0] for edit in edits], strict=True)
-        rows, *settings = self._transfers.upload_all(
-            np.array(samples, np.int32),
-            np.array(temperature, np.float32),
-            np.array(top_k, np.int32),
-            np.array(top_p, np.float32),
-            np.array(min_p, np.float32),
-            np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
-        )
-        in_a_row = samples[-1] - samples[0] == len(samples) - 1
-        if in_a_row and not keep_logits:
+        """Replace some of the step's tokens by samples from edited logits. The step's logits may be overwritten."""
+        logits, sampled, samples = outputs.logits, outputs.tokens, edits.samples
+        rows, *settings = self._transfers.upload_all(np.array(samples, np.int32), *edits.settings())
+        if samples[-1] - samples[0] == len(samples) - 1 and not keep_logits:
             edited = logits[samples[0] : samples[-1] + 1]
         else:
             edited = self._ops.take_rows(logits, rows)
@@ -66,9 +57,10 @@ class Sampler:
         if masks:
             allowed = _as_words([masks.get(sample) for sample in samples], logits.shape[1])
             edited = self._ops.mask_logits(edited, self._transfers.upload(allowed))
-        broken = sampled.index_select(0, rows) == NO_TOKEN  # an edit may have hidden the cause
         tokens = self._ops.sample(edited, SamplingInputs(*settings))
-        sampled.index_copy_(0, rows.long(), tokens.masked_fill(broken, NO_TOKEN))
+        if masks:
+            tokens = tokens.masked_fill(sampled.index_select(0, rows) == NO_TOKEN, NO_TOKEN)
+        sampled.index_copy_(0, rows.long(), tokens)
 
     def settle(self, outputs: StepOutputs, late: Sequence[int]) -> None:
         """Mark the samples whose masks were late, and give every rank the first one's tokens."""

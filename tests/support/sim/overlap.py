@@ -8,13 +8,14 @@ SMALL = {
     "compilation_config": {"cudagraph_capture_sizes": [8]},
     "dtype": "float32",
 }
-PROMPTS = [list(range(40, 57)), [7], [9, 200, 31], [5, 6], [8, 8, 8]]
+PROMPTS = [list(range(40, 57)), [7], [9, 200, 31], [5, 6], [8, 8, 8], [2]]
 SETTINGS = [
     {"temperature": 0, "max_tokens": 6, "prompt_logprobs": 1},
     {"seed": 1, "max_tokens": 9, "logprobs": 2},
     {"temperature": 0, "max_tokens": 9, "logit_bias": {4: 20.0, 5: 20.0}, "frequency_penalty": 2},
     {"temperature": 0, "max_tokens": 9, "logit_bias": {3: 50.0}, "stop_token_ids": [3], "min_tokens": 3},
     {"seed": 2, "max_tokens": 4, "top_k": 5, "repetition_penalty": 1.5, "logprobs": 0},
+    {"seed": 3, "max_tokens": 5, "allowed_token_ids": [3, 60, 61], "stop_token_ids": [3], "min_tokens": 4},
 ]
 
 
