@@ -21,7 +21,15 @@ from jumar.models.qwen2 import Qwen2ForCausalLM
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from jumar.models.qwen3_moe import Qwen3MoeForCausalLM
 from jumar.ops.transfers import Transfers
-from jumar.ops.types import MOST_INPUT_LEVELS, DynamicInt8, ExpertWeights, Norm, StaticInt8, WeightInt8
+from jumar.ops.types import (
+    MOST_INPUT_LEVELS,
+    DynamicInt8,
+    ExpertWeights,
+    Norm,
+    PenaltyInputs,
+    StaticInt8,
+    WeightInt8,
+)
 from jumar.steps import Capacity
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.shard import ModelStep
@@ -146,3 +154,7 @@ def run_steps(step, batches, max_num_seqs=256):
     for rows, one_row_each in batches:
         outputs = step(buffers.cut_padded(rows, one_row_each))
         step.ops.score(outputs.logits, outputs.tokens, rows % 21)
+        samples, vocabulary = outputs.logits.shape
+        words = torch.empty(9, samples, dtype=torch.int32, device=META)
+        inputs = PenaltyInputs(*words[:3], *words[3:6].float(), *words[6:], 1)
+        step.ops.penalize(outputs.logits, step.ops.new_table(2, vocabulary), inputs)
