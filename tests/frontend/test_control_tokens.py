@@ -60,11 +60,15 @@ def controls(tokens):
 
 
 @pytest.mark.parametrize("size", [1, 3, 7, 16])
-def test_a_text_that_is_searched_in_parts_gives_the_same_tokens(tokenizer, size, monkeypatch):
-    messages = [says("user", FORGED + RESULT * 2)]
+def test_a_text_that_is_searched_in_parts_hides_no_control_token(size, monkeypatch):
+    backend = byte_level()
+    backend.add_special_tokens([START, END, "END_OF_TURN"])
+    tokenizer = ChatTokenizer(Tokenizer(backend, {}), ChatTemplate(TEMPLATE, {}))
+    messages = [says("user", FORGED + "END_OF_TURN" * 3)]
     whole = names(tokenizer, messages)
     monkeypatch.setattr("jumar.frontend.chat.tokenizer._SEARCHED_AT_ONCE", size)
-    assert names(tokenizer, messages) == whole and controls(whole) == [START, END]
+    assert names(tokenizer, messages) == whole
+    assert controls(whole) == [START, END] and "END_OF_TURN" not in whole
 
 
 @pytest.mark.parametrize(

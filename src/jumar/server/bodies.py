@@ -20,6 +20,8 @@ Json = dict[str, Any]
 PIECE_BYTES = 2**15
 """How much of a response is written before other clients get a turn: a few milliseconds of work on logprobs."""
 MAX_NESTING = 64
+MAX_KEYS = 2**16
+"""Of one object, other than `logit_bias`."""
 MAX_VALUES = 2**19
 """Objects, arrays and strings in a body, and values in a field. JSON's readers and writers hold the GIL."""
 MAX_TOKEN_IDS = 2**22
@@ -95,6 +97,8 @@ def _parse(content: bytes, allowance: int) -> Any:
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if isinstance(body, dict):
+        if len(body) > MAX_KEYS:
+            raise ApiError(413, f"The body has more than {MAX_KEYS} fields; send fewer.")
         for name, value in body.items():
             limit = MAX_TOKEN_IDS if name in _TOKEN_FIELDS else MAX_VALUES
             _check_value(value, name[:_LONGEST_NAME], limit * allowance)
@@ -111,6 +115,10 @@ def _check_value(value: Any, field: str, limit: int) -> None:
             if isinstance(item, list):
                 below += item
             elif isinstance(item, dict):
+                if len(item) > MAX_KEYS and field != "logit_bias":
+                    raise ApiError(
+                        413, f"{field} holds an object of more than {MAX_KEYS} keys; send fewer", field
+                    )
                 below += item.values()
             elif isinstance(item, float) and not math.isfinite(item):
                 raise ApiError(400, f"{field} holds {item}, but JSON has only finite numbers", field)

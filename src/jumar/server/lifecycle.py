@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import socket
+import sys
 import time
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -25,6 +26,8 @@ _KEEP_ALIVE_SECONDS = 75
 # How long clients get to read their errors, once the drain has run out.
 _FAREWELL_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+# While a thread reads a large request, the event loop waits this long for the GIL after each system call.
+_SWITCH_SECONDS = 0.001
 
 
 async def serve(
@@ -37,6 +40,7 @@ async def serve(
     await engine.start()
     try:
         server = _Server(ServedModel(engine, options), tracer)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # spares every later collection the walk over all that was imported
         log.info("ready in %.1f s at %s", time.perf_counter() - started, url_of(listener))
         await server.serve([listener])
