@@ -44,7 +44,7 @@ def test_other_spellings_become_plain_values(name, given, kept):
         ("model", None),
         ("model", " "),
         ("dtype", "int8"),
-        ("load_format", "gguf"),
+        ("load_format", "bitsandbytes"),
         ("max_model_len", 0),
         ("max_model_len", "long"),
         ("max_num_seqs", 1.5),

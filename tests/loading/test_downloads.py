@@ -23,7 +23,10 @@ from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
 from jumar.loading.revisions import on_latest_revisions, resolve_revisions
 from tests.support.checkpoints import index_of, save_tiny, write_folder
+from tests.support.cli import verdict
+from tests.support.gguf_files import write
 from tests.support.mock_hub import GATED_MODEL, LISTING, MODEL, MockHub
+from tests.support.parity import load_oracle
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
@@ -476,3 +479,76 @@ def test_a_mirror_that_names_no_commit(hub):
     hub.commits[""], hub.refs["main"] = {"config.json": b"{}"}, ""
     with pytest.raises(ModelError, match="named no commit"):
         ModelSource(MODEL).filenames()
+
+
+GGUF_FILES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m.f16.gguf", "m-BF16.gguf"]
+GGUF_FILES += ["mmproj-F16.gguf", "a-Q5_0.gguf", "b-Q5_0.gguf"]
+GGUF_FILES += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("Q4_K_M", GGUF_FILES[:1]),
+        ("UD-Q4_K_M", GGUF_FILES[1:2]),
+        ("q4_k_xl", GGUF_FILES[2:3]),
+        ("F16", GGUF_FILES[3:4]),
+        ("b-Q5_0.gguf", ["b-Q5_0.gguf"]),
+        ("Q8_0", GGUF_FILES[-2:]),
+    ],
+)
+def test_a_tag_fetches_only_its_gguf_files(hub, tag, expected):
+    hub.publish(FILES | {name: name for name in GGUF_FILES})
+    assert contents(ModelSource(f"{MODEL}:{tag}").weight_files()) == expected
+    assert hub.files_requested == set(expected)
+
+
+@hugging_face_only
+def test_tags_that_name_no_single_model(hub):
+    with pytest.raises(ModelError, match=r"no GGUF file for Q4_0\. Leave out the colon"):
+        load_model_config(ModelSource(f"{MODEL}:Q4_0"))
+    hub.publish({name: name for name in GGUF_FILES})
+    for tag, message in {
+        ":Q4_K": "no GGUF file for Q4_K.*m-Q4_K_M.gguf",
+        ":Q5_0": r"several GGUF models.*It has a-Q5_0\.gguf, b-Q5_0\.gguf\.",
+        "": f"several GGUF models.*as in {MODEL}:Q4_K_M",
+    }.items():
+        with pytest.raises(ModelError, match=message):
+            load_model_config(ModelSource(MODEL + tag))
+    assert not hub.files_requested
+
+
+@pytest.fixture(scope="module")
+def split_gguf(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("gguf")
+    write(folder / "m-Q8_0.gguf", load_oracle(tiny_model), "Q8_0", tokenizer=tiny_model, parts=15)
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_an_engine_starts_from_a_tag_and_again_without_the_hub(hub, split_gguf):
+    def answer():
+        with LLM(f"{MODEL}:Q8_0", enforce_eager=True) as llm:
+            params = SamplingParams(seed=0, structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
+            return llm.chat([{"role": "user", "content": "Hi"}], params, use_tqdm=False)[0].outputs[0].text
+
+    hub.publish(FILES | split_gguf | {"m-F16.gguf": "another"})
+    first = answer()
+    assert first in ("yes", "no")
+    assert hub.files_requested == split_gguf.keys()
+    hub.faults[LISTING] = [403] * 10
+    hub.files_requested.clear()
+    assert answer() == first
+    assert not hub.files_requested
+
+
+@hugging_face_only
+def test_a_gguf_model_is_checked_before_it_is_downloaded(hub, split_gguf, tmp_path, capsys):
+    hub.publish(split_gguf | {"m-Q4_0.gguf": split_gguf[min(split_gguf)][:-100]})
+    hub.faults[min(split_gguf)] = [503]
+    assert verdict(capsys, f"{MODEL}:Q8_0")["problems"] == []
+    with pytest.raises(ModelError, match=f"^The GGUF file m-Q4_0.gguf of {MODEL} is truncated"):
+        LLM(f"{MODEL}:Q4_0")
+    hub.faults["m-Q4_0.gguf"] = [403]
+    with pytest.raises(ModelError, match="denies access"):
+        LLM(f"{MODEL}:Q4_0")
+    assert not list(tmp_path.rglob("*.gguf"))

@@ -6,6 +6,7 @@ import pytest
 
 from jumar.errors import ModelError
 from jumar.loading.hub import ModelSource
+from jumar.loading.model_config import load_model_config
 from tests.support.checkpoints import index_of, write_folder
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -39,10 +40,12 @@ def test_an_empty_name_is_not_the_current_folder():
         ModelSource("")
 
 
-def test_a_file_is_not_a_model(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    with pytest.raises(ModelError, match="is a file"):
-        ModelSource(tmp_path / "model.gguf")
+def test_only_a_gguf_file_is_a_model(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(ModelError, match="is a file, but not a GGUF one"):
+        load_model_config(ModelSource(tmp_path / "model.safetensors"))
+    with pytest.raises(ModelError, match=r"no file 'models/absent\.gguf'"):
+        ModelSource("models/absent.gguf")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def test_the_checkpoints_files_are_chosen(tmp_path, files, expected):
     [
         (empty("config.json"), "no safetensors weights. Add"),
         (empty("pytorch_model.bin"), "only pytorch_model.bin"),
-        (empty("model-q4.gguf"), "only model-q4.gguf"),
+        (empty("config.json", "model-q4.gguf"), "only model-q4.gguf. To run a GGUF file, name it"),
         (empty(SHARDS[0]) | {INDEX: index_of(*SHARDS)}, f"no {SHARDS[1]}"),
         ({INDEX: index_of(*SHARDS)}, f"no {SHARDS[0]}"),
         (empty(SHARDS[0]), f"no {SHARDS[1]}"),

@@ -69,7 +69,9 @@ class EngineOptions:
     revision: str | None = option(None, "Branch, tag or commit of the model.")
     tokenizer_revision: str | None = option(None, "Branch, tag or commit of the tokenizer.")
     download_dir: str | None = option(None, "Where downloads are kept, if not in the hub's own cache.")
-    load_format: Literal["auto", "safetensors", "dummy"] = option("auto", "dummy makes random weights.")
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = option(
+        "auto", "dummy makes random weights."
+    )
     hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = option(None, "Changes to config.json.")
     task: Literal["auto", "generate", "embed", "classify", "reward"] = option(
         "auto", "What the model is used for; auto follows the checkpoint.", prepare=_task_name
@@ -90,7 +92,7 @@ class EngineOptions:
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "How the KV cache is stored; auto follows dtype.", prepare=_dtype_name
     )
-    quantization: Literal["ascend", "compressed-tensors", "int8"] | None = option(
+    quantization: Literal["ascend", "compressed-tensors", "gguf", "int8"] | None = option(
         None, "int8 converts float weights while loading; a checkpoint's own format is detected."
     )
     device: str = option("auto", "The back end; auto takes the best one present.")

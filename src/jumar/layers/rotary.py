@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jumar.errors import ModelError
 from jumar.layers.base import Layer, LayerContext
-from jumar.quantization.shards import Weights
+from jumar.quantization.shards import Weights, require_finite
 
 Parameters = dict[str, Any]
 
@@ -80,6 +80,7 @@ class Rotary(Layer):
             ) from None
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"config.json's rope settings {rope} are not usable: {error}.") from None
+        self.stored_divisors = bool(rope.get("stored_divisors"))
         axes = [axis for axis, pairs in enumerate(sections or [rotary_dim // 2]) for _ in range(pairs)]
         self.axes = torch.tensor(axes, dtype=torch.int32)
 
@@ -87,6 +88,14 @@ class Rotary(Layer):
         return 0
 
     def load(self, weights: Weights, name: str) -> None:
+        # GGUF has Llama 3's scaling only as its result. An override of the method replaces it.
+        divisors = f"{name}.divisors"
+        if self.stored_divisors and weights.has(divisors):
+            self.frequencies = (
+                self.frequencies / weights.read(divisors, tuple(self.frequencies.shape)).float()
+            )
+            require_finite(divisors, self.frequencies)
+        weights.discard(divisors)
         self.frequencies, self.axes = self.frequencies.to(self.ops.device), self.axes.to(self.ops.device)
 
     def forward(self, positions: Tensor) -> Tensor:

@@ -6,17 +6,26 @@ from typing import Any
 
 from jumar.errors import ModelError
 
+GGUF_MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def _starts_with(path: Path, start: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(start)) == start
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def is_gguf(path: Path) -> bool:
+    """By its contents, as Ollama's files have no suffix."""
+    return _starts_with(path, GGUF_MAGIC)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
     """Refuse the few lines of text that a clone made without Git LFS has in place of a large file."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    if start == _LFS_POINTER:
+    if _starts_with(path, _LFS_POINTER):
         raise ModelError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
         )

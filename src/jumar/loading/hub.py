@@ -6,8 +6,9 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jumar.errors import ModelError
 from jumar.loading.files import read_json, refuse_lfs_pointer
@@ -15,14 +16,17 @@ from jumar.loading.modelscope import ModelScope
 from jumar.loading.repository import Folder, Hub
 from jumar.logs import log
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+if TYPE_CHECKING:
+    from jumar.loading.gguf.model import GGUFModel
+
+_HUB_ID = re.compile(r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(:\w[\w./-]*)?")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)\.safetensors")
 _INDEX_SUFFIX = ".safetensors.index.json"
-_OTHER_WEIGHT_SUFFIXES = (".bin", ".gguf", ".pt", ".pth", ".onnx", ".h5", ".msgpack")
+_OTHER_WEIGHT_SUFFIXES = (".bin", ".pt", ".pth", ".onnx", ".h5", ".msgpack")
 
 
 class ModelSource:
-    """A folder, or one revision of a model on a hub. Nothing is fetched until it is asked for."""
+    """A folder, a GGUF file, or one revision of a model on a hub. Nothing is fetched until it is asked for."""
 
     def __init__(
         self,
@@ -33,13 +37,26 @@ class ModelSource:
         self.name = os.fspath(name)
         self._repository = open_repository(name, revision, download_dir)
 
+    @cached_property
+    def gguf(self) -> "GGUFModel | None":
+        """The model, if it is in GGUF. It then has no other files, whatever lies beside it."""
+        repository, path = self._repository, Path(os.path.expanduser(self.name))
+        file = path.name if isinstance(repository, Folder) and os.path.isfile(path) else None
+        tag = self.name.partition(":")[2] if isinstance(repository, Hub) else ""
+        if not (file or tag) and {"config.json", "tokenizer.json"} & set(repository.names("")):
+            return None
+        from jumar.loading.gguf.model import GGUFModel, choose_file
+
+        file = file or choose_file(repository, self.name, tag)
+        return GGUFModel(repository, self.name, file) if file else None
+
     def filenames(self, folder: str = "") -> list[str]:
         """The sorted names of the files at the top level, or directly inside `folder`."""
-        return self._repository.names(folder)
+        return [] if self.gguf else self._repository.names(folder)
 
     def file(self, filename: str) -> Path | None:
         """Fetches one file; None if the model has no such file."""
-        return self._repository.fetch(filename)
+        return None if self.gguf else self._repository.fetch(filename)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         return read_json(path) if (path := self.file(filename)) else None
@@ -51,11 +68,11 @@ class ModelSource:
         return ModelError(f"{self.name} has no {what}. {remedy}")
 
     def weight_files(self) -> list[Path]:
-        """Fetches the safetensors files of the checkpoint, and no other copy of the weights."""
-        shards = self._shard_names()
+        """Fetches the files of the checkpoint, and no other copy of the weights."""
+        shards = self.gguf.files if self.gguf else self._shard_names()
         for shard in shards:
             folder, name = posixpath.split(shard)
-            if name not in self.filenames(folder):
+            if name not in self._repository.names(folder):
                 raise self._lacks_shard(shard)
         cached = all(map(self._repository.on_disk, shards))
         with _locked(None if cached else self._repository.on_disk("config.json")):
@@ -70,7 +87,7 @@ class ModelSource:
             if self._repository.on_disk(shard) is None:
                 # The hubs' progress bars may be hidden, or lost in a log file.
                 log.info("downloading %s of %s (%d/%d)", shard, self.name, number, len(shards))
-            path = self.file(shard)
+            path = self._repository.fetch(shard)
             if path is None:
                 raise self._lacks_shard(shard)
             refuse_lfs_pointer(path)
@@ -101,6 +118,12 @@ class ModelSource:
             return _with_missing_shards(tensors)
         if listed:
             return listed[0]
+        if files := [path for path in self._repository.paths() if path.endswith(".gguf")]:
+            separator = ":" if isinstance(self._repository, Hub) else "/"
+            raise self.lacks(
+                f"safetensors weights, only {', '.join(files[:3])}",
+                f"To run a GGUF file, name it, as in {self.name}{separator}{files[0]}.",
+            )
         if others := [name for name in names if name.endswith(_OTHER_WEIGHT_SUFFIXES)]:
             raise self.lacks(
                 f"safetensors weights, only {', '.join(others[:3])}",
@@ -153,13 +176,16 @@ def open_repository(
     path = Path(os.path.expanduser(name)).absolute()
     if os.path.isdir(path):
         return Folder(path)
-    if os.path.exists(path):
-        raise ModelError(f"{path} is a file. Give the folder that holds config.json and safetensors weights.")
-    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
+    if os.path.isfile(path):
+        return Folder(path.parent)
+    match = _HUB_ID.fullmatch(name) if isinstance(name, str) and not os.path.exists(path) else None
+    kind = "file" if os.fspath(name).endswith(".gguf") and ":" not in os.fspath(name) else "folder"
+    if not match or kind == "file":
         raise ModelError(
-            f"There is no folder {os.fspath(name)!r} (looked for {path}). "
-            "Give a model's folder, or a hub id such as Qwen/Qwen3-0.6B."
+            f"There is no {kind} {os.fspath(name)!r} (looked for {path}). "
+            "Give a model's folder, a GGUF file, or a hub id such as Qwen/Qwen3-0.6B."
         )
+    name = match["id"]
     cache = Path(os.path.expanduser(download_dir)).absolute() if download_dir else None
     # Docker's env files and some launchers keep the quotes as part of the value.
     if os.environ.get("VLLM_USE_MODELSCOPE", "").strip("\"' \r").lower() in ("true", "1"):

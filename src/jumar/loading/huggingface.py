@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from jumar.errors import ModelError
 from jumar.loading.files import read_json
@@ -69,6 +70,25 @@ class HuggingFace(Hub):
             download = partial(hf.HfApi().hf_hub_download, revision=version.commit, cache_dir=self._cache)
             return Path(_retried(lambda: download(self.name, path), _RETRY_SECONDS))
 
+    @contextlib.contextmanager
+    def stream(self, path: str) -> Iterator[tuple[Iterator[bytes], int] | None]:
+        url = hf.hf_hub_url(self.name, path, revision=self._resolved.version.commit)
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        with self._explained(f"read {path} of {self.name}"), contextlib.ExitStack() as opened:
+
+            def request() -> Any:
+                response = opened.enter_context(
+                    hf.get_session().stream(
+                        "GET", url, headers=headers, follow_redirects=True, timeout=_LISTING_TIMEOUT_SECONDS
+                    )
+                )
+                hf_raise_for_status(response)
+                return response
+
+            response = _retried(request, _RETRY_SECONDS)
+            size = response.headers.get("Content-Length")
+            yield (response.iter_bytes(), int(size)) if size else None
+
     def _record(self, version: Version) -> None:
         if folder := self._folder(version):
             remember(_listing(folder), json.dumps({"files": list(version.files)}))
@@ -80,6 +100,8 @@ class HuggingFace(Hub):
     def _explained(self, action: str) -> Iterator[None]:
         try:
             yield
+        except ModelError:
+            raise
         except errors.GatedRepoError as error:
             raise ModelError(
                 f"{self.name} is gated. Ask for access on its Hugging Face page, then set HF_TOKEN."

@@ -1,9 +1,11 @@
 """What config.json and generation_config.json say about a model."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from jumar.config.model import ModelConfig
+from jumar.config.quantization import Quantization
 from jumar.config.reader import ConfigReader, Key, Watched
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, changed_keys, normalize
@@ -25,12 +27,27 @@ _LENGTH_KEYS = (
 _LENGTH_IF_UNSTATED = 2048
 
 
-def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None) -> ModelConfig:
+def _read_files(source: ModelSource) -> tuple[ConfigReader, ConfigReader, Quantization | None]:
+    """config.json and generation_config.json, or a GGUF file's equivalents, which also say how it is quantized."""
+    if source.gguf:
+        from jumar.loading.gguf.architectures import read_config, read_quantization
+        from jumar.loading.gguf.tokenizer import read_generation_config
+
+        contents = source.gguf.contents
+        config = replace(contents.settings, values=read_config(contents))
+        generation = replace(config, values=read_generation_config(contents))
+        return config, generation, read_quantization(contents, config.values)
     path = source.file("config.json")
     if path is None:
-        raise source.lacks("config.json", "Give a model in the format that transformers saves.")
-    origin = str(path)
-    stored = normalize(read_json(path), origin)
+        raise source.lacks("config.json", "Give a model in the format that transformers saves, or in GGUF.")
+    config, path = ConfigReader(read_json(path), str(path)), source.file("generation_config.json")
+    return config, ConfigReader(read_json(path) if path else {}, str(path), "Correct it."), None
+
+
+def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None) -> ModelConfig:
+    config, generation, quantization = _read_files(source)
+    origin = config.origin
+    stored = normalize(config.values, origin)
     override = flat_config if takes_images(stored) else apply_overrides
     hf = flat_config(stored, None) if takes_images(stored) else stored
     overridden: tuple[Key, ...] = ()
@@ -42,11 +59,6 @@ def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None
     # A multimodal model keeps its language model's settings one level down.
     text = ConfigReader(hf["text_config"], origin) if isinstance(hf.get("text_config"), dict) else config
 
-    generation_path = source.file("generation_config.json")
-    generation = ConfigReader(
-        read_json(generation_path) if generation_path else {}, str(generation_path), "Correct it."
-    )
-
     return ModelConfig(
         name=source.name,
         architectures=tuple(config.list_of("architectures", str, "a list of class names")),
@@ -55,7 +67,7 @@ def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None
         max_model_len=_max_model_len(text),
         eos_token_ids=_eos_token_ids(config, text, generation),
         sampling_defaults=_sampling_defaults(generation),
-        quantization=detect_quantization(source, hf),
+        quantization=quantization or detect_quantization(source, hf),
         overridden=overridden,
     )
 

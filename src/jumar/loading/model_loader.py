@@ -1,15 +1,26 @@
 """Building a model without its weights, measuring it, and filling it."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from jumar.errors import ModelError
 from jumar.layers import Layer, LayerContext, Weights
+from jumar.loading.files import is_gguf
 from jumar.loading.weights import Checkpoint
+
+
+def open_checkpoint(files: Iterable[Path]) -> Checkpoint:
+    paths = list(files)
+    if paths and is_gguf(paths[0]):
+        from jumar.loading.gguf.checkpoint import GGUFCheckpoint
+
+        return GGUFCheckpoint(paths)
+    return Checkpoint(paths)
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """The places that hold a model's files: a folder, and what all hubs have in common."""
 
 import contextlib
+import os
 import posixpath
 import re
 import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +42,13 @@ class Folder:
             return []
         except OSError as error:
             raise ModelError(f"Cannot read {self._root / folder}: {error.strerror}.") from error
+
+    def paths(self) -> list[str]:
+        """The files at the top and one folder down, which is as deep as publishers put weights."""
+        found = (
+            path for pattern in ("*", "*/*") for path in self._root.glob(pattern) if os.path.isfile(path)
+        )
+        return sorted(path.relative_to(self._root).as_posix() for path in found)
 
     def on_disk(self, path: str) -> Path | None:
         folder, name = posixpath.split(path)
@@ -105,6 +114,11 @@ class Hub(ABC):
     def _record(self, version: Version) -> None:
         """Makes it the `cached_version`."""
 
+    @contextlib.contextmanager
+    def stream(self, path: str) -> Iterator[tuple[Iterator[bytes], int] | None]:
+        """A file's chunks and size, to read its start without keeping it. None if the hub's client cannot."""
+        yield None
+
     def _known_absent(self, version: Version, path: str) -> bool:
         """Whether the client has noted that an unlisted version has no such file."""
         return False
@@ -121,6 +135,9 @@ class Hub(ABC):
     def names(self, folder: str) -> list[str]:
         paths = self._resolved.version.files
         return sorted(posixpath.basename(path) for path in paths if posixpath.dirname(path) == folder)
+
+    def paths(self) -> list[str]:
+        return sorted(self._resolved.version.files)
 
     def on_disk(self, path: str) -> Path | None:
         """Where the file is, if it can be read without a download."""
@@ -164,7 +181,7 @@ class Hub(ABC):
     def begin_update(self, old: Version, new: Version) -> None:
         """Fetches the small files, which also shows that the new version can be downloaded."""
         self._fetch_settings(old, new)
-        has_weights = any(path.endswith(".safetensors") for path in self._downloaded(old))
+        has_weights = any(path.endswith((".safetensors", ".gguf")) for path in self._downloaded(old))
         if not has_weights or self._folder(old) == self._folder(new):
             self._record(new)
 

@@ -45,6 +45,10 @@ def tokenizer_source(options: EngineOptions, source: ModelSource) -> ModelSource
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
+    if source.gguf:
+        from jumar.loading.gguf.tokenizer import read_tokenizer
+
+        return read_tokenizer(source.gguf.contents)
     settings = _read_settings(source)
     family = _family(source, settings)
     saved = _read_tokenizer_json(source)
@@ -75,6 +79,10 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
 
 def read_chat_templates(source: ModelSource) -> dict[str, str]:
     """The Jinja text of each, by name: from .jinja files, else tokenizer_config.json, else chat_template.json."""
+    if source.gguf:
+        from jumar.loading.gguf.tokenizer import read_templates
+
+        return read_templates(source.gguf.contents)
     paths = {
         name.removesuffix(".jinja"): source.file(f"{_NAMED_TEMPLATES_FOLDER}/{name}")
         for name in source.filenames(_NAMED_TEMPLATES_FOLDER)

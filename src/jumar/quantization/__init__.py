@@ -17,10 +17,11 @@ from jumar.quantization.base import (
     unsupported,
 )
 from jumar.quantization.compressed_tensors import CompressedTensors
+from jumar.quantization.gguf import GGUF
 from jumar.quantization.modelslim import ModelSlim
 
 FORMATS: dict[str | None, type[WeightFormat]] = {
-    kind.name: kind for kind in (ModelSlim, CompressedTensors, ConvertedInt8, FloatFormat)
+    kind.name: kind for kind in (ModelSlim, CompressedTensors, GGUF, ConvertedInt8, FloatFormat)
 }
 """By the name that the `quantization` option takes, in the order of detection."""
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from jumar.layers import PagedAttention
-from jumar.loading.model_loader import load_weights, refuse_unread_tensors
-from jumar.loading.weights import Checkpoint, DummyWeights
+from jumar.loading.model_loader import load_weights, open_checkpoint, refuse_unread_tensors
+from jumar.loading.weights import DummyWeights
 from jumar.models.conversions import Stage, decoder_of
 from jumar.models.decoder import CausalLM
 from jumar.models.mtp import PredictionHead
@@ -134,7 +134,7 @@ class ModelShard:
         if files is None:
             load_weights(model, model.context, DummyWeights(model.context.dtype), model.checkpoint_name)
             return
-        checkpoint = Checkpoint(files)
+        checkpoint = open_checkpoint(files)
         rename = model.names_in(checkpoint) if model.other_stages else str
         model.load_checkpoint(checkpoint)
         for path in model.other_stages:  # each stage checks its own

@@ -180,11 +180,11 @@ def _portable_spec(spec: WorkerSpec) -> WorkerSpec:
 
 
 def _portable(options: EngineOptions) -> EngineOptions:
-    """Names that mean the same files elsewhere: folders from the root. Revisions are resolved already."""
+    """Names that mean the same files elsewhere: paths from the root. Revisions are resolved already."""
 
     def from_root(name: str) -> str:
         path = Path(name).expanduser()
-        return str(path.absolute()) if path.is_dir() else name
+        return str(path.absolute()) if path.exists() else name
 
     return replace(
         options,

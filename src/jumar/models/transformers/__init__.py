@@ -61,6 +61,10 @@ def _missing_transformers() -> str | None:
 def find_definition(options: EngineOptions, model: ModelConfig, registered: list[str]) -> ModelDefinition:
     """Refuses the model if transformers is missing, or cannot read its weights."""
     source = ModelSource(options.model, options.revision, options.download_dir)
+    if source.gguf:
+        raise ModelError(
+            f"{model.name} is in GGUF, which only Jumar's own models read. Leave model_impl out."
+        )
     path = source.file("config.json")
     assert path, "the model's config was read from it"
     has_code = options.trust_remote_code and bool(model.hf.get("auto_map"))

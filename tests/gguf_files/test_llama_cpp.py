@@ -1,0 +1,122 @@
+"""Real models as llama.cpp's quantizer writes them, beside llama.cpp itself. Its programs come from PATH."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from statistics import fmean
+
+import pytest
+
+from jumar import LLM, SamplingParams
+from jumar.loading.hub import ModelSource
+from jumar.loading.tokenizer import load_tokenizer
+from tests.support.checkpoints import SMOLLM
+from tests.support.gguf_files import llama_cpp, load_dequantized, run_llama_cpp, write
+from tests.support.parity import load_oracle, logits_of
+
+pytestmark = pytest.mark.heavy
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PRE_TOKENIZERS = {SMOLLM: "smollm", GRANITE: "refact"}
+MEAN_ERROR = 0.06
+TEXTS = [
+    "The history of the printing press begins",
+    "def fibonacci(n):\n",
+    "Q: A train travels 120 km in 90 minutes. What is its speed?\nA:",
+    "Il était une fois, dans un petit village de montagne,",
+]
+TOKENS, COMPARED = 48, 3
+
+
+@pytest.fixture(scope="module")
+def quantize(tmp_path_factory):
+    """Gives a model's file of a type, and transformers' model with that file's weights."""
+    llama_cpp("llama-quantize")
+    converted = {}
+
+    def quantize(name, kind):
+        if name not in converted:
+            oracle, tokenizer = load_oracle(name), ModelSource(name).file("tokenizer.json").parent
+            path = tmp_path_factory.mktemp("real") / "BF16.gguf"
+            converted[name] = write(path, oracle, "BF16", tokenizer, PRE_TOKENIZERS[name]), oracle
+        source, oracle = converted[name]
+        if not (path := source.with_name(f"{kind}.gguf")).exists():
+            run_llama_cpp("llama-quantize", source, path, kind)
+        return path, oracle
+
+    return quantize
+
+
+@contextmanager
+def llama_server(path):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    flags = "-m", path, "--host", "127.0.0.1", "--port", port, "--offline", "-c", 512, "-np", 1, "--poll", 0
+
+    def ask(route, body=None):
+        with opener.open(f"http://127.0.0.1:{port}/{route}", body and json.dumps(body).encode()) as answer:
+            return json.load(answer)
+
+    command = [llama_cpp("llama-server"), *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.2)
+            yield ask
+        finally:
+            process.kill()
+
+
+def mean_errors(path, oracle):
+    """Jumar's and llama.cpp's, for the likeliest tokens at each position of llama.cpp's own answers."""
+    prompts = [load_tokenizer(ModelSource(path)).encode(text) for text in TEXTS]
+    settings = {"n_predict": TOKENS, "n_probs": COMPARED, "seed": 0, "ignore_eos": True}
+    with llama_server(path) as ask:
+        answers = [ask("completion", {"prompt": ids, "return_tokens": True} | settings) for ids in prompts]
+    texts = [prompt + answer["tokens"] for prompt, answer in zip(prompts, answers, strict=True)]
+    with LLM(str(path), max_model_len=512) as llm:
+        outputs = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=20), use_tqdm=False)
+    ours, theirs = [], []
+    for prompt, text, answer, output in zip(prompts, texts, answers, outputs, strict=True):
+        expected = logits_of(oracle, text).log_softmax(-1)[len(prompt) - 1 : -1]
+        steps = answer["completion_probabilities"]
+        for row, step, table in zip(expected, steps, output.prompt_logprobs[len(prompt) :], strict=True):
+            for entry in step["top_logprobs"]:
+                ours.append(abs(table[entry["id"]].logprob - row[entry["id"]].item()))
+                theirs.append(abs(entry["logprob"] - row[entry["id"]].item()))
+    assert len(ours) == len(TEXTS) * TOKENS * COMPARED
+    return fmean(ours), fmean(theirs)
+
+
+# Between them, these mixes have every type. SmolLM2's rows are too short for most blocks of 256.
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(SMOLLM, kind) for kind in ("Q4_K_M", "Q5_K_M", "Q4_0", "Q4_1", "IQ4_XS")]
+    + [(GRANITE, kind) for kind in ("Q4_K_M", "Q2_K", "MXFP4_MOE")],
+)
+def test_logprobs_are_no_further_from_transformers_than_llama_cpps(quantize, name, kind):
+    path, oracle = quantize(name, kind)
+    ours, theirs = mean_errors(path, load_dequantized(oracle, path))
+    print(f"{name} {kind}: Jumar {ours:.4f}, llama.cpp {theirs:.4f}")
+    assert ours < MEAN_ERROR
+    assert ours <= theirs
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_chat_from_the_file_alone(quantize, name):
+    from transformers import AutoTokenizer
+
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with LLM(str(quantize(name, "Q4_K_M")[0]), max_model_len=512) as llm:
+        (output,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=100), use_tqdm=False)
+    original = AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
+    assert output.prompt_token_ids == original["input_ids"]
+    assert "Paris" in output.outputs[0].text
+    assert output.outputs[0].finish_reason == "stop"
