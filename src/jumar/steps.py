@@ -103,15 +103,6 @@ class SamplingSpec:
     pooling: PoolingSpec | None = None
     """For a sequence that samples nothing, and whose hidden states are its result."""
 
-    @property
-    def has_penalties(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
-
-    @property
-    def bans_stops(self) -> bool:
-        """Whether `min_tokens` rules out the stop tokens. A mask does that itself, as it knows what else is left."""
-        return bool(self.min_tokens and self.stop_token_ids) and self.constraint is None
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PlacedImage:

@@ -416,7 +416,16 @@ def _mix(key: Any, value: Any) -> Any:
     return key ^ key >> 31
 
 
+def has_penalties(spec: SamplingSpec) -> bool:
+    return bool(spec.repetition_penalty != 1 or spec.presence_penalty or spec.frequency_penalty)
+
+
+def bans_stops(spec: SamplingSpec) -> bool:
+    """Whether `min_tokens` rules out the stop tokens. A mask does that itself, as it knows what else is left."""
+    return bool(spec.min_tokens and spec.stop_token_ids) and spec.constraint is None
+
+
 def _penalized_until(spec: SamplingSpec, prompt_len: int) -> float:
-    if spec.has_penalties or spec.logit_bias:
+    if has_penalties(spec) or spec.logit_bias:
         return math.inf
-    return prompt_len + spec.min_tokens if spec.bans_stops else 0
+    return prompt_len + spec.min_tokens if bans_stops(spec) else 0
