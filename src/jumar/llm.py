@@ -21,6 +21,7 @@ from jumar.frontend.inputs import CheckedRequest, Conversation, EncodedPrompt
 from jumar.frontend.offline import OfflineEngine
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.pooling import PoolingInputs
+from jumar.frontend.truncation import Truncation
 from jumar.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -89,7 +90,7 @@ class LLM:
         """
         _refuse_adapters(lora_request)
 
-        def encode(conversation: Conversation) -> EncodedPrompt:
+        def encode(conversation: Conversation, truncation: Truncation | None) -> EncodedPrompt:
             return self.llm_engine.inputs.encode_chat(
                 conversation,
                 chat_template=chat_template,
@@ -100,6 +101,7 @@ class LLM:
                 tool_choice=tool_choice,
                 parallel_tool_calls=parallel_tool_calls,
                 mm_processor_kwargs=mm_processor_kwargs,
+                truncation=truncation,
             )
 
         batch = _as_batch(messages, is_part=lambda first: not isinstance(first, list | tuple))
@@ -201,7 +203,7 @@ class LLM:
     def _answer(
         self,
         batch: Sequence[_Item],
-        encode: Callable[[_Item], EncodedPrompt],
+        encode: Callable[[_Item, Truncation | None], EncodedPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool | Callable[..., Any],
         priority: Sequence[int] | None = None,
@@ -209,9 +211,18 @@ class LLM:
         inputs = self.llm_engine.inputs
         inputs.require_task("generate")
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        requests = _check_each(
-            batch, given, "sampling_params", lambda item, params: inputs.check(encode(item), params)
-        )
+
+        def check(item: _Item, params: SamplingParams) -> CheckedRequest:
+            truncation = None
+            if isinstance(params, SamplingParams) and params.truncate_prompt_tokens is not None:
+                params = params.clone()
+                answer = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+                truncation = Truncation.of(
+                    params.truncate_prompt_tokens or 0, "left", inputs.max_model_len, answer
+                )
+            return inputs.check(encode(item, truncation), params)
+
+        requests = _check_each(batch, given, "sampling_params", check)
         if priority is not None:
             requests = _with_priorities(requests, priority)
         if use_tqdm:

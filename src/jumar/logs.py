@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 
 
 class _FallbackHandler(logging.Handler):
@@ -10,7 +11,8 @@ class _FallbackHandler(logging.Handler):
         if logging.getLogger().handlers:
             return
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        print(f"jumar: {level}{self.format(record)}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # a full disk or a closed pipe must not fail the request that is being logged
+            print(f"jumar: {level}{self.format(record)}\n", end="", file=sys.stderr, flush=True)
 
 
 def _level() -> int:

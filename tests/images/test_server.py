@@ -48,6 +48,16 @@ def test_every_kind_of_url_gives_the_offline_answer(server, site, llm, folder):
 
 
 @pytest.mark.heavy
+def test_a_prompt_with_images_is_never_cut(server):
+    messages = asking(data_url(CONTENT))
+    whole = server.chat(messages, **SETTINGS)
+    length = whole.usage.prompt_tokens
+    assert server.chat(messages, truncate_prompt_tokens=length, **SETTINGS).choices == whole.choices
+    with pytest.raises(openai.BadRequestError, match="never cut"):
+        server.chat(messages, truncate_prompt_tokens=length - 1, **SETTINGS)
+
+
+@pytest.mark.heavy
 def test_bad_images_are_the_clients_fault(server, site, folder):
     for urls in (
         [data_url(CONTENT[:200])],

@@ -20,11 +20,11 @@ VERSION_5 = {"dtype": "bfloat16", "rope_parameters": YARN | {"rope_theta": 5e5}}
 
 @pytest.fixture
 def load(tmp_path):
-    def load(config=None, overrides=None, generation=None):
+    def load(config=None, overrides=None, generation=None, **chosen):
         files = {"config.json": BASE | (config or {})}
         if generation is not None:
             files["generation_config.json"] = generation
-        return load_model_config(write_folder(tmp_path, files), overrides)
+        return load_model_config(write_folder(tmp_path, files), overrides, **chosen)
 
     return load
 
@@ -126,6 +126,26 @@ def test_overrides_of_the_wrong_kind(load, overrides):
 )
 def test_max_model_len(load, config, length):
     assert load(config).max_model_len == length
+
+
+def test_the_operators_generation_config(load, tmp_path_factory):
+    own = {"temperature": 0.5, "top_k": 3, "max_new_tokens": 9, "eos_token_id": 1}
+    other = tmp_path_factory.mktemp("other")
+    (other / "generation_config.json").write_text('{"top_p": 0.5, "max_new_tokens": 7, "eos_token_id": 2}')
+
+    def settings(choice, **overrides):
+        config = load(generation=own, generation_config=str(choice), override_generation_config=overrides)
+        return config.sampling_defaults, config.max_tokens_cap, config.eos_token_ids
+
+    assert settings("auto", top_k=None, temperature=0) == ({"temperature": 0, "max_tokens": 9}, None, (1,))
+    assert settings("vllm") == ({}, None, (1,))
+    assert settings("vllm", max_new_tokens=4) == ({"max_tokens": 4}, 4, (1,))
+    assert settings(other, top_p=0.9) == ({"top_p": 0.9, "max_tokens": 7}, 7, (1, 2))
+    for wrong in ({"max_tokens": 4}, {"top_p": 2}, {"temperature": "hot"}):
+        with pytest.raises(ConfigError, match="override_generation_config"):
+            settings("auto", **wrong)
+    with pytest.raises(ConfigError, match="auto, vllm or a folder"):
+        settings(other / "absent")
 
 
 def test_generation_config(load):

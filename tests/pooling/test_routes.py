@@ -127,7 +127,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_makes_room(server):
         ("/v1/embeddings", {"messages": [1]}, "messages", "messages"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions", "at least 1"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format", "base64"),
-        ("/v1/embeddings", {"input": "a", "truncation_side": "left"}, "truncation_side", "right"),
+        ("/v1/embeddings", {"input": "a", "truncation_side": "middle"}, "truncation_side", "right"),
         ("/v1/embeddings", {"input": "a", "task": "token_embed"}, "task", "use /pooling"),
         ("/pooling", {"input": "a", "task": "plugin"}, "task", "one of"),
         (

@@ -168,6 +168,11 @@ def test_truncation_keeps_the_start_and_the_closing_token_as_transformers_does(b
             expected = [*(tokenizer.encode(t).ids for t in (text, text, "Hi")), *[PROMPTS[0][:length]] * 2]
             outputs = llm.embed(prompts, truncate_prompt_tokens=limit, use_tqdm=False)
             assert [output.prompt_token_ids for output in outputs] == expected
+        tokenizer.enable_truncation(9, direction="left")
+        (output,) = llm.embed(
+            text, pooling_params=PoolingParams(truncate_prompt_tokens=9, truncation_side="left")
+        )
+        assert output.prompt_token_ids == tokenizer.encode(text).ids
         with pytest.raises(RequestError, match="truncate_prompt_tokens to -1"):
             llm.embed(text)
 

@@ -145,7 +145,7 @@ def test_the_key_guards_everything_but_health_and_metrics(guarded):
         statuses = {
             path: guarded.request(path, headers={"Authorization": authorization}).status for path in paths
         }
-        assert statuses == dict.fromkeys(paths, 401) | {"/health": 200, "/metrics": 200}
+        assert statuses == dict.fromkeys(paths, 401) | {"/health": 200, "/ping": 200, "/metrics": 200}
     assert guarded.request("/version", headers={"Authorization": "bearer second-key"}).status == 200
     with pytest.raises(openai.AuthenticationError) as refusal:
         guarded.client.with_options(api_key="wrong").models.list()

@@ -64,8 +64,19 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, *flags, key=None, env=None, python=sys.executable, program=("-m", "jumar")):
+    def __init__(
+        self,
+        model,
+        *flags,
+        key=None,
+        env=None,
+        python=sys.executable,
+        program=("-m", "jumar"),
+        transport=None,
+    ):
+        """With a `transport` of httpx's, for TLS or a Unix socket, only the `openai` client reaches it."""
         self.key = key
+        self._http = openai.DefaultHttpxClient(transport=transport) if transport else None
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
@@ -80,14 +91,18 @@ class Server:
     def __enter__(self):
         try:
             eventually(lambda: "ready in" in self.log or self.process.poll() is not None)
-            ready = re.search(r"ready in .* at (http://127\.0\.0\.1:(\d+))", self.log)
+            ready = re.search(r"ready in .* at (?:(https?://127\.0\.0\.1:(\d+))|unix:)", self.log)
             assert ready, self.log
         except BaseException:
             self.__exit__()
             raise
-        self.url, self.port = ready[1], int(ready[2])
+        self.url, self.port = ready[1] or "http://localhost", int(ready[2] or 0)
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=self.key or "unused", max_retries=0, timeout=PATIENCE
+            base_url=f"{self.url}/v1",
+            api_key=self.key or "unused",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=self._http,
         )
         self.model = self.client.models.list().data[0].id
         self.engine = self.engines()[0]

@@ -18,6 +18,7 @@ PHASES = ("time_in_queue", "time_in_model_prefill", "time_in_model_decode", "tim
 
 def traced(model, collector, *flags, env=AT_ONCE):
     flags = "--otlp-traces-endpoint", collector.endpoint, "--enforce-eager", "--api-key", "key", *flags
+    flags += "--disable-uvicorn-access-log", "--disable-log-stats"
     return Server(model, *flags, "--served-model-name", "tiny", key="key", env=collector.env | env)
 
 

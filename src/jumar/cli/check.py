@@ -22,6 +22,7 @@ from jumar.frontend.tracing import open_tracer
 from jumar.graph_reports import Fallback, Hazard
 from jumar.loading.revisions import resolve_revisions
 from jumar.logs import format_bytes
+from jumar.server.listener import tls_context
 
 if TYPE_CHECKING:
     from jumar.executor.dry_run import CheckReport
@@ -75,10 +76,12 @@ def _check(args: argparse.Namespace) -> "CheckReport":
     report = CheckReport(args.model)
     server_flags = keywords(args, serve.SERVER_FLAGS)
     try:
-        serve.chat_template(ServerOptions(**server_flags))
+        server = ServerOptions(**server_flags)
+        serve.chat_template(server)
+        tls_context(server)
     except JumarError as error:
         report.problems.append(str(error))
-    if server_flags.keys() & {"host", "port"}:
+    if server_flags.keys() & {"host", "port", "uds"}:
         report.not_checked.append("Whether the server's address is free.")
     try:
         options = EngineOptions(**engine_keywords(args))

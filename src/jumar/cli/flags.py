@@ -94,7 +94,7 @@ def flags_of(owner: type, section: str, show_defaults: bool = True) -> list[Flag
 
 def _declared_flag(declared: Declaration, section: str, show_default: bool) -> Flag:
     help = declared.rules.help
-    if show_default and declared.default not in (MISSING, None, False):
+    if show_default and declared.default not in (MISSING, None, False, ""):
         help += f" Default: {declared.default}."
     flag, kind = Flag(declared.name, help, section=section), declared.kinds[0]
     origin, arguments = get_origin(kind), get_args(kind)
@@ -115,8 +115,8 @@ ENGINE_FLAGS = flags_of(EngineOptions, "engine")
 SAMPLING_FLAGS = [
     flag
     for flag in flags_of(SamplingParams, "sampling (defaults from the model's generation_config.json)", False)
-    # The commands print only text, and `--seed` is the engine's, which seeds every request.
-    if flag.name not in ("seed", "logprobs", "prompt_logprobs", "detokenize")
+    # The commands take and print whole texts, and `--seed` is the engine's, which seeds every request.
+    if flag.name not in ("seed", "logprobs", "prompt_logprobs", "detokenize", "truncate_prompt_tokens")
 ]
 
 

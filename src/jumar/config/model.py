@@ -24,6 +24,8 @@ class ModelConfig:
     """From config.json and generation_config.json together."""
     sampling_defaults: dict[str, Any] = field(default_factory=dict)
     """generation_config.json's choices, under SamplingParams' names."""
+    max_tokens_cap: int | None = None
+    """A `max_new_tokens` that the operator chose, which no served answer exceeds. The model's own is only a default."""
     quantization: Quantization = field(default_factory=Quantization)
     pooling: Pooling | None = None
     """None for a model that generates."""

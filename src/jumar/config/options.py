@@ -73,6 +73,12 @@ class EngineOptions:
         "auto", "dummy makes random weights."
     )
     hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = option(None, "Changes to config.json.")
+    generation_config: str = option(
+        "auto", "Whose sampling defaults apply: auto for the model's, vllm for none, or a folder's."
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, "Changes to those defaults. Under serve, max_new_tokens also caps every answer."
+    )
     task: Literal["auto", "generate", "embed", "classify", "reward"] = option(
         "auto", "What the model is used for; auto follows the checkpoint.", prepare=_task_name
     )

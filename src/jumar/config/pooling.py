@@ -40,6 +40,7 @@ class PoolingParams(_Choices):
     truncate_prompt_tokens: int | None = option(
         None, "Cut the prompt to its first tokens; -1 for as many as the context holds.", at_least=-1
     )
+    truncation_side: Literal["left", "right"] = option("right", "With left, the last tokens stay instead.")
 
     def __post_init__(self) -> None:
         normalize_fields(self, RequestError)

@@ -74,6 +74,9 @@ class SamplingParams:
     prompt_logprobs: int | None = option(
         None, "The same for the prompt's tokens.", at_least=-1, prepare=_flag_as_count
     )
+    truncate_prompt_tokens: int | None = option(
+        None, "Keep only the prompt's last tokens; -1 for as many as fit beside max_tokens.", at_least=-1
+    )
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
     detokenize: bool = option(True, "Turn the answer's tokens into text.")
     structured_outputs: StructuredOutputsParams | None = option(
@@ -118,6 +121,8 @@ class SamplingParams:
         self.structured_outputs = checked_constraint(given[0]) if given else None
 
     def _check_lengths(self) -> None:
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise RequestError(
                 "max_tokens must be at least 1, or 0 together with prompt_logprobs to score the prompt",

@@ -3,11 +3,13 @@
 # `option` returns a dataclass field, not a shared default.
 # ruff: noqa: RUF009
 
+import json
 import os
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from jumar.config.declarations import normalize_fields, option
+from jumar.config.declarations import brief, normalize_fields, option
 from jumar.config.sampling import MAX_CHOICES
 from jumar.errors import ConfigError
 
@@ -16,6 +18,25 @@ _DAY = 86400
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _names(value: Any) -> Any:
+    """vLLM takes such a list as one word of JSON."""
+    if not isinstance(value := _as_list(value), list):
+        return value
+    names: list[Any] = []
+    for word in filter(None, value):
+        try:
+            names += json.loads(word) if str(word).startswith("[") else [word]
+        except ValueError:
+            raise ConfigError(
+                f"the allowed origins, methods or headers are not valid JSON: {brief(word)}"
+            ) from None
+    return names
+
+
+def _rooted(value: Any) -> Any:
+    return f"/{value.strip('/')}".rstrip("/") if isinstance(value, str) else value
 
 
 def _keys_or_environment(value: Any) -> Any:
@@ -28,6 +49,21 @@ def _keys_or_environment(value: Any) -> Any:
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 opens the server to the network.")
     port: int = option(8000, "The port to listen on; 0 takes a free one.", at_least=0, at_most=65535)
+    uds: str | None = option(None, "A Unix socket to listen on, in place of the host and port.")
+    root_path: str = option("", "The prefix under which a proxy offers the routes.", prepare=_rooted)
+    ssl_certfile: str | None = option(None, "Speak HTTPS, with the certificate chain in this PEM file.")
+    ssl_keyfile: str | None = option(None, "The certificate's key, if it is not in the same file.")
+    ssl_ca_certs: str | None = option(None, "The authorities that clients' certificates are checked against.")
+    ssl_cert_reqs: int = option(
+        0, "A client's certificate is 0 not asked for, 1 optional or 2 required.", at_least=0, at_most=2
+    )
+    ssl_ciphers: str | None = option(None, "The ciphers for TLS 1.2, in OpenSSL's format.")
+    allowed_origins: list[str] | None = option(
+        None, "The origins whose pages may call the server (CORS), or *; by default none.", prepare=_names
+    )
+    allowed_methods: list[str] | None = option(None, "Their methods; by default all.", prepare=_names)
+    allowed_headers: list[str] | None = option(None, "Their headers; by default all.", prepare=_names)
+    allow_credentials: bool = option(False, "Let those pages send cookies and client certificates.")
     served_model_name: list[str] | None = option(
         None, "The names that requests may call the model, if not MODEL.", prepare=_as_list
     )
@@ -47,11 +83,25 @@ class ServerOptions:
     max_num_queued_reqs: int = option(
         2048, "Most answers that may be running or waiting; each choice counts.", at_least=1
     )
+    read_timeout: float = option(
+        60.0, "Seconds that a client gets to send its headers, and again its body.", above=0, at_most=_DAY
+    )
     send_timeout: float = option(
         60.0, "Seconds before a client that has stopped reading is dropped.", at_least=1, at_most=_DAY
     )
     shutdown_timeout: float = option(
         30.0, "Seconds that running requests get to finish after SIGTERM.", at_least=0, at_most=_DAY
+    )
+    enable_request_id_headers: bool = option(True, "Give each response an X-Request-Id.")
+    disable_log_stats: bool = option(False, "Log no summary every ten seconds.")
+    disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
+    disable_log_requests: bool = option(False, "The same.")
+    enable_log_requests: bool = option(True, "The same, when it is switched off.")
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
+        "info", "The same, from warning up."
+    )
+    disable_access_log_for_endpoints: str = option(
+        "/health,/ping,/metrics", "The routes that are logged only when they fail, separated by commas."
     )
 
     def __post_init__(self) -> None:
@@ -63,3 +113,22 @@ class ServerOptions:
             texts = getattr(self, name)
             if texts is not None and not (texts and all(text.strip() for text in texts)):
                 raise ConfigError(f"{name} is empty; give a value, or leave it out")
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+            if getattr(self, name) and not self.ssl_certfile:
+                raise ConfigError(f"{name} needs ssl_certfile, without which the server speaks plain HTTP")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ConfigError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates against")
+        for origin in self.allowed_origins or ():
+            if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+", origin):
+                raise ConfigError(
+                    f"allowed_origins holds {brief(origin)}, which no browser sends; give *, or origins such "
+                    "as https://example.com:8443, with no path"
+                )
+
+    @property
+    def logs_requests(self) -> bool:
+        """vLLM has had each of these ways to silence its lines for requests."""
+        disabled = (
+            self.disable_uvicorn_access_log or self.disable_log_requests or not self.enable_log_requests
+        )
+        return not disabled and self.uvicorn_log_level in ("info", "debug", "trace")

@@ -61,8 +61,11 @@ class FlagGroup:
 IGNORED = (
     FlagGroup(
         "only `jumar serve` uses it",
-        switches="trust_request_chat_template enable_auto_tool_choice",
-        values="host port shutdown_timeout send_timeout max_body_bytes max_n max_num_queued_reqs",
+        switches="trust_request_chat_template enable_auto_tool_choice allow_credentials enable_request_id_headers "
+        "disable_log_stats disable_log_requests enable_log_requests disable_uvicorn_access_log",
+        values="host port shutdown_timeout send_timeout max_body_bytes max_n max_num_queued_reqs read_timeout "
+        "uds root_path ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers uvicorn_log_level "
+        "disable_access_log_for_endpoints allowed_origins allowed_methods allowed_headers",
         lists="served_model_name api_key",
     ),
     FlagGroup("`reasoning_parser` needs no switch", switches="enable_reasoning"),
@@ -113,16 +116,15 @@ IGNORED = (
     ),
     FlagGroup(
         "Jumar arranges its own server processes",
-        switches="disable_frontend_multiprocessing disable_fastapi_docs enable_request_id_headers "
+        switches="disable_frontend_multiprocessing disable_fastapi_docs "
         "enable_prompt_tokens_details enable_server_load_tracking",
         values="api_server_count tokenizer_pool_size tokenizer_pool_type "
         "h11_max_incomplete_event_size h11_max_header_count",
     ),
     FlagGroup(
         "Jumar has its own log, metrics and spans, and never logs prompts",
-        switches="disable_log_stats disable_log_requests enable_log_requests enable_log_outputs "
-        "disable_uvicorn_access_log aggregate_engine_logging log_error_stack",
-        values="uvicorn_log_level max_log_len log_config_file show_hidden_metrics_for_version",
+        switches="enable_log_outputs aggregate_engine_logging log_error_stack",
+        values="max_log_len log_config_file show_hidden_metrics_for_version",
         lists="collect_detailed_traces",
         json="profiler_config",
     ),
@@ -198,11 +200,6 @@ REFUSED = (
         values="io_processor_plugin",
     ),
     FlagGroup(
-        "sampling defaults come from the model's generation_config.json; set others in each request",
-        json="override_generation_config",
-        neutral={"generation_config": ("auto",)},
-    ),
-    FlagGroup(
         "Jumar reads the model's own config.json; change it with `hf_overrides`",
         switches="disable_sliding_window",
         values="rope_theta hf_config_path",
@@ -222,11 +219,9 @@ REFUSED = (
         neutral={"response_role": ("assistant",), "chat_template_content_format": ("auto",)},
     ),
     FlagGroup(
-        "Jumar serves plain HTTP on a TCP port; put a reverse proxy in front of it",
-        switches="enable_ssl_refresh allow_credentials grpc",
-        values="ssl_keyfile ssl_certfile ssl_ca_certs uds root_path middleware "
-        "allowed_origins allowed_methods allowed_headers",
-        neutral={"ssl_cert_reqs": (0,)},
+        "Jumar serves only its own HTTP routes, and reads its certificate once; use a reverse proxy for more",
+        switches="enable_ssl_refresh grpc",
+        values="middleware",
     ),
 )
 

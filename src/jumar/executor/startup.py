@@ -48,7 +48,8 @@ def model_source(options: EngineOptions) -> ModelSource:
 
 def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConfig:
     with noting_reads() as reads:
-        model = with_task(load_model_config(source, options.hf_overrides), source, options)
+        generation = options.generation_config, options.override_generation_config
+        model = with_task(load_model_config(source, options.hf_overrides, *generation), source, options)
         model = with_images(model, source, options)
     return replace(model, keys_read=frozenset(reads))
 

@@ -6,7 +6,7 @@ import operator
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from jumar.config.declarations import brief
@@ -24,15 +24,11 @@ from jumar.frontend.chat.tokenizer import ChatText, ChatTokenizer
 from jumar.frontend.grammars.constraints import ConstraintMaker, PendingConstraint
 from jumar.frontend.images.inputs import ImageInputs
 from jumar.frontend.parsers.plan import AnswerPlan, AnswerPlanner
+from jumar.frontend.truncation import PROBE_CHARS_PER_TOKEN, PROBE_SLACK, Truncation
 from jumar.steps import LogitBias, PlacedImage, SamplingSpec
 from jumar.tokenizer import end_tokens
 
 Conversation = Sequence[Mapping[str, Any]]
-
-# Ordinary text has about four characters a token, so a prompt that fits is almost always encoded once.
-PROBE_CHARS_PER_TOKEN = 8
-# More tokens than cutting a text in the middle of a word can add to it.
-PROBE_SLACK = 1024
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 _ENTRANCES = {
@@ -113,11 +109,11 @@ class InputProcessor:
         self._request_ids = itertools.count()
         self._seq_ids = itertools.count()
 
-    def encode(self, prompt: Prompt) -> EncodedPrompt:
+    def encode(self, prompt: Prompt, truncation: Truncation | None = None) -> EncodedPrompt:
         if isinstance(prompt, str):
-            return self.encode_text(prompt, add_special_tokens=True)
+            return self.encode_text(prompt, add_special_tokens=True, truncation=truncation)
         if not isinstance(prompt, Mapping):
-            return self._with_images(EncodedPrompt(None, self._token_ids(prompt)), (), None)
+            return self._encode_tokens(None, prompt, (), None, truncation)
         for key, value in prompt.items():
             if key not in _PROMPT_KEYS and value is not None:
                 raise RequestError(f"a prompt takes {', '.join(_PROMPT_KEYS)}, not {brief(key)}", "prompt")
@@ -127,10 +123,10 @@ class InputProcessor:
             prompt.get("mm_processor_kwargs"),
         )
         if token_ids is not None and isinstance(text, str | None):
-            return self._with_images(EncodedPrompt(text, self._token_ids(token_ids)), images, sizes)
+            return self._encode_tokens(text, token_ids, images, sizes, truncation)
         if not isinstance(text, str):
             raise RequestError(f"a prompt's text must be a string, got {brief(text)}", "prompt")
-        return self.encode_text(text, True, images, sizes)
+        return self.encode_text(text, True, images, sizes, truncation)
 
     def encode_text(
         self,
@@ -138,9 +134,16 @@ class InputProcessor:
         add_special_tokens: bool,
         images: Sequence[Any] = (),
         mm_processor_kwargs: Any = None,
+        truncation: Truncation | None = None,
     ) -> EncodedPrompt:
-        prompt = EncodedPrompt(str(text), self.tokenize(text, add_special_tokens))
-        return self._with_images(prompt, images, mm_processor_kwargs)
+        if truncation and text and not images:
+            encode = partial(self.tokenize_unchecked, add_special_tokens=add_special_tokens)
+            tokens, is_cut = truncation.of_text(encode, text)
+            kept = self.require_tokenizer().decode(tokens, skip_special_tokens=False) if is_cut else str(text)
+            prompt = EncodedPrompt(kept, self._token_ids(tokens))
+        else:
+            prompt = EncodedPrompt(str(text), self.tokenize(text, add_special_tokens))
+        return self._with_images(prompt, images, mm_processor_kwargs, truncation)
 
     def tokenize(self, text: str | ChatText, add_special_tokens: bool) -> list[int]:
         self.require_tokenizer()
@@ -168,12 +171,16 @@ class InputProcessor:
         tool_choice: Any = None,
         parallel_tool_calls: bool = True,
         mm_processor_kwargs: Any = None,
+        truncation: Truncation | None = None,
         **settings: Any,
     ) -> EncodedPrompt:
         text, images = self.render_chat(messages, **settings)
         variables = with_thinking_switches({**settings, **(settings.get("chat_template_kwargs") or {})})
         plan = self._planner.for_chat(str(text), messages, variables, tool_choice, parallel_tool_calls)
-        return replace(self.encode_text(text, add_special_tokens, images, mm_processor_kwargs), plan=plan)
+        prompt = self.encode_text(text, add_special_tokens, images, mm_processor_kwargs, truncation)
+        if truncation and prompt.text:  # the start of the thinking may have been cut off
+            plan = self._planner.for_chat(prompt.text, messages, variables, tool_choice, parallel_tool_calls)
+        return replace(prompt, plan=plan)
 
     def render_chat(
         self,
@@ -294,10 +301,25 @@ class InputProcessor:
                 f"use {_ENTRANCES[own]}, or start it with task={tasks[0]} (--task {tasks[0]})"
             )
 
-    def _with_images(self, prompt: EncodedPrompt, images: Sequence[Any], sizes: Any) -> EncodedPrompt:
+    def _encode_tokens(
+        self, text: str | None, given: Any, images: Sequence[Any], sizes: Any, truncation: Truncation | None
+    ) -> EncodedPrompt:
+        token_ids = self._token_ids(truncation.of_tokens(given) if truncation and not images else given)
+        prompt = EncodedPrompt(text if len(token_ids) == len(given) else None, token_ids)
+        return self._with_images(prompt, images, sizes, truncation)
+
+    def _with_images(
+        self, prompt: EncodedPrompt, images: Sequence[Any], sizes: Any, truncation: Truncation | None
+    ) -> EncodedPrompt:
         if self._model.images is None:
             return prompt
         token_ids, placed = self.images.place(prompt.token_ids, images, sizes)
+        if truncation and len(token_ids) > truncation.limit:
+            raise PromptTooLongError(
+                f"a prompt with images is never cut, and this one has {len(token_ids)} tokens, where "
+                f"truncate_prompt_tokens allows {truncation.limit}; shorten it",
+                "truncate_prompt_tokens",
+            )
         keys = tuple((image.start, image.end, image.digest) for image in placed)
         return replace(prompt, token_ids=token_ids, cache_keys=keys, images=placed)
 

@@ -1,9 +1,7 @@
 """Pooling requests. To the core, each is a prompt that samples no token."""
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from jumar.config.declarations import brief
@@ -13,14 +11,8 @@ from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.tokenizer import ChatText
-from jumar.frontend.inputs import (
-    PROBE_CHARS_PER_TOKEN,
-    PROBE_SLACK,
-    CheckedRequest,
-    EncodedPrompt,
-    InputProcessor,
-    PromptTooLongError,
-)
+from jumar.frontend.inputs import CheckedRequest, EncodedPrompt, InputProcessor, PromptTooLongError
+from jumar.frontend.truncation import Truncation
 
 # vLLM's names for a value per token, and the tasks that can give it.
 _PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
@@ -63,14 +55,10 @@ class PoolingInputs:
         params = params.clone()
         spec = self.pooling.spec(params, self._defaults, self._vocab_size)
         context = self._inputs.max_model_len
-        limit = context if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
-        if limit and limit > context:
-            raise RequestError(
-                f"truncate_prompt_tokens must be at most max_model_len, {context}, or -1 for just that",
-                "truncate_prompt_tokens",
-            )
+        asked = params.truncate_prompt_tokens
+        truncation = Truncation.of(asked, params.truncation_side, context) if asked else None
         try:
-            encoded = self._encode(prompt, add_special_tokens, limit)
+            encoded = self._encode(prompt, add_special_tokens, truncation)
         except PromptTooLongError:
             raise PromptTooLongError(
                 f"the prompt is too long: the model's maximum context length is {context} tokens; shorten it, "
@@ -88,23 +76,25 @@ class PoolingInputs:
             return width
         return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))
 
-    def _encode(self, prompt: Any, add_special_tokens: bool, limit: int | None) -> EncodedPrompt:
+    def _encode(self, prompt: Any, add_special_tokens: bool, truncation: Truncation | None) -> EncodedPrompt:
         if isinstance(prompt, ChatText):
-            return self._inputs.encode(self._encode_text(prompt, add_special_tokens, limit, None))
+            return self._inputs.encode(self._encode_text(prompt, add_special_tokens, truncation, None))
         given = dict(prompt) if isinstance(prompt, Mapping) else {}
         if not given:
             given["prompt" if isinstance(prompt, str) else "prompt_token_ids"] = prompt
         text, token_ids = given.get("prompt"), given.get("prompt_token_ids")
         if token_ids is None and isinstance(text, str):
-            token_ids = self._encode_text(text, add_special_tokens, limit, self.pooling.template_variables)
-        checkable: Any = given | {"prompt_token_ids": _start_of(token_ids, limit)}
-        return self._inputs.encode(checkable)
+            token_ids = self._encode_text(
+                text, add_special_tokens, truncation, self.pooling.template_variables
+            )
+        checkable: Any = given | {"prompt_token_ids": token_ids}
+        return self._inputs.encode(checkable, truncation)
 
     def _encode_text(
         self,
         text: str | ChatText,
         add_special_tokens: bool,
-        limit: int | None,
+        truncation: Truncation | None,
         variables: dict[str, Any] | None,
     ) -> list[int]:
         """With template `variables`, the text becomes a user's message, and the template adds special tokens."""
@@ -118,33 +108,13 @@ class PoolingInputs:
                 [message], chat_template_kwargs=variables, add_generation_prompt=False
             )[0]
 
-        if limit is None or not text:
+        if truncation is None or not text:
             return self._inputs.tokenize(written(text), special)
         tokenize = self._inputs.tokenize_unchecked
-        return _first_tokens(lambda content: tokenize(written(content), special), text, limit)
+        return truncation.of_text(lambda content: tokenize(written(content), special), text)[0]
 
     def _without_padding(self, prompt: EncodedPrompt, spec: PoolingSpec) -> EncodedPrompt:
         tokens, end = prompt.token_ids, len(prompt.token_ids)
         while spec.method == "LAST" and end > 1 and tokens[end - 1] == self.pooling.pad_token_id:
             end -= 1
         return replace(prompt, token_ids=tokens[:end])
-
-
-def _first_tokens(
-    encode: Callable[[str | ChatText], list[int]], text: str | ChatText, limit: int
-) -> list[int]:
-    """Truncates as transformers does, keeping the closing special tokens: the last is often the one pooled."""
-    size = PROBE_CHARS_PER_TOKEN * (limit + PROBE_SLACK)
-    while len(tokens := encode(text[:size])) <= limit + PROBE_SLACK and size < len(text):
-        size *= 2
-    if len(tokens) <= limit:
-        return tokens
-    alike = map(operator.eq, reversed(encode("a")), reversed(encode("b")))
-    closing = min(limit, sum(takewhile(bool, alike)))
-    return tokens[: limit - closing] + tokens[len(tokens) - closing :]
-
-
-def _start_of(token_ids: Any, limit: int | None) -> Any:
-    """The first `limit` tokens. Anything but a list is left for the usual checks to refuse."""
-    token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    return token_ids[:limit] if isinstance(token_ids, list | tuple | range) else token_ids

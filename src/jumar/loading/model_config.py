@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
 from jumar.config.quantization import Quantization
 from jumar.config.reader import ConfigReader, Key, Watched
+from jumar.config.sampling import SamplingParams
+from jumar.errors import ConfigError, RequestError
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, changed_keys, normalize
 from jumar.loading.hub import ModelSource
@@ -25,6 +29,7 @@ _LENGTH_KEYS = (
     "seq_len",
 )
 _LENGTH_IF_UNSTATED = 2048
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def _read_files(source: ModelSource) -> tuple[ConfigReader, ConfigReader, Quantization | None]:
@@ -44,7 +49,12 @@ def _read_files(source: ModelSource) -> tuple[ConfigReader, ConfigReader, Quanti
     return config, ConfigReader(read_json(path) if path else {}, str(path), "Correct it."), None
 
 
-def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None) -> ModelConfig:
+def load_model_config(
+    source: ModelSource,
+    hf_overrides: Overrides | None = None,
+    generation_config: str = "auto",
+    override_generation_config: dict[str, Any] | None = None,
+) -> ModelConfig:
     config, generation, quantization = _read_files(source)
     origin = config.origin
     stored = normalize(config.values, origin)
@@ -59,14 +69,20 @@ def load_model_config(source: ModelSource, hf_overrides: Overrides | None = None
     # A multimodal model keeps its language model's settings one level down.
     text = ConfigReader(hf["text_config"], origin) if isinstance(hf.get("text_config"), dict) else config
 
+    chosen = _operators_generation_config(generation_config, override_generation_config or {})
+    own = generation.values if generation_config == "auto" else {}
+    kept = {key: value for key, value in own.items() if key not in chosen.values}
+    chosen_defaults = _checked_defaults(chosen)
+
     return ModelConfig(
         name=source.name,
         architectures=tuple(config.list_of("architectures", str, "a list of class names")),
         hf=hf,
         vocab_size=(text if text.has("vocab_size") else config).size("vocab_size"),
         max_model_len=_max_model_len(text),
-        eos_token_ids=_eos_token_ids(config, text, generation),
-        sampling_defaults=_sampling_defaults(generation),
+        eos_token_ids=_eos_token_ids(config, text, generation, chosen),
+        sampling_defaults=_sampling_defaults(replace(generation, values=kept)) | chosen_defaults,
+        max_tokens_cap=chosen_defaults.get("max_tokens"),
         quantization=quantization or detect_quantization(source, hf),
         overridden=overridden,
     )
@@ -113,8 +129,35 @@ def _eos_token_ids(*files: ConfigReader) -> tuple[int, ...]:
     return tuple(dict.fromkeys(token for token in ids if token >= 0))
 
 
+def _operators_generation_config(choice: str, overrides: dict[str, Any]) -> ConfigReader:
+    """The file in the folder `choice`, if it names one, with the overrides."""
+    for key in overrides:
+        if key not in _SAMPLING_KEYS:
+            raise ConfigError(
+                f"override_generation_config takes {', '.join(_SAMPLING_KEYS)}, not {brief(key)}"
+            )
+    origins, values = ["override_generation_config"] if overrides else [], overrides
+    if choice not in ("auto", "vllm"):
+        path = Path(choice, "generation_config.json").expanduser()
+        if not (choice and path.is_file()):
+            raise ConfigError(
+                f"generation_config must be auto, vllm or a folder that holds {path.name}, got {choice!r}"
+            )
+        origins, values = [str(path), *origins], read_json(path) | overrides
+    return ConfigReader(values, " with ".join(origins), "Correct it.", ConfigError)
+
+
+def _checked_defaults(generation: ConfigReader) -> dict[str, Any]:
+    defaults = _sampling_defaults(generation)
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ConfigError(f"{generation.origin}: {error}") from None
+    return defaults
+
+
 def _sampling_defaults(generation: ConfigReader) -> dict[str, Any]:
-    """The model's own sampling settings. As in vLLM, they apply whatever `do_sample` says."""
+    """Sampling settings under `SamplingParams`' names. As in vLLM, they apply whatever `do_sample` says."""
     defaults = {
         "temperature": _number(generation, "temperature", positive=False),
         "top_k": _whole(generation, "top_k", least=-1),

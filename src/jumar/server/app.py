@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from jumar import __version__
 from jumar.errors import EngineError, RequestError
 from jumar.server.auth import RequireApiKey
-from jumar.server.bodies import JsonResponse, error_response
-from jumar.server.errors import ErrorBody
+from jumar.server.bodies import Json, JsonResponse, error_response
+from jumar.server.errors import ApiError, ErrorBody
+from jumar.server.exchanges import OTHER, WatchExchanges, exchange_of
 from jumar.server.openai import chat, completions, pooling, tokens
 from jumar.server.served import Served, ServedModel
 from jumar.server.traces import TraceRequests
@@ -22,11 +25,13 @@ if TYPE_CHECKING:
 
 # Seconds. A scrape that meets a long step goes on with the last known count of graph steps.
 _SCRAPE_PATIENCE = 1.0
+_LONGEST_PATH = 256
+_HEADERS_FOR_SCRIPTS = ("X-Request-Id", "Retry-After", "X-Should-Retry")
 
 status = APIRouter()
 
 
-def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> FastAPI:
+def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> ASGIApp:
     app = FastAPI(
         title="Jumar",
         version=__version__,
@@ -40,28 +45,70 @@ def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> FastAPI:
         },
     )
     app.state.served = served
-    for module in (chat, completions, pooling, tokens):
-        app.include_router(module.router)
-    app.include_router(status)
+    own = list(app.routes)
+    running = [chat.router, completions.router, pooling.router]
+    for router in (*running, tokens.router, status):
+        app.include_router(router)
+        own += router.routes
+    app.state.routes = routes = [route for route in own if isinstance(route, Route)]
     for kind in (HTTPException, RequestValidationError, RequestError, EngineError, Exception):
         app.add_exception_handler(kind, _respond_to_error)
     if tracer:  # inside the key's check, so that strangers cannot fill the collector
-        routes = [route for module in (chat, completions, pooling) for route in module.router.routes]
-        paths = {route.path for route in routes if isinstance(route, APIRoute)}
+        paths = {route.path for router in running for route in router.routes if isinstance(route, Route)}
         app.add_middleware(TraceRequests, tracer=tracer, paths=paths, model_name=served.names[0])
-    if served.options.api_key:
-        app.add_middleware(RequireApiKey, keys=served.options.api_key)
-    return app
+    options = served.options
+    if options.api_key:
+        app.add_middleware(RequireApiKey, keys=options.api_key)
+    outer: ASGIApp = app
+    if (
+        options.allowed_origins
+    ):  # outside the rest: a preflight has no key, and a page must be able to read a 500
+        outer = CORSMiddleware(
+            app,
+            allow_origins=options.allowed_origins,
+            allow_methods=["*"] if options.allowed_methods is None else options.allowed_methods,
+            allow_headers=["*"] if options.allowed_headers is None else options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+            expose_headers=_HEADERS_FOR_SCRIPTS,
+        )
+    return WatchExchanges(outer, routes, options, served.metrics)
 
 
-async def _respond_to_error(_: Request, error: Exception) -> Response:
+async def _respond_to_error(request: Request, error: Exception) -> Response:
+    exchange = exchange_of(request.scope)
+    if isinstance(error, HTTPException) and (exchange.route == OTHER or error.status_code == 405):
+        error = _no_route(request, error)
+    exchange.note_failure(error)
     return error_response(error)
+
+
+def _no_route(request: Request, error: HTTPException) -> ApiError:
+    asked = f"{request.method} {request.scope['path']}"[:_LONGEST_PATH]
+    routes = ", ".join(
+        f"{method} {request.scope['root_path']}{route.path_format}"
+        for route in request.app.state.routes
+        for method in sorted(route.methods - {"HEAD"})
+    )
+    message = f"There is no route {asked}. This server has {routes}."
+    return ApiError(error.status_code, message, code="unknown_route", headers=error.headers)
 
 
 @status.get("/v1/models")
 async def list_models(served: Served) -> Response:
     """One entry for each of the model's names."""
-    card = {
+    return JsonResponse({"object": "list", "data": [_model_card(served, name) for name in served.names]})
+
+
+@status.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, served: Served) -> Response:
+    """The entry for one name, which may hold slashes."""
+    served.check_name(name)
+    return JsonResponse(_model_card(served, name)) if name else await list_models(served)
+
+
+def _model_card(served: ServedModel, name: str) -> Json:
+    return {
+        "id": name,
         "object": "model",
         "created": served.created,
         "owned_by": "jumar",
@@ -69,7 +116,6 @@ async def list_models(served: Served) -> Response:
         "parent": None,
         "max_model_len": served.inputs.max_model_len,
     }
-    return JsonResponse({"object": "list", "data": [{"id": name, **card} for name in served.names]})
 
 
 @status.get("/v1/graphs")
@@ -78,6 +124,8 @@ async def graphs(served: Served) -> Response:
     return JsonResponse(await served.engine.pool.control("graph_report"))
 
 
+@status.post("/ping", include_in_schema=False)
+@status.get("/ping", response_class=Response)
 @status.head("/health", include_in_schema=False)
 @status.get("/health", response_class=Response)
 async def health(served: Served) -> Response:

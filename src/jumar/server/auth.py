@@ -11,8 +11,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jumar.server.bodies import error_response
 from jumar.server.errors import ApiError
+from jumar.server.exchanges import exchange_of
 
-_OPEN_PATHS = ("/health", "/metrics")
+_OPEN_ROUTES = ("/health", "/ping", "/metrics")
 _TENANT = "jumar.tenant"
 
 
@@ -22,13 +23,15 @@ class RequireApiKey:
         self._digests = [_digest(os.fsencode(key)) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS:
+        exchange = exchange_of(scope)
+        if exchange.route in _OPEN_ROUTES:
             return await self._app(scope, receive, send)
         if (index := self._key_index(scope)) is not None:
             scope[_TENANT] = index
             return await self._app(scope, receive, send)
         message = "The API key is missing or wrong; send it as Authorization: Bearer KEY."
         refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        exchange.note_failure(refusal)
         return await error_response(refusal)(scope, receive, send)
 
     def _key_index(self, scope: Scope) -> int | None:

@@ -55,12 +55,20 @@ class _StrictRequest(Request):
     async def body(self) -> bytes:
         if self._content is None:
             self._check_size(int(self.headers.get("content-length", 0)))
-            content = bytearray()
-            async for chunk in self.stream():
-                content += chunk
-                self._check_size(len(content))
-            self._content = bytes(content)
+            seconds = self.app.state.served.options.read_timeout
+            try:
+                self._content = await asyncio.wait_for(self._read(), seconds)
+            except asyncio.TimeoutError:
+                message = f"The body did not arrive within {seconds:g} s (--read-timeout)."
+                raise ApiError(408, message, headers={"Connection": "close"}) from None
         return self._content
+
+    async def _read(self) -> bytes:
+        content = bytearray()
+        async for chunk in self.stream():
+            content += chunk
+            self._check_size(len(content))
+        return bytes(content)
 
     async def json(self) -> Any:
         content = await self.body()

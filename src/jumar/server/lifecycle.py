@@ -9,12 +9,13 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from jumar.config.server import ServerOptions
 from jumar.frontend.async_engine import AsyncEngine
 from jumar.logs import log
 from jumar.server.app import create_app
-from jumar.server.listener import BACKLOG, url_of
+from jumar.server.listener import BACKLOG, Listener
 from jumar.server.served import ServedModel
 
 if TYPE_CHECKING:
@@ -33,27 +34,59 @@ _SWITCH_SECONDS = 0.001
 async def serve(
     engine: AsyncEngine,
     options: ServerOptions,
-    listener: socket.socket,
+    listener: Listener,
     started: float,
     tracer: "Tracer | None",
 ) -> None:
     await engine.start()
     try:
-        server = _Server(ServedModel(engine, options), tracer)
+        server = _Server(ServedModel(engine, options), listener, tracer)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # spares every later collection the walk over all that was imported
-        log.info("ready in %.1f s at %s", time.perf_counter() - started, url_of(listener))
-        await server.serve([listener])
+        log.info("ready in %.1f s at %s", time.perf_counter() - started, listener.url)
+        await server.serve([listener.socket])
     finally:
         engine.close("The server has shut down.")
+
+
+def _with_read_deadline(seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn's protocol, which by itself waits for ever for headers, and for the rest of a refused body.
+
+    The deadline for a body that a route reads is in `bodies.py`, which can still answer with an error.
+    """
+
+    class Protocol(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+        _closer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:
+            super().connection_made(transport)
+            self._set_waiting(True)
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._set_waiting(self.cycle is None or self.cycle.response_complete)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._set_waiting(False)
+            super().connection_lost(exc)
+
+        def _set_waiting(self, waiting: bool) -> None:
+            if waiting and not self._closer:
+                self._closer = self.loop.call_later(seconds, self.transport.close)
+            elif self._closer and not waiting:
+                self._closer.cancel()
+                self._closer = None
+
+    return Protocol
 
 
 class _Server(uvicorn.Server):
     """The first SIGTERM or SIGINT begins the drain, and the second ends it."""
 
-    def __init__(self, served: ServedModel, tracer: "Tracer | None") -> None:
+    def __init__(self, served: ServedModel, listener: Listener, tracer: "Tracer | None") -> None:
         config = uvicorn.Config(
             create_app(served, tracer),
+            http=_with_read_deadline(served.options.read_timeout),
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             ws="none",
@@ -64,9 +97,16 @@ class _Server(uvicorn.Server):
             log_level="error",
             access_log=False,
         )
+        config.load()
+        config.ssl = listener.tls  # made before the model was loaded, so that a wrong file cost no wait
         super().__init__(config)
         self._served = served
         self._drain_until = 0.0
+
+    async def main_loop(self) -> None:
+        if not self._served.options.disable_log_stats:
+            self._summaries = asyncio.create_task(self._served.metrics.log_summaries())  # ends with the loop
+        await super().main_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         patience = 0 if self.should_exit else self._served.options.shutdown_timeout

@@ -4,7 +4,11 @@ import errno
 import ipaddress
 import resource
 import socket
-from contextlib import suppress
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from jumar.config.server import ServerOptions
 from jumar.errors import ConfigError
@@ -14,7 +18,71 @@ BACKLOG = 2048
 _WANTED_FILES = 65535
 
 
-def listen(options: ServerOptions) -> socket.socket:
+class Listener(NamedTuple):
+    socket: socket.socket
+    tls: ssl.SSLContext | None
+    url: str
+
+
+@contextmanager
+def listen(options: ServerOptions) -> Iterator[Listener]:
+    tls = tls_context(options)
+    _allow_many_connections()
+    if options.uds:
+        with _on_path(Path(options.uds)) as listener:
+            yield Listener(listener, tls, f"unix:{options.uds}")
+        return
+    with _on_port(options) as listener:
+        host, port, *_ = listener.getsockname()
+        host = f"[{host}]" if listener.family == socket.AF_INET6 else host
+        yield Listener(listener, tls, f"{'https' if tls else 'http'}://{host}:{port}")
+
+
+def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
+    if not options.ssl_certfile:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
+    try:
+        wanted = (
+            "--ssl-certfile and --ssl-keyfile must be a certificate and its unencrypted key, in PEM files"
+        )
+        # Without a password, OpenSSL would ask for one at the terminal.
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile or None, password="")
+        if options.ssl_ca_certs:
+            wanted = "--ssl-ca-certs must be a PEM file of certificates"
+            context.load_verify_locations(options.ssl_ca_certs)
+        if options.ssl_ciphers:
+            wanted = "--ssl-ciphers must be a list of ciphers in OpenSSL's format"
+            context.set_ciphers(options.ssl_ciphers)
+    except OSError as error:
+        raise ConfigError(f"{wanted}: {error}") from None
+    return context
+
+
+@contextmanager
+def _on_path(path: Path) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()  # left by a server that was killed
+            probe.close()
+            listener.bind(str(path))
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {path}: {error}; pass another --uds") from None
+        own = path.stat()
+        try:
+            listener.listen(BACKLOG)
+            yield listener
+        finally:
+            with suppress(OSError):
+                # The next server may have taken the path while this one drained.
+                if (path.stat().st_ino, path.stat().st_mtime_ns) == (own.st_ino, own.st_mtime_ns):
+                    path.unlink()
+
+
+def _on_port(options: ServerOptions) -> socket.socket:
     host, port = options.host, options.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -33,15 +101,10 @@ def listen(options: ServerOptions) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(options.send_timeout * 1000))
-    _allow_many_connections()
-    if not (options.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+    is_guarded = options.api_key or options.ssl_cert_reqs == ssl.CERT_REQUIRED
+    if not (is_guarded or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
         log.warning("anyone who can reach %s can use the model; set --api-key to require a key", host)
     return listener
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
 def _allow_many_connections() -> None:

@@ -1,5 +1,8 @@
 """Prometheus metrics, with vLLM's names and labels so that its dashboards work. A choice counts as a request."""
 
+import asyncio
+import operator
+import time
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
@@ -10,8 +13,11 @@ from prometheus_client.registry import Collector
 from jumar.engine.messages import DraftStats
 from jumar.frontend.async_engine import AsyncEngine
 from jumar.frontend.outputs import Observer, Progress, phase_seconds
+from jumar.logs import log
 from jumar.replicas.channel import StepReport
 from jumar.steps import NOT_FINITE
+
+SUMMARY_SECONDS = 10.0
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
 _FINISH_REASONS = ("stop", "length", "abort", "error")
@@ -37,6 +43,9 @@ class Metrics(Collector, Observer):
         labels = [*self._labels, "finished_reason"]
         ended = Counter("vllm:request_success", "Requests that ended.", labels, registry=self._registry)
         self._ended = {reason: ended.labels(*self._labels.values(), reason) for reason in _FINISH_REASONS}
+
+        labels = ["method", "handler", "status"]
+        self._http = Counter("http_requests", "HTTP requests that ended.", labels, registry=self._registry)
 
         seconds = self._histogram
         self._first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
@@ -69,6 +78,38 @@ class Metrics(Collector, Observer):
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def count_http(self, method: str, route: str, status: int) -> None:
+        self._http.labels(method, route, status).inc()
+
+    async def log_summaries(self) -> None:
+        """Log a line for each interval in which there was work, until cancelled."""
+        before = self._totals()
+        while True:
+            await asyncio.sleep(SUMMARY_SECONDS)
+            totals = self._totals()
+            seconds, prompt, generated, queries, hits = map(operator.sub, totals, before)
+            before = totals
+            if prompt or generated or self._engine.unfinished:
+                running, waiting, usage = self._load()
+                log.info(
+                    "prompt %.1f tokens/s, output %.1f tokens/s, %d running, %d waiting, "
+                    "KV cache %.1f%% used, prefix cache %.1f%% hits",
+                    *(prompt / seconds, generated / seconds, running, waiting),
+                    *(100 * usage, 100 * hits / max(queries, 1)),
+                )
+
+    def _totals(self) -> tuple[float, ...]:
+        stats = self._engine.pool.stats()
+        tokens = self._prompt_tokens, self._generation_tokens
+        return time.monotonic(), *tokens, stats.prefix_queries, stats.prefix_hits
+
+    def _load(self) -> tuple[int, int, float]:
+        """The choices that run, those that wait, and the share of KV blocks in use."""
+        stats = self._engine.pool.stats()
+        # The replicas' own counts lack the requests that have not reached their schedulers yet.
+        waiting = max(self._engine.unfinished - stats.running, 0)
+        return stats.running, waiting, stats.used_blocks / max(stats.total_blocks, 1)
 
     def stepped(self, step: StepReport) -> None:
         if step.tokens_run:
@@ -104,9 +145,7 @@ class Metrics(Collector, Observer):
     def collect(self) -> Iterator[Metric]:
         engine, pool = self._engine, self._engine.pool
         stats = pool.stats()
-        running, usage = stats.running, stats.used_blocks / max(stats.total_blocks, 1)
-        # The replicas' own counts lack the requests that have not reached their schedulers yet.
-        waiting = max(engine.unfinished - running, 0)
+        running, waiting, usage = self._load()
         for name, help, value in (
             ("num_requests_running", "Requests in the engine's batch.", running),
             ("num_requests_waiting", "Requests that wait for a place in the batch.", waiting),

@@ -16,14 +16,13 @@ from jumar.frontend.async_engine import AsyncEngine, AsyncGeneration
 from jumar.frontend.chat.messages import has_images
 from jumar.frontend.inputs import CheckedRequest, PromptTooLongError
 from jumar.server.errors import ApiError
+from jumar.server.exchanges import exchange_of
 from jumar.server.metrics import Metrics
 
 MAX_READING = 256
 """The most requests whose images are being read, or wait for a thread."""
 MAX_QUEUED_BYTES = 2**32
 """The most bytes of image patches in unfinished requests. A file of a kilobyte can become tens of megabytes."""
-TRACED = "jumar.exchange"
-"""The key under which a traced request's ASGI scope holds what its span will record."""
 
 _IMAGE_THREADS = 8
 _LONG_CHAT_THREADS = 4
@@ -64,6 +63,16 @@ class ServedModel:
                 field,
             )
 
+    def capped(self, max_tokens: int | None, min_tokens: int) -> int | None:
+        """An answer's most tokens, within the operator's cap."""
+        if (cap := self.engine.model.max_tokens_cap) is None:
+            return max_tokens
+        if min_tokens > cap:
+            raise RequestError(
+                f"min_tokens must be at most {cap}, this server's max_new_tokens", "min_tokens"
+            )
+        return cap if max_tokens is None else min(max_tokens, cap)
+
     async def await_grammars(self, requests: Sequence[CheckedRequest]) -> None:
         """Wait until each grammar has been checked, without holding a thread, which other requests may need."""
         choices = sum(request.params.n for request in requests)
@@ -79,7 +88,7 @@ class ServedModel:
 
     @contextmanager
     def submitted(
-        self, requests: Sequence[CheckedRequest], response_id: str, arrived: float, http: Request
+        self, requests: Sequence[CheckedRequest], arrived: float, http: Request
     ) -> Iterator[AsyncGeneration]:
         """Runs the requests until the block ends or the client leaves. The body must have been read."""
         engine = self.engine
@@ -93,8 +102,7 @@ class ServedModel:
 
         watcher = asyncio.create_task(abort_on_disconnect())
         try:
-            if exchange := http.scope.get(TRACED):
-                exchange.note_answer(response_id, generation)
+            exchange_of(http.scope).generation = generation
             yield generation
         finally:
             watcher.cancel()

@@ -19,6 +19,7 @@ from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.frontend.outputs import ChoiceDelta, OutputAssembler
 from jumar.server.bodies import Json, encode_lazily, event, send_json, send_pieces
 from jumar.server.errors import as_api_error
+from jumar.server.exchanges import exchange_of
 from jumar.server.openai.schemas import GenerationBody, StreamOptions
 from jumar.server.served import ServedModel, fields_named
 
@@ -83,6 +84,7 @@ def make_requests(
     else:
         keywords["max_tokens"] = max(default_max_tokens, body.min_tokens)
     served.check_fit(longest, "min_tokens", body.min_tokens)
+    keywords["max_tokens"] = served.capped(keywords["max_tokens"], body.min_tokens)
     with fields_named({"max_tokens": limit}):
         params = SamplingParams(**keywords, structured_outputs=body.constraint())
     field = body.constraint_field() or FIELD
@@ -160,17 +162,18 @@ class AnswerResponse(Response):
         self._writer = writer
         self._arrived = arrived
         self._head: Json = {
-            "id": body.response_id(writer.id_prefix),
             "object": writer.chunk_object if body.stream else writer.whole_object,
             "created": int(time.time()),
             "model": served.names[0],
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response_id = exchange_of(scope).name_response(self._writer.id_prefix, self._request.request_id)
+        self._head = {"id": response_id, **self._head}
         with fields_named({FIELD: self._request.constraint_field() or "tools"}):
             await self._served.await_grammars(self._requests)
         http = Request(scope, receive)
-        with self._served.submitted(self._requests, self._head["id"], self._arrived, http) as generation:
+        with self._served.submitted(self._requests, self._arrived, http) as generation:
             if self._request.stream:
                 await self._stream(generation, send)
             else:

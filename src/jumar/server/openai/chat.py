@@ -52,6 +52,7 @@ def _read_messages(served: ServedModel, body: ChatBody, tenant: int) -> list[Che
             tool_choice=body.tool_choice,
             parallel_tool_calls=body.parallel_tool_calls,
             mm_processor_kwargs=body.mm_processor_kwargs,
+            truncation=body.truncation(served, default_max_tokens=1),
             **body.template_settings(served.options),
         )
         if prompt.plan and prompt.plan.tools and (prompt.plan.tools.forced or not body.constraint_field()):

@@ -43,12 +43,14 @@ def _as_list(prompt: Any) -> list[Any]:
 def _read_prompts(
     served: ServedModel, body: CompletionBody, prompts: list[Any], tenant: int
 ) -> list[CheckedRequest]:
+    truncation = body.truncation(served, _DEFAULT_MAX_TOKENS)
+
     def encode(prompt: Any) -> EncodedPrompt:
         if isinstance(prompt, str):
-            return served.inputs.encode_text(prompt, body.add_special_tokens)
+            return served.inputs.encode_text(prompt, body.add_special_tokens, truncation=truncation)
         if not isinstance(prompt, list):
             raise RequestError("prompt must be a string, a list of token ids, or a list of either", "prompt")
-        return served.inputs.encode(prompt)
+        return served.inputs.encode(prompt, truncation)
 
     scored = body.prompt_logprobs
     # The engine runs a prompt without answering it only in order to score it.

@@ -48,7 +48,7 @@ _HARMLESS = (
     "prompt_cache_key prompt_cache_options prompt_cache_retention cache_prompt n_cache_reuse id_slot keep_alive",
     "guided_decoding_backend timings_per_token return_progress",
     # Settings of something that is refused, or that has no route here.
-    "length_penalty early_stopping truncation_side n_keep mirostat_tau mirostat_eta dynatemp_exponent",
+    "length_penalty early_stopping n_keep mirostat_tau mirostat_eta dynatemp_exponent",
     "dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_threshold adaptive_decay",
     "post_sampling_probs routed_experts_prompt_start return_token_offsets return_mm_kwargs",
     # No space is ever added between tokens, a schema is always enforced, and the model never sees it.
@@ -94,7 +94,7 @@ REFUSALS = (
     ),
     Refusal("system instructions", "put the text into a system message, or into the prompt"),
     Refusal("verbosity", "ask for the length in the prompt", ("medium",)),
-    Refusal("truncate_prompt_tokens", "cut the prompt's tokens yourself", routes=(*_GENERATING, TOKENIZE)),
+    Refusal("truncate_prompt_tokens", "cut the prompt's tokens yourself", routes=(TOKENIZE,)),
     Refusal("input_ids prompt_token_ids", f"send token ids as the prompt of {COMPLETIONS}"),
     Refusal("prompt", f"put it into messages, or use {COMPLETIONS}", routes=(CHAT,)),
     Refusal("messages mm_processor_kwargs", f"use {CHAT}", routes=(COMPLETIONS,)),

@@ -21,6 +21,7 @@ from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.pooling import PoolingInputs
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute, encode, send_json
+from jumar.server.exchanges import exchange_of
 from jumar.server.openai.fields import CLASSIFY, EMBEDDINGS, POOLING
 from jumar.server.openai.schemas import Message, RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
@@ -47,7 +48,7 @@ class ClassifyBody(TemplateFields, RunFields):
     add_generation_prompt: bool = False
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["right"] = "right"
+    truncation_side: Literal["left", "right"] = "right"
     task: str | None = None
     use_activation: bool | None = None
     activation: bool | None = None
@@ -129,8 +130,8 @@ async def _respond(
         )
     served.check_room(len(prompts))
     requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts, tenant)
-    response_id = body.response_id(id_prefix)
-    with served.submitted(requests, response_id, arrived, request) as generation:
+    response_id = exchange_of(request.scope).name_response(id_prefix, body.request_id)
+    with served.submitted(requests, arrived, request) as generation:
         await generation.finished()
     head = {
         "id": response_id,
@@ -157,7 +158,8 @@ class _PiecedResponse(Response):
 def _make_requests(
     served: ServedModel, inputs: PoolingInputs, body: ClassifyBody, prompts: list[Any], tenant: int
 ) -> list[CheckedRequest]:
-    params = PoolingParams(**{field.name: getattr(body, field.name, None) for field in fields(PoolingParams)})
+    given: dict[str, Any] = {field.name: getattr(body, field.name, None) for field in fields(PoolingParams)}
+    params = PoolingParams(**given)
     is_chat = body.messages is not None
     special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
     requests, values = [], 0

@@ -5,7 +5,6 @@ A field under `SkipValidation` is checked by the code that reads it, which stops
 it. pydantic would collect one error for each item of a huge list, times each member of a union.
 """
 
-import uuid
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -26,9 +25,10 @@ from jumar.errors import RequestError
 from jumar.frontend.chat.template import with_thinking_switches
 from jumar.frontend.chat.tokenizer import ChatText
 from jumar.frontend.inputs import EncodedPrompt
+from jumar.frontend.truncation import Truncation
 from jumar.server.openai.constraints import CONSTRAINT_KINDS, SCHEMA_PLACES, format_fields, read_constraint
 from jumar.server.openai.fields import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE, applied_fields, log_unknown
-from jumar.server.served import ServedModel
+from jumar.server.served import ServedModel, fields_named
 
 Count = Annotated[int, Field(ge=0)]
 
@@ -61,9 +61,6 @@ class RunFields(BaseModel):
     def salted(self, prompt: EncodedPrompt, tenant: int) -> EncodedPrompt:
         """The prompt with its cache salt. The tenant comes first, so that no salt reaches another's cache."""
         return prompt.salted(f"{tenant}:{self.cache_salt or ''}") if tenant or self.cache_salt else prompt
-
-    def response_id(self, prefix: str) -> str:
-        return f"{prefix}-{self.request_id or uuid.uuid4().hex}"
 
 
 class SamplingFields(Body):
@@ -152,6 +149,18 @@ class GenerationBody(SamplingFields, ConstraintFields, RunFields):
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    def truncation(self, served: ServedModel, default_max_tokens: int) -> Truncation | None:
+        if self.truncate_prompt_tokens is None:
+            return None
+        if (answer := getattr(self, self.limit_field())) is None:
+            answer = max(default_max_tokens, self.min_tokens)
+        with fields_named({"max_tokens": self.limit_field()}):
+            return Truncation.of(
+                self.truncate_prompt_tokens, self.truncation_side, served.inputs.max_model_len, answer
+            )
 
     def limit_field(self) -> str:
         """The field that limits the answer's length."""
