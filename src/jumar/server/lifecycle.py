@@ -1,7 +1,9 @@
 """Runs the server from the engine's start to the end of the drain."""
 
 import asyncio
+import ctypes
 import gc
+import platform
 import socket
 import sys
 import time
@@ -29,6 +31,7 @@ _FAREWELL_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 # While a thread reads a large request, the event loop waits this long for the GIL after each system call.
 _SWITCH_SECONDS = 0.001
+_M_MMAP_THRESHOLD = -3
 
 
 async def serve(
@@ -42,11 +45,21 @@ async def serve(
     try:
         server = _Server(ServedModel(engine, options), listener, tracer)
         sys.setswitchinterval(_SWITCH_SECONDS)
+        _keep_read_buffers_off_the_heap()
         gc.freeze()  # spares every later collection the walk over all that was imported
         log.info("ready in %.1f s at %s", time.perf_counter() - started, listener.url)
         await server.serve([listener.socket])
     finally:
         engine.close("The server has shut down.")
+
+
+def _keep_read_buffers_off_the_heap() -> None:
+    """asyncio allocates 256 KiB for each read, and shrinks it. On glibc's heap, that leaves ever more holes.
+
+    glibc maps blocks of that size only until the first is freed, unless its threshold has been set.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
 
 
 def _with_read_deadline(seconds: float) -> type[asyncio.Protocol]:
