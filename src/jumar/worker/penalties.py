@@ -55,9 +55,8 @@ class Penalties:
         self._table = ops.new_table(1 + ROWS_PER_SEQUENCE * max_num_seqs, vocab_size)
         ops.clear_row(self._table, 0)
         self._entries: dict[int, _Entry] = {}
-        self._counted = np.full(
-            len(self._table), _UNCOUNTED, np.int32
-        )  # how many tokens each row of marks has
+        self._counted = np.full(len(self._table), _UNCOUNTED, np.int32)
+        """How many of its sequence's tokens each row of marks holds."""
 
     def follow(self, plan: StepPlan) -> None:
         """A sequence that is admitted again starts afresh, from its tokens."""
