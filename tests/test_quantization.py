@@ -155,7 +155,7 @@ LAYER = "model.layers.1.self_attn"
     [
         *(
             (f"{LAYER}.o_proj.weight", tag)
-            for tag in ("W8A8S", "W8A8SC", "W8A8_MXFP8", "W4A16", "W4A8_DYNAMIC")
+            for tag in ("W8A8S", "W8A8SC", "W8A8_MXFP8", "W4A16", "W4A4_DYNAMIC")
         ),
         (f"{LAYER}.o_proj.weight", "w8a8"),
         (f"{LAYER}.o_proj.weight", None),
@@ -181,19 +181,18 @@ def test_layers_that_run_as_one_must_share_a_scheme(start, layer):
 @pytest.mark.parametrize(
     ("where", "changes", "named"),
     [
-        ("config", {"quant_method": "gptq"}, "gptq"),
-        ("config", {"quant_method": "fp8"}, "fp8"),
-        ("config", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ("config", {"quant_method": "quark"}, "quark"),
         ("config", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("config", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("config", {"config_groups": None}, "malformed"),
         ("config", {"ignore": ["re:("]}, "malformed"),
-        ("group", {"format": "pack-quantized"}, "pack-quantized"),
+        ("group", {"format": "marlin-24"}, "marlin-24"),
+        ("group", {"targets": ["Embedding"]}, "quantized embeddings"),
         ("group", {"output_activations": {"num_bits": 8}}, "output_activations"),
         ("weights", {"num_bits": 4}, "int4 weights"),
         ("weights", {"type": "float"}, "float8 weights"),
         ("weights", {"strategy": "group"}, "weights by group"),
-        ("weights", {"symmetric": False}, "asymmetric weights"),
+        ("weights", {"symmetric": False}, "asymmetric int8 weights"),
         ("input_activations", {"num_bits": 4}, "int4 activations"),
         ("input_activations", {"dynamic": True}, "dynamic asymmetric activations by tensor"),
         ("input_activations", {"dynamic": True, "strategy": "token"}, "asymmetric activations by token"),

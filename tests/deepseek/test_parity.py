@@ -120,8 +120,10 @@ def test_a_layer_that_the_config_does_not_explain_is_not_skipped(v3):
         LLM(v3, hf_overrides={"num_nextn_predict_layers": 0})
 
 
-def test_block_fp8_is_refused_from_the_config_alone(capsys):
-    assert "block FP8" in verdict(capsys, REAL)["problems"][0]
+@pytest.mark.heavy
+def test_check_plans_the_real_model_in_fp8(capsys):
+    # A byte for each weight, and a scale for each 128 of a row. The embedding, head and kv_b_proj are floats.
+    assert verdict(capsys, REAL)["weight_bytes"] == pytest.approx(671e9 * 132 / 128 + 2.9e9, rel=1e-3)
 
 
 @pytest.mark.heavy

@@ -42,7 +42,7 @@ def test_a_sound_model_reaches_its_weights(start):
     [
         ({"architectures": ["MambaForCausalLM"]}, r"\(MambaForCausalLM\) is not supported.*Qwen3ForCausalLM"),
         ({"architectures": None}, "not named in config.json"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
         ({"hidden_size": None}, "hidden_size in config.json must be a whole number"),
         ({"hidden_size": "64"}, "hidden_size .* but is '64'"),
         ({"intermediate_size": 96.5}, "intermediate_size .* but is 96.5"),

@@ -59,7 +59,8 @@ class Experts(Layer):
         return matrix_bytes(context, gate_up, self.hidden) + matrix_bytes(context, down, self.intermediate)
 
     def load(self, weights: Weights, name: str) -> None:
-        stacked = [names for names in _STACKED_NAMES if weights.has(f"{name}.{names[0]}")]
+        format = self.context.weight_format
+        stacked = [names for names in _STACKED_NAMES if format.has_matrix(weights, f"{name}.{names[0]}")]
         gate_up, down = self._stacked(name, *stacked[0]) if stacked else self._separate(name)
         stacks = ExpertWeights(
             *load_matrices(self.context, weights, gate_up, self.hidden),

@@ -25,6 +25,7 @@ _CHUNK_BYTES = 4 << 20
 _MAX_HEADER_BYTES = 100 << 20
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES = _FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_DTYPES |= {"U8": torch.uint8, "F8_E8M0": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
 _MALFORMED = (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
@@ -118,6 +119,10 @@ class Checkpoint(Weights):
         self._unread.discard(name)
         return stored, dtype
 
+    def layout(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        stored, dtype = self._take(name, None)
+        return dtype, stored.shape
+
     def _read_bytes(self, stored: _StoredTensor, file: BinaryIO, offset: int, into: memoryview) -> memoryview:
         file.seek(stored.start + offset)
         if file.readinto(into) != len(into):  # type: ignore[attr-defined]
@@ -172,7 +177,7 @@ class Checkpoint(Weights):
                 f"Tensor {name!r} is stored as {stored.dtype}, but is described as {described}. Check that the "
                 "description of the quantization and the weights belong together."
             )
-        if not (stored_as or dtype.is_floating_point):
+        if not (stored_as or stored.dtype in _FLOATS):
             raise ModelError(
                 f"Tensor {name!r} is stored as {stored.dtype}, but nothing in the model's files says how that was "
                 "quantized. Use a bf16, fp16 or fp32 checkpoint, or copy the description of its quantization too."

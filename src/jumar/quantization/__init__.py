@@ -1,7 +1,7 @@
 """Weight formats, with one `WeightFormat` class each. No other package tells them apart.
 
 A format is detected from a model's small files, before any weights are fetched and before torch is imported.
-So only `shards.py` imports torch at the top.
+So only `shards.py`, `stored_layer.py` and `packed.py` import torch at the top.
 """
 
 from typing import Any
@@ -17,11 +17,27 @@ from jumar.quantization.base import (
     unsupported,
 )
 from jumar.quantization.compressed_tensors import CompressedTensors
+from jumar.quantization.encoded import method_of
+from jumar.quantization.floats import FP8, MXFP4
 from jumar.quantization.gguf import GGUF
+from jumar.quantization.gptq import AWQ, GPTQ
+from jumar.quantization.modelopt import ModelOpt
 from jumar.quantization.modelslim import ModelSlim
 
 FORMATS: dict[str | None, type[WeightFormat]] = {
-    kind.name: kind for kind in (ModelSlim, CompressedTensors, GGUF, ConvertedInt8, FloatFormat)
+    kind.name: kind
+    for kind in (
+        ModelSlim,
+        CompressedTensors,
+        ModelOpt,
+        GPTQ,
+        AWQ,
+        FP8,
+        MXFP4,
+        GGUF,
+        ConvertedInt8,
+        FloatFormat,
+    )
 }
 """By the name that the `quantization` option takes, in the order of detection."""
 
@@ -33,10 +49,7 @@ def detect_quantization(files: ModelFiles, hf: dict[str, Any]) -> Quantization:
             return detected
     if not (config := quantization_config(hf)):
         return Quantization()
-    method = config.get("quant_method") if isinstance(config, dict) else config
-    if method == "fp8" and isinstance(config, dict) and config.get("weight_block_size"):
-        raise unsupported(files.name, f"block FP8 ('fp8' in blocks of {config['weight_block_size']})")
-    raise unsupported(files.name, repr(method or "an unnamed method"))
+    raise unsupported(files.name, repr(method_of(config) or "an unnamed method"))
 
 
 def choose_quantization(detected: Quantization, named: str | None, random_weights: bool) -> Quantization:
@@ -46,7 +59,8 @@ def choose_quantization(detected: Quantization, named: str | None, random_weight
     if detected.format is None and (random_weights or not FORMATS[named].prequantized):
         return Quantization(named, patterns=FORMATS[named].recipe)
     found = f"is in the {detected.format} format" if detected.format else "is not quantized"
-    raise ConfigError(f"quantization is {named!r}, but the checkpoint {found}. Leave the option out.")
+    remedy = "Leave the option out" + ("" if detected.format else ", or convert the weights with 'int8'")
+    raise ConfigError(f"quantization is {named!r}, but the checkpoint {found}. {remedy}.")
 
 
 def format_of(quantization: Quantization) -> WeightFormat:

@@ -34,13 +34,14 @@ class ModelFiles(Protocol):
 
 
 def quantization_config(hf: dict[str, Any]) -> Any:
-    return hf.get("quantization_config") or hf.get("compression_config")
+    text = hf["text_config"] if isinstance(hf.get("text_config"), dict) else {}
+    return hf.get("quantization_config") or text.get("quantization_config") or hf.get("compression_config")
 
 
 def unsupported(model: str, what: str) -> ModelError:
     return ModelError(
-        f"{model} is quantized with {what}, which Jumar does not run. Use a float checkpoint, or an int8 one "
-        "from ModelSlim (W8A8, W8A8_DYNAMIC, W8A8_MIX, W8A16) or compressed-tensors."
+        f"{model} is quantized with {what}, which Jumar does not run. Use a float checkpoint, or one "
+        "in a format that docs/quantization.md lists, such as FP8, AWQ, GPTQ or GGUF."
     )
 
 
@@ -56,6 +57,8 @@ class WeightFormat:
     """Whether the files hold quantized tensors."""
     min_value_bytes: ClassVar[float] = 2
     """A bound from below on what one weight takes in memory."""
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
+    """Patterns of the tensors that the quantizer may have added although no layer reads them."""
     recipe: ClassVar[tuple[tuple[str, Scheme], ...]] = ()
     """The patterns to use where no file gives any: for conversion, or for random weights."""
 
@@ -69,6 +72,14 @@ class WeightFormat:
     def describe(self, dtype: str) -> str:
         """What the log says that the weights are stored in."""
         return dtype
+
+    def least_value_bytes(self) -> float:
+        """`min_value_bytes`, for a format in which it depends on the checkpoint."""
+        return self.min_value_bytes
+
+    def has_matrix(self, weights: Weights, tensor: str) -> bool:
+        """Whether the checkpoint has this tensor, or the codes that stand for it."""
+        return weights.has(tensor)
 
     def unconverted(self) -> WeightFormat:
         """The format for a layer that is not to be quantized as it loads."""

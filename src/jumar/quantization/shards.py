@@ -48,6 +48,11 @@ class Weights(ABC):
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """A small tensor, whole and in its stored type. Without `shape`, any will do."""
 
+    def layout(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        """A tensor's stored type and shape."""
+        values = self.read(name)
+        return values.dtype, tuple(values.shape)
+
     @abstractmethod
     def discard(self, name: str) -> None:
         """Note that a tensor, if it is there, goes unread on purpose."""

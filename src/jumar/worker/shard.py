@@ -139,7 +139,9 @@ class ModelShard:
         model.load_checkpoint(checkpoint)
         for path in model.other_stages:  # each stage checks its own
             checkpoint.discard_under(f"{rename(path)}.")
-        refuse_unread_tensors(checkpoint, model.unused_tensors)
+        refuse_unread_tensors(
+            checkpoint, (*model.unused_tensors, *model.context.weight_format.unused_tensors)
+        )
 
     def new_caches(self, capacity: Capacity) -> dict[str, KVCache]:
         """A KV cache for each attention layer, by name. Any earlier ones are freed first, to make room."""

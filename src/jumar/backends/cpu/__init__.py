@@ -23,7 +23,8 @@ def while_torch_loads(options: EngineOptions, model: ModelConfig) -> AbstractCon
     if not chosen or options.workers_are_children or usable_cores() < 2 * options.data_parallel_size:
         return nullcontext()
     _, free = host_memory()
-    value_bytes = FORMATS[options.quantization or model.quantization.format].min_value_bytes
+    format = FORMATS[model.quantization.format or options.quantization](model.quantization)
+    value_bytes = format.least_value_bytes()
     most = min(_MAX_PREFAULTED, free // 8 // options.data_parallel_size)
     return prefaulting(min(int(_fewest_weights(model) * value_bytes), most))
 
