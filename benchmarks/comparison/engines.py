@@ -13,7 +13,6 @@ from comparison.workspace import Workspace
 from jumar.cli.bench import BenchProcess
 
 JUMAR = "Jumar"
-CAPPED = " without AMX"
 
 
 @dataclass(frozen=True)
@@ -40,15 +39,9 @@ class Launch:
 class Engine:
     workspace: Workspace
     threads: int
-    capped: bool = False
-    """Kept from AMX, which Jumar has no kernels for."""
 
-    product: ClassVar[str]
+    name: ClassVar[str]
     variants: ClassVar[tuple[str, ...]] = ("default",)
-
-    @property
-    def name(self) -> str:
-        return self.product + CAPPED * self.capped
 
     def best_variant(self, workload: str) -> str:
         """The one expected to win. Only `--trial` shows whether it does."""
@@ -60,7 +53,7 @@ class Engine:
 
 
 class Jumar(Engine):
-    product = JUMAR
+    name = JUMAR
 
     def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
         options = {"model": self.workspace.checkpoint(shape), "quantization": "int8" if bits == 8 else None}
@@ -69,7 +62,7 @@ class Jumar(Engine):
 
 
 class LlamaCpp(Engine):
-    product = "llama.cpp"
+    name = "llama.cpp"
     variants = ("flash attention", "plain attention")
 
     def best_variant(self, workload: str) -> str:
@@ -80,13 +73,12 @@ class LlamaCpp(Engine):
             "model": self.workspace.gguf(shape, "q8_0" if bits == 8 else "f16"),
             "threads": self.threads,
             "flash_attention": variant == "flash attention",
-            "amx": not self.capped,
         }
         return Launch(self.workspace.llama_cpp_python, "llama_cpp_driver.py", settings)
 
 
 class OpenVino(Engine):
-    product = "OpenVINO"
+    name = "OpenVINO"
     variants = ("continuous batching", "stateful")
 
     def best_variant(self, workload: str) -> str:
@@ -99,16 +91,11 @@ class OpenVino(Engine):
             "threads": self.threads,
             "continuous_batching": variant == "continuous batching",
         }
-        environment = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"} if self.capped else None
-        return Launch(self.workspace.openvino_python, "openvino_driver.py", settings, environment)
+        return Launch(self.workspace.openvino_python, "openvino_driver.py", settings)
 
 
-ENGINES = {engine.product.lower(): engine for engine in (Jumar, LlamaCpp, OpenVino)}
+ENGINES = {engine.name.lower(): engine for engine in (Jumar, LlamaCpp, OpenVino)}
 
 
 def make_engines(names: list[str], workspace: Workspace, threads: int) -> list[Engine]:
-    """On a processor with AMX, each peer comes twice."""
-    engines = [ENGINES[name](workspace, threads) for name in names]
-    if "amx_tile" in Path("/proc/cpuinfo").read_text():
-        engines += [ENGINES[name](workspace, threads, capped=True) for name in names if name != "jumar"]
-    return engines
+    return [ENGINES[name](workspace, threads) for name in names]

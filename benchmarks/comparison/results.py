@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from statistics import median
 
-from comparison.engines import CAPPED, JUMAR
+from comparison.engines import JUMAR
 from comparison.limits import LIMITS, rate_at_limit
 from comparison.shapes import SHAPES
 
@@ -68,8 +68,8 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        """Jumar over the better peer. A peer that was also timed without AMX is judged by that."""
-        judged = (name for name in self.cells if name != JUMAR and name + CAPPED not in self.cells)
+        """Jumar over the better peer."""
+        judged = (name for name in self.cells if name != JUMAR)
         ours, theirs = self.value(JUMAR), list(filter(None, map(self.value, judged)))
         return ours / (max if self.figure in RATES else min)(theirs) if ours and theirs else None
 

@@ -10,12 +10,10 @@ BATCH_TOKENS = 2048
 
 
 class LlamaCpp:
-    def __init__(self, model, threads, flash_attention, amx=True):
+    def __init__(self, model, threads, flash_attention):
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama.llama_backend_init()
         params = llama.llama_model_default_params()
-        # Its AMX kernels run only on weights in a buffer of their own.
-        params.use_extra_bufts = amx
         self.model = llama.llama_model_load_from_file(model.encode(), params)
         if not self.model:
             raise RuntimeError(f"llama.cpp cannot load {model}")
