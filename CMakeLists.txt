@@ -35,6 +35,9 @@ function(add_build isa)
   # Taking its address makes the compiler and the assembler handle a build's newest instruction.
   check_cxx_source_compiles("#include \"simd/${isa}.h\"
     auto* used = jumar::mul_add_factors;
+    #ifdef JUMAR_BFLOAT16_PRODUCTS
+    auto* also_used = jumar::mul_add_pairs;
+    #endif
     int main() {}" COMPILES_${isa})
   if(COMPILES_${isa} OR isa STREQUAL "portable")
     add_kernels(${isa} simd/${isa}.h ${ARGN})
@@ -44,10 +47,12 @@ endfunction()
 
 # jumar_can_run, in csrc/runtime/api.cpp, must ask the CPU for all that these flags allow.
 set(AVX2_FLAGS -mavx2 -mfma -mf16c)
+set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
 add_build(portable)
 add_build(avx2 ${AVX2_FLAGS})
 add_build(avxvnni ${AVX2_FLAGS} -mavxvnni)
-add_build(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+add_build(avx512 ${AVX512_FLAGS})
+add_build(avx512bf16 ${AVX512_FLAGS} -mavx512bf16)
 add_build(neon -march=armv8.2-a+dotprod)
 if(TARGET jumar_neon AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # On Arm, GCC hoists a tile's loads before it allocates registers, and then spills the sums.

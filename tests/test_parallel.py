@@ -27,6 +27,7 @@ from tests.support.parity import (
     SCORED,
     assert_parity,
     generate,
+    in_fp32,
     load_oracle,
 )
 
@@ -58,7 +59,7 @@ def test_tiny_checkpoints(tmp_path, name):
 
 @pytest.mark.parametrize("layout", [on(1), on(1, True), on(2), on(2, True), on(4), on(4, True)], ids=str)
 def test_the_trained_mixture(layout):
-    with LLM(FLOAT, kv_cache_dtype="float32", **layout) as llm:
+    with LLM(FLOAT, **in_fp32(), **layout) as llm:
         assert_parity(load_oracle(FLOAT), llm.generate(PROMPTS, SCORED, use_tqdm=False))
         report = llm.graph_report()
     assert (report["mode"], report["verified"], report["steps"]["eager"]) == ("FULL", True, 0)
@@ -72,7 +73,7 @@ def test_granite(record_property):
         "def fibonacci(n):\n",
         "Le refuge se trouve à 3 167 mètres, au",
     ]
-    outputs = generate(GRANITE, prompts), generate(GRANITE, prompts, kv_cache_dtype="float32", **on(2, True))
+    outputs = generate(GRANITE, prompts), generate(GRANITE, prompts, **in_fp32(), **on(2, True))
     oracle = load_oracle(GRANITE)
     error, error_in_fp32 = assert_parity(oracle, outputs[0], MEAN_ERROR), assert_parity(oracle, outputs[1])
     record_property("mean logprob errors", (error, error_in_fp32))

@@ -18,6 +18,7 @@ from tests.support.parity import (
     SCORED,
     assert_parity,
     generate,
+    in_fp32,
     load_oracle,
     logits_of,
     mean_error,
@@ -73,10 +74,12 @@ def test_configs_as_transformers_4_writes_them(tmp_path, name):
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "llama"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-def test_16_bit_checkpoints_lose_precision_only_in_the_cache(tmp_path, build, model_type, dtype):
+def test_16_bit_checkpoints_lose_precision_only_in_the_cache_and_in_bf16_products(
+    tmp_path, build, model_type, dtype
+):
     oracle = load_oracle(save_tiny(tmp_path, model_type, dtype, **ODD))
     assert assert_parity(oracle, generate(tmp_path), MEAN_ERROR) > MEAN_ERROR_IN_FP32
-    assert_parity(oracle, generate(tmp_path, kv_cache_dtype="float32"))
+    assert_parity(oracle, generate(tmp_path, **in_fp32(dtype)))
 
 
 @pytest.mark.parametrize("option", ["dtype", "kv_cache_dtype"])
@@ -98,7 +101,7 @@ def test_smollm(smollm, record_property):
     ]
     oracle = load_oracle(SMOLLM)
     error = assert_parity(oracle, smollm.generate(prompts, SCORED, use_tqdm=False), MEAN_ERROR)
-    error_in_fp32 = assert_parity(oracle, generate(SMOLLM, prompts[:3], kv_cache_dtype="float32"))
+    error_in_fp32 = assert_parity(oracle, generate(SMOLLM, prompts[:3], **in_fp32()))
     record_property("mean logprob errors", (error, error_in_fp32))
 
 

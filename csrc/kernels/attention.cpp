@@ -62,19 +62,28 @@ struct Partial {
   }
 };
 
-// Turns scores into weights in place; `seen` and `covered` count from the span's start.
+// Turns scores into weights in place, DEPTHS to a word; `seen` and `covered` count from the span's start.
+template <Index DEPTHS>
 void softmax(float* scores, Range seen, Range covered, const Partial& result) {
-  const Range whole{covered.begin / LANES * LANES, round_up(covered.end, LANES)};
+  constexpr Index STEP = DEPTHS * LANES;
+  const Range whole{covered.begin / STEP * STEP, round_up(covered.end, STEP)};
   result.weight() = 0;
-  if (seen.size() <= 0) return void(std::fill(scores + whole.begin, scores + whole.end, 0.0f));
+  if (seen.size() <= 0)
+    return void(std::fill(scores + whole.begin / DEPTHS, scores + whole.end / DEPTHS, 0.0f));
   std::fill(scores + whole.begin, scores + seen.begin, -INF);
   std::fill(scores + seen.end, scores + whole.end, -INF);
   const float peak = largest(scores + whole.begin, whole.size());
   Vec total = splat(0);
-  for (Index i = whole.begin; i < whole.end; i += LANES) {
-    const Vec weights = exp(load(scores + i) - peak);
-    store(scores + i, weights);
-    total += weights;
+  for (Index i = whole.begin; i < whole.end; i += STEP) {
+    Vec weights = exp(load(scores + i) - peak);
+    if constexpr (DEPTHS == 2) {
+      weights = round_to_pairs(weights, exp(load(scores + i + LANES) - peak));
+      total += (Vec)((Bits)weights << 16) +
+               (Vec)((Bits)weights & 0xffff0000);  // as rounded, so that they sum to 1
+    } else {
+      total += weights;
+    }
+    store(scores + i / DEPTHS, weights);
   }
   result.peak() = peak;
   result.weight() = sum_lanes(total);
@@ -88,6 +97,10 @@ struct Attention {
   float scale;
   Index group, block_size, window, v_head_dim;
 
+  using Cached = CacheOf<Storage>;
+  static constexpr Index DEPTHS = Cached::DEPTHS;
+
+  Index query_words() const { return ceil_div(cache.head_dim, DEPTHS); }
   bool latent() const { return cache.v_head_dim == 0; }
   Index value_stride() const { return round_up(v_head_dim, PANEL); }
 
@@ -137,28 +150,46 @@ struct Attention {
     return next;
   }
 
-  // Runs are stored in order, so each overwrites the spare lanes of the one before.
+  // Neighbouring runs that share a panel share its product, as blocks may be narrower than a panel. Runs are
+  // stored in order, so each overwrites the spare lanes of the one before.
   template <int ROWS>
   __attribute__((noinline)) void score(const float* tile_queries, Index head, const Run* runs, Index count,
                                        float* scores) const {
     constexpr int PANELS = tile_panels(ROWS);
-    for (Index first = 0; first < count; first += PANELS) {
-      const auto run_at = [&](Index i) -> const Run& { return runs[std::min(first + i, count - 1)]; };
-      const Storage* panels[PANELS];
-      UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = cache.keys(run_at(p).slot, head);
+    for (Index next = 0; next < count;) {
+      const Cached* panels[PANELS];
+      Index edges[PANELS + 1] = {next};  // of each panel's runs
+      UNROLL for (int p = 0; p < PANELS; ++p) {
+        const uint64_t slot = runs[std::min(next, count - 1)].slot;
+        panels[p] = reinterpret_cast<const Cached*>(cache.keys(slot, head));
+        while (next < count && uint64_t(runs[next].slot) / PANEL == slot / PANEL) ++next;
+        edges[p + 1] = next;
+      }
       Tile<ROWS, PANELS> tile;
       tile.clear();
       const Index values = cache.head_dim * PANEL;  // a record's values follow its keys
-      tile.accumulate(tile_queries, 1, ROWS, panels, PANEL, cache.head_dim, [&](Index k) INLINE_LAMBDA {
-        UNROLL for (const Storage* panel : panels) prefetch_to_l2(panel + values + k * PANEL);
-      });
-      tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
-        store_floats(scores + row * SCORE_STRIDE + run_at(p).position % SPAN, sum);
-        float* stored = scores + row * SCORE_STRIDE + run_at(p).position % SPAN;
-        if (const Index lane = run_at(p).slot % PANEL) {
-          UNROLL for (int i = 0; i + 1 < PANEL; ++i) stored[i] = stored[std::min(i + lane, PANEL - 1)];
+      const Index steps = cache.head_dim / DEPTHS;
+      tile.accumulate(tile_queries, 1, ROWS, panels, DEPTHS * PANEL, steps, [&](Index k) INLINE_LAMBDA {
+        UNROLL for (const Cached* panel : panels) {
+          UNROLL for (int i = 0; i < DEPTHS; ++i) prefetch_to_l2(panel + values + (k * DEPTHS + i) * PANEL);
         }
       });
+      if (cache.head_dim % DEPTHS) {  // the last row is its own partner, and meets a zero as that
+        UNROLL for (const Cached*& panel : panels) panel += values - PANEL;
+        tile.accumulate(tile_queries + steps * ROWS, 1, ROWS, panels, 0, 1, [](Index) {});
+      }
+      float sums[(PANELS * ROWS + 1) * PANEL];  // a run's spare lanes are read from the row after its own
+      store_floats(sums + PANELS * ROWS * PANEL, PanelRow{splat(0), splat(0)});
+      tile.for_each([&](int row, int p, PanelRow& sum)
+                        INLINE_LAMBDA { store_floats(sums + (p * ROWS + row) * PANEL, sum); });
+      for (int p = 0; p < PANELS; ++p) {
+        for (const Run* run = runs + edges[p]; run < runs + edges[p + 1]; ++run) {
+          const float* from = sums + p * ROWS * PANEL + run->slot % PANEL;
+          float* to = scores + run->position % SPAN;
+          UNROLL for (int row = 0; row < ROWS; ++row)
+              store_floats(to + row * SCORE_STRIDE, load_floats(from + row * PANEL));
+        }
+      }
     }
   }
 
@@ -194,19 +225,36 @@ struct Attention {
     const Index stride = unpacked ? PANEL : value_stride(), spread = unpacked ? SPAN : 1;
     Tile<ROWS, PANELS> tile;
     tile.clear();
+    const auto values_of = [&](const Run& run) {
+      return unpacked ? unpacked + run.position % SPAN * PANEL : cache.value(run.slot, head);
+    };
+    // `steps` steps from `position` on, whose rows of values are `gap` apart.
+    const auto add = [&](Index position, const Storage* values, Index gap, Index steps, auto prefetch)
+                         INLINE_LAMBDA {
+                           const Cached* panels[PANELS];
+                           UNROLL for (int p = 0; p < PANELS; ++p) panels[p] =
+                               reinterpret_cast<const Cached*>(values) + (column + p * PANEL) * spread;
+                           tile.accumulate(weights + position % SPAN / DEPTHS, SCORE_STRIDE, 1, panels,
+                                           DEPTHS * gap, steps, prefetch);
+                         };
     for (Index i = 0; i < count; ++i) {
-      const Storage* values =
-          unpacked ? unpacked + runs[i].position % SPAN * PANEL : cache.value(runs[i].slot, head);
-      const Storage* panels[PANELS];
-      UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = values + (column + p * PANEL) * spread;
+      // A pair is an even position and the next, wherever they lie. A row whose partner is outside the runs
+      // stands in for it, as the partner's weight is zero.
+      const Storage* values = values_of(runs[i]);
+      const Index skipped = runs[i].position % DEPTHS, first = runs[i].position + skipped;
+      const Index steps = (runs[i].count - skipped) / DEPTHS;
+      if (skipped && i == 0) add(first - 1, values, 0, 1, [](Index) {});
       const Storage* ahead =
           (i < upcoming.count ? upcoming.keys[i] : cache.keys(runs[i].slot, head)) + column * PANEL;
-      tile.accumulate(weights + runs[i].position % SPAN, SCORE_STRIDE, 1, panels, stride, runs[i].count,
-                      [&](Index k) INLINE_LAMBDA {
-                        constexpr Index LINE = std::max<Index>(PANEL, CACHE_LINE / sizeof(Storage));
-                        UNROLL for (int p = 0; p < PANELS; ++p)
-                            prefetch_to_l2(ahead + k * PANELS * PANEL + p * LINE);
-                      });
+      add(first, values + skipped * stride, stride, steps, [&](Index k) INLINE_LAMBDA {
+        constexpr Index LINE = std::max<Index>(PANEL, CACHE_LINE / sizeof(Storage));
+        UNROLL for (int p = 0; p < DEPTHS * PANELS; ++p)
+            prefetch_to_l2(ahead + k * DEPTHS * PANELS * PANEL + p * LINE);
+      });
+      if ((runs[i].count - skipped) % DEPTHS) {
+        const Storage* last = values + (runs[i].count - 1) * stride;
+        add(first + steps * DEPTHS, last, i + 1 < count ? values_of(runs[i + 1]) - last : 0, 1, [](Index) {});
+      }
     }
     tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
       store_floats(partials + row * partial_stride() + column + p * PANEL, sum);
@@ -216,8 +264,9 @@ struct Attention {
   Index unpacked_floats() const { return latent() ? SPAN * value_stride() : 0; }
 
   Index scratch_floats(Index rows) const {
-    return unpacked_floats() +
-           round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) + rows * cache.head_dim, CACHE_LINE);
+    return unpacked_floats() + round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) +
+                                            rows * cache.head_dim + cache.head_dim + PANEL,
+                                        CACHE_LINE);
   }
 
   // Leaves the softmax over task.context, for each of the task's rows, in `partials`.
@@ -225,14 +274,17 @@ struct Attention {
     Storage* unpacked = latent() ? reinterpret_cast<Storage*>(scratch) : nullptr;
     float* scores = scratch + unpacked_floats();
     float* span_partials = scores + TILE_ROWS * SCORE_STRIDE;
-    float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][head_dim][the tile's height]
+    float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][query_words][the tile's height]
     const RowTiles tiles(task.tokens * group);
+    float* words = scaled + tiles.rows * query_words();  // one row, on its way there
     for (Index tile = 0; tile < tiles.count; ++tile) {
       const Index first = tiles.start(tile), height = tiles.height(tile);
       for (Index row = 0; row < height; ++row) {
         const float* query = queries + row_in_batch(task, head, first + row) * cache.head_dim;
-        float* to = scaled + first * cache.head_dim + row;
-        for (Index k = 0; k < cache.head_dim; ++k) to[k * height] = query[k] * scale;
+        for (Index k = 0; k < cache.head_dim; ++k) words[k] = query[k] * scale;
+        if constexpr (DEPTHS == 2) round_inputs<Cached>(words, cache.head_dim, words);
+        float* to = scaled + first * query_words() + row;
+        for (Index k = 0; k < query_words(); ++k) to[k * height] = words[k];
         partial(partials, first + row).clear();
       }
     }
@@ -247,10 +299,10 @@ struct Attention {
         Run runs[SPAN];
         const Index count = find_runs(task, covered, runs);
         with_constant<TILE_ROWS>(height, [&](auto rows) {
-          score<rows>(scaled + first * cache.head_dim, head, runs, count, scores);
+          score<rows>(scaled + first * query_words(), head, runs, count, scores);
           for (Index row = 0; row < rows; ++row) {
-            softmax(scores + row * SCORE_STRIDE, in_span(visible(task, first + row, 1).clip(covered)),
-                    in_span(covered), partial(span_partials, row));
+            softmax<DEPTHS>(scores + row * SCORE_STRIDE, in_span(visible(task, first + row, 1).clip(covered)),
+                            in_span(covered), partial(span_partials, row));
           }
           constexpr int PANELS = tile_panels(rows);
           Index column = 0;

@@ -23,23 +23,45 @@ struct Outputs {
   float* of(const Group& group) const { return first + group.first_row * by_row + group.matrix * by_matrix; }
 };
 
-void float_products(ThreadPool& pool, const Groups& groups, const float* packed, const void* matrices,
+struct Inputs {
+  const float* first;
+  Index by_row, by_matrix;
+  const float* of(const Group& group, Index row) const {
+    return first + (row * by_row + group.matrix * by_matrix);
+  }
+};
+
+void float_products(ThreadPool& pool, const Groups& groups, Index rows, Inputs inputs, const void* matrices,
                     Index storage, const float* biases, Index columns, Index depth, Index out_stride,
                     Outputs outputs) {
   with_storage(storage, [&](auto type) {
-    using Storage = decltype(type);
+    using Storage = MatrixOf<decltype(type)>;
+    constexpr bool ROUNDS = Storage::DEPTHS > 1;
+    const Index words = ceil_div(depth, Storage::DEPTHS), stride = ROUNDS ? Groups::buffer_stride(words) : 0;
+    float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * words);
+    float* packed = buffers + pool.size() * TILE_ROWS * stride;
+    groups.pack_inputs(
+        pool, words, packed,
+        [&](const Group& group, Index, Index source, [[maybe_unused]] Index buffer) -> const float* {
+          const float* values = inputs.of(group, source);
+          if constexpr (ROUNDS) {
+            round_inputs<Storage>(values, depth, buffers + buffer * stride);
+            return buffers + buffer * stride;
+          }
+          return values;
+        });
     groups.for_tasks(
         pool, columns,
         [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
           const Product<Storage> product{
-              packed + group.first_row * depth,
-              static_cast<const Storage*>(matrices) + group.matrix * round_up(columns, PANEL) * depth,
+              packed + group.first_row * words,
+              static_cast<const Storage*>(matrices) + group.matrix * round_up(columns, PANEL) * words,
               advance(biases, group.matrix * columns),
               outputs.of(group),
               group.tiles,
               columns,
               out_stride,
-              depth,
+              words,
               {}};
           product.run(first_tile, end_tile, first_panel, end_panel);
         });
@@ -49,12 +71,8 @@ void float_products(ThreadPool& pool, const Groups& groups, const float* packed,
 void linear(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts, Index count,
             const int32_t* sources, const void* matrices, const float* biases, Index columns, Index depth,
             float* out, Index storage) {
-  const Groups groups(rows, starts, count, sources);
-  float* packed = pool.scratch(rows * depth);
-  groups.pack_inputs(pool, depth, packed,
-                     [&](const Group&, Index, Index source, Index) { return x + source * x_stride; });
-  float_products(pool, groups, packed, matrices, storage, biases, columns, depth, columns,
-                 Outputs{out, columns, 0});
+  float_products(pool, Groups(rows, starts, count, sources), rows, Inputs{x, x_stride, 0}, matrices, storage,
+                 biases, columns, depth, columns, Outputs{out, columns, 0});
 }
 KERNEL(linear);
 
@@ -64,13 +82,9 @@ void linear_by_head(ThreadPool& pool, Index rows, const float* x, Index x_stride
                     float* out, Index storage) {
   std::vector<int32_t> starts(heads + 1);
   for (Index head = 0; head <= heads; ++head) starts[head] = int32_t(head * rows);
-  const Groups groups(heads * rows, starts.data(), heads, nullptr);
-  float* packed = pool.scratch(heads * rows * depth);
-  groups.pack_inputs(pool, depth, packed, [&](const Group& group, Index row, Index, Index) {
-    return x + (row - group.first_row) * x_stride + group.matrix * head_stride;
-  });
-  float_products(pool, groups, packed, matrices, storage, biases, columns, depth, heads * columns,
-                 Outputs{out, 0, columns});
+  const Inputs inputs{x, x_stride, head_stride - rows * x_stride};  // each head starts again at the first row
+  float_products(pool, Groups(heads * rows, starts.data(), heads, nullptr), heads * rows, inputs, matrices,
+                 storage, biases, columns, depth, heads * columns, Outputs{out, 0, columns});
 }
 KERNEL(linear_by_head);
 

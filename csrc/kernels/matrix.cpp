@@ -19,9 +19,17 @@ void pack_matrix(ThreadPool& pool, Index count, const void* source, Index source
         const Index strip_end = std::min(depth, strip + STRIP);
         for (Index column = begin; column < end; ++column) {
           const Storage* from = static_cast<const Storage*>(source) + (column - first) * source_stride;
-          Storage* to =
-              static_cast<Storage*>(matrix) + panel * depth * PANEL + Storage::place(column % PANEL);
-          _Pragma("GCC unroll 8") for (Index k = strip; k < strip_end; ++k) to[k * PANEL] = from[k];
+          if constexpr (IS_PAIRED<Storage>) {
+            auto* to =
+                static_cast<BFloat16Pair*>(matrix) + panel * ceil_div(depth, 2) * PANEL + column % PANEL;
+            for (Index k = strip / 2; k < strip_end / 2; ++k)
+              std::memcpy(to[k * PANEL].bits, from + 2 * k, sizeof *to);
+            if (strip_end % 2) to[depth / 2 * PANEL] = {{}, {from[depth - 1].bits, 0}};
+          } else {
+            Storage* to =
+                static_cast<Storage*>(matrix) + panel * depth * PANEL + Storage::place(column % PANEL);
+            _Pragma("GCC unroll 8") for (Index k = strip; k < strip_end; ++k) to[k * PANEL] = from[k];
+          }
         }
       }
     });
@@ -38,6 +46,15 @@ void embed(ThreadPool& pool, Index rows, const int32_t* ids, const void* matrix,
       const Index column = ids[row] - first;
       float* to = out + row * depth;
       if (column < 0 || column >= columns) return void(std::fill_n(to, depth, 0.0f));
+      if constexpr (IS_PAIRED<Storage>) {
+        const auto* pairs = static_cast<const BFloat16Pair*>(matrix) +
+                            column / PANEL * ceil_div(depth, 2) * PANEL + column % PANEL;
+        for (Index k = 0; k < depth; ++k) {
+          const uint32_t bits = uint32_t(pairs[k / 2 * PANEL].bits[k % 2]) << 16;
+          std::memcpy(to + k, &bits, sizeof bits);
+        }
+        return;
+      }
       const Storage* panel = static_cast<const Storage*>(matrix) + column / PANEL * depth * PANEL;
       for (Index k = 0; k < depth; ++k) {
         float values[PANEL];

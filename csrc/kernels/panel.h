@@ -21,6 +21,8 @@ INLINE void store_floats(float* to, PanelRow row, Index count = PANEL) {
   store(to + LANES, row.high, count - LANES);
 }
 
+struct BFloat16;
+
 // The traits of a storage type, which say how the tile multiplies it. A step multiplies one 32-bit word of a
 // row's inputs by one word of each column's weights. Words and sums of every type are carried as the bits of
 // floats, so that all products share their tiles and buffers.
@@ -37,6 +39,7 @@ struct Arithmetic {
 
   static INLINE Vec add_product(Vec input, Vec weights, Vec sum) {
     if constexpr (std::is_integral_v<Sum>) return (Vec)mul_add_factors((Ints)input, (Ints)weights, (Ints)sum);
+    if constexpr (std::is_same_v<Input, BFloat16>) return mul_add_pairs(input, weights, sum);
     return mul_add(input, weights, sum);
   }
 };
@@ -84,6 +87,45 @@ struct BFloat16 : FloatArithmetic {
   }
 };
 
+using PairArithmetic = Arithmetic<BFloat16, float>;
+
+// Two consecutive depths of a matrix, in a build with BFLOAT16_PRODUCTS. An odd depth ends with a zero.
+struct BFloat16Pair : PairArithmetic {
+  uint16_t bits[2];
+  static INLINE PanelRow read(const BFloat16Pair* from) {
+    return Float32::read(reinterpret_cast<const Float32*>(from));
+  }
+};
+
+// A KV cache of BFloat16, as such a build reads it: a step takes two panel rows, and pairs them in registers.
+// Stored in pairs, values would be paired by slot, and a result would depend on which blocks it was given.
+struct BFloat16Rows : PairArithmetic {
+  uint16_t bits;
+};
+
+// The weights of the step at `from`, where steps are `panel_step` apart.
+template <class Storage>
+INLINE PanelRow read_step(const Storage* from, Index panel_step) {
+  if constexpr (std::is_same_v<Storage, BFloat16Rows>) {
+    Bits first, second;
+    std::memcpy(&first, from, sizeof first);
+    std::memcpy(&second, from + panel_step / 2, sizeof second);
+    return {(Vec)((first & 0xffff) | second << 16), (Vec)(first >> 16 | (second & 0xffff0000))};
+  } else {
+    return Storage::read(from);
+  }
+}
+
+// `count` floats as the inputs of PairArithmetic, and then zeros up to a whole vector. `to` may be `from`.
+template <class Storage>
+void round_inputs(const float* from, Index count, float* to) {
+  static_assert(Storage::DEPTHS == 2);
+  for (Index i = 0; i < count; i += PANEL) {
+    const PanelRow values = load_floats(from + i, count - i);
+    store(to + i / 2, round_to_pairs(values.low, values.high));
+  }
+}
+
 constexpr Index INT8_DEPTHS = IntegerArithmetic::DEPTHS;
 
 // Consecutive depths of an int8 matrix.
@@ -125,5 +167,13 @@ INLINE void with_storage(Index code, Body body) {
   if (code == 1) return body(Float16{});
   return body(BFloat16{});
 }
+
+// How a matrix of such values is stored, and how a KV cache of them is read.
+template <class Storage>
+constexpr bool IS_PAIRED = BFLOAT16_PRODUCTS && std::is_same_v<Storage, BFloat16>;
+template <class Storage>
+using MatrixOf = std::conditional_t<IS_PAIRED<Storage>, BFloat16Pair, Storage>;
+template <class Storage>
+using CacheOf = std::conditional_t<IS_PAIRED<Storage>, BFloat16Rows, Storage>;
 
 }  // namespace jumar

@@ -20,8 +20,8 @@ struct Rescaling {
 
 template <class Storage>
 struct Product {
-  static constexpr Index BLOCK_FLOATS = 48 * 1024;  // inputs in use at a time: under half of a 512 KiB L2
-  static constexpr Index BYTES_AHEAD = 2048;        // a thread's prefetch distance: latency times bandwidth
+  static constexpr Index BLOCK_FLOATS = L2_BYTES * 3 / 8 / sizeof(float);  // inputs in use at a time
+  static constexpr Index BYTES_AHEAD = 2048;  // a thread's prefetch distance: latency times bandwidth
 
   // Integer sums run over the whole depth, unless each group's are scaled on the way.
   static constexpr bool RESCALES = std::is_integral_v<typename Storage::Sum> && Storage::GROUP_STEPS == 0;

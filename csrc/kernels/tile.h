@@ -8,11 +8,9 @@
 
 namespace jumar {
 
-// Two sums a row, and four registers left for a panel row, a broadcast and the bfloat16 mask. Each
-// height is compiled separately, and the 16 sums of eight rows already fill four units of latency four.
-constexpr int TILE_ROWS = std::min((REGISTERS - 4) / 2, 8);
-
-// Two multiply-add units of latency four need eight independent sums, so short tiles are wider.
+// An instruction set's TILE_ROWS take two sums each, and must leave four registers for a panel row, a
+// broadcast and the bfloat16 mask. Two multiply-add units of latency four need eight independent sums, so
+// short tiles are wider.
 constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= TILE_ROWS / 2 ? 2 : 1; }
 
 template <int ROWS, int PANELS>
@@ -44,7 +42,7 @@ struct Tile {
       constexpr Index UNROLL_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
       const auto step_at = [&](Index k) INLINE_LAMBDA {
         step<Storage>(x + k * x_step, x_row,
-                      [&](int p) INLINE_LAMBDA { return Storage::read(panels[p] + k * panel_step); });
+                      [&](int p) INLINE_LAMBDA { return read_step(panels[p] + k * panel_step, panel_step); });
       };
       Index k = 0;
       for (; k + UNROLL_STEPS <= depth; k += UNROLL_STEPS) {

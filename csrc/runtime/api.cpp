@@ -36,7 +36,7 @@ void run(ThreadPool& pool, const Kernel& kernel, Index rows, const Word* argumen
 
 }  // namespace
 
-// Whether this CPU and operating system can run the named build. Ask the portable build.
+// Whether this CPU and operating system can run the named build to advantage. Ask the portable build.
 EXPORT int jumar_can_run(const char* build) {
   const std::string_view name = build;
 #if defined(__x86_64__)
@@ -48,17 +48,18 @@ EXPORT int jumar_can_run(const char* build) {
   };
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && reports(1, bit_F16C);
   if (name == "avx2") return avx2;
-  if (name == "avxvnni") {
-    constexpr unsigned AVX_VNNI = 1 << 4;
+  const auto reports_in_subleaf = [](unsigned bit) {
     unsigned subleaves, eax, other;  // an older CPU has no subleaf 1
-    return avx2 && __get_cpuid_count(7, 0, &subleaves, &other, &other, &other) && subleaves >= 1 &&
-           __get_cpuid_count(7, 1, &eax, &other, &other, &other) && (eax & AVX_VNNI);
-  }
-  if (name == "avx512") {
-    constexpr unsigned VNNI = 1 << 11;
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && reports(7, VNNI);
-  }
+    return __get_cpuid_count(7, 0, &subleaves, &other, &other, &other) && subleaves >= 1 &&
+           __get_cpuid_count(7, 1, &eax, &other, &other, &other) && (eax & bit);
+  };
+  constexpr unsigned AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5, AVX512_VNNI = 1 << 11;
+  if (name == "avxvnni") return avx2 && reports_in_subleaf(AVX_VNNI);
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl") && reports(7, AVX512_VNNI);
+  if (name == "avx512") return avx512;
+  // Intel's vdpbf16ps is slower than its fp32 multiply-adds.
+  if (name == "avx512bf16") return avx512 && reports_in_subleaf(AVX512_BF16) && __builtin_cpu_is("amd");
 #elif defined(__aarch64__) && defined(__linux__)
   constexpr unsigned long DOT_PRODUCT = 1 << 20;  // HWCAP_ASIMDDP, which old C libraries lack
   if (name == "neon") return (getauxval(AT_HWCAP) & DOT_PRODUCT) != 0;
@@ -71,6 +72,8 @@ EXPORT int jumar_can_run(const char* build) {
 EXPORT Index jumar_panel_width() { return PANEL; }
 
 EXPORT Index jumar_int8_depths() { return INT8_DEPTHS; }
+
+EXPORT Index jumar_bfloat16_depths() { return MatrixOf<BFloat16>::DEPTHS; }
 
 EXPORT Index jumar_superblock_groups() { return SUPERBLOCK_GROUPS; }
 

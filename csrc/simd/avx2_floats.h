@@ -8,7 +8,8 @@
 namespace jumar {
 
 constexpr int LANES = 8;
-constexpr int REGISTERS = 16;
+constexpr int TILE_ROWS = 6;  // 12 sums in 16 registers
+constexpr int L2_BYTES = 512 << 10;
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));

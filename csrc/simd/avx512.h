@@ -1,7 +1,4 @@
-// x86-64 with AVX-512 F, BW, VL and VNNI: Cascade Lake, Zen 4 and later.
-//
-// The BF16 extension is left unused on purpose. Its product, vdpbf16ps, would round activations to 16 bits,
-// and they must stay fp32. Its conversion flushes subnormals to zero, which the other builds keep.
+// x86-64 with AVX-512 F, BW, VL and VNNI: Cascade Lake and later.
 #pragma once
 
 #include <immintrin.h>
@@ -11,14 +8,23 @@
 namespace jumar {
 
 constexpr int LANES = 16;
-constexpr int REGISTERS = 32;
+constexpr int TILE_ROWS = 12;  // 24 sums in 32 registers
+constexpr int L2_BYTES = 1 << 20;
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
-inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+inline Vec mul_add(Vec a, Vec b, Vec c) {
+#ifdef __AVX512F__  // the form that adds in place, or GCC moves a tile's sums about and spills some
+  asm("vfmadd231ps %1, %2, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+#else  // under emulation
+  return _mm512_fmadd_ps(a, b, c);
+#endif
+}
 
 using Factor = int8_t;              // what integer products multiply
 constexpr int WEIGHT_OFFSET = 128;  // vpdpbusd takes one side unsigned

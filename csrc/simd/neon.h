@@ -8,7 +8,8 @@
 namespace jumar {
 
 constexpr int LANES = 4;
-constexpr int REGISTERS = 32;
+constexpr int TILE_ROWS = 8;  // 16 sums fill four units of latency four
+constexpr int L2_BYTES = 512 << 10;
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));

@@ -22,6 +22,14 @@ constexpr float INF = std::numeric_limits<float>::infinity();
 constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 constexpr Index CACHE_LINE = 64;
 
+#ifdef JUMAR_BFLOAT16_PRODUCTS
+constexpr bool BFLOAT16_PRODUCTS = true;
+#else
+constexpr bool BFLOAT16_PRODUCTS = false;
+Vec mul_add_pairs(Vec a, Vec b, Vec c);  // named only in templates that these builds leave unused
+Vec round_to_pairs(Vec first, Vec second);
+#endif
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

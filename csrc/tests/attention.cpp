@@ -65,7 +65,7 @@ class Sequence : Layout {
         expect_softmax(position, head, &all[position * row_width + head * v_head_dim]);
       }
     }
-    for (Index rows = 1; rows <= 9; ++rows) {
+    for (Index rows = 1; rows <= 13; ++rows) {
       const Index first = 261 - rows;
       expect_same_bits(attend(first, rows).data(), &all[first * row_width], rows * row_width);
     }
@@ -98,12 +98,14 @@ class Sequence : Layout {
     const float* query = &queries_[(position * HEADS * group + head) * head_dim];
     const Index first = std::max<Index>(0, position + 1 - window);
     std::vector<double> sums(v_head_dim);
+    const Storage inputs =
+        input_type(kernels_, storage_);  // SCALE is a power of two, and changes no rounding
     double total = 0, largest_magnitude = 0;
     for (Index seen = first; seen <= position; ++seen) {
       const Index record = seen * HEADS + head / group;
       double score = 0, magnitude = 0;
       for (Index k = 0; k < head_dim; ++k) {
-        const double term = SCALE * query[k] * keys_[record * head_dim + k];
+        const double term = SCALE * rounded(query[k], inputs) * keys_[record * head_dim + k];
         score += term;
         magnitude += std::abs(term);
       }
@@ -115,7 +117,12 @@ class Sequence : Layout {
     // Values are at most 1. Above and below the division, a weight carries its score's error and two
     // subtractions', the roundings of a sum over positions, and a few for exponentials and merging.
     const double roundings = (head_dim + 4) * largest_magnitude + (position + 1 - first) + 8;
-    for (Index i = 0; i < v_head_dim; ++i) expect_near(actual[i], sums[i] / total, 2 * roundings * ROUNDING);
+    // A weight in bfloat16 is off by at most 2^-8 of itself, which moves the mean by that share of a
+    // deviation.
+    for (Index i = 0; i < v_head_dim; ++i) {
+      const double mean = sums[i] / total, narrow = inputs == BFLOAT16 ? (1 + std::abs(mean)) / 255 : 0;
+      expect_near(actual[i], mean, 2 * roundings * ROUNDING + narrow);
+    }
   }
 
   const Kernels& kernels_;

@@ -45,7 +45,7 @@ class Kernels {
 
   void run(const char* name, Index rows, std::initializer_list<Argument> arguments) const;
 
-  const Index panel, int8_depths;
+  const Index panel, int8_depths, bfloat16_depths;
 
  private:
   void* pool_;
@@ -58,6 +58,11 @@ constexpr Index bytes_of(Storage storage) { return storage == FLOAT32 ? 4 : 2; }
 
 // To the nearest value that the type holds, with ties to even.
 float rounded(float value, Storage storage);
+
+// The type to which a product with this storage type rounds its inputs.
+inline Storage input_type(const Kernels& kernels, Storage storage) {
+  return storage == BFLOAT16 && kernels.bfloat16_depths == 2 ? BFLOAT16 : FLOAT32;
+}
 
 // The same sequences on every machine.
 Floats random_floats(Index count, float bound = 1);

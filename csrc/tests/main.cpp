@@ -33,6 +33,7 @@ Result call(const char* name, Args... arguments) {
 Kernels::Kernels(int threads)
     : panel(call<Index>("jumar_panel_width")),
       int8_depths(call<Index>("jumar_int8_depths")),
+      bfloat16_depths(call<Index>("jumar_bfloat16_depths")),
       pool_(call<void*>("jumar_start_pool", threads)) {}
 
 Kernels::~Kernels() { call<void>("jumar_stop_pool", pool_); }

@@ -13,7 +13,7 @@ std::vector<Shape> shapes(Index panel) {
   // Several row blocks and depth blocks; many strips; and depths that end inside an int8 word.
   std::vector<Shape> all{{131, 5, 1103}, {1, 70 * panel + 1, 9}, {3, 7, 1}, {2, 7, 2}, {9, panel, 64}};
   // Every tile height, alone and among others, over enough panels for the widest tile and a ragged one.
-  for (Index rows = 1; rows <= 17; ++rows) all.push_back({rows, 9 * panel + rows, 20 + rows});
+  for (Index rows = 1; rows <= 25; ++rows) all.push_back({rows, 9 * panel + rows, 20 + rows});
   return all;
 }
 
@@ -35,7 +35,8 @@ Bytes encode(const Floats& values, Storage storage) {
 }
 
 Bytes pack(const Kernels& kernels, const Bytes& source, Storage storage, Index columns, Index depth) {
-  Bytes matrix(round_up(columns, kernels.panel) * depth * bytes_of(storage));
+  const Index padded = round_up(depth, storage == BFLOAT16 ? kernels.bfloat16_depths : 1);
+  Bytes matrix(round_up(columns, kernels.panel) * padded * bytes_of(storage), 0xff);
   kernels.run("pack_matrix", columns, {source, depth, matrix, storage, 0, depth});
   return matrix;
 }
@@ -87,7 +88,9 @@ void check_floats(const Kernels& kernels, Shape shape, Storage storage) {
   Floats weights = random_floats(columns * depth);
   for (float& weight : weights) weight = rounded(weight, storage);
   const Bytes matrix = pack(kernels, encode(weights, storage), storage, columns, depth);
-  expect_product(shape, multiply(kernels, "linear", shape, x, matrix, bias, storage), x, weights,
+  Floats inputs = x;
+  for (float& input : inputs) input = rounded(input, input_type(kernels, storage));
+  expect_product(shape, multiply(kernels, "linear", shape, x, matrix, bias, storage), inputs, weights,
                  bias.data());
 
   const Index first_id = 2;

@@ -24,10 +24,21 @@ BATCHES = {
 }
 
 
+def weight_rounding(case, inputs):
+    """Weights that are each off by a share move their mean by at most that share of half the values' range."""
+    share = 0 if inputs == torch.float32 else torch.finfo(inputs).eps / 2
+    return share / (1 - share) * torch.cat(case.values).abs().max()
+
+
 def check(ops, reference, spans, spec, **settings):
     case, asking = Case([span.stop for span in spans], spec, **settings), dict(enumerate(spans))
+    inputs = ops.input_dtype(case.dtype)
+    if (
+        inputs != torch.float32
+    ):  # queries that survive rounding once scaled leave only the weights' to allow for
+        case.queries = [(query * case.scale).to(inputs).float() / case.scale for query in case.queries]
     actual, expected = (case.attend(each, case.cache(each), asking, padding=2) for each in (ops, reference))
-    assert_within(actual, expected, case.bound())
+    assert_within(actual, expected, case.bound() + weight_rounding(case, inputs))
     assert not actual[-2:].any()
 
 

@@ -38,7 +38,8 @@ def test_linear_is_exact_on_integers(ops, reference, dtype, shapes):
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 70, 64), (3, 33, 1031), (100, 50, 1100)])
 def test_linear_sums_in_fp32(ops, reference, dtype, rows, columns, depth):
     x, weight, bias = torch.randn(rows, depth), torch.randn(columns, depth).to(dtype), torch.randn(columns)
-    exact = reference.linear(x.double(), matrix_of(reference, weight), bias.double())
+    inputs = x.to(ops.input_dtype(dtype)).double()
+    exact = reference.linear(inputs, matrix_of(reference, weight), bias.double())
     magnitude = x.abs() @ weight.float().abs().T + bias.abs()
     assert_within(ops.linear(x, matrix_of(ops, weight), bias), exact, depth**0.5 * ROUNDING * magnitude)
 

@@ -8,7 +8,7 @@ import pytest
 from jumar import LLM, SamplingParams
 from tests.support.checkpoints import DATA
 from tests.support.counting import CASES, W8A8, first_token_error
-from tests.support.parity import PROMPTS, SCORED, assert_parity, load_oracle
+from tests.support.parity import PROMPTS, SCORED, assert_parity, in_fp32, load_oracle
 
 FLOAT = DATA / "tiny-qwen3-moe"
 NAMES = "pipeline_parallel_size", "tensor_parallel_size", "data_parallel_size"
@@ -28,7 +28,7 @@ def assert_every_replica_replayed(report, replicas):
 
 
 def test_the_mixture_answers_as_transformers_does(sizes):
-    with LLM(FLOAT, kv_cache_dtype="float32", **dict(zip(NAMES, sizes, strict=True))) as llm:
+    with LLM(FLOAT, **in_fp32(), **dict(zip(NAMES, sizes, strict=True))) as llm:
         outputs = llm.generate(PROMPTS, SCORED, use_tqdm=False)
         assert_every_replica_replayed(llm.graph_report(), sizes[2])
     assert_parity(load_oracle(FLOAT), outputs)

@@ -6,6 +6,8 @@ from statistics import fmean
 import torch
 
 from jumar import LLM, SamplingParams
+from jumar.backends.cpu.native import Kernels
+from jumar.backends.cpu.self_check import choose_build
 
 MEAN_ERROR = 0.02
 # With an fp32 cache only the order of sums differs: some tens of roundings, on logits of up to about 20.
@@ -49,6 +51,12 @@ CHECKPOINTS = {
 
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 37, 300)]
 SCORED = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+
+
+def in_fp32(stored=torch.bfloat16):
+    """The options that run a 16-bit checkpoint in fp32. Its weights stay narrow unless the build would round inputs."""
+    rounds = stored == torch.bfloat16 and Kernels(choose_build(), 1).bfloat16_depths > 1
+    return {"kv_cache_dtype": "float32", "dtype": "float32" if rounds else "auto"}
 
 
 def load_oracle(model):

@@ -49,6 +49,10 @@ class Operators:
         """
         return nullcontext()
 
+    def input_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """The type in which activations meet float weights, or a KV cache, of this type. Sums are fp32."""
+        return self.activation_dtype
+
     # Weights
 
     def new_matrix(

@@ -94,7 +94,7 @@ def arm_driver(cpu):
     return "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu, driver("arm")
 
 
-@pytest.fixture(params=["avx512", "avxvnni"])
+@pytest.fixture(params=["avx512bf16", "avx512", "avxvnni"])
 def emulated_x86(request):
     if "avx2" not in native.runnable_builds():
         pytest.skip("the emulation is built on AVX2")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jumar.errors import EngineError, StallError
 
-BUILDS = ("avx512", "avxvnni", "avx2", "neon", "portable")
+BUILDS = ("avx512bf16", "avx512", "avxvnni", "avx2", "neon", "portable")
 """Best first."""
 
 _POINTER, _TEXT, _INDEX = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
@@ -21,6 +21,7 @@ _PROTOTYPES = {
     "jumar_can_run": (ctypes.c_int, [_TEXT]),
     "jumar_panel_width": (_INDEX, []),
     "jumar_int8_depths": (_INDEX, []),
+    "jumar_bfloat16_depths": (_INDEX, []),
     "jumar_superblock_groups": (_INDEX, []),
     "jumar_find_kernel": (_POINTER, [_TEXT]),
     "jumar_kernel_signature": (_TEXT, [_POINTER]),
@@ -61,6 +62,7 @@ class Kernels:
         self._library = _load(build)
         self.panel_width: int = self._library.jumar_panel_width()
         self.int8_depths: int = self._library.jumar_int8_depths()
+        self.bfloat16_depths: int = self._library.jumar_bfloat16_depths()
         self.superblock_groups: int = self._library.jumar_superblock_groups()
         self._encoders: dict[str, tuple[int, struct.Struct]] = {}
         self._lock = threading.Lock()

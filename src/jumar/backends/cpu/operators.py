@@ -54,10 +54,14 @@ class CpuOperators(Operators):
         self._superblock = launcher.kernels.superblock_groups
         self._cache_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
         self._word = launcher.kernels.int8_depths
+        self._depths = {torch.int8: self._word, torch.bfloat16: launcher.kernels.bfloat16_depths}
         self._weights = WeightHeap()
 
     def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
         return self._launcher.live_rows(count, capacity)
+
+    def input_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return stored if stored == torch.bfloat16 and self._depths[stored] > 1 else torch.float32
 
     def _panels(self, columns: int) -> int:
         return -(-columns // self._panel)
@@ -68,8 +72,8 @@ class CpuOperators(Operators):
         self, out_features: int, in_features: int, dtype: torch.dtype, experts: int | None = None
     ) -> Matrix:
         stack = () if experts is None else (experts,)
-        words = -(-in_features // self._word)
-        panel = (words, self._panel, self._word) if dtype == torch.int8 else (in_features, self._panel)
+        depths = self._depths.get(dtype, 1)
+        panel = (-(-in_features // depths), self._panel, depths) if depths > 1 else (in_features, self._panel)
         return Matrix(
             self._weights.take((*stack, self._panels(out_features), *panel), dtype), out_features, in_features
         )

@@ -21,7 +21,7 @@ from jumar.logs import log
 Array = NDArray[Any]
 
 _FLOAT32, _FLOAT16, _BFLOAT16 = range(3)  # the kernels' storage codes
-_ROWS, _COLUMNS, _DEPTH = 9, 45, 36  # more than one tile and more than one panel, in every build
+_ROWS, _COLUMNS, _DEPTH = 13, 45, 36  # more than one tile and more than one panel, in every build
 _ROUNDING = 2.0**-24
 
 
@@ -95,9 +95,14 @@ def _float_products(kernels: Kernels) -> bool:
         _FLOAT16: weights.astype(np.float16),
         _BFLOAT16: (weights.view(np.uint32) >> 16).astype(np.uint16),
     }
-    expected = _exact_product(x, weights)
+    expected = dict.fromkeys(stored, _exact_product(x, weights))
+    if kernels.bfloat16_depths > 1:  # such products round their inputs to eight bits, with ties to even
+        fractions, exponents = np.frexp(x)
+        expected[_BFLOAT16] = _exact_product(np.ldexp(np.rint(fractions * 256), exponents - 8), weights)
     return all(
-        np.array_equal(_multiply(kernels, "linear", x[:rows], words, storage, storage), expected[:rows])
+        np.array_equal(
+            _multiply(kernels, "linear", x[:rows], words, storage, storage), expected[storage][:rows]
+        )
         for storage, words in stored.items()
         for rows in (1, _ROWS)
     )

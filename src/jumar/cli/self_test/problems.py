@@ -138,7 +138,7 @@ class Side:
 
 class Problem(NamedTuple):
     solve: Callable[[Side], Sequence[Tensor]]
-    rounding: Literal["activations", "cache", "int8"] = "activations"
+    rounding: Literal["activations", "inputs", "cache", "int8"] = "activations"
     """The coarsest step that a value takes on its way."""
     cache: CacheSpec | None = None
 
@@ -321,11 +321,11 @@ _DECODE, _PROMPTS, _MIXED = [1, 1, 1, 1], [261, 128, 1, 40], [140, 1, 1, 40]
 
 PROBLEMS = {
     "embed": Problem(_embed),
-    "linear": Problem(partial(_linear, None)),
+    "linear": Problem(partial(_linear, None), "inputs"),
     "linear, static W8A8": Problem(partial(_linear, "static"), "int8"),
     "linear, dynamic W8A8": Problem(partial(_linear, "dynamic"), "int8"),
     "linear, W8A16": Problem(partial(_linear, "weights")),
-    "linear_by_head": Problem(_linear_by_head),
+    "linear_by_head": Problem(_linear_by_head, "inputs"),
     "rms_norm": Problem(_rms_norm),
     "add_rms_norm": Problem(_add_rms_norm),
     "silu_mul": Problem(_silu_mul),
@@ -336,8 +336,8 @@ PROBLEMS = {
     "replace_rows": Problem(_replace_rows),
     "route": Problem(_route),
     "route_in_groups": Problem(_route_in_groups),
-    "experts": Problem(partial(_experts, None, range(8))),
-    "experts, one rank's half": Problem(partial(_experts, None, range(4, 8))),
+    "experts": Problem(partial(_experts, None, range(8)), "inputs"),
+    "experts, one rank's half": Problem(partial(_experts, None, range(4, 8)), "inputs"),
     "experts, W8A8": Problem(partial(_experts, "dynamic", range(8)), "int8"),
     "experts, W8A8, one rank's half": Problem(partial(_experts, "dynamic", range(4, 8)), "int8"),
     "rotary_angles": Problem(_rotary_angles),
@@ -364,7 +364,8 @@ def compare_operator(backend: Backend, name: str, dtype: torch.dtype) -> CheckRe
         _solve(problem, Side(operators, dtype, ops.activation_dtype, block_size))
         for operators in (ops, Operators(torch.device("cpu")))
     )
-    rounded = [ops.activation_dtype, dtype] if problem.rounding == "cache" else [ops.activation_dtype]
+    narrowest = {"inputs": ops.input_dtype(dtype), "cache": dtype}.get(problem.rounding, ops.activation_dtype)
+    rounded = ops.activation_dtype, narrowest
     # One rounding is off by at most half of eps, and no operator's definition has more than eight in a row.
     bound = max(_FP32_BOUND, *(4 * torch.finfo(each).eps for each in rounded))
     error = max(relative_error(*pair) for pair in zip(found, expected, strict=True))
