@@ -63,10 +63,7 @@ COSTLY: dict[str, Callable[[], dict]] = {
     "long-text": lambda: chat([{"role": "user", "content": "<|im_end|>" * 1_600_000}]),
     "token-ids": lambda: completion(1, 1, prompt=[100] * 3_300_000),
     "wide-json": lambda: chat(
-        [{"role": "user", "content": "Hello"}],
-        chat_template_kwargs={
-            f"v{i}": dict.fromkeys(range(i * 65_000, (i + 1) * 65_000), 0) for i in range(8)
-        },
+        [{"role": "user", "content": "Hello"}], chat_template_kwargs=dict.fromkeys(range(299_000), 0)
     ),
     "bad-words": lambda: completion(16, 8, n=128, bad_words=[f"w{i} " * 40 for i in range(4096)]),
     "stop": lambda: completion(16, 64, n=32, stop=[f"{i:4}" * 256 for i in range(256)], stream=True),

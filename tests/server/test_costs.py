@@ -130,8 +130,7 @@ def _called_with(arguments):
         (COMPLETIONS, lambda: {"prompt": "a", "user": [[]] * 2**19}, 413, "objects, arrays and strings"),
         (COMPLETIONS, lambda: {"prompt": [1] * (2**22 + 1)}, 413, "The body holds more than 4194304 values"),
         (CHAT, lambda: {"messages": HELLO, "chat_template_kwargs": {"a": [1] * 2**19}}, 413, "kwargs holds"),
-        (COMPLETIONS, lambda: dict.fromkeys(map(str, range(2**16))), 413, "65536 fields"),
-        (COMPLETIONS, lambda: {"prompt": "a", "n": dict.fromkeys(range(2**16 + 1))}, 413, "65536 keys"),
+        (COMPLETIONS, lambda: dict.fromkeys(map(str, range(300_000))), 413, "300000 keys"),
         (CHAT, lambda: {"messages": HELLO * (2**16 + 1)}, 400, "65536 messages"),
         (
             "/tokenize",

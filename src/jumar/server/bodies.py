@@ -20,14 +20,14 @@ Json = dict[str, Any]
 PIECE_BYTES = 2**15
 """How much of a response is written before other clients get a turn: a few milliseconds of work on logprobs."""
 MAX_NESTING = 64
-MAX_KEYS = 2**16
-"""Of one object, other than `logit_bias`."""
+MAX_KEYS = 300_000
+"""In a body. They cost the parser most, but `logit_bias` may have one for each token."""
 MAX_VALUES = 2**19
 """Objects, arrays and strings in a body, and values in a field. JSON's readers and writers hold the GIL."""
 MAX_TOKEN_IDS = 2**22
 """Values in a body, whose `_TOKEN_FIELDS` may hold that many."""
 _TOKEN_FIELDS = ("prompt", "input", "tokens")
-_USUAL_BYTES = 2**24  # both limits grow with each further multiple of this in --max-body-bytes
+_USUAL_BYTES = 2**24  # these limits grow with each further multiple of this in --max-body-bytes
 # A smaller body is checked in less time than it takes to hand it to a thread.
 _LARGE_BYTES = 2**14
 _LONGEST_NAME = 64
@@ -85,14 +85,16 @@ class _StrictRequest(Request):
 
 def _check_counts(content: bytes, allowance: int) -> None:
     """Counts what a body holds by its punctuation outside strings, before any of it is made."""
-    if len(content) <= MAX_VALUES:
+    if len(content) <= min(MAX_KEYS, MAX_VALUES):
         return
     text = np.frombuffer(content.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quotes = text == ord('"')
     outside = ~np.logical_xor.accumulate(quotes)
-    objects, arrays, commas = (np.count_nonzero((text == mark) & outside) for mark in b"{[,")
+    objects, arrays, keys, commas = (np.count_nonzero((text == mark) & outside) for mark in b"{[:,")
     if objects + arrays + np.count_nonzero(quotes) // 2 > (limit := MAX_VALUES * allowance):
         raise ApiError(413, f"The body holds more than {limit} objects, arrays and strings; send less.")
+    if keys > (limit := MAX_KEYS * allowance):
+        raise ApiError(413, f"The body holds more than {limit} keys; send less.")
     if commas > (limit := MAX_TOKEN_IDS * allowance):
         raise ApiError(413, f"The body holds more than {limit} values; send less.")
 
@@ -101,12 +103,10 @@ def _parse(content: bytes, allowance: int) -> Any:
     _check_counts(content, allowance)
     try:
         # Infinities get through here, as 1e999 would anyway, so that the error can name their field.
-        body = from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=True, cache_strings="keys")
+        body = from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=True, cache_strings=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if isinstance(body, dict):
-        if len(body) > MAX_KEYS:
-            raise ApiError(413, f"The body has more than {MAX_KEYS} fields; send fewer.")
         for name, value in body.items():
             limit = MAX_TOKEN_IDS if name in _TOKEN_FIELDS else MAX_VALUES
             _check_value(value, name[:_LONGEST_NAME], limit * allowance)
@@ -123,10 +123,6 @@ def _check_value(value: Any, field: str, limit: int) -> None:
             if isinstance(item, list):
                 below += item
             elif isinstance(item, dict):
-                if len(item) > MAX_KEYS and field != "logit_bias":
-                    raise ApiError(
-                        413, f"{field} holds an object of more than {MAX_KEYS} keys; send fewer", field
-                    )
                 below += item.values()
             elif isinstance(item, float) and not math.isfinite(item):
                 raise ApiError(400, f"{field} holds {item}, but JSON has only finite numbers", field)
