@@ -223,7 +223,7 @@ class Speculation:
 
     def _count(self, plan: StepPlan, result: StepResult) -> None:
         for chunk, sampled in zip(plan.chunks, result.tokens, strict=True):
-            if chunk.draft and sampled:
+            if chunk.draft:
                 self._drafts += 1
                 self._draft_tokens += len(chunk.draft)
                 for position in range(len(sampled) - 1):
