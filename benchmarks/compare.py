@@ -29,7 +29,14 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     workloads = [*WORKLOADS, START_UP]
     add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    add("--bits", nargs="+", type=int, choices=(16, 8), default=[16, 8])
+    add(
+        "--bits",
+        nargs="+",
+        type=int,
+        choices=(16, 8, 4),
+        default=[16, 8, 4],
+        help="4 is for the Qwen3 shapes",
+    )
     add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     add("--threads", type=int, default=usable_cores(), help="for every engine; default: the usable cores")
@@ -68,7 +75,9 @@ def main() -> None:
     args = parse_arguments()
     workspace = Workspace(args.workspace, args.conversion_seconds)
     engines = make_engines(args.engines, workspace, args.threads)
-    models = [(SHAPES[name], bits) for name in args.shapes for bits in args.bits]
+    models = [(SHAPES[name], bits) for name in args.shapes for bits in args.bits if bits in SHAPES[name].bits]
+    if not models:
+        sys.exit("none of those shapes is compared at those bits")
     for shape, bits in models:
         (print_answers if args.answers else prepare)(shape, bits, engines)
     if args.prepare or args.answers:

@@ -15,6 +15,8 @@ class Shape:
     repository: str | None = None
     """Where its real weights are. Random ones cost as much in a dense model, but would not route alike."""
     revision: str | None = None
+    bits: tuple[int, ...] = (16, 8)
+    """The precisions at which it is compared."""
 
     @property
     def config_path(self) -> Path:
@@ -55,7 +57,8 @@ class Shape:
         return self.config["vocab_size"] * self.config["hidden_size"]
 
 
-QWEN3 = Shape("qwen3-0.6b")
+QWEN3 = Shape("qwen3-0.6b", bits=(16, 8, 4))
+QWEN3_4B = Shape("qwen3-4b", bits=(4,))
 SMOLLM2 = Shape(
     "smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 )
@@ -64,4 +67,4 @@ GRANITE = Shape(
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "0da7a48b0276d500ce5922fd2b33944091fc6c09",
 )
-SHAPES = {shape.name: shape for shape in (QWEN3, SMOLLM2, GRANITE)}
+SHAPES = {shape.name: shape for shape in (QWEN3, QWEN3_4B, SMOLLM2, GRANITE)}

@@ -37,11 +37,11 @@ class Workspace:
     @cached_property
     def llama_cpp_python(self) -> Path:
         """An interpreter that has llama.cpp."""
-        if not (self._has("llama_cpp") and self._has("gguf")):
+        if not self._has("llama_cpp"):
             say(f"building llama.cpp for this CPU in {self._venv}, which takes about ten minutes")
             # A cached or published wheel may have been built for a lesser CPU.
             from_source = ("--no-cache-dir", "--no-binary", "llama-cpp-python")
-            self._pip("install", *from_source, "llama-cpp-python", "gguf", CMAKE_ARGS="-DGGML_NATIVE=ON")
+            self._pip("install", *from_source, "llama-cpp-python", CMAKE_ARGS="-DGGML_NATIVE=ON")
         return self._python
 
     @cached_property
@@ -79,16 +79,24 @@ class Workspace:
     def gguf(self, shape: Shape, storage: str) -> Path:
         source, script = self.checkpoint(shape), BENCHMARKS / "converters" / "to_gguf.py"
         return self._make(
-            source / f"{storage}.gguf", lambda draft: [self.llama_cpp_python, script, source, storage, draft]
+            source / f"{storage}.gguf", lambda draft: [self._gguf_python, script, source, storage, draft]
         )
 
+    def gguf_q4_k_m(self, shape: Shape) -> Path:
+        """By llama.cpp's own quantizer. Jumar and llama.cpp both run this file."""
+
+        def command(draft: Path) -> list:
+            if not (program := shutil.which("llama-quantize")):
+                raise Unavailable("llama-quantize is not on PATH; conda-forge's llama.cpp has it")
+            return [program, self.gguf(shape, "f16"), draft, "Q4_K_M"]
+
+        return self._make(self.checkpoint(shape) / "q4_k_m.gguf", command)
+
     def gguf_to_serve(self, shape: Shape, tokenizer: Path) -> Path:
-        """An F16 file with its tokenizer. This needs no build of llama.cpp."""
+        """An F16 file with its tokenizer."""
         source, script = self.checkpoint(shape), BENCHMARKS / "converters" / "to_gguf.py"
-        if not self._has("gguf"):
-            self._pip("install", "gguf")
         return self._make(
-            source / "served.gguf", lambda draft: [self._python, script, source, "f16", draft, tokenizer]
+            source / "served.gguf", lambda draft: [self._gguf_python, script, source, "f16", draft, tokenizer]
         )
 
     def openvino_fp16(self, shape: Shape) -> Path:
@@ -99,10 +107,11 @@ class Workspace:
             source / "openvino-fp16", lambda draft: [self.openvino_python, *export, *options, draft]
         )
 
-    def openvino_int8(self, shape: Shape) -> Path:
-        source, script = self.openvino_fp16(shape), BENCHMARKS / "converters" / "openvino_int8.py"
+    def openvino_compressed(self, shape: Shape, bits: int) -> Path:
+        script = BENCHMARKS / "converters" / "openvino_compress.py"
         return self._make(
-            source.with_name("openvino-int8"), lambda draft: [self.openvino_python, script, source, draft]
+            self.checkpoint(shape) / f"openvino-int{bits}",
+            lambda draft: [self.openvino_python, script, self.openvino_fp16(shape), str(bits), draft],
         )
 
     def _make(self, target: Path, command_for: Callable[[Path], list]) -> Path:
@@ -147,6 +156,12 @@ class Workspace:
         if not python.exists():
             subprocess.run([sys.executable, "-m", "venv", self._venv], check=True)
         return python
+
+    @cached_property
+    def _gguf_python(self) -> Path:
+        if not self._has("gguf"):
+            self._pip("install", "gguf")
+        return self._python
 
     def _has(self, module: str) -> bool:
         return any(self._venv.glob(f"lib/python*/site-packages/{module}"))

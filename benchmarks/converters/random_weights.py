@@ -1,11 +1,12 @@
 """Write random bfloat16 weights for a Qwen3 config: python random_weights.py CONFIG_JSON OUT_FILE"""
 
 import json
+import math
+import struct
 import sys
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 
 def tensor_shapes(config):
@@ -33,13 +34,20 @@ def tensor_shapes(config):
 
 
 def main(config_path, target):
+    """One tensor at a time, as the safetensors package needs them all in memory."""
     torch.manual_seed(0)
-    # At a trained model's scale, so that nothing overflows or goes subnormal.
-    weights = {
-        name: (torch.ones(shape) if "norm" in name else 0.02 * torch.randn(shape)).bfloat16()
-        for name, shape in tensor_shapes(json.loads(config_path.read_text())).items()
-    }
-    save_file(weights, target, metadata={"format": "pt"})
+    shapes, header, end = tensor_shapes(json.loads(config_path.read_text())), {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with target.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name, shape in shapes.items():
+            # At a trained model's scale, so that nothing overflows or goes subnormal.
+            values = torch.ones(shape) if "norm" in name else torch.randn(shape).mul_(0.02)
+            file.write(values.bfloat16().view(torch.uint8).numpy())
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def add_tokenizer(writer, folder):
 def main(folder, storage, target, tokenizer=None):
     config = json.loads((folder / "config.json").read_text())
     matrix_type = gguf.GGMLQuantizationType[storage.upper()]
-    writer = gguf.GGUFWriter(target, config["model_type"])
+    writer = gguf.GGUFWriter(target, config["model_type"], use_temp_file=True)
     describe(writer, config)
     if tokenizer:
         add_tokenizer(writer, tokenizer)
