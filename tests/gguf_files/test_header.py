@@ -1,6 +1,5 @@
 """Damaged files, and the finding of a model's files in a folder."""
 
-import os
 import random
 import struct
 import tracemalloc
@@ -22,11 +21,10 @@ from jumar.ops.group import Group
 from jumar.ops.operators import Operators
 from tests.support import deepseek
 from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import write
+from tests.support.gguf_files import FUZZ_ROUNDS, write
 from tests.support.parallel import GRANITE_TINY
 from tests.support.parity import LLAMA3, load_oracle
 
-ROUNDS = int(os.environ.get("JUMAR_FUZZ_ROUNDS", 150))
 EXTREMES = [0, 1, 2, 3, 9, 31, 255, 2**16, 2**20, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
 
 
@@ -133,7 +131,7 @@ def test_fuzzed_headers_load_or_get_one_clear_error(tmp_path, model_type, change
     fields = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]
     by_field = [(f.offset + np.cumsum([0, *(part.nbytes for part in f.parts[:-1])]))[:12] for f in fields]
     values = [places[-1:] for places in by_field[: len(reader.fields)]]
-    for _ in range(ROUNDS):
+    for _ in range(FUZZ_ROUNDS):
         data = bytearray(header)
         for _ in range(generator.choice([1, 1, 2, 4])):
             places = generator.choice(
@@ -150,7 +148,7 @@ def test_fuzzed_headers_load_or_get_one_clear_error(tmp_path, model_type, change
         except JumarError as error:
             assert len(str(error)) < 1000
             refused += 1
-    assert ROUNDS / 2 < refused < ROUNDS
+    assert FUZZ_ROUNDS / 2 < refused < FUZZ_ROUNDS
 
 
 def test_split_files(tmp_path, tiny_oracle):

@@ -12,11 +12,13 @@ import pytest
 import tokenizers
 
 from jumar.errors import ModelError
-from jumar.loading.gguf.tokenizer import PRE_TOKENIZERS, read_generation_config
+from jumar.loading.gguf.header import parse_header
+from jumar.loading.gguf.model import Contents
+from jumar.loading.gguf.tokenizer import PRE_TOKENIZERS, read_generation_config, read_tokenizer
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer, read_chat_templates
 from tests.support.checkpoints import SMOLLM
-from tests.support.gguf_files import add_tokenizer, finish, run_llama_cpp, set_value
+from tests.support.gguf_files import FUZZ_ROUNDS, add_tokenizer, finish, run_llama_cpp, set_value
 
 # llama.cpp's test vocabularies: NAME.gguf, with texts in NAME.gguf.inp and their ids in NAME.gguf.out.
 VOCABULARIES = Path(
@@ -97,6 +99,24 @@ def test_sentencepiece_by_hand(tmp_path):
     assert list(map(tokenizer.token_name, tokenizer.encode("abc"))) == ["a", "bc", "</s>"]
 
 
+@pytest.mark.parametrize("kind", ["sentencepiece", "byte level"])
+def test_a_fuzzed_vocabulary_works_or_is_refused(tmp_path, kind):
+    vocabulary(tmp_path / "v.gguf", sentencepiece if kind == "sentencepiece" else byte_level, pre="llama-bpe")
+    whole, generator, refused = (tmp_path / "v.gguf").read_bytes(), random.Random(0), 0
+    for _ in range(FUZZ_ROUNDS):
+        data = bytearray(whole)
+        for _ in range(generator.choice([1, 2, 4])):
+            data[generator.randrange(len(data))] = generator.choice([*range(7), *b" ab\x7f\xc3\xff"])
+        try:
+            contents = Contents([parse_header(iter([bytes(data)]), len(data), "v")])
+            tokenizer = read_tokenizer(contents)
+        except ModelError:
+            refused += 1
+        else:
+            tokenizer.decode(tokenizer.encode("abc  é</s><|stop|>"))
+    assert 0 < refused < FUZZ_ROUNDS
+
+
 @pytest.fixture(scope="module")
 def smollm_files():
     source = ModelSource(SMOLLM)
@@ -134,6 +154,11 @@ def test_an_added_token_is_text_and_no_bytes(tmp_path):
     changes = {"tokens": ["a", "b", "ab", "ü"], "token_type": [1, 1, 1, 4], "pre": "deepseek-coder"}
     tokenizer = load_tokenizer(vocabulary(tmp_path / "v.gguf", byte_level, **changes))
     assert (tokenizer.decode(tokenizer.encode("aüb")), tokenizer.token_bytes(3)) == ("aüb", "ü".encode())
+
+
+def test_the_docs_list_the_pre_tokenizers():
+    listed = ", ".join(f"`{name}`" for name in sorted(PRE_TOKENIZERS))
+    assert f"| {listed} |" in (Path(__file__).parents[2] / "docs/gguf.md").read_text()
 
 
 def test_stop_tokens_and_named_templates(tmp_path):

@@ -1,6 +1,7 @@
 """GGUF files of transformers' models, written with the gguf package under its own names for tensors."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+FUZZ_ROUNDS = int(os.environ.get("JUMAR_FUZZ_ROUNDS", 150))
 ARCHITECTURES = {"qwen3_moe": "qwen3moe", "deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2"}
 QUANTIZED = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
 # The package cannot quantize to these. Where a block has fp16 scales, and how large its values are with 1 there.
