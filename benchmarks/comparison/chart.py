@@ -22,9 +22,10 @@ def svg(all_rows: list[Row]) -> str:
     colours = dict(zip(engines, COLOURS, strict=False))
     elements = list(_legend(colours))
     top = MARGIN + 2 * LINE
-    for shape, of_shape in groupby(rows, lambda row: row.shape):
+    panels = [(key, list(panel)) for key, panel in groupby(rows, lambda row: (row.shape, row.bits))]
+    for first in range(0, len(panels), 2):
         bottom = top
-        for column, (bits, panel) in enumerate(groupby(of_shape, lambda row: row.bits)):
+        for column, ((shape, bits), panel) in enumerate(panels[first : first + 2]):
             left, y = MARGIN + column * PANEL_WIDTH, top + LINE
             elements.append(_text(left, y - 10, f"{shape}, {bits} bits", bold=True))
             for row in panel:

@@ -56,7 +56,8 @@ class Jumar(Engine):
     name = JUMAR
 
     def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
-        options = {"model": self.workspace.checkpoint(shape), "quantization": "int8" if bits == 8 else None}
+        model = self.workspace.gguf_q4_k_m(shape) if bits == 4 else self.workspace.checkpoint(shape)
+        options = {"model": model, "quantization": "int8" if bits == 8 else None}
         environment = {"JUMAR_NUM_THREADS": str(self.threads), "JUMAR_LOGGING_LEVEL": "WARNING"}
         return Launch(sys.executable, "jumar_driver.py", options, environment)
 
@@ -69,8 +70,11 @@ class LlamaCpp(Engine):
         return "plain attention" if workload == "decode" else "flash attention"
 
     def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
+        files = self.workspace
         settings = {
-            "model": self.workspace.gguf(shape, "q8_0" if bits == 8 else "f16"),
+            "model": files.gguf_q4_k_m(shape)
+            if bits == 4
+            else files.gguf(shape, "q8_0" if bits == 8 else "f16"),
             "threads": self.threads,
             "flash_attention": variant == "flash attention",
         }
@@ -85,9 +89,9 @@ class OpenVino(Engine):
         return "stateful" if workload == START_UP else "continuous batching"
 
     def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
-        convert = self.workspace.openvino_int8 if bits == 8 else self.workspace.openvino_fp16
+        files = self.workspace
         settings = {
-            "model": convert(shape),
+            "model": files.openvino_fp16(shape) if bits == 16 else files.openvino_compressed(shape, bits),
             "threads": self.threads,
             "continuous_batching": variant == "continuous batching",
         }
