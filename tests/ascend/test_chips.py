@@ -68,6 +68,12 @@ def test_the_first_reports_cache_is_reproduced(capsys):
     assert "bfloat16" in found["notes"][0]
 
 
+def test_a_layers_keys_stay_within_an_int32(capsys):
+    flags = "--hf-overrides", '{"num_hidden_layers": 2}', "--enforce-eager"
+    values = verdict(capsys, SHAPE, "--device", "ascend-a2", *flags)["kv_cache_tokens"] * 8 * 128
+    assert 0.99 * 2**31 < values < 2**31 - 512 * 8 * 128
+
+
 def depth(layers):
     config = json.dumps({"cudagraph_mode": "PIECEWISE"})
     return "--hf-overrides", json.dumps({"num_hidden_layers": layers}), "--compilation-config", config

@@ -1,6 +1,7 @@
 """The two reported failures replayed, and the other ways in which an NPU says no."""
 
 import re
+import shutil
 
 import pytest
 
@@ -142,6 +143,36 @@ def test_a_setting_that_forbids_capture_is_named(npu_host):
 def test_what_cannot_run_names_the_cause(npu_host, npu, options, error, words):
     with pytest.raises(error, match=words):
         npu_host.call(run_engine, W8A8, [[1]], SamplingParams(), npu=npu, enforce_eager=True, **options)
+
+
+def _start_with(change, folder):
+    import torch
+    import torch_npu
+
+    if change == "version":
+        torch_npu.__version__ = "2.5.1"
+    elif change == "schema":
+        torch.library.define("older::scatter", "(Tensor key, Tensor value, Tensor slot_mapping) -> ()")
+        torch.ops.npu.npu_scatter_pa_kv_cache = torch.ops.older.scatter
+    else:
+        del torch_npu._npu_paged_attention_splitfuse_v2
+    run_engine(folder, [[1]], SamplingParams())
+
+
+@pytest.mark.parametrize(
+    ("chip", "change", "words"),
+    [
+        ("a2", "version", "2.5.1 was not built for torch"),
+        ("a2", "schema", "lacks .* npu_scatter_pa_kv_cache's cache_mode. Install"),
+        ("310p", "operator", "lacks .* _npu_paged_attention_splitfuse_v2"),
+    ],
+)
+def test_a_torch_npu_that_cannot_work_is_refused_before_the_weights(npu_host, tmp_path, chip, change, words):
+    folder = shutil.copytree(W8A8, tmp_path / "model")
+    for weights in folder.glob("*.safetensors"):
+        weights.write_bytes(b"not to be read")
+    with pytest.raises(ConfigError, match=words):
+        npu_host.call(_start_with, change, folder, npu={"chip": chip})
 
 
 # From rt_error_codes.h: a word that the cause must have, and what the next attempt may assume.

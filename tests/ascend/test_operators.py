@@ -59,7 +59,7 @@ def on_chip(request, npu_host, tmp_path):
         run.said, called = npu_host.call(_start, check, TYPES[request.param], *args, npu=npu)
         return called
 
-    run.is_310p = request.param.startswith("310p")
+    run.is_310p, run.dtype = request.param.startswith("310p"), TYPES[request.param]
     return run
 
 
@@ -131,26 +131,25 @@ def check_attention(ops, dtype, spec, group, spans, block_size=128, pairs=None, 
 
 @pytest.mark.parametrize("spans", [MIXED, decodes(1, 128, 129, 400)], ids=["mixed", "decodes"])
 def test_rotation_cache_and_attention(on_chip, spans):
-    paged = "_npu_paged_attention_splitfuse" if spans is MIXED else "_npu_paged_attention"
+    paged = "_npu_paged_attention_splitfuse_v2" if spans is MIXED else "_npu_paged_attention"
     own = {"_npu_reshape_and_cache", paged}
     own = own if on_chip.is_310p else {"npu_scatter_pa_kv_cache", "npu_fused_infer_attention_score"}
     assert on_chip(check_attention, CacheSpec(2, 128, 128), 2, spans) >= {"npu_apply_rotary_pos_emb", *own}
     assert on_chip.said == []
 
 
-def check_attention_in_parts(ops, dtype, most_pairs):
-    from jumar.backends.ascend import attention
+def test_more_heads_than_the_rotary_operator_holds(on_chip):
+    """Llama-2-13B has 40 and 40, which is too many in bfloat16."""
+    called = on_chip(check_attention, CacheSpec(40, 128, 128), 1, decodes(2))
+    assert ("npu_rotary_mul" in called) == (on_chip.dtype == torch.bfloat16)
+    assert on_chip.said == []
 
-    attention._MOST_MASKED_PAIRS = most_pairs
-    check_attention(ops, dtype, CacheSpec(2, 16, 16), 2, [*MIXED, range(100, 300)])
 
-
-def test_a_310ps_mask_stays_small_for_a_long_context(npu_host, tmp_path):
-    npu = {"chip": "310p", "calls": str(tmp_path / "calls")}
-    npu_host.call(_start, check_attention_in_parts, torch.float16, 20_000, npu=npu)
-    masks = [call.args[5].shape for call in read_calls(npu["calls"]) if call.name.endswith("splitfuse")]
-    # Rows are padded to 16, and positions to a block.
-    assert len(masks) > 2 and all((rows - 15) * (16 * tiles - 127) <= 20_000 for _, tiles, rows, _ in masks)
+def test_a_long_step_is_written_at_once(npu_host, tmp_path):
+    npu, spec = {"calls": str(tmp_path / "calls")}, CacheSpec(1, 128, 128)
+    npu_host.call(_start, check_attention, torch.bfloat16, spec, 1, decodes(700), npu=npu)
+    written = {call.args[0].shape[0] for call in read_calls(npu["calls"]) if "scatter_pa" in call.name}
+    assert written == {128, 700}  # the first fills a block
 
 
 SHORT = [range(3, 4), range(20), range(125, 135)]

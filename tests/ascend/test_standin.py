@@ -127,9 +127,10 @@ def test_a_310p_has_tiled_caches_and_lengths_on_the_device(torch_npu):
         for _ in "kv"
     ]
     torch_npu._npu_reshape_and_cache(key, value, *caches, slots)
-    mask = torch.full((16, 16), -torch.inf).triu(3).half().view(1, 1, 16, 16).npu()
-    mask, counts = torch_npu.npu_format_cast(mask, 29), torch.tensor([3], dtype=torch.int32)
-    torch_npu._npu_paged_attention_splitfuse(query, *caches, table, lengths, mask, counts, 2, 4, 0.1, out)
+    mask, counts = torch.full((2048, 2048), -1e4).triu(1).half().npu(), torch.tensor([3], dtype=torch.int32)
+    torch_npu._npu_paged_attention_splitfuse_v2(
+        query, *caches, table, lengths, mask, counts, 2, 4, 0.1, mask_type=5, out=out
+    )
     close(out, causal_attention(query, key, value))
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         torch_npu._npu_paged_attention(query[:1], *caches, 2, 4, 0.1, table, lengths, out[:1])
@@ -152,7 +153,7 @@ def test_the_expert_sequence_sums_this_ranks_experts(torch_npu):
     best = logits.cpu().float().softmax(-1).topk(2)
     dense = torch.zeros(5, 4).scatter(1, best.indices, best.values)[:, 2:]
     close(found, torch.einsum("te,tk,ekn->tn", dense, x.cpu().float(), weights.cpu().float()))
-    assert rows[-1].isnan().all()
+    assert rows[-1].cpu().isnan().all()
 
 
 @on_npu()

@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from jumar.backends.cpu.operators import CpuOperators
 from jumar.cli.main import main
 from jumar.cli.self_test import supervisor
+from jumar.cli.self_test.model import check_model
 from jumar.cli.self_test.problems import PROBLEMS, relative_error
 from jumar.cli.self_test.report import publishable
 from tests.support.ranks import ForkedChild
@@ -135,6 +137,16 @@ def test_a_vendor_operator_that_means_something_else_shows_in_the_model_too(npu_
 
     failed = failures(npu_host.call(on_the_stand_in, meddle))
     assert {"rotate_and_cache", "tiny model"} <= failed.keys() and "linear" not in failed
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("operator", ["sample", "penalize", "mask_logits"])
+def test_the_model_shows_sampling_that_does_nothing(monkeypatch, operator):
+    def idle(ops, logits, *_):
+        return ops.greedy(logits) if operator == "sample" else logits
+
+    monkeypatch.setattr(CpuOperators, operator, idle)
+    assert not check_model("cpu", torch.float32)[0].passed
 
 
 def test_a_device_that_is_only_planned_for_is_refused(capsys):

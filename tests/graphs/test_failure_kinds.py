@@ -241,6 +241,13 @@ def test_a_number_that_a_piece_leaves_for_captured_code_fails_verification(run):
     assert_eager(run(Stale), "failed verification")
 
 
+@pytest.mark.parametrize("sizes", [[1], [4, 16]], ids=str)
+def test_a_replay_that_samples_greedily_fails_verification(run, sizes):
+    """On a device whose logits may round otherwise in a replay, so that eager tokens prove nothing."""
+    device, config = {"greedy_replays": True, "tolerance": 2**-5}, {"cudagraph_capture_sizes": sizes}
+    assert_eager(run(device=device, compilation_config=config), "sampled tokens")
+
+
 # Tensors that move
 
 

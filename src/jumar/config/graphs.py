@@ -45,5 +45,7 @@ class GraphSupport:
     warmups: int = 1
     """Eager passes before each capture. What a model first makes under capture would hold no values yet."""
     verify_every_size: bool = True
+    verify_cache_at_every_size: bool = True
+    """Where reading the cache is slow, only each kind's smallest roomy graph and its largest have it read."""
     tolerance: float = 0.0
     """How far a replay may lie from eager execution at the same shape, relative to the largest value."""

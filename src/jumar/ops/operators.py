@@ -32,11 +32,22 @@ from jumar.ops.types import (
 _SCORES_AT_ONCE = 2**26
 
 
+def finite(x: Tensor) -> Tensor:
+    """`x.nan_to_num()`, which not every device has."""
+    most = torch.finfo(x.dtype).max
+    return x.masked_fill(x != x, 0).clamp(-most, most)
+
+
 class Operators:
     """The reference operators, which run on any device that torch supports."""
 
     widest_float: ClassVar[type[np.floating[Any]]] = np.float32
     """What penalties are given and summed in."""
+    draws_after_step: ClassVar[bool] = False
+    """Whether a step ends in `greedy`, and only its rows with a temperature then go through `sample`.
+
+    That suits a back end whose `sample` costs as much for a greedy row as for any other.
+    """
 
     def __init__(self, device: torch.device, activation_dtype: torch.dtype = torch.float32) -> None:
         self.device = device
@@ -94,6 +105,9 @@ class Operators:
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
         return spec.num_kv_heads * (spec.head_dim + spec.stored_v_head_dim) * dtype.itemsize
 
+    def most_cache_slots(self, spec: CacheSpec) -> int:
+        return 2**31 - 1  # slots are int32
+
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         # Padding rows write to one spare slot at the end, as skipping them would take a mask.
         data = tuple(
@@ -143,17 +157,16 @@ class Operators:
 
     def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
         """Grouped top-k routing. Every shape is fixed, and nothing is read on the host."""
-        wide = logits.float().nan_to_num()  # padding rows must choose experts that exist
+        wide = finite(logits.float())  # padding rows must choose experts that exist
         scores = wide.sigmoid() if rule.sigmoid else wide.softmax(-1)
         choice_scores = scores if rule.bias is None else scores + rule.bias
         if rule.topk_groups < rule.num_groups:
             grouped = choice_scores.unflatten(-1, (rule.num_groups, -1))
             counted = 1 if rule.bias is None else min(2, grouped.shape[-1])
             group_scores = grouped.topk(counted).values.sum(-1)
-            kept = torch.zeros_like(group_scores).scatter(
-                -1, group_scores.topk(rule.topk_groups).indices, 1.0
-            )
-            choice_scores = grouped.masked_fill(kept.unsqueeze(-1) == 0, -torch.inf).flatten(-2)
+            best = group_scores.topk(rule.topk_groups).indices.unsqueeze(-2)
+            others = torch.arange(rule.num_groups, device=best.device).unsqueeze(-1) != best
+            choice_scores = grouped.masked_fill(others.all(-1, keepdim=True), -torch.inf).flatten(-2)
         experts = choice_scores.topk(rule.top_k).indices
         weights = scores.gather(-1, experts)
         if rule.renormalize:
@@ -285,7 +298,8 @@ class Operators:
         row = 0
         for s, (count, length) in enumerate(zip(batch.host.query_lengths, batch.host.lengths, strict=True)):
             positions = torch.arange(length, device=query.device)
-            slots = batch.block_tables[s][positions // size] * size + positions % size
+            blocks = batch.block_tables[s, : -(-length // size), None]
+            slots = (blocks * size + positions[:size]).flatten()[:length]
             keys = cache.data[0][slots].float()
             values = keys[..., : spec.v_head_dim] if spec.latent else cache.data[1][slots].float()
             step = max(1, _SCORES_AT_ONCE // max(1, spec.num_kv_heads * heads.shape[2] * length))
@@ -323,6 +337,10 @@ class Operators:
     def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
         """One int32 token a row, or `NO_TOKEN` for a row with NaN, +inf or nothing but -inf."""
         return sampling.sample(logits.float(), inputs)
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        """The same at a temperature of 0."""
+        return sampling.greedy(logits)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
         """The logprob of one given token a row, and the k best. A back end chooses the order of ties."""

@@ -22,12 +22,13 @@ def penalize(logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
     A logit that is not finite stays as it is, so `sample` still finds a broken row.
     """
     marks = table.index_select(0, inputs.mark_rows)
+    row_starts = torch.arange(0, marks.numel(), table.shape[1], device=table.device)
     for index in range(inputs.most_recent):
         token = inputs.tokens.index_select(
             0, (inputs.recent_starts + index).clamp(max=len(inputs.tokens) - 1)
         )
         counts = (inputs.recent_counts > index) & (token >= 0) & (token < table.shape[1])
-        marks.scatter_add_(1, (token * counts).long().unsqueeze(-1), counts.float().unsqueeze(-1) * GENERATED)
+        marks.view(-1).index_add_(0, row_starts + token * counts, counts.float() * GENERATED)
     count = (marks / GENERATED).floor()
     flags = marks - count * GENERATED
     stops = flags >= STOP

@@ -21,6 +21,7 @@ from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.graphs.recorder import LateHazard, Mismatch, PieceChanged, Recorder, require_same
 from jumar.ops.backend import Backend
 from jumar.ops.operators import Operators
+from jumar.ops.types import SamplingInputs
 from jumar.worker.buffers import StepInputs
 from jumar.worker.host_inputs import Sample, Segment
 from jumar.worker.model_runner import CapturedStep, ModelRunner
@@ -34,6 +35,9 @@ _MISMATCH_REMEDY = (
 )
 _SCRATCH_BLOCKS = 8
 _CANARY = 3.0
+_TEMPERATURES = 100.0, 0.0, 1.0  # at the first, even a model that is sure of itself draws almost any token
+
+_Shapes = list[list[tuple[int, int]]]
 
 
 def _refused_operator(error: Exception, module: str, reason: str) -> Hazard:
@@ -116,8 +120,8 @@ class Capturer:
                 graphs[key] = self._capture_one(recorder, plan, key)
             guard = Guard(self._step.modules)
             # Only now, as a later capture may have damaged an earlier graph's memory.
-            for key, shapes in self._to_verify(plan) if verify else []:
-                self._verify(plan, key, graphs[key], shapes)
+            for key, shapes, reads_cache in self._to_verify(plan) if verify else []:
+                self._verify(plan, key, graphs[key], shapes, reads_cache)
         except ModelError:
             raise  # no graph mode would help
         except Exception as error:
@@ -172,30 +176,31 @@ class Capturer:
         graph = recorder.capture(run, plan.pieces[key.kind], allowed, refresh_from)
         return CapturedStep(graph, inputs, Guard(self._step.modules).held)
 
-    def _to_verify(self, plan: GraphPlan) -> list[tuple[GraphKey, list[list[tuple[int, int]]]]]:
+    def _to_verify(self, plan: GraphPlan) -> list[tuple[GraphKey, _Shapes, bool]]:
+        """Graphs, each with its batches and with whether what it writes to the cache is checked too."""
         chosen = []
         for kind in plan.pieces:
             shapes = self._dummies.shapes(kind is GraphKind.DECODE)
             keys = sorted(key for key in plan.graphs if key.kind is kind)
+            roomy = next((key for key in keys if key.size >= _ROOM_FOR_A_DUMMY), keys[-1])
             if plan.support.verify_every_size:
-                chosen += [(key, shapes) for key in keys]
+                watched = keys if plan.support.verify_cache_at_every_size else (roomy, keys[-1])
+                chosen += [(key, shapes, key in watched) for key in keys]
             else:
-                roomy = next((key for key in keys if key.size >= _ROOM_FOR_A_DUMMY), keys[-1])
                 chosen += [
-                    (roomy, shapes[:1]),
-                    (keys[-1] if plan.support.skips_padding else keys[0], shapes[1:]),
+                    (roomy, shapes[:1], True),
+                    (keys[-1] if plan.support.skips_padding else keys[0], shapes[1:], True),
                 ]
         return chosen
 
     def _verify(
-        self, plan: GraphPlan, key: GraphKey, captured: CapturedStep, shapes: list[list[tuple[int, int]]]
+        self, plan: GraphPlan, key: GraphKey, captured: CapturedStep, shapes: _Shapes, reads_cache: bool
     ) -> None:
         for index, shape in enumerate(shapes):
             # The first batch leaves room for padding; a later one may fill the graph.
             dummy = self._dummies.make(shape, key.size if index else max(1, key.size - 1))
-            self._dummies.verify(
-                dummy, captured.inputs, partial(self._model.replay, captured, plan), plan.support.tolerance
-            )
+            replay = partial(self._model.replay, captured, plan, dummy.samples)
+            self._dummies.verify(dummy, captured.inputs, replay, plan.support.tolerance, reads_cache)
 
 
 @dataclass(frozen=True)
@@ -230,7 +235,7 @@ class DummyBatches:
         self._vocab_size = model.spec.model.vocab_size
         self._random = random.Random(0)  # every rank makes the same batches
 
-    def shapes(self, one_row_each: bool) -> list[list[tuple[int, int]]]:
+    def shapes(self, one_row_each: bool) -> _Shapes:
         """Batches as (rows, earlier positions) a sequence. (1, 0) is a one-token prompt, which looks like a decode."""
         block = self._capacity.block_size
         decode = [(1, block + 2), (1, 0), (1, 3)]
@@ -256,9 +261,8 @@ class DummyBatches:
             contents |= {block: self._random.randint(-8, 8) / 8 for block in blocks}
             tokens = [self._random.randrange(self._vocab_size) for _ in range(count)]
             segments.append(Segment(tokens, length - count, blocks))
-            samples.append(
-                Sample(rows + count - 1, temperature=len(samples) % 2, key=self._random.getrandbits(64))
-            )
+            temperature = _TEMPERATURES[len(samples) % len(_TEMPERATURES)]
+            samples.append(Sample(rows + count - 1, temperature, key=self._random.getrandbits(64)))
         contents |= dict.fromkeys(free[:2], torch.nan)
         return DummyBatch(segments, samples, contents, seed=segments[0].tokens[0])
 
@@ -279,12 +283,17 @@ class DummyBatches:
             buffer.zero_()
 
     def verify(
-        self, dummy: DummyBatch, inputs: StepInputs, replay: Callable[[], StepOutputs], tolerance: float
+        self,
+        dummy: DummyBatch,
+        inputs: StepInputs,
+        replay: Callable[[], StepOutputs],
+        tolerance: float,
+        reads_cache: bool,
     ) -> None:
         """Eager execution with ordinary padding must equal a replay with NaN in every padding row."""
         self.stage(dummy)
         outputs = self._step(inputs)
-        eager = self._observe(dummy, outputs)
+        eager = self._observe(dummy, outputs, reads_cache)
         if not _is_finite(dummy, outputs):
             self.require_finite(dummy)
             raise Mismatch("the results are not finite, so padding or a free block may reach real rows")
@@ -296,11 +305,16 @@ class DummyBatches:
             self._buffers.replace_embeddings(dummy.rows, poison)
             for buffer in self._buffers.received:
                 buffer[dummy.rows : dummy.rows + padding].fill_(torch.nan)
-        replayed = self._observe(dummy, replay())
-        if tolerance:
-            del eager["sampled tokens"]  # a rounding can tip a sample
+        outputs = replay()
+        replayed = self._observe(dummy, outputs, reads_cache)
         for what, expected in eager.items():
             require_same(f"a replay's {what}", expected, replayed[what], tolerance)
+        if self._step.samples:
+            # From the replay's own logits, as a rounding in them can tip a sample.
+            count = len(dummy.samples)
+            settings = SamplingInputs._make(column[:count] for column in inputs.sampling)
+            drawn = self._step.ops.sample(outputs.logits[:count], settings)
+            require_same("a replay's sampled tokens", drawn.cpu(), outputs.tokens[:count].cpu(), 0)
 
     def require_finite(self, dummy: DummyBatch) -> None:
         """Run eagerly, with no padding and no NaN in the cache, so that only the model can be at fault."""
@@ -327,14 +341,17 @@ class DummyBatches:
             remedy += " If float16 has overflowed, set dtype to bfloat16 or float32."
         raise ModelError(f"The model computes NaN or infinity on a trial input, first in {first}. {remedy}")
 
-    def _observe(self, dummy: DummyBatch, outputs: StepOutputs) -> dict[str, Tensor]:
+    def _observe(self, dummy: DummyBatch, outputs: StepOutputs, reads_cache: bool) -> dict[str, Tensor]:
         seen = {
             "hidden states": outputs.hidden[: dummy.rows].cpu().clone(),
             "logits": outputs.logits[: len(dummy.samples)].cpu().clone(),
-            "sampled tokens": outputs.tokens[: len(dummy.samples)].cpu().clone(),
         }
         if outputs.residual is not None:
             seen["residuals"] = outputs.residual[: dummy.rows].cpu().clone()
+        return seen | self._cache_writes(dummy) if reads_cache else seen
+
+    def _cache_writes(self, dummy: DummyBatch) -> dict[str, Tensor]:
+        seen = {}
         size, blocks = self._capacity.block_size, list(dummy.contents)
         written = torch.zeros(len(blocks), size, dtype=torch.bool)
         for tokens, start, own in dummy.segments:

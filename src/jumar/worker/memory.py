@@ -22,7 +22,6 @@ from jumar.steps import Admission, Capacity, Chunk, SamplingSpec, StepPlan
 from jumar.worker.penalties import ROWS_PER_SEQUENCE
 from jumar.worker.shard import ModelShard, ModelStep
 
-_MOST_SLOTS = 2**31 - 1  # slots are int32
 _MOST_DRAFT_ROWS = 256  # with more, a step is compute-bound on any device, and each takes a row of logits
 _STEADY_SHARE = 0.98  # of free memory, which differs a little from one start to the next
 
@@ -47,6 +46,8 @@ class Footprint:
     """What the vision tower takes for the largest image, beside any step."""
     work_per_sequence: int = 0
     """Its token counts and biases."""
+    most_slots: int = 2**31 - 1
+    """Not in bytes: how many tokens the device's operators can address in one layer's cache."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def fit(
     elif backend.default_cache_limit:
         asked_for = -(-(options.max_model_len or 1) // block_size)
         blocks = min(blocks, max(backend.default_cache_limit // ranks // block_bytes, asked_for))
-    blocks = min(blocks, _MOST_SLOTS // block_size)
+    blocks = min(blocks, footprint.most_slots // block_size)
     if not blocks:
         raise ConfigError(f"The KV cache has no room for one block of {block_bytes} bytes; {remedy}.")
 
@@ -191,6 +192,7 @@ class MemoryProfile:
             astuple(self.footprint), astuple(replace(draft.footprint, work_per_sequence=0)), strict=True
         )
         footprint = Footprint(*(first and first + second for first, second in needs))
+        footprint = replace(footprint, most_slots=min(self.footprint.most_slots, draft.footprint.most_slots))
         notes = tuple(f"The draft model: {note}" for note in draft.notes if note not in self.notes)
         return replace(
             self, footprint=footprint, attention=self.attention | draft.attention, notes=self.notes + notes
@@ -245,6 +247,7 @@ def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -
         work_per_sample=4 * (model.hidden_size if config.pooling else config.vocab_size),
         image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, VisionTower)),
         work_per_sequence=0 if config.pooling else ROWS_PER_SEQUENCE * 4 * config.vocab_size,
+        most_slots=min(ops.most_cache_slots(layer.spec) for layer in step.attention.values()),
     )
 
 

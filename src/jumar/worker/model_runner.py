@@ -56,6 +56,7 @@ class ModelRunner:
             step.ops, transfers, capacity, model.hidden_size, model.position_axes, not step.is_first_stage
         )
         self.sampler = Sampler(model, transfers)
+        self._draws = step.samples and step.ops.draws_after_step
         self._steps = {"replayed": 0, "eager": 0}
         self.install(GraphPlan(), {}, Guard({}), verified=False)
 
@@ -85,7 +86,7 @@ class ModelRunner:
                 )
             else:
                 try:
-                    outputs = self.replay(captured, self._plan)
+                    outputs = self.replay(captured, self._plan, samples)
                 except PieceChanged as error:
                     # A step only overwrites its own slots, so it can be run again.
                     self._abandon_graphs(str(error), "Have that module return tensors of fixed shape.")
@@ -93,7 +94,8 @@ class ModelRunner:
                     self._steps["replayed"] += 1
                     return outputs
         self._steps["eager"] += 1
-        return self.step(self.buffers.cut(rows, len(segments), max(1, len(samples)), one_row_each))
+        outputs = self.step(self.buffers.cut(rows, len(segments), max(1, len(samples)), one_row_each))
+        return self.sampler.draw(outputs, samples) if self._draws else outputs
 
     def probe_rows(self, outputs: StepOutputs, rows: int) -> Download:
         """One value of each row's hidden state. That shows any NaN, which the last norm spreads to all."""
@@ -121,13 +123,15 @@ class ModelRunner:
             for keys in (decode, [key for key in ordered if key not in decode])
         )
 
-    def replay(self, captured: CapturedStep, plan: GraphPlan) -> StepOutputs:
+    def replay(self, captured: CapturedStep, plan: GraphPlan, samples: Sequence[Sample]) -> StepOutputs:
         if plan.support.refresh_host_arguments:
             captured.graph.refresh(captured.inputs.batch)
         if not (captured.graph.has_pieces or self.step.model.keeps_rows_apart):
-            return captured.graph.replay()
-        with self.step.live_rows(captured.inputs):
-            return captured.graph.replay()
+            outputs = captured.graph.replay()
+        else:
+            with self.step.live_rows(captured.inputs):
+                outputs = captured.graph.replay()
+        return self.sampler.draw(outputs, samples) if self._draws else outputs
 
     def report(self) -> dict[str, Any]:
         plan = self._plan

@@ -11,6 +11,7 @@ from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
 from jumar.steps import TokenScores
+from jumar.worker.host_inputs import Sample
 from jumar.worker.masks import LATE, Mask
 from jumar.worker.penalties import Penalties
 from jumar.worker.runner import Edits
@@ -38,6 +39,19 @@ class Sampler:
         self._ops = model.context.ops
         self._transfers = transfers
 
+    def draw(self, outputs: StepOutputs, samples: Sequence[Sample]) -> StepOutputs:
+        """Where the operators draw after the step: replace the greedy tokens of the samples with a temperature."""
+        if drawn := [index for index, sample in enumerate(samples) if sample.temperature > 0]:
+            _, *columns, keys = zip(*(samples[index] for index in drawn), strict=True)
+            rows, *settings = self._transfers.upload_all(
+                np.array(drawn, np.int32),
+                *map(np.array, columns, (np.float32, np.int32, np.float32, np.float32)),
+                np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
+            )
+            tokens = self._ops.sample(self._ops.take_rows(outputs.logits, rows), SamplingInputs(*settings))
+            outputs.tokens.index_copy_(0, rows.long(), tokens)
+        return outputs
+
     def resample(
         self,
         outputs: StepOutputs,
@@ -48,7 +62,8 @@ class Sampler:
     ) -> None:
         """Replace some of the step's tokens by samples from edited logits. The step's logits may be overwritten."""
         logits, sampled, samples = outputs.logits, outputs.tokens, edits.samples
-        rows, *settings = self._transfers.upload_all(np.array(samples, np.int32), *edits.settings())
+        temperature, *others = edits.settings()
+        rows, *settings = self._transfers.upload_all(np.array(samples, np.int32), temperature, *others)
         if samples[-1] - samples[0] == len(samples) - 1 and not keep_logits:
             edited = logits[samples[0] : samples[-1] + 1]
         else:
@@ -57,7 +72,10 @@ class Sampler:
         if masks:
             allowed = _as_words([masks.get(sample) for sample in samples], logits.shape[1])
             edited = self._ops.mask_logits(edited, self._transfers.upload(allowed))
-        tokens = self._ops.sample(edited, SamplingInputs(*settings))
+        if self._ops.draws_after_step and not temperature.any():
+            tokens = self._ops.greedy(edited)
+        else:
+            tokens = self._ops.sample(edited, SamplingInputs(*settings))
         if masks:
             tokens = tokens.masked_fill(sampled.index_select(0, rows) == NO_TOKEN, NO_TOKEN)
         sampled.index_copy_(0, rows.long(), tokens)
@@ -66,7 +84,8 @@ class Sampler:
         """Mark the samples whose masks were late, and give every rank the first one's tokens."""
         tokens, group = outputs.tokens, self._model.context.group
         if late:
-            tokens.index_fill_(0, self._transfers.upload(np.array(late, np.int64)), LATE)
+            rows = self._transfers.upload(np.array(late, np.int64))
+            tokens.index_copy_(0, rows, tokens.new_full(rows.shape, LATE))  # an Ascend 310P has no index_fill
         if group.size > 1:
             tokens.copy_(group.all_gather(tokens.float()[None], len(tokens))[0])  # fp32 holds any token id
 

@@ -52,7 +52,7 @@ class _Logits(nn.Module):
 
 class _SampleTokens(nn.Module):
     def forward(self, ops: Operators, logits: Tensor, sampling: SamplingInputs) -> Tensor:
-        return ops.sample(logits, sampling)
+        return ops.greedy(logits) if ops.draws_after_step else ops.sample(logits, sampling)
 
 
 class ModelStep:
@@ -73,7 +73,7 @@ class ModelStep:
         self.skips_padding = False
         """Set only when no torch operator would meet the unwritten rows."""
         self._decoder = decoder_of(model) if stage else None
-        self._samples = self.is_last_stage and not pools
+        self.samples = self.is_last_stage and not pools
         self._embed, self._logits, self._sample = _Embed(), _Logits(), _SampleTokens()
         around = {"<embed>": self._embed, "<logits>": self._logits, "<sampler>": self._sample}
         self.modules: dict[str, nn.Module] = dict(model.named_modules(prefix=name))
@@ -83,7 +83,7 @@ class ModelStep:
     def __call__(self, inputs: StepInputs) -> StepOutputs:
         with self.live_rows(inputs):
             hidden, residual = self._hidden_states(inputs)
-        if not self._samples:
+        if not self.samples:
             return StepOutputs(hidden, residual=residual)
         with self.ops.live_rows(self._live(inputs.live_samples), len(inputs.sample_rows)):
             logits = self._logits(self.model, hidden, inputs.sample_rows)

@@ -40,6 +40,10 @@ class SimOperators(Operators):
             driver.synchronize()
         return super().silu_mul(x)
 
+    def sample(self, logits, inputs):
+        loses_noise = driver.capturing and driver.settings.greedy_replays
+        return self.greedy(logits) if loses_noise else super().sample(logits, inputs)
+
     def attention(self, query, cache, batch, scale):
         settings = driver.settings
         if settings.attention == "none" or (settings.attention == "decode" and not batch.one_row_each):
@@ -164,6 +168,7 @@ class SimBackend(AcceleratorBackend):
             attention=settings.attention,
             refresh_host_arguments=settings.host_lengths == "refreshed",
             max_runs=settings.streams if settings.declares_streams else None,
+            tolerance=settings.tolerance,
         )
 
     def graph_pool(self):

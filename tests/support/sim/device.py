@@ -102,6 +102,7 @@ def _resize(tensor, size, **_):
 def _copy(target, source, non_blocking=False):
     if not target.numel():
         return target  # without waiting, so a step that draws no token leaves its replay in flight
+    driver.admit_copy(target, source)
     host = [tensor for tensor in (target, source) if not _on_device(tensor)]
     pinned = host and getattr(host[0].untyped_storage(), "pinned", False)
     if host and not (non_blocking and (pinned or not driver.capturing)):
@@ -129,7 +130,7 @@ def _operator(name, *args, **kwargs):
 
 def _check_arguments(family, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    driver.admit(family, tensors)
+    driver.admit(family, args, kwargs)
     host = [tensor for tensor in tensors if not _on_device(tensor)]
     if host and family in _INDEXING:
         driver.synchronize("a copy of indices or values from the host")

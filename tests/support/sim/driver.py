@@ -112,8 +112,11 @@ class Driver:
         else:
             block.fill(0xFF)
 
-    def admit(self, operator, tensors):
+    def admit(self, operator, args, kwargs):
         """A vendor's driver may refuse one of torch's operators."""
+
+    def admit_copy(self, target, source):
+        """Or a copy, which may also be a cast."""
 
     def launch(self, kernel, may_wait=False):
         self._require_health()

@@ -23,6 +23,9 @@ class Settings:
     fault_at: int = 1
     hidden_read: str | None = None
     """The operator whose vendor kernel reads the device from the host: attention or silu_mul."""
+    greedy_replays: bool = False
+    """A captured sampler loses its noise, as when an operator's constant lay in memory that is reused."""
+    tolerance: float = 0.0
     asynchronous: bool = False
     """Replays and non-blocking copies take effect as late as they may."""
     queues_operators: bool = False

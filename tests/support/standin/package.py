@@ -8,7 +8,7 @@ import torch
 from torch.utils._device import _device_constructors
 
 from tests.support.sim import device
-from tests.support.standin import devices, graphs, hccl, streams
+from tests.support.standin import devices, graphs, hccl, streams, torch_operators
 from tests.support.standin.operators import attention, experts, formats, quantized, rowwise  # noqa: F401
 from tests.support.standin.registry import SCHEMAS
 from tests.support.standin.runtime import runtime
@@ -51,12 +51,20 @@ def _allow_pinning():
     torch.Tensor.is_pinned = lambda tensor: getattr(tensor.untyped_storage(), "pinned", False)
 
 
+def _admit_composite(name, *args, **kwargs):
+    runtime.admit(name, args, kwargs)
+    on_any_device = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)  # which has the composite kernel
+    return getattr(torch.ops.aten, name).default.redispatch(on_any_device, *args, **kwargs)
+
+
 def install(name):
-    device.install("npu", runtime)
+    library = device.install("npu", runtime)
+    for operator in torch_operators.COMPOSITES:
+        library.impl(operator, functools.partial(_admit_composite, operator), "PrivateUse1")
     _allow_pinning()
     hccl.register()
     package = sys.modules[name]
-    package.__version__, package.__path__ = "2.14.0", []
+    package.__version__, package.__path__ = torch.__version__.partition("+")[0], []
     for overload, (namespace, _) in SCHEMAS.items():
         operator = overload.partition(".")[0]
         setattr(package, operator, getattr(getattr(torch.ops, namespace), operator))

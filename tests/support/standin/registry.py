@@ -112,10 +112,13 @@ def operator(text, namespace="npu", on_310p=True):
             keywords = {p.name: p.default_value for p in rest if p.kwarg_only} | kwargs
             with unobserved():
                 _admit(schema.name, namespace, on_310p, tree_leaves((args, kwargs)))
+                outer, runtime.in_vendor_operator = runtime.in_vendor_operator, True
                 try:
                     result = function(*args, *defaults, **keywords)
                 except Rejected as error:
                     raise failure(161002, schema.name, f"{error}.") from None
+                finally:
+                    runtime.in_vendor_operator = outer
                 if runtime.settings.calls:
                     _record(name, args, kwargs, result)
             return result

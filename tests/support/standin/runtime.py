@@ -4,9 +4,11 @@ import os
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests.support.sim import device
 from tests.support.sim.driver import Driver, DriverError, OutOfMemory
+from tests.support.standin import torch_operators
 from tests.support.standin.settings import CHIPS, Settings
 
 _TEXTS = {
@@ -39,6 +41,14 @@ def failure(code, call, detail=""):
     )
 
 
+def _part_of_nz(tensors):
+    """torch_npu converts a view's whole storage (csrc/aten/common/FormatCastKernelNpu.cpp)."""
+    for tensor in tensors:
+        if (shape := getattr(tensor.untyped_storage(), "nz_shape", None)) and tensor.numel() < shape.numel():
+            return "converts a whole NZ tensor to reach a part of it"
+    return None
+
+
 class Task(NamedTuple):
     kind: str
     kernel: object
@@ -62,6 +72,8 @@ class Runtime(Driver):
         self.tasks = None
         """Inside a task group or its update, what has been launched so far."""
         self.updating = None
+        self.in_vendor_operator = False
+        """Whatever torch operators the stand-in's own are made of, the real ones are not."""
         self._kind = "aten"
         self.queue_stream = None
         self.allow_internal_format = False
@@ -108,12 +120,28 @@ class Runtime(Driver):
                 f"NPU out of memory. Tried to allocate {size / 2**20:.2f} MiB"
             ) from None
 
-    def admit(self, operator, tensors):
+    def admit(self, operator, args, kwargs):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         self.refuse_missing_dtypes(operator, tensors)
+        if not self.in_vendor_operator:
+            with device.unobserved():
+                reason = torch_operators.objection(self.is_310p, bool(self.capturing), operator, args, kwargs)
+            self._refuse(operator, reason or _part_of_nz(tensors))
         if self.updating:
             raise failure(107033, operator, "The captured task group had no such task.")
         if self.capturing and self.jit_compile:
             self.refuse_aclop(operator)
+
+    def admit_copy(self, target, source):
+        if not self.in_vendor_operator:
+            if on_device := target.device == source.device:
+                self.refuse_missing_dtypes("copy_", [target, source])
+            reason = on_device and torch_operators.cast_objection(self.is_310p, source.dtype, target.dtype)
+            self._refuse("copy_", reason or _part_of_nz([target, source]))
+
+    def _refuse(self, operator, reason):
+        if reason:
+            raise AssertionError(f"On an {self.chip.name}, torch's {operator} {reason}.")
 
     def refuse_missing_dtypes(self, operator, tensors):
         dtypes = {tensor.dtype for tensor in tensors if tensor.device.type == "npu"}

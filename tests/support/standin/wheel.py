@@ -94,10 +94,11 @@ def _as_registered(schema):
 
 
 def _from_cpp(result, name, parameters):
-    """An optional tensor is registered as a keyword, which C++ cannot say."""
+    """An optional parameter is registered as a keyword, which C++ cannot say."""
     for cpp, schema in [
         (" *& *", "&"),
         ("const c10::optional<at::Tensor>&(\\w+)", r"*, Tensor? \1=None"),
+        ("const c10::optional<int64_t> ?(\\w+)", r"*, int? \1=None"),
         ("const at::Tensor&", "Tensor "),
         ("at::Tensor&", "Tensor(a!) "),
         ("(const )?int64_t", "int"),

@@ -1,7 +1,6 @@
 """The paged KV cache in each family's layout, and the operators that write and read it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -10,18 +9,15 @@ import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 
+from jumar.backends.ascend.chips import SPARE_SLOTS
 from jumar.backends.ascend.graphs import Tasks
-from jumar.backends.ascend.matrices import TILED
+from jumar.backends.ascend.matrices import PLAIN, TILED
 from jumar.ops.batch import Batch
 from jumar.ops.types import CacheSpec, KVCache
 
-_SPARE_SLOTS = 512
-"""The slots of one write must be distinct and real. So padding rows each take a spare one, after the last
-block, and a longer step writes this many rows at a time."""
 _MASK_SIDE = 2048
 _CAUSAL, _BAND = 3, 4
-_MOST_MASKED_PAIRS = 8192 * 8192
-"""A 310P's mask takes 2 bytes a pair, and 5 while it is made."""
+_COMPRESSED_MASK = 5
 
 
 def _fit(x: Tensor, axis: int, size: int) -> Tensor:
@@ -33,8 +29,9 @@ def _fit(x: Tensor, axis: int, size: int) -> Tensor:
 class Paging(ABC):
     """A paged cache layout. Keys and values are each one tensor of four axes, with blocks first."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, tasks: Tasks) -> None:
         self._device = device
+        self._tasks = tasks
         self._spare_slots: dict[int, Tensor] = {}  # by the first of them
 
     def new_cache(
@@ -42,19 +39,39 @@ class Paging(ABC):
     ) -> KVCache:
         first = num_blocks * block_size
         if first not in self._spare_slots:
-            self._spare_slots[first] = torch.arange(first, first + _SPARE_SLOTS).int().to(self._device)
-        blocks = num_blocks + -(-_SPARE_SLOTS // block_size)
+            self._spare_slots[first] = torch.arange(first, first + SPARE_SLOTS).int().to(self._device)
+        blocks = num_blocks + -(-SPARE_SLOTS // block_size)
         data = tuple(
             self._zeros(blocks, block_size, spec.num_kv_heads, head_dim, dtype) for _ in ("keys", "values")
         )
         return KVCache(data, spec, num_blocks, block_size)
 
-    def write(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+    def write(self, key: Tensor, value: Tensor, cache: KVCache, batch: Batch) -> None:
         """Both are [rows, heads, head_dim]."""
+        slots = batch.slots
+        if len(slots) > SPARE_SLOTS and self._tasks.recorded is None:
+            # Outside capture nothing freezes the number of real rows, so the audit need not see this read.
+            rows = sum(batch.host.current[0])
+            self._write(key[:rows], value[:rows], cache, slots[:rows])
+            return
         spare = self._spare_slots[cache.num_blocks * cache.block_size]
-        for first in range(0, len(slots), _SPARE_SLOTS):
-            own_key, own_value, own = (x[first : first + _SPARE_SLOTS] for x in (key, value, slots))
+        for first in range(0, len(slots), SPARE_SLOTS):
+            own_key, own_value, own = (x[first : first + SPARE_SLOTS] for x in (key, value, slots))
             self._write(own_key, own_value, cache, torch.where(own < 0, spare[: len(own)], own))
+
+    def fill_block(self, cache: KVCache, block: int, value: float) -> None:
+        """By a write, since torch's operators would convert all of a 310P's cache to reach one block."""
+        size, spec = cache.block_size, cache.spec
+        rows = torch.full(
+            (size, spec.num_kv_heads, spec.head_dim), value, dtype=cache.data[0].dtype, device=self._device
+        )
+        slots = torch.arange(block * size, (block + 1) * size, dtype=torch.int32, device=self._device)
+        self._write(rows, rows, cache, slots)
+
+    def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
+        index = torch.tensor(blocks, dtype=torch.int32, device=self._device)
+        parts = (torch_npu.npu_format_cast(part, PLAIN).index_select(0, index).cpu() for part in cache.data)
+        return torch.cat([self.by_slot(part, cache.spec) for part in parts], -1)
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         """`query` is [rows, heads, head_dim], and so is the result."""
@@ -80,9 +97,6 @@ class Paging(ABC):
         """Some blocks of keys or of values, as [blocks, block_size, heads, head_dim]."""
 
     @abstractmethod
-    def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None: ...
-
-    @abstractmethod
     def _zeros(
         self, blocks: int, block_size: int, heads: int, head_dim: int, dtype: torch.dtype
     ) -> Tensor: ...
@@ -103,15 +117,11 @@ class FusedPaging(Paging):
     """The A2 and A3: [blocks, block_size, heads, padded head_dim], and one operator for every batch."""
 
     def __init__(self, device: torch.device, tasks: Tasks) -> None:
-        super().__init__(device)
-        self._tasks = tasks
+        super().__init__(device, tasks)
         self._mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8, device="cpu").triu_(1).to(device)
 
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
         return blocks[..., : spec.head_dim]
-
-    def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
-        self.by_slot(part[block], spec).fill_(value)
 
     def _zeros(self, blocks: int, block_size: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(blocks, block_size, heads, head_dim, dtype=dtype, device=self._device)
@@ -177,59 +187,16 @@ class FusedPaging(Paging):
         }
 
 
-@dataclass
-class _RowChunk:
-    """Consecutive rows of consecutive sequences, each of which ends at its last row here."""
-
-    first_row: int
-    first_sequence: int
-    counts: list[int]
-    lengths: list[int]
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.first_row, self.first_row + sum(self.counts))
-
-    @property
-    def sequences(self) -> slice:
-        return slice(self.first_sequence, self.first_sequence + len(self.counts))
-
-
-def _split_rows(counts: list[int], lengths: list[int], most_pairs: int) -> list[_RowChunk]:
-    """Split a step to bound a 310P's mask, which start-up does not measure, as it profiles short prompts.
-
-    A chunk's rows times its longest context stay within `most_pairs`, unless it is one row.
-    """
-    if sum(counts) * max(lengths, default=0) <= most_pairs:
-        return [_RowChunk(0, 0, counts, lengths)]
-    chunks: list[_RowChunk] = []
-    row = longest = 0
-    for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
-        most_rows = max(1, most_pairs // length)
-        for start in range(length - count, length, most_rows):
-            end = min(start + most_rows, length)
-            follows = chunks and chunks[-1].sequences.stop == sequence
-            if not follows or (row + end - start - chunks[-1].first_row) * max(longest, end) > most_pairs:
-                chunks.append(_RowChunk(row, sequence, [], []))
-                longest = 0
-            chunks[-1].counts.append(end - start)
-            chunks[-1].lengths.append(end)
-            row, longest = row + end - start, max(longest, end)
-    return chunks
-
-
 class TiledPaging(Paging):
     """The 310P: [blocks, heads * head_dim / 16, block_size, 16], and the operators of the ATB library."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self._last_chunk: tuple[object, dict[str, Tensor]] | None = None
+    def __init__(self, device: torch.device, tasks: Tasks) -> None:
+        super().__init__(device, tasks)
+        mask = torch.full((_MASK_SIDE, _MASK_SIDE), -10000, dtype=torch.float16, device="cpu")
+        self._mask = mask.triu_(1).to(device)
 
     def by_slot(self, blocks: Tensor, spec: CacheSpec) -> Tensor:
         return blocks.transpose(1, 2).flatten(2).unflatten(2, (spec.num_kv_heads, -1))
-
-    def fill_block(self, part: Tensor, spec: CacheSpec, block: int, value: float) -> None:
-        part[block].fill_(value)
 
     def _zeros(self, blocks: int, block_size: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         size = blocks, heads * head_dim // 16, block_size, 16
@@ -253,17 +220,17 @@ class TiledPaging(Paging):
     def _chunks(
         self, query: Tensor, cache: KVCache, batch: Batch, counts: list[int], lengths: list[int], scale: float
     ) -> Tensor:
-        results = []
-        for chunk in _split_rows(counts, lengths, _MOST_MASKED_PAIRS):
-            own = query[chunk.rows]
-            results.append(own.new_empty(own.shape))
-            torch_npu._npu_paged_attention_splitfuse(
-                **self._settings(own, cache, scale),
-                **self._spans(chunk, cache.block_size),
-                block_table=batch.block_tables[chunk.sequences],
-                out=results[-1],
-            )
-        return results[0] if len(results) == 1 else torch.cat(results)
+        out = query.new_empty(query.shape)
+        torch_npu._npu_paged_attention_splitfuse_v2(
+            **self._settings(query, cache, scale),
+            block_table=batch.block_tables[: len(counts)],
+            context_lens=batch.lengths[: len(counts)],
+            seq_len=torch.tensor(counts, dtype=torch.int32, device="cpu"),
+            mask=self._mask,
+            mask_type=_COMPRESSED_MASK,
+            out=out,
+        )
+        return out
 
     def _settings(self, query: Tensor, cache: KVCache, scale: float) -> dict[str, Any]:
         return {
@@ -274,27 +241,3 @@ class TiledPaging(Paging):
             "num_heads": query.shape[1],
             "scale_value": scale,
         }
-
-    def _spans(self, chunk: _RowChunk, block_size: int) -> dict[str, Tensor]:
-        """What each row may see. The layers of a step in one chunk share these."""
-        key = tuple(chunk.counts), tuple(chunk.lengths), block_size
-        if not self._last_chunk or self._last_chunk[0] != key:
-            self._last_chunk = None  # its mask can be large
-            spans = {
-                "seq_len": torch.tensor(chunk.counts, dtype=torch.int32, device="cpu"),
-                "context_lens": torch.tensor(chunk.lengths, dtype=torch.int32, device=self._device),
-                "mask": self._mask(chunk, block_size),
-            }
-            self._last_chunk = key, spans
-        return self._last_chunk[1]
-
-    def _mask(self, chunk: _RowChunk, block_size: int) -> Tensor:
-        """[1, positions / 16, rows, 16]: -inf after each row's own position."""
-        spans = zip(chunk.counts, chunk.lengths, strict=True)
-        own = [position for count, length in spans for position in range(length - count, length)]
-        rows = torch.tensor(own + [0] * (-len(own) % 16), dtype=torch.int32, device=self._device)
-        length = -(-max(chunk.lengths) // block_size) * block_size
-        positions = torch.arange(length, dtype=torch.int32, device=self._device)
-        later = positions.view(1, -1, 1, 16) > rows.view(-1, 1)
-        mask = torch.zeros(later.shape, dtype=torch.float16, device=self._device)
-        return torch_npu.npu_format_cast(mask.masked_fill_(later, -torch.inf), TILED)

@@ -13,6 +13,7 @@ from jumar.backends.ascend import VISIBILITY_VARIABLE, errors
 from jumar.backends.ascend.chips import ChipProperties, identify
 from jumar.backends.ascend.graphs import AclPool, Tasks
 from jumar.backends.ascend.operators import AscendOperators, Fallbacks
+from jumar.backends.ascend.versions import require_working_version
 from jumar.config.graphs import GraphSupport
 from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import GraphPool
@@ -52,6 +53,7 @@ class AscendBackend(ChipProperties, AcceleratorBackend):
         self.ranks = 1
         self._name = self.runtime.get_device_name(self.device.index)
         self.chip = identify(self.runtime.get_soc_version(), self._name)
+        require_working_version(self.chip)
         self.runtime.set_compile_mode(jit_compile=False)  # what is compiled on the fly cannot be captured
         self._tasks = Tasks()
         self._fallbacks = Fallbacks(aloud=index == 0)

@@ -15,6 +15,8 @@ from jumar.ops.types import CacheSpec
 _STREAMS_LEFT_ALONE = 184  # for the runtime and for other processes; 1,800 of an A2's remain
 _STREAMS_OF_A_COMMUNICATOR = 40
 _FUSED_HEAD_DIMS = (128, 192)
+SPARE_SLOTS = 512
+"""The slots of one write must be distinct and real. So padding rows each take a spare one, after the last block."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,16 @@ class Chip:
         return (
             spec.num_kv_heads * (2 * dim if dim else spec.head_dim + spec.stored_v_head_dim) * dtype.itemsize
         )
+
+    def most_cache_slots(self, spec: CacheSpec) -> int:
+        """Fused attention indexes a layer's keys with an int32. A 310P's limit is not published."""
+        values = spec.num_kv_heads * (self.stored_head_dim(spec) or 1)
+        return (2**31 - 1) // values - 2 * SPARE_SLOTS  # which are rounded up to whole blocks
+
+    def most_rotated_heads(self, dtype: torch.dtype) -> int:
+        """For npu_apply_rotary_pos_emb, five copies of a row's query and key heads must fit the on-chip buffer."""
+        buffer = (256 if self.is_310p else 192) << 10
+        return (buffer - 2048) // (5 * 128 * (2 if dtype == torch.float16 else 4))
 
     def most_runs(self, ranks: int, linked: bool = False) -> int:
         """How many graphs fit. On older drivers each holds a stream, and up to two more for collectives."""
@@ -134,6 +146,7 @@ class ChipProperties(Backend):
             max_runs=self.chip.most_runs(self.ranks, self.linked),
             # Collectives in a 310P's graphs use up its event ids.
             max_default_sizes=2 if self.chip.is_310p and self.ranks > 1 else None,
+            verify_cache_at_every_size=False,
             # Four steps of bfloat16. Attention and HCCL may split their sums otherwise under capture.
             tolerance=2.0**-5,
         )
@@ -146,6 +159,9 @@ class _PlannedOperators(Operators):
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
         return self._chip.cache_bytes_per_token(spec, dtype)
+
+    def most_cache_slots(self, spec: CacheSpec) -> int:
+        return self._chip.most_cache_slots(spec)
 
 
 class _PlannedChip(ChipProperties, PlannedDevice):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from jumar.backends.ascend.chips import Chip
 from jumar.backends.ascend.matrices import LONGEST_AXIS, Packed, int8_obstacle, tiled, whole_tiles
+from jumar.ops.operators import finite
 from jumar.ops.types import DynamicInt8, ExpertWeights, Matrix, Routing
 
 _MOST_GROUPS = 1024
@@ -20,7 +21,7 @@ _RUNNING_TOTALS, _COUNTS = 0, 1
 
 def route(chip: Chip, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
     # Padding rows may hold NaN, for which the operator promises no real expert.
-    logits = (logits if chip.is_310p else logits.float()).nan_to_num().contiguous()
+    logits = (finite(logits) if chip.is_310p else logits.float().nan_to_num()).contiguous()
     parts = logits.split(_ROWS_A_310P_ROUTES) if chip.is_310p else [logits]
     results = [torch_npu.npu_moe_gating_top_k_softmax(part, None, top_k)[:2] for part in parts]
     weights, experts = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))

@@ -7,8 +7,8 @@ from torch import Tensor
 from jumar.backends.ascend.chips import Chip
 from jumar.ops.types import DynamicInt8, Matrix, StaticInt8, WeightInt8
 
-TILED = 29
-"""CANN's number for the layout FRACTAL_NZ. A tensor in it keeps its logical shape."""
+PLAIN, TILED = 2, 29
+"""CANN's numbers for the layouts ND and FRACTAL_NZ. A tensor in the second keeps its logical shape."""
 LONGEST_AXIS = 65535
 
 

@@ -11,11 +11,12 @@ from jumar.backends.ascend.attention import FusedPaging, TiledPaging
 from jumar.backends.ascend.chips import Chip
 from jumar.backends.ascend.graphs import Tasks
 from jumar.backends.ascend.matrices import Packed, int8_obstacle, int8_product, pack_int8, tiled
+from jumar.backends.ascend.sampling import exponential_noise
 from jumar.logs import log
-from jumar.ops import int8
+from jumar.ops import int8, sampling
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
-from jumar.ops.types import CacheSpec, ExpertWeights, KVCache, Matrix, Norm, Routing
+from jumar.ops.types import CacheSpec, ExpertWeights, KVCache, Matrix, Norm, Routing, SamplingInputs, Scores
 
 _EXACT_SPAN = 2**24 // (128 * 128)
 
@@ -56,6 +57,8 @@ def _is_paged(cache: KVCache) -> bool:
 
 
 class AscendOperators(PlainOperators):
+    draws_after_step = True
+
     def __init__(
         self, device: torch.device, dtype: torch.dtype, chip: Chip, tasks: Tasks, fallbacks: Fallbacks
     ) -> None:
@@ -64,7 +67,8 @@ class AscendOperators(PlainOperators):
         """Whether any layer does, so far. That form reads lengths on the host, so no graph can hold it."""
         self._chip = chip
         self._fallbacks = fallbacks
-        self._paging = TiledPaging(device) if chip.is_310p else FusedPaging(device, tasks)
+        self._paging = (TiledPaging if chip.is_310p else FusedPaging)(device, tasks)
+        self._bits = (1 << torch.arange(32, device="cpu")).int().to(device)
         self._plain = PlainOperators(device, dtype)  # for experts whose products are not fused
         self._plain.silu_mul = self.silu_mul  # type: ignore[method-assign]
 
@@ -89,6 +93,9 @@ class AscendOperators(PlainOperators):
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
         return self._chip.cache_bytes_per_token(spec, dtype)
 
+    def most_cache_slots(self, spec: CacheSpec) -> int:
+        return self._chip.most_cache_slots(spec)
+
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         head_dim = self._chip.stored_head_dim(spec)
         if not head_dim or self._chip.attention_obstacle(spec, block_size, self.activation_dtype, dtype):
@@ -97,17 +104,12 @@ class AscendOperators(PlainOperators):
         return self._paging.new_cache(spec, head_dim, num_blocks, block_size, dtype)
 
     def fill_block(self, cache: KVCache, block: int, value: float) -> None:
-        if not _is_paged(cache):
-            super().fill_block(cache, block, value)
-            return
-        for part in cache.data:
-            self._paging.fill_block(part, cache.spec, block, value)
+        fill = self._paging.fill_block if _is_paged(cache) else super().fill_block
+        fill(cache, block, value)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        if not _is_paged(cache):
-            return super().read_blocks(cache, blocks)
-        parts = (torch.stack([part[block].cpu() for block in blocks]) for part in cache.data)
-        return torch.cat([self._paging.by_slot(part, cache.spec) for part in parts], -1)
+        read = self._paging.read_blocks if _is_paged(cache) else super().read_blocks
+        return read(cache, blocks)
 
     # The forward pass
 
@@ -163,19 +165,21 @@ class AscendOperators(PlainOperators):
         return super().silu_mul(x)
 
     def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        rows, _, head_dim = query.shape
+        rows, heads, head_dim = query.shape
+        most_heads = self._chip.most_rotated_heads(query.dtype)
+        together = head_dim in (64, 128) and heads + key.shape[1] <= most_heads
         reason = None
         if angles.shape[1] != head_dim:
             reason = "it turns whole heads"
-        elif head_dim not in (64, 128) and (self._chip.is_310p or head_dim >= 896):
-            reason = f"it does not take heads of {head_dim} values"
+        elif not together and (self._chip.is_310p or head_dim >= 896):
+            reason = f"it does not take {heads + key.shape[1]} heads of {head_dim} values"
         if not (rows and self._fallbacks.fused("the rotary operator", reason)):
             return super()._rotate(query, key, angles)
         # Both operators take each half of a head's angles twice. One copy repeats and converts them.
         tables = query.new_empty(2, rows, 2, head_dim // 2)
         tables.copy_(angles.unflatten(1, (2, 1, -1)).transpose(0, 1))
         cos, sin = tables.view(2, rows, 1, head_dim)
-        if head_dim not in (64, 128):
+        if not together:
             return torch_npu.npu_rotary_mul(query, cos, sin), torch_npu.npu_rotary_mul(key, cos, sin)
         # It works in place, so what is still a view of the caller's tensor is copied.
         query, key = ((x.clone() if x._is_view() else x).contiguous() for x in (query, key))
@@ -184,7 +188,7 @@ class AscendOperators(PlainOperators):
 
     def _write_cache(self, key: Tensor, value: Tensor, cache: KVCache, batch: Batch) -> None:
         if _is_paged(cache):
-            self._paging.write(key, value, cache, batch.slots)
+            self._paging.write(key, value, cache, batch)
         else:
             super()._write_cache(key, value, cache, batch)
 
@@ -197,3 +201,22 @@ class AscendOperators(PlainOperators):
         self.attends_in_plain_torch = True
         slots = tuple(self._paging.by_slot(part, cache.spec).flatten(0, 1) for part in cache.data)
         return super().attention(query, cache._replace(data=slots), batch, scale)
+
+    # Sampling
+
+    def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
+        bits = allowed.unsqueeze(-1) & self._bits
+        return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
+        return sampling.sample(logits.float(), inputs, exponential_noise)
+
+    def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
+        """A 310P's `gather` from long rows, and its sums of booleans, would run on its control CPU."""
+        logits = logits.float()
+        starts = torch.arange(0, logits.numel(), logits.shape[1], device=logits.device)
+        own, top = starts + tokens, logits.topk(k).indices
+        logprobs = logits.log_softmax(-1).flatten()
+        rank = (logits > logits.flatten().index_select(0, own).unsqueeze(-1)).float().sum(-1).int() + 1
+        best = logprobs.index_select(0, (top + starts.unsqueeze(-1)).flatten()).view(top.shape)
+        return Scores(logprobs.index_select(0, own), rank, top, best)

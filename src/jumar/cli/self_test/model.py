@@ -5,7 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from jumar.cli.self_test.problems import INT8_BOUND, batch_of, ints
@@ -22,7 +24,10 @@ from jumar.loading.model_loader import load_weights
 from jumar.loading.weights import DummyWeights
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
+from jumar.ops.sampling import exponential_noise
 from jumar.outputs import RequestOutput
+from jumar.steps import SamplingSpec
+from jumar.worker.runner import make_sample
 
 NAME = "tiny model"
 
@@ -66,13 +71,15 @@ _OPTIONS: dict[str, Any] = {
 }
 # One prompt runs in chunks, and its answer crosses a block's edge. Decode batches shrink from three rows to one.
 _PROMPTS = [list(range(100, 226)), [7], [300, 9, 41]]
-_ANSWER_LENGTHS = [6, 9, 4]
+_WAYS: list[dict[str, Any]] = [
+    {"max_tokens": 6, "temperature": 0},
+    {"max_tokens": 9, "temperature": 1, "seed": 5},
+    {"max_tokens": 7, "temperature": 0, "frequency_penalty": 2, "allowed_token_ids": [31, 32, 500]},
+]
 
 
 def check_model(device: str, dtype: torch.dtype) -> list[CheckResult]:
-    params = [
-        SamplingParams(temperature=0, max_tokens=n, logprobs=5, ignore_eos=True) for n in _ANSWER_LENGTHS
-    ]
+    params = [SamplingParams(logprobs=5, ignore_eos=True, **way) for way in _WAYS]
     options: dict[str, Any] = _OPTIONS | {"device": device, "dtype": str(dtype).removeprefix("torch.")}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_CONFIG))
@@ -84,7 +91,7 @@ def check_model(device: str, dtype: torch.dtype) -> list[CheckResult]:
     reference = spec.build(Operators(torch.device("cpu")), dtype, Group())
     with torch.no_grad():
         load_weights(reference, reference.context, DummyWeights(dtype), reference.checkpoint_name)
-        errors = [_error(output, _logits(reference, output)) for output in outputs]
+        errors = [_error(out, own, _logits(reference, out)) for out, own in zip(outputs, params, strict=True)]
     error = float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
     return [CheckResult.within(NAME, error, INT8_BOUND), _judge_graphs(graphs)]
 
@@ -100,14 +107,31 @@ def _logits(model: Any, output: RequestOutput) -> Tensor:
     return logits
 
 
-def _error(output: RequestOutput, logits: Tensor) -> Tensor:
+def _merits(output: RequestOutput, params: SamplingParams, logits: Tensor) -> Tensor:
+    """The logits after the penalty, the mask and the noise, so that each row's best token is the one to sample."""
+    tokens, vocab_size = torch.tensor(output.outputs[0].token_ids), logits.shape[1]
+    chosen = F.one_hot(tokens, vocab_size)
+    merits = logits - params.frequency_penalty * (chosen.cumsum(0) - chosen)
+    if allowed := params.allowed_token_ids:
+        merits[:, ~torch.isin(torch.arange(vocab_size), torch.tensor(allowed))] = -torch.inf
+    spec, first = SamplingSpec(seed=params.seed or 0, temperature=1), len(output.prompt_token_ids)
+    keys = np.array([make_sample(0, spec, first + i).key for i in range(len(tokens))], np.uint64)
+    noise = exponential_noise(torch.from_numpy(keys.view(np.int32)).view(-1, 2), vocab_size)
+    return merits - (params.temperature or 0) * noise.log()
+
+
+def _error(output: RequestOutput, params: SamplingParams, logits: Tensor) -> Tensor:
     """How far the logprobs are off, and how far each sampled token is from the best, relative to the largest logit."""
     answer, errors = output.outputs[0], []
-    for token, reported, row in zip(
-        answer.token_ids, answer.logprobs or [], logits.log_softmax(-1), strict=True
+    for token, reported, row, merits in zip(
+        answer.token_ids,
+        answer.logprobs or [],
+        logits.log_softmax(-1),
+        _merits(output, params, logits),
+        strict=True,
     ):
         errors += [(row[other] - entry.logprob).abs() for other, entry in reported.items()]
-        errors.append((row.max() - row[token]) / 2)  # both logits may be off
+        errors.append((merits.max() - merits[token]) / 2)  # both logits may be off
     return torch.stack(errors).max() / logits.abs().max()
 
 

@@ -308,6 +308,12 @@ def _sample(side: Side) -> list[Tensor]:
     return [side.ops.sample(side.logits(len(ways), _VOCAB_SIZE), sampling)]
 
 
+def _greedy(side: Side) -> list[Tensor]:
+    logits = side.logits(4, _VOCAB_SIZE).cpu()
+    logits[1, 7], logits[2, 7], logits[3] = torch.nan, torch.inf, -torch.inf
+    return [side.ops.greedy(side.put(logits))]
+
+
 def _score(side: Side) -> Sequence[Tensor]:
     return side.ops.score(side.logits(4, _VOCAB_SIZE), side.put(ints([0, 999, 7, 500])), 5)
 
@@ -351,6 +357,7 @@ PROBLEMS = {
     "penalize": Problem(_penalize),
     "mask_logits": Problem(_mask_logits),
     "sample": Problem(_sample),
+    "greedy": Problem(_greedy),
     "score": Problem(_score),
 }
 

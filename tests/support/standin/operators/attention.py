@@ -296,21 +296,27 @@ def flash_attention(query, key, value, mask, seq_len, scale, heads, kv_heads, ou
 
 
 @atb_operator(
-    "_npu_paged_attention_splitfuse(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
-    "Tensor context_lens, Tensor mask, Tensor seq_len, int num_kv_heads, int num_heads, float scale_value, "
-    "Tensor(a!) out) -> ()"
+    "_npu_paged_attention_splitfuse_v2(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
+    "Tensor context_lens, Tensor mask, Tensor seq_len, int num_kv_heads, int num_heads, float scale_value, *, "
+    "int? mask_type=None, Tensor(a!) out) -> ()"
 )
-def splitfuse(query, key_cache, value_cache, table, lengths, mask, seq_len, kv_heads, heads, scale, out):
+def splitfuse(
+    query, key_cache, value_cache, table, lengths, mask, seq_len, kv_heads, heads, scale, mask_type, out
+):
+    """It has no page. Its mask is the one that vllm-ascend gives it."""
+
     def kernel(query, key_cache, value_cache, table, lengths, mask):
+        corner = torch.full((16, 16), -10000, dtype=mask.dtype).triu(1)
+        fault_unless(torch.equal(mask[-16:, -16:], corner), "The mask is not the causal one.")
         parts = []
         for (start, end), blocks, length in zip(spans, table, lengths.tolist(), strict=True):
             context = _contexts(key_cache, value_cache, blocks, length, query.shape[2])
-            parts.append(
-                _attend(query[start:end], *context, scale, _hidden_by(mask, slice(start, end), length))
-            )
+            later = torch.ones(end - start, length, dtype=torch.bool).triu(length - (end - start) + 1)
+            parts.append(_attend(query[start:end], *context, scale, later))
         return torch.cat(parts)
 
     spans = _host_spans(seq_len, len(query))
     lengths = _check_paged(query, key_cache, value_cache, kv_heads, heads, table, lengths, out, len(spans))
-    _check_mask(mask, query.dtype, len(query))
+    require(mask_type == 5, "mask_type must be 5")
+    expect("mask", mask, torch.float16, _MASK_SIDE, _MASK_SIDE)
     compute(kernel, (query, key_cache, value_cache, table, lengths, mask), out)

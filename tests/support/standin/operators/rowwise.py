@@ -65,6 +65,9 @@ def apply_rotary_pos_emb(query, key, cos, sin, layout, rotary_mode):
     batch, tokens, _, width = query.shape
     require(width in (64, 128), "the head size must be 64 or 128")
     expect("key", key, query.dtype, batch, tokens, None, width)
+    held, element = (4 if query.dtype != torch.float16 else 2), query.element_size()
+    needed = (query.shape[2] + key.shape[2]) * 128 * held * 5 + 128 * element * 4 + 1024 * (held != element)
+    require(needed <= (256 if runtime.is_310p else 192) << 10, "a row's heads must fit the on-chip buffer")
     expect("cos", cos, query.dtype, batch, tokens, 1, width)
     expect("sin", sin, query.dtype, batch, tokens, 1, width)
     return compute(lambda q, k, *t: (_rotate(q, *t), _rotate(k, *t)), (query, key, cos, sin), query, key)
