@@ -7,9 +7,9 @@ from itertools import count, pairwise
 import pytest
 
 from jumar.engine.core import EngineCore
-from jumar.engine.policy import STEP_SECONDS, FairQueue, by_rank
+from jumar.engine.policy import STEP_SECONDS, FairQueue, StepTimes, by_rank
 from jumar.executor.executor import Executor
-from jumar.steps import Capacity, StepResult
+from jumar.steps import Capacity, Chunk, ScoreArray, StepResult
 from tests.support.fake_worker import request
 
 
@@ -97,6 +97,16 @@ def test_choices_are_short_once_their_prompt_has_run():
     assert list(line.done)[1:] == choices
 
 
+def test_a_cost_that_no_step_shows_does_not_drift():
+    times, rng = StepTimes(), random.Random(0)
+    for _ in range(10_000):
+        start, rows = rng.choice([0, 0, 2000]), rng.randint(10, 120)
+        seconds = 1e-3 * rows**1.2 + 5e-7 * rows * start  # which no sum of the six costs fits
+        times.record([Chunk(0, start, rows)], seconds)
+    plain, scored = (times.fit(STEP_SECONDS, 0, 1000, scored)[0] for scored in (False, True))
+    assert plain > scored > plain / 3
+
+
 class Device(Executor):
     """A step takes `fixed` seconds, `row` for each token, and as much again for each 2,500 that it attends to."""
 
@@ -113,7 +123,8 @@ class Device(Executor):
         chunks = self.plans[-1].chunks
         rows = sum(chunk.count * (1 + (chunk.start + chunk.count / 2) / 2500) for chunk in chunks)
         self.now += (self.fixed + self.row * rows) * self.rng.uniform(0.9, 1.1)
-        return StepResult([[1] * chunk.samples for chunk in chunks])
+        scores = {chunk.seq_id: ScoreArray() for chunk in chunks}
+        return StepResult([[1] * chunk.samples for chunk in chunks], prompt_scores=scores)
 
     abandon = control = close = None
 
@@ -184,3 +195,13 @@ def test_a_cached_conversation_is_a_short_prompt(served):
     served.add(3000)
     served.step()
     assert len(served.until_token(served.add([*history, 1, 2, 3]))) == 1
+
+
+def test_choices_that_each_run_their_prompt_stay_long(monkeypatch):
+    served = Served(monkeypatch, *DEVICES["two cores"])
+    for choice in range(8):
+        scored = request(100 + choice, [77] * 1500, 1, choice=choice, prompt_logprobs=0)
+        served.core.add(replace(scored, group=100))
+    served.until_token(100)
+    served.until_token(served.add(100))
+    assert served.core.stats().running <= 1

@@ -15,6 +15,7 @@ _LONE_DECODE_STEPS = 32  # so that a step's fixed cost is a few percent of it
 _FEWEST_ROWS = 8  # in a chunk that does not end its prompt
 _LARGE_SHARE = 1 / 8  # of the seats; a group with less is one request among many, and keeps them
 _MOST_PASSES = 2  # steps in a row, so the oldest prompt leads at least one step in three
+_LEAST_COST = 1e-12  # seconds; a cost that had underflowed could never rise again
 _OWED_A_SEAT, _OVERDUE = -2, -1  # sizes that go before any prompt's
 
 by_rank = attrgetter("priority", "size", "arrival")
@@ -154,7 +155,7 @@ class StepTimes:
         self._has_measured = False
 
     def record(self, chunks: Sequence[Chunk], seconds: float) -> None:
-        """Correct all costs a little, as a machine's speed drifts, and each by its part in this step (NLMS)."""
+        """Correct all costs alike, as a machine's speed varies, and each by its part in this step (NLMS)."""
         amounts = [1.0, len(chunks), sum(map(_start, chunks)), 0, 0, 0]
         for chunk in [chunk for chunk in chunks if chunk.count > 1]:
             amounts[3] += chunk.count
@@ -167,7 +168,12 @@ class StepTimes:
             ratio = min(max(ratio, 1 / 3), 3)  # any one step may have been held up
             common, own = 0.25, 0.25 * predicted / sum(map(mul, parts, parts))
         self._has_measured = True
-        self._costs = list(map(mul, self._costs, [ratio ** (common + own * part) for part in parts]))
+        # The step's cost takes only the common correction. That anchors it, or unused costs would drift for ever.
+        parts[0] = 0
+        self._costs = [
+            max(cost * ratio ** (common + own * part), _LEAST_COST)
+            for cost, part in zip(self._costs, parts, strict=True)
+        ]
 
     def for_prompts(self, decodes: Sequence[Chunk], alone: bool) -> float:
         """The seconds that prompts may add to a step. A group that is `alone` can only delay a newcomer."""

@@ -69,6 +69,7 @@ class Scheduler:
         """Drop a sequence, with whatever is in flight for it. An unknown or finished one is ignored."""
         if seq := self._sequences.pop(seq_id, None):
             self._queue.leave(seq.ticket)
+            self._short_of_blocks = False  # it may have been the one that did not fit
             if seq_id in self._running:
                 self._release(seq)
 
@@ -186,12 +187,13 @@ class Scheduler:
         )
 
     def _enqueue(self, seq: Sequence) -> None:
-        tokens, size = len(seq.tokens), self._capacity.block_size
+        tokens, size, choice = len(seq.tokens), self._capacity.block_size, 0
         if seq.group is not None and self._tables.reads_cache(seq):
             # Only what the cache lacks makes a prompt long. A later choice will find the first one's blocks.
-            hits = (tokens - 1) // size if seq.sampling.choice else len(self._tables.cached_prefix(seq) or ())
+            choice = seq.sampling.choice
+            hits = (tokens - 1) // size if choice else len(self._tables.cached_prefix(seq) or ())
             tokens -= hits * size
-        seq.ticket = self._queue.enter(seq.seq_id, seq.group, seq.priority, tokens, seq.sampling.choice)
+        seq.ticket = self._queue.enter(seq.seq_id, seq.group, seq.priority, tokens, choice)
 
     def _share_seats(self) -> None:
         queue = self._queue
