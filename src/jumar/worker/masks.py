@@ -26,7 +26,7 @@ _MOST_CHARACTERS = 2**24
 _IDLE_WAIT_SECONDS = 0.01
 # How long a step waits for its masks, and how long if it has nothing else to sample.
 _WAIT_SECONDS, _WAIT_SECONDS_A_MASK, _LONE_WAIT_SECONDS = 0.01, 0.001, 0.05
-# The processor time that one answer's masks may take. Those of a JSON schema take under a millisecond a token.
+# The processor time that one answer's masks may take. Those of a large schema take up to 2 ms a token.
 _BUDGET_SECONDS, _BUDGET_SECONDS_A_TOKEN = 1.0, 0.05
 
 LATE = -2
@@ -106,19 +106,19 @@ class Grammars:
         future = self._compiled.get(grammar)
         return future is not None and future.done()
 
-    def make_masks(self, wanted: "dict[str, list[_Order]]", alone: bool) -> None:
+    def make_masks(self, wanted: "dict[str, list[_MaskRequest]]", alone: bool) -> None:
         """Begin each grammar's masks, unless it is still busy with earlier ones, and wait a little for them."""
         self._masking = busy = {grammar: job for grammar, job in self._masking.items() if not job.done()}
         new = {
-            grammar: self._mask_threads.submit(_make_masks, orders)
-            for grammar, orders in wanted.items()
+            grammar: self._mask_threads.submit(_make_masks, requests)
+            for grammar, requests in wanted.items()
             if grammar not in busy
         }
         busy |= new
         wait(
             new.values(), _WAIT_SECONDS + _WAIT_SECONDS_A_MASK * sum(len(wanted[grammar]) for grammar in new)
         )
-        if alone and not any(order.made() for orders in wanted.values() for order in orders):
+        if alone and not any(request.made() for requests in wanted.values() for request in requests):
             wait([busy[grammar] for grammar in wanted], _LONE_WAIT_SECONDS, FIRST_COMPLETED)
 
     def matcher(self, grammar: str) -> "LLMatcher":
@@ -164,9 +164,10 @@ class Masker:
         self._spec = spec
         self._constraint = constraint = spec.constraint
         self.grammar = constraint.grammar
-        self.latest: _Made | None = None
+        self.latest: _MaskResult | None = None
         self._seconds = 0.0
         self._prompt_len = prompt_len
+        self._answer: list[int] = []
         self._lists = grammars.token_lists(spec)
         self.reads_answer = self.grammar is not None or bool(self._lists.last_tokens)
         """Otherwise only the answer's length matters."""
@@ -177,16 +178,22 @@ class Masker:
         self._followed = 0
         """How many of the answer's tokens the two above account for."""
 
-    def masks(self, tokens: list[int], draft: Sequence[int]) -> tuple[list[Mask], str | None]:
+    def masks(
+        self, tokens: list[int], draft: Sequence[int], carried: bool = False
+    ) -> tuple[list[Mask], str | None]:
         """A mask for the sample after `tokens`, and one after each draft token for as long as they are allowed.
 
         If the constraint fails at some sample, the masks end before it, and the second value says why.
-        `tokens` starts with the prompt, and extends those of the call before.
+        `tokens` starts with the prompt, and extends those of the call before. With `carried`, one more is still
+        on the device, which will do unless the masker `reads_answer`.
         """
-        answer = tokens[self._prompt_len :]
+        answer = self._answer
+        answer += tokens[self._prompt_len + len(answer) :]
         if answer and answer[-1] in self._spec.stop_token_ids:
             return [], None  # a step that was planned before the end was known
         known, masks = len(answer), []
+        if carried:
+            answer.append(-1)
         try:
             masks.append(self._mask_after(answer))
             for draft_token in draft:
@@ -197,6 +204,8 @@ class Masker:
         except Exception as error:  # whatever it is, it concerns this sequence alone
             self._restart()
             return masks, f"the constraint failed after {len(answer)} tokens: {error}"
+        finally:
+            del answer[known:]
         self._go_back_to(known)
         return masks, None
 
@@ -278,33 +287,39 @@ def _has(mask: Mask, token: int) -> bool:
     return 0 <= token < 8 * len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
 
 
-class _Made(NamedTuple):
+class _MaskResult(NamedTuple):
+    """The masks after so many `known` tokens and along a draft."""
+
     known: int
     draft: Sequence[int]
     masks: list[Mask]
     fault: str | None
 
 
-class _Order(NamedTuple):
+class _MaskRequest(NamedTuple):
     """The masks that one chunk needs."""
 
     masker: Masker
     tokens: list[int]
     draft: Sequence[int]
+    carried: bool
 
     def make(self) -> None:
-        self.masker.latest = _Made(len(self.tokens), self.draft, *self.masker.masks(self.tokens, self.draft))
+        masker = self.masker
+        masker.latest = _MaskResult(
+            len(self.tokens), self.draft, *masker.masks(self.tokens, self.draft, self.carried)
+        )
 
-    def made(self) -> _Made | None:
+    def made(self) -> _MaskResult | None:
         """Masks that were late for an earlier step serve too, though that step may have had a draft."""
         made = self.masker.latest
         fits = made and made.known == len(self.tokens) and (not self.draft or self.draft == made.draft)
         return made if fits else None
 
 
-def _make_masks(orders: list[_Order]) -> None:
-    for order in orders:
-        order.make()
+def _make_masks(requests: list[_MaskRequest]) -> None:
+    for request in requests:
+        request.make()
 
 
 class StepMasks:
@@ -322,29 +337,28 @@ class StepMasks:
         self.has_grammar = False
         self._faults: list[tuple[int, int, str]] = []  # a chunk's index, its first unmasked sample, and why
 
-        orders: dict[tuple[int, int], _Order] = {}  # by chunk and first sample
-        wanted: dict[str, list[_Order]] = {}
+        requests: dict[tuple[int, int], _MaskRequest] = {}  # by chunk and first sample
+        wanted: dict[str, list[_MaskRequest]] = {}
         sample = 0
         for index, (chunk, (masker, tokens)) in enumerate(zip(chunks, sequences, strict=True)):
             first, sample = sample, sample + chunk.samples
             if not (chunk.samples and masker):
                 continue
             self.has_grammar |= masker.grammar is not None
-            unknown = len(tokens) < chunk.start + chunk.count - len(chunk.draft)
-            if unknown and masker.reads_answer:
+            carried = len(tokens) < chunk.start + chunk.count - len(chunk.draft)
+            if carried and masker.reads_answer:
                 self.late += range(first, sample)  # it was planned on a token that was late itself
             elif masker.grammar is None or grammars.leads:
-                padded = [*tokens, -1] if unknown else tokens  # for the token that is still on the device
-                order = orders[index, first] = _Order(masker, padded, chunk.draft)
+                request = requests[index, first] = _MaskRequest(masker, tokens, chunk.draft, carried)
                 if masker.grammar is None:
-                    order.make()
-                elif not order.made():
-                    wanted.setdefault(masker.grammar, []).append(order)
+                    request.make()
+                elif not request.made():
+                    wanted.setdefault(masker.grammar, []).append(request)
         if wanted:
             grammars.make_masks(wanted, alone=sum(map(len, wanted.values())) == len(chunks))
 
-        for (index, first), order in orders.items():
-            if (made := order.made()) is None:
+        for (index, first), request in requests.items():
+            if (made := request.made()) is None:
                 self.late += range(first, first + chunks[index].samples)
                 continue
             self.by_sample.update(enumerate(made.masks[: chunks[index].samples], first))
