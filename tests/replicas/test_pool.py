@@ -2,14 +2,19 @@
 
 import asyncio
 import gc
+import tracemalloc
+from dataclasses import replace
 from functools import partial, wraps
 
+import numpy as np
 import psutil
 import pytest
 
 from jumar import EngineError, ModelError, RequestError
 from jumar.replicas.channel import Admitted, Alone, ControlResult, Failed, frame
 from jumar.replicas.quarantine import FatalRequestError
+from jumar.steps import PlacedImage
+from tests.support.fake_worker import request
 from tests.support.replicas import PATIENCE, READY, serving, submit, until
 
 OBSTACLE = frame(Failed(ModelError("There is an obstacle.\nAnd a traceback.")))
@@ -259,3 +264,17 @@ async def test_a_control_call_needs_every_replica_and_brings_back_a_refusal(monk
             await call(ControlResult(7), ControlResult(None, RequestError("not that")))
         with pytest.raises(EngineError, match="Not every replica"):
             await call(ControlResult(7), None)
+
+
+@on_a_loop
+async def test_image_patches_are_sent_without_a_copy_and_in_order():
+    patches = np.random.default_rng(0).integers(0, 256, 2**23, np.uint8)
+    pictured = replace(request(0, [1, 2, 3]), images=(PlacedImage(0, 1, 1, b"", patches),))
+    async with serving() as (client, engines):
+        tracemalloc.start()
+        client.pool.add([pictured])
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < patches.nbytes / 8
+        await client.pool.control("profile")
+        assert np.array_equal(engines[0].sequences[0].images[0].patches, patches)

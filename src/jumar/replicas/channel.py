@@ -7,6 +7,7 @@ block on it, not even on half a message, so frames are cut from whatever bytes h
 import pickle
 import struct
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
@@ -16,6 +17,7 @@ from jumar.steps import Capacity
 READ_BYTES = 2**16
 
 _LENGTH = struct.Struct("<Q")
+_PIECE_BYTES = 2**20
 
 
 @dataclass(slots=True)
@@ -112,6 +114,15 @@ PoolEvent = Admitted | StepReport | Moved | Dropped
 def frame(message: Command | Report) -> bytes:
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(payload)) + payload
+
+
+def frame_in_pieces(message: Command) -> list[memoryview]:
+    """The same bytes, in small pieces that share large arrays' memory. Image patches can take gigabytes."""
+    parts: list[Any] = []
+    pickle.dump(message, SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL)
+    views = [pickle.PickleBuffer(part).raw() for part in parts]
+    views[0] = memoryview(_LENGTH.pack(sum(map(len, views))) + views[0])
+    return [view[at : at + _PIECE_BYTES] for view in views for at in range(0, len(view), _PIECE_BYTES)]
 
 
 class FrameReader:

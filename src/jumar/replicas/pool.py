@@ -35,7 +35,7 @@ from jumar.replicas.channel import (
     PoolEvent,
     Ready,
     StepReport,
-    frame,
+    frame_in_pieces,
 )
 from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
 from jumar.replicas.quarantine import Loss
@@ -250,6 +250,7 @@ class Replica:
         self._failures = 0  # restarts since it was last stable
         self._streams: list[asyncio.StreamWriter] = []  # closing these closes the channel
         self._supervisor: asyncio.Task[None] | None = None
+        self._sender: asyncio.Task[None] | None = None
         self._calls: deque[tuple[str, _Reply]] = deque()  # control calls that await their results
         self._silence = 0.0
 
@@ -273,8 +274,8 @@ class Replica:
         if isinstance(command, Add):
             self._adds += 1
             self.stepping = True
-        if not self._writer.is_closing():  # if it is, the loss is about to be reported
-            self._writer.write(frame(command))
+        for piece in frame_in_pieces(command):
+            self._outbox.put_nowait(piece)
 
     def control(self, name: str, *args: Any) -> _Reply:
         """Send a control call. Graph reports are also the heartbeat, so their callers share a pending one."""
@@ -305,9 +306,11 @@ class Replica:
         # A failed write closes its transport. Were that the reader's, a dead engine's last report would be lost.
         outbound = channel.dup()
         close_after_fork(outbound)
-        _, self._writer = await asyncio.open_connection(sock=outbound)
-        self._writer.transport.pause_reading()  # type: ignore[attr-defined]
-        self._streams.append(self._writer)
+        _, writer = await asyncio.open_connection(sock=outbound)
+        writer.transport.pause_reading()  # type: ignore[attr-defined]
+        self._streams.append(writer)
+        self._outbox: asyncio.Queue[memoryview] = asyncio.Queue()
+        self._sender = asyncio.create_task(self._send_pieces(writer))
         self.capacity = first.capacity
         self._stats = replace(NO_STATS, total_blocks=first.capacity.num_blocks)
         self.graphs = after_restart(first.graphs, self._past_graphs)
@@ -323,7 +326,15 @@ class Replica:
         while self._calls:
             self._calls.popleft()[1].set_result(None)
 
+    async def _send_pieces(self, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError):  # the reader reports the loss
+            while True:
+                writer.write(await self._outbox.get())
+                await writer.drain()
+
     def _disconnect(self) -> None:
+        if self._sender:
+            self._sender.cancel()
         while self._streams:
             self._streams.pop().transport.abort()
 
