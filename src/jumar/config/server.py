@@ -95,10 +95,10 @@ class ServerOptions:
     enable_request_id_headers: bool = option(True, "Give each response an X-Request-Id.")
     disable_log_stats: bool = option(False, "Log no summary every ten seconds.")
     disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
-    disable_log_requests: bool = option(False, "The same.")
-    enable_log_requests: bool = option(True, "The same, when it is switched off.")
+    disable_log_requests: bool = option(False, "An older name for disable_uvicorn_access_log.")
+    enable_log_requests: bool = option(True, "Log a line for each request, never with its prompt.")
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
-        "info", "The same, from warning up."
+        "info", "From warning up, log no line for each request."
     )
     disable_access_log_for_endpoints: str = option(
         "/health,/ping,/metrics", "The routes that are logged only when they fail, separated by commas."
