@@ -53,10 +53,10 @@ class Groups {
   static Index buffer_stride(Index depth) { return round_up(depth, CACHE_LINE); }
 
   // Calls body(group, first tile, end tile, first panel, end panel, thread) until all outputs are covered.
+  // Up to `block_tiles` tiles reuse a panel before it leaves the cache.
   template <class Body>
-  void for_tasks(ThreadPool& pool, Index columns, Body body) const {
-    constexpr Index BLOCK_TILES = 8;       // tiles that reuse a panel before it leaves the cache
-    constexpr Index BLOCK_PANELS = 16;     // panels that reuse those tiles' inputs
+  void for_tasks(ThreadPool& pool, Index columns, Body body, Index block_tiles = 8) const {
+    constexpr Index BLOCK_PANELS = 16;     // panels that reuse a block's inputs
     constexpr Index STREAM_PANELS = 64;    // long enough for the prefetchers to get going
     constexpr Index TASKS_PER_THREAD = 4;  // evens out threads that run at different speeds
     struct Task {
@@ -66,7 +66,7 @@ class Groups {
     std::vector<Task> tasks;
     const Index panels = ceil_div(columns, PANEL);
     for (const Group& group : groups_) {
-      const Index tiles = group.tiles.count, blocks = ceil_div(tiles, BLOCK_TILES);
+      const Index tiles = group.tiles.count, blocks = ceil_div(tiles, block_tiles);
       const Index unit = tiles == 1 ? tile_panels(group.tiles.rows) : 1, units = ceil_div(panels, unit);
       const Index fair = ceil_div(pool.size() * TASKS_PER_THREAD, blocks * groups_.size());
       const Index least = std::max(fair, ceil_div(panels, tiles == 1 ? STREAM_PANELS : BLOCK_PANELS));

@@ -32,11 +32,6 @@ struct Arithmetic {
   using Sum = SumType;
   static constexpr Index DEPTHS = sizeof(float) / sizeof(Input);  // of a step
 
-  // A type with scales in groups is one column's share of a group, scales included. It sets these two, and
-  // has read(from, step) and add_group: see Tile::accumulate_groups.
-  static constexpr Index GROUP_STEPS = 0;
-  static constexpr Index INPUT_WORDS = 1;  // that meet one panel row: its steps', then the inputs' own scales
-
   static INLINE Vec add_product(Vec input, Vec weights, Vec sum) {
     if constexpr (std::is_integral_v<Sum>) return (Vec)mul_add_factors((Ints)input, (Ints)weights, (Ints)sum);
     if constexpr (std::is_same_v<Input, BFloat16>) return mul_add_pairs(input, weights, sum);

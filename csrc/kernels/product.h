@@ -23,11 +23,10 @@ struct Product {
   static constexpr Index BLOCK_FLOATS = L2_BYTES * 3 / 8 / sizeof(float);  // inputs in use at a time
   static constexpr Index BYTES_AHEAD = 2048;  // a thread's prefetch distance: latency times bandwidth
 
-  // Integer sums run over the whole depth, unless each group's are scaled on the way.
-  static constexpr bool RESCALES = std::is_integral_v<typename Storage::Sum> && Storage::GROUP_STEPS == 0;
-  static constexpr Index INPUT_WORDS = Storage::INPUT_WORDS, ROW_BYTES = PANEL * sizeof(Storage);
+  static constexpr bool RESCALES = std::is_integral_v<typename Storage::Sum>;
+  static constexpr Index ROW_BYTES = PANEL * sizeof(Storage);
 
-  const float* x;  // [tile][depth * INPUT_WORDS][the tile's height]
+  const float* x;  // [tile][depth][the tile's height]
   const Storage* matrix;
   const float* bias;
   float* out;
@@ -72,7 +71,7 @@ struct Product {
     });
     // The next panel's outputs: a store that misses would hold up the start of the tile after it.
     UNROLL for (int r = 0; r < ROWS; ++r) prefetch_to_l2(out + (row + r) * out_stride + column_of(0) + PANEL);
-    multiply(spilled, x + (row * depth + begin * ROWS) * INPUT_WORDS, panels, end - begin, prefetch);
+    multiply(spilled, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
     spilled.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
       const Index column = column_of(p);
       if (RESCALES && end == depth) sum = rescale(sum, row + r, column);
@@ -114,7 +113,7 @@ struct Product {
   // Several tiles: compute-bound. While they share one panel, each prefetches its part of the next.
   void block(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
     const Index count = end_tile - first_tile;
-    const Index depth_blocks = ceil_div(count * TILE_ROWS * depth * INPUT_WORDS, BLOCK_FLOATS);
+    const Index depth_blocks = ceil_div(count * TILE_ROWS * depth, BLOCK_FLOATS);
     const Index block_depth = round_up(ceil_div(depth, depth_blocks), 16);
     const Index ahead_step = ceil_div(ROW_BYTES, count);
     for (Index begin = 0; begin < depth; begin += block_depth) {

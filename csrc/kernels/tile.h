@@ -33,26 +33,22 @@ struct Tile {
   template <class Storage, class Prefetch>
   INLINE void accumulate(const float* x, Index x_row, Index x_step, const Storage* const (&panels)[PANELS],
                          Index panel_step, Index depth, Prefetch prefetch) {
-    if constexpr (Storage::GROUP_STEPS > 0) {
-      accumulate_groups(x, x_row, x_step, panels, panel_step, depth, prefetch);
-    } else {
-      constexpr Index LINE_STEPS = std::max<Index>(1, CACHE_LINE / (PANEL * sizeof(Storage)));
-      // Long prompts run on full tiles, where the loop's own instructions count. Elsewhere they are not worth
-      // the build's time.
-      constexpr Index UNROLL_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
-      const auto step_at = [&](Index k) INLINE_LAMBDA {
-        step<Storage>(x + k * x_step, x_row,
-                      [&](int p) INLINE_LAMBDA { return read_step(panels[p] + k * panel_step, panel_step); });
-      };
-      Index k = 0;
-      for (; k + UNROLL_STEPS <= depth; k += UNROLL_STEPS) {
-        UNROLL for (int i = 0; i < UNROLL_STEPS; ++i) {
-          if (i % LINE_STEPS == 0) prefetch(k + i);
-          step_at(k + i);
-        }
+    constexpr Index LINE_STEPS = std::max<Index>(1, CACHE_LINE / (PANEL * sizeof(Storage)));
+    // Long prompts run on full tiles, where the loop's own instructions count. Elsewhere they are not worth
+    // the build's time.
+    constexpr Index UNROLL_STEPS = ROWS == TILE_ROWS ? std::max<Index>(LINE_STEPS, 4) : LINE_STEPS;
+    const auto step_at = [&](Index k) INLINE_LAMBDA {
+      step<Storage>(x + k * x_step, x_row,
+                    [&](int p) INLINE_LAMBDA { return read_step(panels[p] + k * panel_step, panel_step); });
+    };
+    Index k = 0;
+    for (; k + UNROLL_STEPS <= depth; k += UNROLL_STEPS) {
+      UNROLL for (int i = 0; i < UNROLL_STEPS; ++i) {
+        if (i % LINE_STEPS == 0) prefetch(k + i);
+        step_at(k + i);
       }
-      for (; k < depth; ++k) step_at(k);
     }
+    for (; k < depth; ++k) step_at(k);
   }
 
   // Two sweeps, as the registers hold only one set of sums. The second finds its weights in the cache. Sums
@@ -88,29 +84,6 @@ struct Tile {
         sum = {Storage::add_product(input, weights.low, sum.low),
                Storage::add_product(input, weights.high, sum.high)};
       }
-    }
-  }
-
-  // Each group is summed from zero in its own Sum type. Then add_group(total, the group's sums, its panel
-  // row, the inputs' scales, the distance between those) scales it and adds it to the total, which is of
-  // floats.
-  template <class Storage, class Prefetch>
-  INLINE void accumulate_groups(const float* x, Index x_row, Index x_step,
-                                const Storage* const (&panels)[PANELS], Index panel_step, Index groups,
-                                Prefetch prefetch) {
-    for (Index g = 0; g < groups; ++g, x += Storage::INPUT_WORDS * x_step) {
-      prefetch(g);
-      Tile group;
-      group.clear();
-      UNROLL for (int i = 0; i < Storage::GROUP_STEPS; ++i) {
-        group.template step<Storage>(x + i * x_step, x_row, [&](int p) INLINE_LAMBDA {
-          return Storage::read(panels[p] + g * panel_step, i);
-        });
-      }
-      for_each([&](int row, int p, PanelRow& total) INLINE_LAMBDA {
-        total = Storage::add_group(total, group.sums[row][p], panels[p] + g * panel_step,
-                                   x + row * x_row + Storage::GROUP_STEPS * x_step, x_step);
-      });
     }
   }
 };

@@ -75,5 +75,5 @@ void expect_same_bits(const float* a, const float* b, Index count);
 
 void check_matrices(const Kernels& kernels);
 void check_attention(const Kernels& kernels);
-void check_scale_groups();
+void check_packed(const Kernels& kernels);
 void check_rows(const Kernels& kernels);

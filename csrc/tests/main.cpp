@@ -103,10 +103,10 @@ int main(int count, char** arguments) {
     }
     return 0;
   }
-  check_scale_groups();
   for (int threads : {1, 3}) {
     const Kernels kernels(threads);
     check_matrices(kernels);
+    check_packed(kernels);
     check_attention(kernels);
     check_rows(kernels);
   }

@@ -69,6 +69,11 @@ class Packing:
         blocks = (columns // self.block_size, outer) if self.block_size else None
         return scales, offsets, blocks, blocks if self.offsets == "minimums" else None
 
+    def fits(self, columns: int) -> bool:
+        """Whether a row of `columns` is whole blocks of whole groups."""
+        size = self.group_size
+        return not (size % 16 or self.block_size % size or columns % (self.block_size or size))
+
     def row_bytes(self, columns: int) -> int:
         sizes = {"int8": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
         return columns * self.bits // 8 + sum(t[0] * sizes[t[1]] for t in self.tables(columns) if t)

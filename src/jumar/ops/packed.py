@@ -58,6 +58,18 @@ class PackedRows(NamedTuple):
     def tables(self) -> tuple[Tensor | None, ...]:
         return self.scales, self.offsets, self.block_scales, self.block_offsets
 
+    def fit(self, packing: Packing, columns: int) -> bool:
+        """Whether every tensor has the shape and the type that it should."""
+        count, widths = len(self.scales), tuple(plane.bits for plane in self.planes)
+        expected = [spec and ((count, spec[0]), getattr(torch, spec[1])) for spec in packing.tables(columns)]
+        return (
+            expected == [None if table is None else (table.shape, table.dtype) for table in self.tables()]
+            and widths in (packing.planes, (8,))
+            and all(
+                len(p.data) == count and p.data.numel() * 8 == count * columns * p.bits for p in self.planes
+            )
+        )
+
     def select(self, rows: slice | Tensor | int) -> "PackedRows":
         """Index every tensor along its first axis."""
         planes = tuple(plane._replace(data=plane.data[rows]) for plane in self.planes)

@@ -132,10 +132,7 @@ def load_packed(format: WeightFormat, loader: ShardLoader, packing: Packing) -> 
 
 
 def _check(shard: Shard, packing: Packing, rows: PackedRows, columns: int) -> None:
-    count = len(rows.scales)
-    expected = [spec and ((count, spec[0]), getattr(torch, spec[1])) for spec in packing.tables(columns)]
-    found = [None if table is None else (tuple(table.shape), table.dtype) for table in rows.tables()]
-    if found != expected or any(p.data.numel() * 8 != count * columns * p.bits for p in rows.planes):
+    if not rows.fit(packing, columns):
         raise ModelError(
             f"The codes and scales of {shard.layer} do not fit {columns} inputs as {packing}. Check that the "
             "description of the quantization and the weights belong together."
