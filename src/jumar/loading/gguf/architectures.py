@@ -45,7 +45,7 @@ _OFF = {"attention.temperature_scale": 0, "rope.scaling.attn_factor": 1, "rope.s
 # The tensors' shapes say the same as these, or they only describe.
 _REDUNDANT = ("vocab_size", "attention.value_length", "rope.scaling.finetuned", "tensor_data_layout")
 _LAST_TOKEN_POOLING, _SIGMOID_GATING = 3, 2
-_MAX_EXPERTS = 1 << 17  # in all layers; the largest models have some 30,000
+_MAX_EXPERTS = 1 << 18  # of their matrices in all layers, of which the largest models have some 70,000
 _MAX_HEAD_DIM = 1 << 16
 
 _MODEL_TENSORS = {
@@ -234,7 +234,7 @@ def _from_tensors(settings: ConfigReader, contents: Contents) -> Config:
     # Some files count a prediction layer that they leave out.
     if not 0 < blocks - predicting <= layers <= blocks:
         raise settings.refuse("block_count", f"the {layers} layers that it has tensors for")
-    experts = [tensor.shape[0] for name, tensor in tensors.items() if name.endswith("ffn_down_exps.weight")]
+    experts = [tensor.shape[0] for name, tensor in tensors.items() if "_exps." in name]
     if sum(experts) > _MAX_EXPERTS or set(experts or [0]) != {settings.size("expert_count", 0, least=0)}:
         raise settings.refuse("expert_count", "the number of experts that it has tensors for")
     types = {tensor.type.name for tensor in tensors.values()}
