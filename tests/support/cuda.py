@@ -80,7 +80,7 @@ class RecordingLauncher(Launcher):
         self._backend = make_backend(self.target)
         self.variants = {}
 
-    def run(self, kernel, grid, *arguments, **constants):
+    def launch(self, kernel, grid, *arguments, **constants):
         assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
         bind = create_function_from_signature(kernel.signature, kernel.params, self._backend)
         bound, specialization, options = bind(*arguments, **constants)

@@ -34,7 +34,6 @@ _spans: list[tuple[int, int]] = []  # the memory of the running launch's tensors
 class InterpretingLauncher(Launcher):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), processors=4, capability=90)
-        self.launches_early = False
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Filled with a value that shows if it is ever used."""
@@ -48,7 +47,7 @@ class InterpretingLauncher(Launcher):
         """Here a program takes as long whatever its size. A few rows still get the tile that a GPU would."""
         return wanted if rows <= 4 else max(wanted, min(padded(rows), 2**18 // columns))
 
-    def run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """On a CPU's tape, a launch keeps its addresses and numbers, as it does in a CUDA graph."""
         with unobserved():
             tensors = [argument for argument in arguments if isinstance(argument, Tensor)]

@@ -5,7 +5,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.cuda import RecordingLauncher, hollow_step, registers_and_spills, run_steps
+from jumar.backends.cuda.operators import CudaOperators
+from jumar.ops.types import CacheSpec
+from tests.support.cuda import META, RecordingLauncher, hollow_step, registers_and_spills, run_steps
+from tests.support.ops import batch_of
+from tests.support.packed import packings
 
 BATCHES = [(1, True), (256, True), (1024, False), (8192, False)]
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run sm_80's code with less than its 163 KiB
@@ -38,7 +42,9 @@ def check(launcher, variants):
             problems.append(f"{name} takes {registers} registers and spills {spills} bytes")
         if compiled.metadata.shared > SHARED_MEMORY[launcher.target.arch]:
             problems.append(f"{name} takes {compiled.metadata.shared} bytes of shared memory")
-        product = name in ("_attend", "_multiply") and variant.specialization[0][0] != "*fp32"
+        product = (
+            name in ("_attend", "_multiply", "_multiply_packed") and variant.specialization[0][0] != "*fp32"
+        )
         if product and "mma" not in compiled.asm["ptx"]:
             problems.append(f"{name} does not use the tensor cores")
     assert variants and not problems
@@ -49,6 +55,32 @@ def check(launcher, variants):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_launch_compiles_and_fits(capability, model):
     launcher = record(capability, model, BATCHES)
+    check(launcher, list(launcher.variants))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("capability", [80, 90])
+def test_latent_attention_compiles_and_fits(capability):
+    launcher = RecordingLauncher(capability)
+    for dtype in (torch.bfloat16, torch.float32):
+        ops = CudaOperators(META, dtype, launcher)
+        cache = ops.new_cache(CacheSpec(1, 576, 512, latent=True), 100, 16, dtype)
+        with META:
+            ops.attention(
+                torch.empty(40, 16 * 576, dtype=dtype), cache, batch_of([range(40)], [[0, 1, 2]], 16), 1.0
+            )
+    check(launcher, list(launcher.variants))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q3_K", "NVFP4", "AWQ", "FP8-block"])
+def test_packed_products_compile_and_fit(capability, name):
+    launcher = RecordingLauncher(capability)
+    ops = CudaOperators(META, torch.bfloat16, launcher)
+    for rows in (1, 64, 1024):
+        x = torch.empty(rows, 2048, dtype=torch.bfloat16, device=META)
+        ops.linear(x, ops.new_packed(packings(2048)[name], 4096, 2048))
     check(launcher, list(launcher.variants))
 
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, await_inputs, cdiv, dense, padded
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, padded
 from jumar.ops.batch import Batch
 from jumar.ops.types import CacheSpec, KVCache
 
@@ -27,6 +27,8 @@ _LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet
 
 
 class Tiling(NamedTuple):
+    """The shape of a program's work, and how far contexts are split."""
+
     queries: int
     positions: int
     warps: int
@@ -35,8 +37,7 @@ class Tiling(NamedTuple):
     """Contexts are split until each processor has this many programs."""
     most: int
     """Those longer than `span` are split further, up to this many programs a processor."""
-    span: int = 512
-    mode: int = 0
+    span: int
 
 
 @triton.jit
@@ -108,27 +109,18 @@ def _load_rows(rows, mask, WIDTH: tl.constexpr, TILE: tl.constexpr):
 def _fold(
     state, q, q_rope, own_position, cache, start, stop, bounds, scale, window,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
-    POSITIONS: tl.constexpr, MASKED: tl.constexpr, CARRY: tl.constexpr,
+    POSITIONS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Add positions [start, stop) to the softmax. Unless MASKED, every query sees all of them."""
     peak, total, sums = state
     keys, values, table, kv_head = cache
     begin, end = bounds
-    if CARRY:
-        ahead = start + tl.arange(0, POSITIONS)
-        next_block = tl.load(table + ahead // BLOCK, ahead < stop, other=0)
     for first in range(start, stop, POSITIONS):
         position = tl.multiple_of(first, POSITIONS) + tl.arange(0, POSITIONS)
         # Nothing outside the bounds is loaded, as a free slot may hold NaN.
         cached = (position >= begin) & (position < end) if MASKED else tl.full([POSITIONS], True, tl.int1)
         unsigned = position.to(tl.uint32)
-        if CARRY:
-            block = next_block.to(tl.int64)
-            next_block = tl.load(
-                table + (unsigned + POSITIONS) // BLOCK, position + POSITIONS < stop, other=0
-            )
-        else:
-            block = tl.load(table + unsigned // BLOCK, cached, other=0).to(tl.int64)
+        block = tl.load(table + unsigned // BLOCK, cached, other=0).to(tl.int64)
         record = (block * BLOCK + unsigned % BLOCK) * KV_HEADS + kv_head
         if q_rope is None:
             k = _load_rows(keys + record * HEAD_DIM, cached, HEAD_DIM, q.shape[1]).to(q.dtype)
@@ -188,9 +180,8 @@ def _attend(
     fewest_rows, most_rows, filling, most, span, out, peaks, totals, partial_sums, arrivals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, POSITIONS: tl.constexpr,
-    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, MODE: tl.constexpr, EARLY: tl.constexpr,
+    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, TALL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     task, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     batch = starts, lengths, sequences, rows
     sequence, tile, split, splits, first_part = _find_task(
@@ -227,18 +218,18 @@ def _attend(
         tl.zeros([QUERIES], tl.float32),
         tl.zeros([QUERIES, VALUE_TILE], tl.float32),
     )
-    if MODE & 1:
+    if TALL:
         # Masks are needed only near the diagonal, and wherever the window cuts.
         clear = tl.where(highest < window, tl.maximum(lowest + 1, 0) // POSITIONS * POSITIONS, 0)
         clear = tl.maximum(start, tl.minimum(clear, start + share))
         state = _fold(
             state, q, q_rope, own_position, cache, start, clear, (begin, end), scale, window,
-            KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, False, MODE & 2,
+            KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, False,
         )  # fmt: skip
         start = clear
     peak, total, sums = _fold(
         state, q, q_rope, own_position, cache, start, stop, (begin, end), scale, window,
-        KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, True, MODE & 2,
+        KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, True,
     )  # fmt: skip
 
     column = tl.arange(0, VALUE_TILE)[None, :]
@@ -268,12 +259,12 @@ def _tiling(launcher: Launcher, spec: CacheSpec, itemsize: int, short: bool) -> 
     # Keys and values come 32 KiB at a time at most, which leaves room for several programs on a processor.
     positions = max(16, min(64, 2**14 // row_bytes))
     if short or row_bytes > 1024:
-        return Tiling(_SHORT_TILE, positions, 4, 3, 4, 16)
+        return Tiling(_SHORT_TILE, positions, 4, 3, 4, 16, 512)
     if launcher.capability == 90 and itemsize == 2 and not spec.latent:
-        return Tiling(64, positions, 4, 3, 1, 2, _ANY, 1)
+        return Tiling(64, positions, 4, 3, 1, 2, _ANY)
     # Only those products read straight from shared memory. These need registers for keys and values too.
     queries = 64 if itemsize == 2 and row_bytes <= 256 else 32
-    return Tiling(queries, max(16, positions // 2), 8 if spec.latent else 4, 3, 1, 2, _ANY, 1)
+    return Tiling(queries, max(16, positions // 2), 8 if spec.latent else 4, 3, 1, 2, _ANY)
 
 
 def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
@@ -305,7 +296,7 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
             POSITIONS=tiling.positions,
             KEY_TILE=padded(spec.head_dim - spec.latent * spec.v_head_dim, 16),
             VALUE_TILE=value_tile,
-            MODE=tiling.mode,
+            TALL=tiling.queries > _SHORT_TILE,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

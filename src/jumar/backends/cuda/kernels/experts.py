@@ -5,9 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+<<<<<<< ours
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, await_inputs, cdiv, padded, row_tile
 from jumar.backends.cuda.kernels.matmul import Choices
 from jumar.backends.cuda.kernels.packed import multiply
+=======
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded, row_tile
+from jumar.backends.cuda.kernels.matmul import Choices, multiply
+>>>>>>> theirs
 from jumar.backends.cuda.kernels.rowwise import tile_grid, tile_of
 from jumar.ops.types import ExpertWeights, Routing
 
@@ -16,9 +21,7 @@ from jumar.ops.types import ExpertWeights, Routing
 def _route(
     logits, stride, weights, experts, rows, count,
     TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     row, column, mask = tile_of(rows, count, ROWS, COLUMNS)
     values = tl.load(logits + row * stride + column, mask, other=-float("inf")).to(tl.float32)
     # Even a row of NaN must choose different experts that exist.
@@ -56,12 +59,8 @@ def route(launcher: Launcher, logits: Tensor, top_k: int, renormalize: bool) -> 
 
 
 @triton.jit(do_not_specialize=["choices", "first"])
-def _sort(
-    experts, choices, first, order, starts, counts,
-    CHOICES: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+def _sort(experts, choices, first, order, starts, counts, CHOICES: tl.constexpr):
     """One program an expert. It needs nothing of the others, so there are no atomics and the order is fixed."""
-    await_inputs(EARLY)
     own = first + tl.program_id(0)
     earlier = tl.zeros([CHOICES], tl.int32)
     for base in range(0, choices, CHOICES):
@@ -81,9 +80,8 @@ def _sort(
 @triton.jit(do_not_specialize=["rows", "first", "held"])
 def _combine(
     results, weights, experts, first, held, out, rows, width,
-    TOP_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    TOP_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     if ROWS == 1:
         row = tl.program_id(0).to(tl.int64)  # or a choice's weight is loaded again for every column

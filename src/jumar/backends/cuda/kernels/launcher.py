@@ -3,12 +3,9 @@
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-_COUNTERS_A_PROCESSOR = 128
+_COUNTERS_A_PROCESSOR = 64  # attention needs twice the `most` of its tiling
 
 
 class Launcher:
@@ -18,8 +15,6 @@ class Launcher:
         self.device = device
         self.processors = processors
         self.capability = capability  # 90 for sm_90
-        # Programmatic dependent launch: a kernel starts while the one before still runs, which hides its launch.
-        self.launches_early = capability >= 90
         # Programs that share a result count themselves in here, and the last sets its counter back to zero.
         self.arrivals = torch.zeros(_COUNTERS_A_PROCESSOR * processors, dtype=torch.int32, device=device)
 
@@ -31,21 +26,7 @@ class Launcher:
         return wanted
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        """A kernel with the constant `EARLY` must call `await_inputs` before it touches what a step writes."""
-        if "EARLY" in kernel.arg_names:
-            constants |= {"EARLY": self.launches_early, "launch_pdl": self.launches_early}
-        self.run(kernel, grid, *arguments, **constants)
-
-    def run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         kernel[grid](*arguments, **constants)
-
-
-@triton.jit
-def await_inputs(EARLY: tl.constexpr):
-    """Let the next kernel start, and wait until the one before has finished."""
-    if EARLY:
-        gdc_launch_dependents()
-        gdc_wait()
 
 
 def cdiv(count: int, size: int) -> int:

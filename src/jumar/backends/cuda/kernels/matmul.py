@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from jumar.backends.cuda.kernels.launcher import Launcher, await_inputs, cdiv, dense, padded
+from jumar.backends.cuda.kernels.launcher import Launcher, cdiv, dense, padded
 from jumar.backends.cuda.kernels.quantize import Quantized, quantize
 from jumar.backends.cuda.kernels.rowwise import silu_mul
 from jumar.ops.types import DynamicInt8, Matrix, StaticInt8, WeightInt8
@@ -57,25 +57,13 @@ def count_tiles(rows: int, experts: int, height: int) -> int:
     return min(rows, (rows + experts * (height - 1)) // height)
 
 
-@triton.jit
-def _prefetch(rows, depth, LINES: tl.constexpr):
-    """Ask for the first lines of some rows of weights to be brought into the L2 cache."""
-    offset = tl.arange(0, LINES) * (1024 // rows.dtype.element_ty.primitive_bitwidth)
-    lines = rows[:, None] + tl.minimum(offset, depth - 1)[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
-
-
 @triton.jit(do_not_specialize=["rows", "repeats", "tiles", "held"])
 def _multiply(
     x, high, steps, stride, weight, scales, offsets, sum_bias, bias, out,
     order, starts, counts, held, repeats, rows, tiles, columns, depth,
     SPAN: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    EARLY: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     tile, column = find_tile(tiles, columns, COLUMNS)
-    if EARLY and PREFETCH and order is None:
-        _prefetch(weight + tl.minimum(column, columns - 1).to(tl.int64) * depth, depth, PREFETCH)
-    await_inputs(EARLY)
     expert, row, source, live = find_rows(tile, order, starts, counts, held, repeats, rows, EXPERTS, ROWS)
     if expert >= held:
         return
@@ -168,6 +156,6 @@ def multiply(
         *(held, rows // max(inputs.low.shape[0], 1), rows, tiles, columns, depth),
         SPAN=depth // spans if spans > 1 else 2**30,
         EXPERTS=padded(held),
-        **{"PREFETCH": 0} | tile,
+        **tile,
     )
     return out

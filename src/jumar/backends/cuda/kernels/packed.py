@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from jumar.backends.cuda.kernels import matmul
-from jumar.backends.cuda.kernels.launcher import Launcher, await_inputs, cdiv, dense, padded
+from jumar.backends.cuda.kernels.launcher import Launcher, cdiv, dense, padded
 from jumar.backends.cuda.kernels.matmul import Choices, count_tiles, find_rows, find_tile
 from jumar.backends.cuda.kernels.rowwise import silu_mul
 from jumar.ops.packed import MixedMatrix, PackedMatrix
@@ -66,9 +66,8 @@ def _multiply_packed(
     order, starts, counts, held, repeats, rows, tiles, columns,
     WIDTH: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr, TABLE: tl.constexpr, FP8: tl.constexpr,
     GROUP: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     tile, column = find_tile(tiles, columns, COLUMNS)
     expert, row, source, live = find_rows(tile, order, starts, counts, held, repeats, rows, EXPERTS, ROWS)
     if expert >= held:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from jumar.backends.cuda.kernels.launcher import Launcher, await_inputs, dense, row_tile
+from jumar.backends.cuda.kernels.launcher import Launcher, dense, row_tile
 from jumar.backends.cuda.kernels.rowwise import load_gated, tile_grid, tile_of
 from jumar.ops.types import DynamicInt8, StaticInt8
 
@@ -24,9 +24,8 @@ class Quantized(NamedTuple):
 @triton.jit(do_not_specialize=["rows", "repeats", "first", "held"])
 def _quantize(
     x, stride, low, high, steps, levels, most, scales, offsets, experts, repeats, first, held, rows, width,
-    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     source = x + (row.to(tl.int32) // repeats).to(tl.int64) * stride + column
     values = (load_gated(source, width, mask) if GATED else tl.load(source, mask, other=0.0)).to(tl.float32)

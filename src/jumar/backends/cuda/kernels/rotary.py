@@ -4,15 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from jumar.backends.cuda.kernels.launcher import (
-    Launcher,
-    as_rows,
-    await_inputs,
-    cdiv,
-    dense,
-    padded,
-    row_tile,
-)
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, padded, row_tile
 from jumar.backends.cuda.kernels.rowwise import tile_grid, tile_of, weighted
 from jumar.ops.types import KVCache, Norm
 
@@ -87,9 +79,8 @@ def _rotate_and_cache(
     out, keys, values, slots, rows, capacity,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, PAIR_TILE: tl.constexpr, REST_TILE: tl.constexpr,
-    VALUE_TILE: tl.constexpr, EARLY: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     row, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     cosines = angles + row * (2 * PAIRS)
     if head < HEADS:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, await_inputs, cdiv, dense, row_tile
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, row_tile
 from jumar.ops.types import Matrix, Norm
 
 
@@ -53,9 +53,8 @@ def weighted(x, weight, bias, column, mask):
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm(
     x, x_stride, residual, residual_stride, weight, bias, eps, out, total, rows, width,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     values = tl.load(x + row * x_stride + column, mask, other=0.0).to(tl.float32)
     if residual is not None:
@@ -92,11 +91,7 @@ def load_gated(gates, width, mask):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _silu_mul(
-    x, stride, out, rows, width,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    await_inputs(EARLY)
+def _silu_mul(x, stride, out, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     tl.store(out + row * width + column, load_gated(x + row * stride + column, width, mask), mask)
 

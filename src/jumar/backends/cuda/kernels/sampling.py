@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, await_inputs, cdiv, padded
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded
 from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.types import SamplingInputs, Scores
 
@@ -109,10 +109,8 @@ def _raised(
 
 @triton.jit(do_not_specialize=_STEP_INPUTS)
 def _find_peaks(
-    logits, stride, rows, vocabulary, temperatures, peaks,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    await_inputs(EARLY)
+    logits, stride, rows, vocabulary, temperatures, peaks, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     row, _, places, mask = _chunk(logits, stride, rows, vocabulary, ROWS, COLUMNS)
     random = tl.load(temperatures + row, row < rows, other=0.0) > 0
     values = tl.load(places, mask & random, other=-float("inf")).to(tl.float32)
@@ -123,9 +121,7 @@ def _find_peaks(
 def _search(
     logits, stride, rows, vocabulary, temperatures, top_ks, top_ps, min_ps, peaks, counts, masses, done,
     BY_MASS: tl.constexpr, PASSES: tl.constexpr, CHUNKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     row, _, places, mask = _chunk(logits, stride, rows, vocabulary, ROWS, COLUMNS)
     temperature, top_k, top_p, floor = _settings(temperatures, top_ks, top_ps, min_ps, row, rows)
     wanted = (temperature > 0) & (top_p < 1 if BY_MASS else top_k > 0)
@@ -168,9 +164,7 @@ def _gumbel_max(
     logits, stride, rows, vocabulary, temperatures, top_ks, top_ps, min_ps, peaks, counts, masses,
     keys, scores, winners,
     PASSES: tl.constexpr, CHUNKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     row, token, places, mask = _chunk(logits, stride, rows, vocabulary, ROWS, COLUMNS)
     temperature, top_k, top_p, floor = _settings(temperatures, top_ks, top_ps, min_ps, row, rows)
     values = tl.load(places, mask, other=0.0).to(tl.float32)
@@ -199,11 +193,7 @@ def _gumbel_max(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _pick(
-    scores, winners, rows, chunks, out,
-    ROWS: tl.constexpr, CHUNKS: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    await_inputs(EARLY)
+def _pick(scores, winners, rows, chunks, out, ROWS: tl.constexpr, CHUNKS: tl.constexpr):
     row, chunk, places, mask = _chunk(scores, chunks, rows, chunks, ROWS, CHUNKS)
     tokens = tl.load(winners + row * chunks + chunk, mask, other=0x7FFFFFFF)
     score, winner = _best(tl.load(places, mask, other=-float("inf")), tokens)
