@@ -5,14 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-<<<<<<< ours
-from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, await_inputs, cdiv, padded, row_tile
+from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded, row_tile
 from jumar.backends.cuda.kernels.matmul import Choices
 from jumar.backends.cuda.kernels.packed import multiply
-=======
-from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded, row_tile
-from jumar.backends.cuda.kernels.matmul import Choices, multiply
->>>>>>> theirs
 from jumar.backends.cuda.kernels.rowwise import tile_grid, tile_of
 from jumar.ops.types import ExpertWeights, Routing
 
