@@ -253,18 +253,19 @@ def _attend(
 
 
 def _tiling(launcher: Launcher, spec: CacheSpec, itemsize: int, short: bool) -> Tiling:
-    row_bytes = (
-        max(padded(spec.head_dim if not spec.latent else 1, 16), padded(spec.v_head_dim, 16)) * itemsize
-    )
+    row_bytes = padded(max(spec.v_head_dim, 0 if spec.latent else spec.head_dim), 16) * itemsize
     # Keys and values come 32 KiB at a time at most, which leaves room for several programs on a processor.
-    positions = max(16, min(64, 2**14 // row_bytes))
+    positions = max(16, min(128 // itemsize, 2**14 // row_bytes))
     if short or row_bytes > 1024:
-        return Tiling(_SHORT_TILE, positions, 4, 3, 4, 16, 512)
+        # Decode waits on memory, and needs more programs in flight than prefill to hide that.
+        return Tiling(_SHORT_TILE, positions, warps=4, stages=3, filling=4, most=16, span=512)
     if launcher.capability == 90 and itemsize == 2 and not spec.latent:
-        return Tiling(64, positions, 4, 3, 1, 2, _ANY)
-    # Only those products read straight from shared memory. These need registers for keys and values too.
-    queries = 64 if itemsize == 2 and row_bytes <= 256 else 32
-    return Tiling(queries, max(16, positions // 2), 8 if spec.latent else 4, 3, 1, 2, _ANY)
+        queries, warps = 64, 4 if row_bytes <= 256 else 8
+    else:
+        # Only those products read straight from shared memory. These need registers for keys and values too.
+        queries, warps = 64 if itemsize == 2 and row_bytes <= 256 else 32, 8 if spec.latent else 4
+        positions = max(16, positions // 2)
+    return Tiling(queries, positions, warps, stages=3, filling=1, most=2, span=_ANY)
 
 
 def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
