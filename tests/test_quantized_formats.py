@@ -14,6 +14,7 @@ from jumar.loading.model_config import load_model_config
 from tests.support.checkpoints import DATA, save_tiny
 from tests.support.cli import verdict
 from tests.support.deepseek import V3, add_good_head, rewrite
+from tests.support.packed import expand_on_all_ranks
 from tests.support.parity import MEAN_ERROR_IN_FP32, PROMPTS, assert_parity, generate, load_oracle, mean_error
 from tests.support.speculation import stats
 
@@ -28,11 +29,9 @@ LAYER = "model.layers.0"
 
 
 @pytest.fixture
-def expanded(monkeypatch):
-    """Weights are expanded as they load, as on a back end without packed kernels. In fp32 that is exact."""
-    monkeypatch.setattr("jumar.layers.linear.PackedOperators", type(None))
-    monkeypatch.setattr("jumar.quantization.stored_layer._VALUES_AT_ONCE", 1600)
-    monkeypatch.setattr("jumar.loading.weights._CHUNK_BYTES", 700)
+def expanded(forked_ranks, monkeypatch):
+    """In fp32, expanded weights are exact."""
+    expand_on_all_ranks(monkeypatch)
 
 
 def error_of(folder, **options):
@@ -119,6 +118,20 @@ def test_what_older_gptq_tools_wrote(edited, expanded):
     del config["quantization_config"]["quant_method"]
     (folder / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
     (folder / "config.json").write_text(json.dumps(config))
+    assert error_of(folder) < MEAN_ERROR_IN_FP32
+
+
+def test_settings_in_their_other_places(edited, expanded):
+    folder = edited("awq")
+    describe(folder, None)
+    older = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+    (folder / "quant_config.json").write_text(json.dumps(older))
+    assert error_of(folder) < MEAN_ERROR_IN_FP32
+    folder = edited("modelopt-mixed")
+    (folder / "hf_quant_config.json").unlink()
+    assert error_of(folder) < MEAN_ERROR_IN_FP32
+    folder = edited("modelopt-nvfp4")
+    describe(folder, None)
     assert error_of(folder) < MEAN_ERROR_IN_FP32
 
 

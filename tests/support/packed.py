@@ -1,10 +1,14 @@
 """Packings of every kind that a format maps onto, and random matrices of them."""
 
+from functools import partial
+
+import pytest
 import torch
 
 from jumar.config.quantization import E2M1_DOUBLED, Packing
 from jumar.ops.packed import dequantize
 from jumar.quantization.packed import random_rows
+from tests.support.ranks import ForkedChild
 
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -57,3 +61,20 @@ def random_packed(ops, packing, out_features, in_features, experts=1):
     if packing.permuted:
         stack.order = torch.stack(orders).int().to(ops.device)
     return stack, torch.stack(weights).to(ops.device)
+
+
+def _expand(patch):
+    patch.setattr("jumar.layers.linear.PackedOperators", type(None))
+    patch.setattr("jumar.quantization.stored_layer._VALUES_AT_ONCE", 1600)
+    patch.setattr("jumar.loading.weights._CHUNK_BYTES", 700)
+
+
+def _run_expanded(main, connection):
+    _expand(pytest.MonkeyPatch())
+    main(connection)
+
+
+def expand_on_all_ranks(patch):
+    """Weights are expanded as they load, as on a back end without packed kernels, and a few rows at a time."""
+    _expand(patch)
+    patch.setattr("jumar.executor.workers.Child", lambda main: ForkedChild(partial(_run_expanded, main)))

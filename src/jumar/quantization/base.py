@@ -77,6 +77,9 @@ class WeightFormat:
         """`min_value_bytes`, for a format in which it depends on the checkpoint."""
         return self.min_value_bytes
 
+    def has_packed_layers(self) -> bool:
+        return False
+
     def has_matrix(self, weights: Weights, tensor: str) -> bool:
         """Whether the checkpoint has this tensor, or the codes that stand for it."""
         return weights.has(tensor)

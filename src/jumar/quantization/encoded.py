@@ -138,6 +138,9 @@ class EncodedFormat(WeightFormat):
     def least_value_bytes(self) -> float:
         return min([self.min_value_bytes, *(encoding.bits / 8 for encoding in self.rules.encodings())])
 
+    def has_packed_layers(self) -> bool:
+        return bool(self.rules.encodings())
+
     def _names(self, shard: Shard) -> list[str]:
         return [rename(shard.layer) for rename in self.quantization.namings]
 

@@ -182,6 +182,9 @@ class GGUF(WeightFormat):
         types = Counter((self.quantization.details or {}).values())
         return f"{', '.join(name for name, _ in types.most_common())} (gguf) and {dtype}" if types else dtype
 
+    def has_packed_layers(self) -> bool:
+        return bool(self.quantization.details)
+
     def for_embedding(self, tied: bool) -> WeightFormat:
         return self
 

@@ -18,6 +18,7 @@ from jumar.loading.model_loader import weight_bytes
 from jumar.logs import format_bytes
 from jumar.models.decoder import VisionTower
 from jumar.ops.backend import Backend, Memory
+from jumar.ops.packed import PackedOperators
 from jumar.steps import Admission, Capacity, Chunk, SamplingSpec, StepPlan
 from jumar.worker.penalties import ROWS_PER_SEQUENCE
 from jumar.worker.shard import ModelShard, ModelStep
@@ -219,6 +220,10 @@ def profile_shard(shard: ModelShard, backend: Backend) -> MemoryProfile:
     dtype, notes = step.model.context.dtype, []
     if spec.options.dtype == "auto" and dtype != spec.stored_as:
         notes.append(f"The checkpoint is in {_name(spec.stored_as)}; this device runs it in {_name(dtype)}.")
+    if step.model.context.weight_format.has_packed_layers() and not isinstance(step.ops, PackedOperators):
+        notes.append(
+            f"This device has no kernels for packed weights, so they are expanded to {_name(dtype)}."
+        )
     caches = dict.fromkeys(layer.spec for layer in step.attention.values())
     block_size = spec.options.block_size or backend.default_block_size
     notes += backend.review_caches(caches, block_size, step.ops.activation_dtype, cache_dtype)

@@ -92,8 +92,7 @@ def auto_round(source, out, format, act_order=False, **settings):
         inputs, outputs = len(stored["qweight"]) * 32 // own["bits"], stored["scales"].shape[1]
         # The two modules differ in the version of their zero points.
         kind = (qlinear_torch if act_order else qlinear_torch_zp).QuantLinear
-        layer = kind(own["bits"], own["group_size"], inputs, outputs, False, g_idx=True)
-        stored["g_idx"] = layer.g_idx
+        layer = kind(own["bits"], own["group_size"], inputs, outputs, False, g_idx=act_order)
         if act_order:
             # auto-round writes neither gptq_v2 nor desc_act, but reads both. So the same codes get another meaning.
             stored["g_idx"] = tensors[f"{name}.g_idx"] = layer.g_idx[torch.randperm(inputs)]
