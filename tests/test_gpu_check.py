@@ -17,7 +17,7 @@ from tests.support.sim.harness import SITE
 ROOT = Path(__file__).parents[1]
 FIGURES = {
     f"{engine}: {workload}"
-    for engine in ("graphs", "eager", "transformers", "30B W8A8")
+    for engine in ("graphs", "eager", "transformers", "4B AWQ", "30B W8A8")
     for workload in ("one stream", "batch")
 }
 

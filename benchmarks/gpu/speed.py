@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from gpu.report import BATCH, ONE_STREAM, START, Row
@@ -44,9 +45,9 @@ def _variations(name: str, workload: Workload, llm: LLM) -> Iterator[Row]:
 
 
 def _measure(
-    name: str, workload: Workload, shape: str, vary: bool = False, **options: object
+    name: str, workload: Workload, folder: Path, vary: bool = False, **options: object
 ) -> Iterator[Row]:
-    with LLM(workload.folder(shape), load_format="dummy", **workload.options, **options) as llm:
+    with LLM(folder, load_format="dummy", **workload.options, **options) as llm:
         answer = partial(_generate, llm)
         answer([([1], 1)])
         seconds = time.time() - workload.spawned
@@ -62,18 +63,28 @@ def _measure(
 
 
 def with_graphs(workload: Workload) -> Iterator[Row]:
-    return _measure("graphs", workload, "qwen3-0.6b", vary=True, graph_fallback="error")
+    return _measure("graphs", workload, workload.folder("qwen3-0.6b"), vary=True, graph_fallback="error")
 
 
 def eager(workload: Workload) -> Iterator[Row]:
-    return _measure("eager", workload, "qwen3-0.6b", enforce_eager=True)
+    return _measure("eager", workload, workload.folder("qwen3-0.6b"), enforce_eager=True)
+
+
+def int4(workload: Workload) -> Iterator[Row]:
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+    folder = workload.folder("qwen3-4b", quantization_config=awq)
+    return _measure("4B AWQ", workload, folder, graph_fallback="error")
 
 
 def large_w8a8(workload: Workload) -> Iterator[Row]:
     """Static int8 attention and dynamic int8 experts, as ModelSlim makes them."""
     try:
         yield from _measure(
-            "30B W8A8", workload, "qwen3-30b-a3b", quantization="ascend", graph_fallback="error"
+            "30B W8A8",
+            workload,
+            workload.folder("qwen3-30b-a3b"),
+            quantization="ascend",
+            graph_fallback="error",
         )
     except ConfigError as error:
         if "does not fit" not in str(error):

@@ -38,6 +38,7 @@ _STAGES = {
     "graphs": "gpu.speed:with_graphs",
     "eager": "gpu.speed:eager",
     "transformers": "gpu.speed:with_transformers",
+    "int4": "gpu.speed:int4",
     "w8a8": "gpu.speed:large_w8a8",
 }
 

@@ -15,6 +15,7 @@ STAGES = {
     "graphs": 150,
     "eager": 90,
     "transformers": 90,
+    "int4": 120,
     "w8a8": 180,
 }
 """In order, each with the most seconds that it may take. `answers` leaves the caches warm for `graphs`."""
@@ -41,7 +42,7 @@ class Workload:
     spawned: float
     """When this stage's process was started, by `time.time`."""
 
-    def folder(self, shape: str, name: str | None = None, **changes: int) -> Path:
+    def folder(self, shape: str, name: str | None = None, **changes: object) -> Path:
         """One that holds the shape's config.json."""
         config = json.loads((SHAPES / shape / "config.json").read_text())
         if self.rehearsal:
