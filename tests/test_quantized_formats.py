@@ -285,6 +285,11 @@ def test_fp8_weights_without_their_description():
         LLM(WRITTEN / "ct-fp8-tensor", skip_tokenizer_init=True, hf_overrides={"quantization_config": None})
 
 
+def test_check_names_the_format(capsys):
+    found = verdict(capsys, WRITTEN / "modelopt-mixed", "--skip-tokenizer-init")
+    assert (found["weight_format"], found["problems"]) == ("FP8, NVFP4 (modelopt) and float32", [])
+
+
 def test_check_refuses_ranks_that_activation_order_cannot_have(capsys):
     found = verdict(capsys, WRITTEN / "gptq-v2-desc-act", "--skip-tokenizer-init", "-tp", "2")
     assert "desc_act" in found["problems"][0]
@@ -298,7 +303,7 @@ def test_check_refuses_ranks_that_activation_order_cannot_have(capsys):
         ("deepseek-ai--DeepSeek-R1", 695),
         ("nvidia--DeepSeek-V3.1-NVFP4", 437),
         ("Qwen--Qwen3-30B-A3B-FP8", 32),
-        ("Qwen--Qwen3-32B-FP8-Static-PerTensor", 34),
+        ("Qwen--Qwen3-32B-FP8-Static-PerTensor", 34.3),
     ],
 )
 def test_check_plans_published_models(capsys, name, gigabytes):

@@ -125,7 +125,7 @@ def _describe(report: "CheckReport") -> str:
         rows.append(("task", str(report.task)))
     if report.device:
         rows.append(("device", f"{report.device}, {format_bytes(report.free_memory_bytes or 0)} free"))
-        rows.append(("weights", f"{format_bytes(report.weight_bytes or 0)} in {report.dtype}"))
+        rows.append(("weights", f"{format_bytes(report.weight_bytes or 0)} in {report.weight_format}"))
     if report.kv_cache_tokens:
         size = format_bytes(report.kv_cache_bytes or 0)
         rows.append(("KV cache", f"{report.kv_cache_tokens:,} tokens ({size} in {report.kv_cache_dtype})"))

@@ -22,6 +22,7 @@ from jumar.models.conversions import shrink
 from jumar.ops.backend import Memory, TooFewDevices, find_backend
 from jumar.ops.group import DeviceSlot
 from jumar.ops.planned import PlannedDevice, find_planned_device
+from jumar.quantization import format_of
 from jumar.steps import Capacity
 from jumar.worker.memory import MemoryProfile
 from jumar.worker.spec import WorkerSpec
@@ -41,6 +42,7 @@ class CheckReport:
     """The sizes below are those of one worker of one replica."""
     device: str | None = None
     dtype: str | None = None
+    weight_format: str | None = None
     kv_cache_dtype: str | None = None
     free_memory_bytes: int | None = None
     weight_bytes: int | None = None
@@ -138,6 +140,7 @@ def _measure(steps: StartupSteps, report: CheckReport) -> tuple[Capacity, dict[s
     profiles = steps.profile_memory()
     kinds = {name: count for own in steps.workers.call("layer_kinds") for name, count in own.items()}
     _record_profile(max(profiles, key=lambda profile: profile.footprint.weights), report)
+    report.weight_format = format_of(steps.spec.model.quantization).describe(profiles[0].dtype)
     try:
         sizing = steps.fit(profiles)
     except ConfigError as error:
