@@ -9,6 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from jumar.cli.self_test.supervisor import self_test
+from jumar.config.quantization import Packing
+from jumar.ops.backend import find_backend
+from jumar.ops.types import ExpertWeights, Routing
+from tests.support.packed import random_packed
 from tests.support.standin.registry import Described, read_calls
 from tests.support.standin.settings import CHIPS
 from tests.support.standin.wheel import Wheel
@@ -21,6 +25,8 @@ EXPECTED = {
     "a2": {*SHARED, "npu_fused_infer_attention_score.out", "npu_scatter_pa_kv_cache", "npu_grouped_matmul"},
     "310p": {*SHARED, "_npu_paged_attention", "_npu_reshape_and_cache", "npu_quant_grouped_matmul_dequant"},
 }
+# This build has the operator, but neither its header nor its library's strings show the schema.
+UNDECLARED = {("2.14.0", "_npu_paged_attention_splitfuse_v2")}
 NPU_MODULES = ["__init__", "_backends", "graphs", "memory", "npu_config", "random", "streams", "utils"]
 
 
@@ -29,12 +35,22 @@ def wheel(request, tmp_path_factory):
     return Wheel(request.param, tmp_path_factory.mktemp("wheel"))
 
 
+def multiply_by_4_bits():
+    ops = find_backend()().operators(torch.bfloat16)
+    x, chosen = torch.ones(2, 128, dtype=torch.bfloat16).npu(), torch.eye(2).npu()
+    for size in (32, 128):
+        gate_up, down = (random_packed(ops, Packing(4, size, zero=8), n, 128, 2)[0] for n in (256, 128))
+        ops.linear(x, ops.finish_matrix(down.expert(0)))
+        ops.experts(x, Routing(chosen, chosen.int()), ExpertWeights(gate_up, None, down, None, 0, 2))
+
+
 @pytest.fixture(scope="module")
 def calls(npu_host, tmp_path_factory):
-    """The self-test reaches every operator, eagerly, in capture and in updates."""
+    """The self-test reaches every operator but the 4-bit ones, eagerly, in capture and in updates."""
     path = tmp_path_factory.mktemp("calls") / "calls"
     for chip, dtype in RUNS:
         assert npu_host.call(self_test, "auto", dtype, npu={"chip": chip, "calls": str(path)}).passed
+    npu_host.call(multiply_by_4_bits, npu={"calls": str(path)})
     return read_calls(path)
 
 
@@ -58,7 +74,9 @@ def objections(wheel, calls):
     found, compared = set(), set()
     for chip in {call.chip for call in calls}:
         metas = wheel.meta_functions(CHIPS[chip].soc_version)
-        for call in (call for call in calls if call.chip == chip):
+        for call in calls:
+            if call.chip != chip or (wheel.version, call.name) in UNDECLARED:
+                continue
             args, kwargs = tree_map(as_meta, (call.args, call.kwargs), is_leaf=is_described)
             try:
                 result = through_schema(wheel.schemas[call.name], metas.get(call.name), args, kwargs)
@@ -130,6 +148,8 @@ def parameters(schema):
 def test_the_stand_in_declares_a_part_of_each_real_schema(wheel, npu_host):
     wrong = []
     for name, schema in npu_host.call(stand_in_schemas).items():
+        if (wheel.version, name) in UNDECLARED:
+            continue
         (positional, named, results), real = parameters(schema), parameters(wheel.schemas[name])
         if not (positional == real[0][: len(positional)] and named <= real[1] and results == real[2]):
             wrong.append(f"{schema}\n{wheel.schemas[name]}")

@@ -291,6 +291,12 @@ def test_route(on_chip):
     assert on_chip(check_route) == {"npu_moe_gating_top_k_softmax"}
 
 
+# In the suite's fp32 no weights stay packed. test_packed.py, beside this file, has those that do in 16 bits.
+SHARED = sorted(
+    path for path in Path(__file__).parents[1].glob("ops/test_*.py") if path.stem != "test_packed"
+)
+
+
 def _run_shared_suite(path):
     return pytest.main(
         [
@@ -308,9 +314,7 @@ def _run_shared_suite(path):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("chip", ["a2", "310p"])
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("ops/test_*.py")), ids=lambda p: p.stem
-)
+@pytest.mark.parametrize("path", SHARED, ids=lambda p: p.stem)
 def test_the_shared_suite(npu_host, chip, path):
     npu = {"chip": chip, "memory": 2 << 30}
     assert npu_host.call(_run_shared_suite, str(path), npu=npu) == pytest.ExitCode.OK

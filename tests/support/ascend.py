@@ -54,6 +54,7 @@ class FromHost:
         self.activation_dtype = dtype
         self._ops = find_backend()().operators(dtype)
         self.write_matrix = self._ops.write_matrix
+        self.widest_float = self._ops.widest_float
 
     def __getattr__(self, name):
         def call(*args, **kwargs):

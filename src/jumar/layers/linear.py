@@ -67,8 +67,9 @@ def _load_packed(
 ) -> tuple[Matrix, list[list[Tensor | None]]]:
     ops, format, depth = context.ops, context.weight_format, len(columns.own)
     rows, matrices = sum(len(shard.rows) for shard in stack[0]), Matrix(torch.empty(0), 0, 0)
-    if isinstance(ops, PackedOperators):
-        matrices = ops.new_packed(own_packing(packing, stack[0][0], columns), rows, depth, len(stack))
+    own = own_packing(packing, stack[0][0], columns)
+    if isinstance(ops, PackedOperators) and ops.packed_bytes(own, rows, depth):
+        matrices = ops.new_packed(own, rows, depth, len(stack))
         if packing.permuted:
             matrices.order = torch.empty(len(stack), depth, dtype=torch.int32, device=ops.device)
     else:

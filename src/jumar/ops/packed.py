@@ -143,9 +143,12 @@ def dequantize(packing: Packing, rows: PackedRows, values: Tensor | None = None)
 class PackedOperators(Operators):
     """The operators of a back end that keeps such weights packed. For any other, they are expanded as they load."""
 
+    expansions: tuple[str, ...] = ()
+    """Why `packed_bytes` has answered 0, for the start-up log."""
     _code_values: dict[Packing, Tensor]
 
     def packed_bytes(self, packing: Packing, out_features: int, in_features: int) -> int:
+        """What such a matrix takes, or 0 to have it expanded as it loads."""
         return out_features * packing.row_bytes(in_features)
 
     def new_packed(

@@ -220,7 +220,11 @@ def profile_shard(shard: ModelShard, backend: Backend) -> MemoryProfile:
     dtype, notes = step.model.context.dtype, []
     if spec.options.dtype == "auto" and dtype != spec.stored_as:
         notes.append(f"The checkpoint is in {_name(spec.stored_as)}; this device runs it in {_name(dtype)}.")
-    if step.model.context.weight_format.has_packed_layers() and not isinstance(step.ops, PackedOperators):
+    if isinstance(step.ops, PackedOperators):
+        notes += [
+            f"Some packed weights are expanded to {_name(dtype)}: {why}." for why in step.ops.expansions
+        ]
+    elif step.model.context.weight_format.has_packed_layers():
         notes.append(
             f"This device has no kernels for packed weights, so they are expanded to {_name(dtype)}."
         )

@@ -48,6 +48,8 @@ def pytest_runtest_setup(item):
         pytest.skip(
             "the back end runs the reference here, and this bound is tighter than the reference's sums"
         )
+    if item.name == "test_sample_gives_the_references_token[1]":
+        pytest.skip("an NPU sorts a vocabulary of one token on its control CPU")
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     if Settings.from_environment().chip == "310p" and any(each is torch.bfloat16 for each in parameters):
         pytest.skip("a 310P has no bfloat16")

@@ -26,6 +26,7 @@ _OWN_DTYPES = {
 class Wheel:
     def __init__(self, version, folder):
         """Any one build will do, as none of its machine code runs."""
+        self.version = version
         build = ["--only-binary=:all:", "--python-version=3.11", "--platform=manylinux_2_28_x86_64"]
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
         subprocess.run([*pip, *build, f"torch-npu=={version}"], check=True)
@@ -44,9 +45,11 @@ class Wheel:
         return {text.partition("(")[0]: text for text in [*map(_as_registered, listed), *self._atb_schemas()]}
 
     def _atb_schemas(self):
-        """No file lists them, but a C++ header has their parameters."""
+        """No file lists them, but a C++ header has most, and some builds' library has them whole."""
+        whole = re.findall(rb"(?<=\0)_npu_\w+\(Tensor[ -~]* -> [ -~]*", self.read("lib/libop_plugin_atb.so"))
         header = self.read("include/third_party/op-plugin/op_plugin/include/AtbOpsInterface.h").decode()
-        return [_from_cpp(*found) for found in re.findall(r"(void|at::Tensor) (_npu_\w+)\((.*)\);", header)]
+        declared = re.findall(r"(void|at::Tensor) (_npu_\w+)\((.*)\);", header)
+        return [*(_from_cpp(*found) for found in declared), *map(bytes.decode, whole)]
 
     def meta_functions(self, soc_version, cann="9.1.0"):
         """The functions that give each operator's shapes and dtypes, without registering them with torch."""
@@ -94,11 +97,10 @@ def _as_registered(schema):
 
 
 def _from_cpp(result, name, parameters):
-    """An optional parameter is registered as a keyword, which C++ cannot say."""
+    """An optional tensor is registered as a keyword, which C++ cannot say."""
     for cpp, schema in [
         (" *& *", "&"),
         ("const c10::optional<at::Tensor>&(\\w+)", r"*, Tensor? \1=None"),
-        ("const c10::optional<int64_t> ?(\\w+)", r"*, int? \1=None"),
         ("const at::Tensor&", "Tensor "),
         ("at::Tensor&", "Tensor(a!) "),
         ("(const )?int64_t", "int"),

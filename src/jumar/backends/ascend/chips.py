@@ -6,15 +6,18 @@ from dataclasses import dataclass
 import torch
 
 from jumar.config.graphs import GraphSupport
+from jumar.config.quantization import Packing
 from jumar.errors import ConfigError
 from jumar.ops.backend import Backend
 from jumar.ops.operators import Operators
+from jumar.ops.packed import PackedOperators
 from jumar.ops.planned import PlannedDevice
 from jumar.ops.types import CacheSpec
 
 _STREAMS_LEFT_ALONE = 184  # for the runtime and for other processes; 1,800 of an A2's remain
 _STREAMS_OF_A_COMMUNICATOR = 40
 _FUSED_HEAD_DIMS = (128, 192)
+LONGEST_AXIS = 65535
 SPARE_SLOTS = 512
 """The slots of one write must be distinct and real. So padding rows each take a spare one, after the last block."""
 
@@ -63,6 +66,20 @@ class Chip:
         return (
             spec.num_kv_heads * (2 * dim if dim else spec.head_dim + spec.stored_v_head_dim) * dtype.itemsize
         )
+
+    def packing_obstacle(self, packing: Packing, height: int, depth: int, dtype: torch.dtype) -> str | None:
+        """Why a matrix cannot stay packed, if it cannot."""
+        if self.is_310p or dtype.itemsize != 2:
+            return "products with 4-bit weights need an A2 or A3, and a 16-bit dtype"
+        if packing.bits != 4 or packing.table or packing.block_size or packing.offsets == "minimums":
+            return "the fused product takes only 4-bit integers, with a scale and a zero point for each group"
+        if packing.permuted:
+            return "the fused product takes no desc_act"
+        if (packing.group_size % 32 and packing.group_size != depth) or height % 8:
+            return "the fused product needs groups that are multiples of 32, and outputs in multiples of 8"
+        if max(height, depth) > LONGEST_AXIS:
+            return f"the fused product takes at most {LONGEST_AXIS:,} rows and columns"
+        return None
 
     def most_cache_slots(self, spec: CacheSpec) -> int:
         """Fused attention indexes a layer's keys with an int32. A 310P's limit is not published."""
@@ -152,10 +169,18 @@ class ChipProperties(Backend):
         )
 
 
-class _PlannedOperators(Operators):
-    def __init__(self, chip: Chip, dtype: torch.dtype) -> None:
-        super().__init__(torch.device("cpu"), dtype)
+class ChipOperators(PackedOperators):
+    """The reference operators, with the sizes that weights and caches have on a chip."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
+        super().__init__(device, dtype)
         self._chip = chip
+
+    def packed_bytes(self, packing: Packing, out_features: int, in_features: int) -> int:
+        if obstacle := self._chip.packing_obstacle(packing, out_features, in_features, self.activation_dtype):
+            self.expansions = tuple(dict.fromkeys([*self.expansions, obstacle]))
+            return 0
+        return out_features * (in_features // 2 + 4 * in_features // packing.group_size)
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
         return self._chip.cache_bytes_per_token(spec, dtype)
@@ -167,7 +192,7 @@ class _PlannedOperators(Operators):
 class _PlannedChip(ChipProperties, PlannedDevice):
     def operators(self, dtype: torch.dtype) -> Operators:
         self.require_dtype(dtype, "dtype")
-        return _PlannedOperators(self.chip, dtype)
+        return ChipOperators(torch.device("cpu"), dtype, self.chip)
 
 
 class PlannedA2(_PlannedChip):

@@ -9,10 +9,12 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from jumar.backends.ascend.chips import Chip
-from jumar.backends.ascend.matrices import LONGEST_AXIS, Packed, int8_obstacle, tiled, whole_tiles
+from jumar.backends.ascend import int4
+from jumar.backends.ascend.chips import LONGEST_AXIS, Chip
+from jumar.backends.ascend.matrices import Packed, int8_obstacle, tiled, whole_tiles
 from jumar.ops.operators import finite
-from jumar.ops.types import DynamicInt8, ExpertWeights, Matrix, Routing
+from jumar.ops.packed import MixedMatrix, PackedMatrix
+from jumar.ops.types import DynamicInt8, ExpertWeights, Matrix, Routing, WeightInt8
 
 _MOST_GROUPS = 1024
 _ROWS_A_310P_ROUTES = 1024
@@ -37,10 +39,12 @@ def obstacle(chip: Chip, stacks: ExpertWeights, dtype: torch.dtype) -> str | Non
     if chip.is_310p and (dtype != torch.float16 or stacks.down.out_features % 16):
         return "it needs float16, and a hidden size that is a multiple of 16"
     for matrix in (stacks.gate_up, stacks.down):
+        if isinstance(matrix, MixedMatrix):
+            return "these experts' gate_proj and up_proj are stored differently"
         if max(matrix.in_features, matrix.out_features) > LONGEST_AXIS:
             return f"it takes at most {LONGEST_AXIS:,} rows and columns"
         if matrix.scaling and not isinstance(matrix.scaling, DynamicInt8):
-            return "it takes float experts and W8A8_DYNAMIC ones"
+            return "it takes float experts, 4-bit ones and W8A8_DYNAMIC ones"
         if matrix.scaling and (reason := int8_obstacle(chip, matrix, dtype)):
             return reason
     return None
@@ -48,6 +52,8 @@ def obstacle(chip: Chip, stacks: ExpertWeights, dtype: torch.dtype) -> str | Non
 
 def pack(chip: Chip, stacks: ExpertWeights, dtype: torch.dtype) -> ExpertWeights:
     def one(matrix: Matrix) -> Packed:
+        if isinstance(matrix, PackedMatrix):
+            return int4.pack(matrix, dtype)
         data, scaling = matrix.data, matrix.scaling
         if not isinstance(scaling, DynamicInt8):
             data = data.to(dtype).mT
@@ -79,7 +85,8 @@ def mix(
         elsewhere = (ids < first) | (ids >= end)
         ids, absent = (ids - first).masked_fill(elsewhere, held), elsewhere.flatten()
         first, end, total = 0, held + 1, held + 1
-    quantized = bool(stacks.gate_up.scaling) and not chip.is_310p  # whose product quantizes for itself
+    # A 310P's product quantizes for itself.
+    quantized = isinstance(stacks.gate_up.scaling, DynamicInt8) and not chip.is_310p
     rows, places, groups, steps = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
         ids,
@@ -111,10 +118,13 @@ def _grouped(
     chip: Chip, rows: Tensor, steps: Tensor | None, stack: Matrix, groups: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """With `steps`, the rows are int8 already."""
-    scales = {}
+    scales: dict[str, object] = {}
     if stack.scaling and chip.is_310p:
         return torch_npu.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scaling.scale, groups)
-    if stack.scaling:
+    if isinstance(stack.scaling, WeightInt8):
+        scale, offset = (table.squeeze(1) for table in stack.scaling)  # one group a row has no axis
+        scales = {"antiquant_scale": [scale], "antiquant_offset": [offset]}
+    elif stack.scaling:
         rows, steps = torch_npu.npu_dynamic_quant(rows) if steps is None else (rows, steps)
         scales = {"scale": [stack.scaling.scale], "per_token_scale": [steps], "output_dtype": dtype}
     # A list of counts may not have just one entry, but one count is a running total too.

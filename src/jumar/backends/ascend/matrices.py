@@ -4,16 +4,15 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from jumar.backends.ascend.chips import Chip
+from jumar.backends.ascend.chips import LONGEST_AXIS, Chip
 from jumar.ops.types import DynamicInt8, Matrix, StaticInt8, WeightInt8
 
 PLAIN, TILED = 2, 29
 """CANN's numbers for the layouts ND and FRACTAL_NZ. A tensor in the second keeps its logical shape."""
-LONGEST_AXIS = 65535
 
 
 class Packed(Matrix):
-    """An int8 matrix, or a stack of any kind, whose data and scaling are as its fused operator takes them."""
+    """A quantized matrix, or a stack of any kind, whose data and scaling are as its fused operator takes them."""
 
     __slots__ = ()
 

@@ -6,16 +6,16 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from jumar.backends.ascend import experts
+from jumar.backends.ascend import experts, int4
 from jumar.backends.ascend.attention import FusedPaging, TiledPaging
-from jumar.backends.ascend.chips import Chip
+from jumar.backends.ascend.chips import Chip, ChipOperators
 from jumar.backends.ascend.graphs import Tasks
 from jumar.backends.ascend.matrices import Packed, int8_obstacle, int8_product, pack_int8, tiled
 from jumar.backends.ascend.sampling import exponential_noise
 from jumar.logs import log
 from jumar.ops import int8, sampling
 from jumar.ops.batch import Batch
-from jumar.ops.operators import Operators
+from jumar.ops.packed import MixedMatrix, PackedMatrix, PackedRows, Plane
 from jumar.ops.types import CacheSpec, ExpertWeights, KVCache, Matrix, Norm, Routing, SamplingInputs, Scores
 
 _EXACT_SPAN = 2**24 // (128 * 128)
@@ -27,8 +27,16 @@ def _product_in_spans(levels: Tensor, weight: Tensor) -> Tensor:
     return reduce(torch.add, ((x @ w.float().T).int() for x, w in spans))
 
 
-class PlainOperators(Operators):
-    """The reference operators without float64, which an NPU cannot multiply."""
+class PlainOperators(ChipOperators):
+    """The reference operators without float64, which an NPU cannot multiply, and without shifts."""
+
+    def write_packed(self, matrix: PackedMatrix, first_row: int, rows: PackedRows) -> None:
+        if [plane[1:] for plane in rows.planes] != [(4, 1)]:
+            rows = rows._replace(planes=(Plane.pack(rows.codes(), 4),))  # here, on the host
+        super().write_packed(matrix, first_row, rows)
+
+    def _weights_of(self, matrix: PackedMatrix, rows: slice | Tensor) -> Tensor:
+        return int4.weights_of(matrix, rows)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if matrix.scaling is None:
@@ -62,20 +70,23 @@ class AscendOperators(PlainOperators):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, chip: Chip, tasks: Tasks, fallbacks: Fallbacks
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, chip)
         self.attends_in_plain_torch = False
         """Whether any layer does, so far. That form reads lengths on the host, so no graph can hold it."""
-        self._chip = chip
         self._fallbacks = fallbacks
         self._paging = (TiledPaging if chip.is_310p else FusedPaging)(device, tasks)
         self._bits = (1 << torch.arange(32, device="cpu")).int().to(device)
-        self._plain = PlainOperators(device, dtype)  # for experts whose products are not fused
+        self._plain = PlainOperators(device, dtype, chip)  # for experts whose products are not fused
         self._plain.silu_mul = self.silu_mul  # type: ignore[method-assign]
 
     # Weights
 
     def finish_matrix(self, matrix: Matrix) -> Matrix:
         chip, dtype = self._chip, self.activation_dtype
+        if isinstance(matrix, MixedMatrix):
+            return MixedMatrix.of([self.finish_matrix(part) for part in matrix.parts])
+        if isinstance(matrix, PackedMatrix):
+            return int4.pack(matrix, dtype)
         if matrix.scaling:
             fused = self._fallbacks.fused("npu_quant_matmul", int8_obstacle(chip, matrix, dtype))
             return pack_int8(chip, matrix, dtype) if fused else matrix
@@ -89,12 +100,6 @@ class AscendOperators(PlainOperators):
         return experts.pack(chip, stacks, dtype) if fused else stacks
 
     # The KV cache
-
-    def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        return self._chip.cache_bytes_per_token(spec, dtype)
-
-    def most_cache_slots(self, spec: CacheSpec) -> int:
-        return self._chip.most_cache_slots(spec)
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         head_dim = self._chip.stored_head_dim(spec)
@@ -116,12 +121,16 @@ class AscendOperators(PlainOperators):
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if matrix.scaling and not isinstance(matrix, Packed):
             matrix = self.finish_matrix(matrix)
+        if isinstance(matrix, PackedMatrix):
+            self._fallbacks.fused("npu_weight_quant_batchmatmul", "this matrix is also the embedding")
         if not isinstance(matrix, Packed):
             return super().linear(x, matrix, bias)
         shape = *x.shape[:-1], matrix.out_features
         if not x.numel():
             return x.new_empty(shape)
-        out = int8_product(self._chip, x.reshape(-1, matrix.in_features).contiguous(), matrix).view(shape)
+        rows = x.reshape(-1, matrix.in_features).contiguous()
+        is_int8 = matrix.data.dtype == torch.int8
+        out = (int8_product(self._chip, rows, matrix) if is_int8 else int4.product(rows, matrix)).view(shape)
         return out if bias is None else out + bias
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:

@@ -10,8 +10,9 @@ _NEWER_ARGUMENTS = {
     "npu_scatter_pa_kv_cache": {"cache_mode"},
     "npu_fused_infer_attention_score": {"block_table", "sparse_mode"},
     "npu_moe_init_routing_v2": {"active_expert_range", "expert_tokens_num_type", "quant_mode"},
-    "npu_grouped_matmul": {"group_list_type", "per_token_scale"},
+    "npu_grouped_matmul": {"antiquant_scale", "group_list_type", "per_token_scale"},
     "npu_quant_matmul": {"pertoken_scale"},
+    "npu_weight_quant_batchmatmul": {"antiquant_group_size"},
     "npu_apply_rotary_pos_emb": set(),
 }
 # The ATB operators get their schemas only when NNAL loads, at the first call.

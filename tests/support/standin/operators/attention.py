@@ -298,7 +298,7 @@ def flash_attention(query, key, value, mask, seq_len, scale, heads, kv_heads, ou
 @atb_operator(
     "_npu_paged_attention_splitfuse_v2(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
     "Tensor context_lens, Tensor mask, Tensor seq_len, int num_kv_heads, int num_heads, float scale_value, *, "
-    "int? mask_type=None, Tensor(a!) out) -> ()"
+    "int? mask_type=5, Tensor(a!) out) -> ()"
 )
 def splitfuse(
     query, key_cache, value_cache, table, lengths, mask, seq_len, kv_heads, heads, scale, mask_type, out

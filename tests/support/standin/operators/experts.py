@@ -4,7 +4,12 @@ from itertools import pairwise
 
 import torch
 
-from tests.support.standin.operators.quantized import integer_product, quantize_rows
+from tests.support.standin.operators.quantized import (
+    antiquantize,
+    expect_int4,
+    integer_product,
+    quantize_rows,
+)
 from tests.support.standin.registry import (
     DTYPES,
     FLOATS,
@@ -130,15 +135,29 @@ def _only(name, tensors):
 
 @operator(
     "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
+    "Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, "
     "Tensor[]? per_token_scale=None, Tensor? group_list=None, int? split_item=0, int? group_type=None, "
     "int? group_list_type=0, int? output_dtype=None) -> Tensor[]"
 )
 def grouped_matmul(
-    x, weight, bias, scale, per_token_scale, group_list, split_item, group_type, group_list_type, output_dtype
+    x,
+    weight,
+    bias,
+    scale,
+    antiquant_scale,
+    antiquant_offset,
+    per_token_scale,
+    group_list,
+    split_item,
+    group_type,
+    group_list_type,
+    output_dtype,
 ):
-    def kernel(x, weight, bias, scale, per_token_scale, group_list):
+    def kernel(x, weight, bias, scale, per_token_scale, group_list, *tables):
         def product(group, rows):
             added = 0 if bias is None else bias[group]
+            if tables:
+                return x[rows].float() @ antiquantize(*(t[group] for t in (weight, *tables))) + added
             if scale is None:
                 return x[rows].float() @ weight[group].float() + added
             y = (integer_product(x[rows], weight[group]) + added).float() * scale[group].float()
@@ -151,8 +170,17 @@ def grouped_matmul(
     require(split_item in (2, 3) and group_type == 0, "pass split_item=2 and group_type=0")
     require(group_list_type in (0, 1), "group_list_type must be 0 or 1")
     expect("x", x, torch.float16 if runtime.is_310p else (*FLOATS, torch.int8), None, None)
-    expect("weight", weight, x.dtype, None, x.shape[1], None, nz=None)
-    groups, _, width = weight.shape
+    tables, (groups, _, width) = (), weight.shape
+    if antiquant_scale is None:
+        expect("weight", weight, x.dtype, None, x.shape[1], None, nz=None)
+    else:
+        tables = _only("antiquant_scale", antiquant_scale), _only("antiquant_offset", antiquant_offset)
+        width, (count, *per_group, _) = (
+            expect_int4(weight, *tables, x.dtype, groups, x.shape[1]),
+            tables[0].shape,
+        )
+        require(x.dtype in HALVES and count == groups, "4-bit weights need 16-bit inputs, and a scale each")
+        require(all(x.shape[1] % n == 0 for n in per_group), "the groups must divide k")
     require(groups <= 1024, "at most 1024 groups")
     expect("group_list", group_list, torch.int64, groups)
     dtype = x.dtype if output_dtype is None else DTYPES.get(output_dtype)
@@ -167,7 +195,11 @@ def grouped_matmul(
         bias_dtypes = {torch.int8: torch.int32, torch.bfloat16: torch.float32}
         expect("bias", bias, bias_dtypes.get(x.dtype, x.dtype), groups, width)
     return [
-        compute(kernel, (x, weight, bias, scale, per_token_scale, group_list), new((len(x), width), dtype))
+        compute(
+            kernel,
+            (x, weight, bias, scale, per_token_scale, group_list, *tables),
+            new((len(x), width), dtype),
+        )
     ]
 
 

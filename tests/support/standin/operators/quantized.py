@@ -102,3 +102,37 @@ def quant_matmul(x, weight, scale, pertoken_scale, bias, output_dtype):
         floats = not runtime.is_310p and (dtype == torch.bfloat16 or pertoken_scale is not None)
         expect("bias", bias, (torch.int32, dtype, torch.float32) if floats else torch.int32, weight.shape[1])
     return compute(kernel, (x, weight, scale, pertoken_scale, bias), new((len(x), weight.shape[1]), dtype))
+
+
+def expect_int4(weight, scale, offset, dtype, *shape):
+    """`shape` is [..., k], of a weight that is not transposed. Returns n."""
+    require(not runtime.is_310p, "a 310P has no 4-bit weights")
+    expect("weight", weight, torch.int32, *shape, None)
+    width = 8 * weight.shape[-1]
+    expect("antiquant_scale", scale, dtype, *scale.shape[:-1], width)
+    expect("antiquant_offset", offset, dtype, *scale.shape)
+    require(all(t.is_contiguous() for t in (weight, scale, offset)), "all three must be contiguous")
+    require(max(shape[-1], width) <= 65535, "k and n are at most 65535")
+    return width
+
+
+def antiquantize(weight, scale, offset):
+    """Each int32 holds eight signed values from its lowest bits up, as npu_convert_weight_to_int4pack makes it."""
+    values = (weight.unsqueeze(-1) << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(1)
+    scale, offset = (table.view(-1, 1, values.shape[1]) for table in (scale, offset))
+    return ((values.unflatten(0, (len(scale), -1)) + offset) * scale).flatten(0, 1).float()
+
+
+@operator(
+    "npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, Tensor? antiquant_offset=None, "
+    "Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? bias=None, int antiquant_group_size=0) -> Tensor"
+)
+def weight_quant_batchmatmul(x, weight, scale, offset, quant_scale, quant_offset, bias, group_size):
+    expect("x", x, HALVES, None, None)
+    depth = x.shape[1]
+    width = expect_int4(weight, scale, offset, x.dtype, depth)
+    require(group_size % 32 == 0 and group_size < depth, "a group is a multiple of 32, and less than k")
+    expect("antiquant_scale", scale, x.dtype, depth // group_size if group_size else 1, width)
+    require(quant_scale is quant_offset is bias is None, "the stand-in has no bias, and no quantized output")
+    out = new((len(x), width), x.dtype)
+    return compute(lambda x, *packed: x.float() @ antiquantize(*packed), (x, weight, scale, offset), out)
