@@ -93,6 +93,15 @@ def test_a_rank_holds_its_slice_and_plans_for_it(kind, name):
     assert planned == sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
+def test_mixed_types_are_expanded_into_one_matrix():
+    """A back end without packed kernels knows no `MixedMatrix` either."""
+    layers = {"q": layer("Q4_K"), "k": layer("GPTQ-desc_act"), "v": layer("Q6_K")}
+    values, *_ = load(Operators, layers, [[shard(name) for name in ("q", "floats", "k", "v")]])
+    q, k, v = (dequantize(*each) for each in layers.values())
+    (floats,) = Stored(torch.float32).row_chunks("floats.weight", (ROWS, DEPTH), range(ROWS), range(DEPTH))
+    assert torch.equal(values, torch.cat([q, floats, k[:, ORDER.argsort()], v]))
+
+
 def test_fused_layers_mix_types():
     layers = {"q": layer("Q4_K"), "k": layer("Q4_K", 1), "v": layer("Q6_K")}
     values, matrices, _ = load(PackedOperators, layers, [[shard(name) for name in ("q", "k", "v", "floats")]])

@@ -63,14 +63,15 @@ def matrix_bytes(context: LayerContext, stack: Stack, columns: Share) -> int:
 
 
 def _load_packed(
-    context: LayerContext, weights: Weights, stack: Stack, columns: Share, bias: bool, packing: Packing
+    context: LayerContext, weights: Weights, stack: Stack, columns: Share, bias: bool, packing: Packing | None
 ) -> tuple[Matrix, list[list[Tensor | None]]]:
+    """Without `packing` the layers differ, and are expanded into one matrix of floats."""
     ops, format, depth = context.ops, context.weight_format, len(columns.own)
     rows, matrices = sum(len(shard.rows) for shard in stack[0]), Matrix(torch.empty(0), 0, 0)
-    own = own_packing(packing, stack[0][0], columns)
-    if isinstance(ops, PackedOperators) and ops.packed_bytes(own, rows, depth):
+    own = packing and own_packing(packing, stack[0][0], columns)
+    if own and isinstance(ops, PackedOperators) and ops.packed_bytes(own, rows, depth):
         matrices = ops.new_packed(own, rows, depth, len(stack))
-        if packing.permuted:
+        if own.permuted:
             matrices.order = torch.empty(len(stack), depth, dtype=torch.int32, device=ops.device)
     else:
         matrices = ops.new_matrix(rows, depth, context.dtype, len(stack))
@@ -79,7 +80,11 @@ def _load_packed(
         matrix, row = matrices.expert(index), 0
         for shard in fused:
             loader = ShardLoader(ops, context.dtype, weights, Scheme.FLOAT, shard, columns, matrix, row)
-            load_packed(format, loader, packing)
+            if stored := packing or format.packing(shard, weights):
+                load_packed(format, loader, stored)
+            else:
+                loader.copy_floats()
+                loader.write_padding()
             biases[index].append(format.read_bias(loader, bias))
             row += len(shard.rows)
     return matrices, biases
@@ -117,12 +122,16 @@ def load_matrices(
     context: LayerContext, weights: Weights, stack: Stack, columns: Share, bias: bool = False
 ) -> tuple[Matrix, Tensor | None]:
     """A stack of matrices in the back end's layout, and their biases if any has one."""
-    loaded = [
-        _load_packed(context, weights, part, columns, bias, packing)
-        if packing
-        else _load_by_scheme(context, weights, part, columns, bias)
-        for packing, part in _parts(context, weights, stack)
-    ]
+    parts = _parts(context, weights, stack)
+    if len(parts) > 1 and not isinstance(context.ops, PackedOperators):  # which alone know a MixedMatrix
+        loaded = [_load_packed(context, weights, stack, columns, bias, None)]
+    else:
+        loaded = [
+            _load_packed(context, weights, part, columns, bias, packing)
+            if packing
+            else _load_by_scheme(context, weights, part, columns, bias)
+            for packing, part in parts
+        ]
     matrices = loaded[0][0] if len(loaded) == 1 else MixedMatrix.of([part for part, _ in loaded])
     shards = [shard for fused in stack for shard in fused]
     biases = [values for index in range(len(stack)) for _, part in loaded for values in part[index]]
