@@ -224,6 +224,8 @@ def objection(is_310p, capturing, name, args, kwargs):
     dtype = (
         _promoted(operands) if facts.promotes else next(filter(_on_device, tree_leaves((args, kwargs)))).dtype
     )
+    if name == "div" and not dtype.is_floating_point and not kwargs.get("rounding_mode"):
+        dtype = torch.float32
     for operand in filter(_on_device, operands) if facts.promotes else ():
         if reason := cast_objection(is_310p, operand.dtype, dtype):
             return reason
