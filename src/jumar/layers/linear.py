@@ -67,8 +67,9 @@ def _load_packed(
 ) -> tuple[Matrix, list[list[Tensor | None]]]:
     """Without `packing` the layers differ, and are expanded into one matrix of floats."""
     ops, format, depth = context.ops, context.weight_format, len(columns.own)
-    rows, matrices = sum(len(shard.rows) for shard in stack[0]), Matrix(torch.empty(0), 0, 0)
+    rows = sum(len(shard.rows) for shard in stack[0])
     own = packing and own_packing(packing, stack[0][0], columns)
+    matrices: Matrix
     if own and isinstance(ops, PackedOperators) and ops.packed_bytes(own, rows, depth):
         matrices = ops.new_packed(own, rows, depth, len(stack))
         if own.permuted:

@@ -55,8 +55,6 @@ class WeightFormat:
     name: ClassVar[str | None] = None
     prequantized: ClassVar[bool] = False
     """Whether the files hold quantized tensors."""
-    min_value_bytes: ClassVar[float] = 2
-    """A bound from below on what one weight takes in memory."""
     unused_tensors: ClassVar[tuple[str, ...]] = ()
     """Patterns of the tensors that the quantizer may have added although no layer reads them."""
     recipe: ClassVar[tuple[tuple[str, Scheme], ...]] = ()
@@ -74,8 +72,8 @@ class WeightFormat:
         return dtype
 
     def least_value_bytes(self) -> float:
-        """`min_value_bytes`, for a format in which it depends on the checkpoint."""
-        return self.min_value_bytes
+        """A lower bound on what one weight takes in memory."""
+        return 2
 
     def has_packed_layers(self) -> bool:
         return False
@@ -153,7 +151,9 @@ class Int8Format(WeightFormat, ABC):
     """The base of the formats whose quantized layers are held as int8 matrices."""
 
     prequantized = True
-    min_value_bytes = 1
+
+    def least_value_bytes(self) -> float:
+        return 1
 
     def describe(self, dtype: str) -> str:
         return f"int8 ({self.name}) and {dtype}" if self.prequantized else "int8"

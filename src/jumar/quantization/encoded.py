@@ -136,7 +136,7 @@ class EncodedFormat(WeightFormat):
         return f"{', '.join(sorted(kinds))} ({self.name}) and {dtype}" if kinds else dtype
 
     def least_value_bytes(self) -> float:
-        return min([self.min_value_bytes, *(encoding.bits / 8 for encoding in self.rules.encodings())])
+        return min([super().least_value_bytes(), *(encoding.bits / 8 for encoding in self.rules.encodings())])
 
     def has_packed_layers(self) -> bool:
         return bool(self.rules.encodings())

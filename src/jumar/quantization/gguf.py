@@ -176,7 +176,10 @@ class GGUF(WeightFormat):
 
     name = "gguf"
     prequantized = True
-    min_value_bytes = 84 / 256
+
+    def least_value_bytes(self) -> float:
+        types = (_BY_NAME[name] for name in (self.quantization.details or {}).values())
+        return min((kind.block_bytes / kind.block_values for kind in types), default=2)
 
     def describe(self, dtype: str) -> str:
         types = Counter((self.quantization.details or {}).values())

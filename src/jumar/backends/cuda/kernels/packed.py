@@ -136,17 +136,17 @@ def multiply(
     if not isinstance(matrix, PackedMatrix):
         return matmul.multiply(launcher, x, matrix, bias, choices, gated)
 
-    x, packing, permutation = silu_mul(launcher, x) if gated else x, matrix.packing, matrix.order
+    packing, permutation = matrix.packing, matrix.order
+    if gated:
+        x = silu_mul(launcher, x)
     if x.shape[1] != matrix.in_features:
         raise ValueError(f"Rows of {x.shape[1]} values do not fit a matrix of {matrix.in_features} inputs.")
     if permutation is not None and not choices:  # once, where the kernel would gather for each tile
         x, permutation = x.index_select(1, permutation), None
     rows, held = (choices.experts.numel(), matrix.data.shape[0]) if choices else (x.shape[0], 1)
     tile = _tile(rows // held, x.itemsize)
-    tiles, out = (
-        count_tiles(rows, held, tile["ROWS"]),
-        launcher.empty(rows, matrix.out_features, dtype=x.dtype),
-    )
+    tiles = count_tiles(rows, held, tile["ROWS"])
+    out = launcher.empty(rows, matrix.out_features, dtype=x.dtype)
     planes = [*(plane.data for plane in matrix.rows.planes), None][:2]
     launcher.launch(
         _multiply_packed,
