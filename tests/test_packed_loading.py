@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from jumar.config.quantization import Packing, Quantization
-from jumar.errors import ModelError
+from jumar.config.quantization import Packing, Quantization, Scheme
+from jumar.errors import ConfigError, ModelError
 from jumar.layers.base import LayerContext
 from jumar.layers.linear import as_share, load_matrices, matrix_bytes
 from jumar.loading.weights import DummyWeights
 from jumar.ops.group import Share
 from jumar.ops.operators import Operators
 from jumar.ops.packed import MixedMatrix, PackedOperators, PackedRows, Plane, dequantize
-from jumar.quantization import FORMATS
+from jumar.quantization import FORMATS, choose_quantization, format_of
 from jumar.quantization.base import WeightFormat
 from jumar.quantization.packed import random_rows
 from jumar.quantization.shards import Shard
@@ -132,3 +132,15 @@ def test_refusals():
     packing, rows = layer("FP8-row")
     rows.planes[0].data[3, 5] = 127
     refused("holds NaN", {"a": (packing, rows)})
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {None, "gguf"}))
+def test_a_format_named_for_random_weights_quantizes_a_dense_model(name):
+    format = format_of(choose_quantization(Quantization(), name, random_weights=True))
+    shard = Shard.of("model.layers.0.mlp.down_proj", as_share(ROWS), DEPTH)
+    assert format.packing(shard, None) or format.scheme([shard.layer]) is not Scheme.FLOAT
+
+
+def test_gguf_names_no_layout_for_random_weights():
+    with pytest.raises(ConfigError, match="how to lay out random weights"):
+        choose_quantization(Quantization(), "gguf", random_weights=True)

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from jumar.config.options import EngineOptions
-from jumar.errors import JumarError, ModelError
+from jumar.errors import ConfigError, JumarError, ModelError
 from jumar.executor.spec import make_spec
+from jumar.executor.startup import load_chosen_config
 from jumar.loading.gguf.header import Array, _read_header, parse_header, read_header
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
@@ -165,3 +166,13 @@ def test_split_files(tmp_path, tiny_oracle):
         load_model_config(ModelSource(tmp_path / "renamed.gguf"))
     with pytest.raises(ModelError, match=r"several GGUF models: m-00001-of-00003\.gguf, renamed\.gguf"):
         load_model_config(ModelSource(tmp_path))
+
+
+def test_a_named_load_format_must_be_the_models(whole, tiny_model):
+    def load(path, load_format):
+        return load_chosen_config(EngineOptions(model=str(path), load_format=load_format), ModelSource(path))
+
+    for path, own, other in ((whole, "gguf", "safetensors"), (tiny_model, "safetensors", "gguf")):
+        assert load(path, own).hf == load(path, "auto").hf
+        with pytest.raises(ConfigError, match=f"is a {own} model"):
+            load(path, other)

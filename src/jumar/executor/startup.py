@@ -47,6 +47,12 @@ def model_source(options: EngineOptions) -> ModelSource:
 
 
 def load_chosen_config(options: EngineOptions, source: ModelSource) -> ModelConfig:
+    stored_as = "gguf" if source.gguf else "safetensors"
+    if options.load_format not in ("auto", "dummy", stored_as):
+        raise ConfigError(
+            f"load_format is {options.load_format!r}, but {source.name} is a {stored_as} model. "
+            "Leave the option out."
+        )
     with noting_reads() as reads:
         generation = options.generation_config, options.override_generation_config
         model = with_task(load_model_config(source, options.hf_overrides, *generation), source, options)

@@ -57,7 +57,13 @@ def choose_quantization(detected: Quantization, named: str | None, random_weight
     if named is None or named == detected.format:
         return detected
     if detected.format is None and (random_weights or not FORMATS[named].prequantized):
-        return Quantization(named, patterns=FORMATS[named].recipe)
+        chosen = Quantization(named, patterns=FORMATS[named].recipe)
+        if chosen.patterns or format_of(chosen).has_packed_layers():
+            return chosen
+        raise ConfigError(
+            f"quantization={named!r} does not say how to lay out random weights. Give a model that is in "
+            "that format, or choose another, such as 'gptq'."
+        )
     found = f"is in the {detected.format} format" if detected.format else "is not quantized"
     remedy = "Leave the option out" + ("" if detected.format else ", or convert the weights with 'int8'")
     raise ConfigError(f"quantization is {named!r}, but the checkpoint {found}. {remedy}.")

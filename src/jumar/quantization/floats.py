@@ -132,15 +132,15 @@ class MXFP4(EncodedFormat):
     """OpenAI's layout, in which only stacks of experts are quantized."""
 
     name = "mxfp4"
-    _ENCODING, _NOT_EXPERTS = MXFP4Groups("weight_blocks", "weight_scales", True), r"(?!.*\.experts(\.|$))"
-    random_rules = Rules.of(_ENCODING, _NOT_EXPERTS)
+    _ENCODING = MXFP4Groups("weight_blocks", "weight_scales", has_group_axis=True)
+    random_rules = Rules.of(_ENCODING, LEFT_IN_FLOATS)
 
     @classmethod
     def detect(cls, files: ModelFiles, hf: dict[str, Any]) -> Quantization | None:
         if method_of(config := quantization_config(hf)) != cls.name:
             return None
         with reading_settings(files.name):
-            floats = cls._NOT_EXPERTS, modules(config.get("modules_to_not_convert"))
+            floats = r"(?!.*\.experts(\.|$))", modules(config.get("modules_to_not_convert"))
             return Quantization(cls.name, details=Rules.of(cls._ENCODING, *floats))
 
     def has_matrix(self, weights: Weights, tensor: str) -> bool:
