@@ -5,6 +5,9 @@
 // the other queries of a tile nor the thread that takes a span can change a bit of the result.
 //
 // An MLA (latent) cache stores no values, as they are the first part of its keys.
+//
+// An int8 cache's levels are multiplied as they are. Its scales go onto the scores and the softmax's weights.
+#include "kernels/hadamard.h"
 #include "kernels/kv_cache.h"
 #include "kernels/tile.h"
 #include "runtime/kernel.h"
@@ -89,6 +92,14 @@ void softmax(float* scores, Range seen, Range covered, const Partial& result) {
   result.weight() = sum_lanes(total);
 }
 
+// Multiplies the weights of the positions that a query sees by their values' scales.
+void scale_weights(float* weights, const float* scales, Range seen) {
+  for_vectors(std::max<Index>(0, seen.size()), [&](Index i, Index n) INLINE_LAMBDA {
+    float* at = weights + seen.begin + i;
+    store(at, load(at, n) * load(scales + seen.begin + i, n), n);
+  });
+}
+
 template <class Storage>
 struct Attention {
   KvCache<const Storage> cache;
@@ -99,6 +110,8 @@ struct Attention {
 
   using Cached = CacheOf<Storage>;
   static constexpr Index DEPTHS = Cached::DEPTHS;
+  static constexpr bool SCALED = IS_SCALED<Storage>;
+  static constexpr Index SCORE_ROWS = TILE_ROWS + SCALED;  // the values' scales follow a tile's scores
 
   Index query_words() const { return ceil_div(cache.head_dim, DEPTHS); }
   bool latent() const { return cache.v_head_dim == 0; }
@@ -180,14 +193,22 @@ struct Attention {
       }
       float sums[(PANELS * ROWS + 1) * PANEL];  // a run's spare lanes are read from the row after its own
       store_floats(sums + PANELS * ROWS * PANEL, PanelRow{splat(0), splat(0)});
-      tile.for_each([&](int row, int p, PanelRow& sum)
-                        INLINE_LAMBDA { store_floats(sums + (p * ROWS + row) * PANEL, sum); });
+      tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
+        if constexpr (SCALED) {
+          const PanelRow scales = load_floats(cache.key_scales(panels[p]));
+          sum = {sum.low * scales.low, sum.high * scales.high};
+        }
+        store_floats(sums + (p * ROWS + row) * PANEL, sum);
+      });
       for (int p = 0; p < PANELS; ++p) {
         for (const Run* run = runs + edges[p]; run < runs + edges[p + 1]; ++run) {
           const float* from = sums + p * ROWS * PANEL + run->slot % PANEL;
           float* to = scores + run->position % SPAN;
           UNROLL for (int row = 0; row < ROWS; ++row)
               store_floats(to + row * SCORE_STRIDE, load_floats(from + row * PANEL));
+          if constexpr (SCALED)
+            store_floats(to + ROWS * SCORE_STRIDE,
+                         load_floats(cache.value_scales(panels[p]) + run->slot % PANEL));
         }
       }
     }
@@ -246,6 +267,10 @@ struct Attention {
       if (skipped && i == 0) add(first - 1, values, 0, 1, [](Index) {});
       const Storage* ahead =
           (i < upcoming.count ? upcoming.keys[i] : cache.keys(runs[i].slot, head)) + column * PANEL;
+      if constexpr (SCALED) {
+        for (Index byte = CACHE_LINE; column == 0 && byte <= cache.SCALE_BYTES; byte += CACHE_LINE)
+          prefetch_to_l2(ahead - byte);
+      }
       add(first, values + skipped * stride, stride, steps, [&](Index k) INLINE_LAMBDA {
         constexpr Index LINE = std::max<Index>(PANEL, CACHE_LINE / sizeof(Storage));
         UNROLL for (int p = 0; p < DEPTHS * PANELS; ++p)
@@ -264,7 +289,7 @@ struct Attention {
   Index unpacked_floats() const { return latent() ? SPAN * value_stride() : 0; }
 
   Index scratch_floats(Index rows) const {
-    return unpacked_floats() + round_up(TILE_ROWS * (SCORE_STRIDE + partial_stride()) +
+    return unpacked_floats() + round_up(SCORE_ROWS * SCORE_STRIDE + TILE_ROWS * partial_stride() +
                                             rows * cache.head_dim + cache.head_dim + PANEL,
                                         CACHE_LINE);
   }
@@ -273,7 +298,7 @@ struct Attention {
   void attend(const Task& task, Index head, Index end_head, float* scratch, float* partials) const {
     Storage* unpacked = latent() ? reinterpret_cast<Storage*>(scratch) : nullptr;
     float* scores = scratch + unpacked_floats();
-    float* span_partials = scores + TILE_ROWS * SCORE_STRIDE;
+    float* span_partials = scores + SCORE_ROWS * SCORE_STRIDE;
     float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][query_words][the tile's height]
     const RowTiles tiles(task.tokens * group);
     float* words = scaled + tiles.rows * query_words();  // one row, on its way there
@@ -282,6 +307,7 @@ struct Attention {
       for (Index row = 0; row < height; ++row) {
         const float* query = queries + row_in_batch(task, head, first + row) * cache.head_dim;
         for (Index k = 0; k < cache.head_dim; ++k) words[k] = query[k] * scale;
+        if constexpr (SCALED) hadamard_head(words, cache.head_dim);
         if constexpr (DEPTHS == 2) round_inputs<Cached>(words, cache.head_dim, words);
         float* to = scaled + first * query_words() + row;
         for (Index k = 0; k < query_words(); ++k) to[k * height] = words[k];
@@ -290,7 +316,9 @@ struct Attention {
     }
     for (Index start = task.context.begin / SPAN * SPAN; start < task.context.end; start += SPAN) {
       const Upcoming next = upcoming(task, head, end_head, start);
-      if (unpacked) unpack_values(task, head, task.context.clip({start, start + SPAN}), unpacked);
+      if constexpr (!SCALED) {
+        if (unpacked) unpack_values(task, head, task.context.clip({start, start + SPAN}), unpacked);
+      }
       const auto in_span = [&](Range range) { return Range{range.begin - start, range.end - start}; };
       for (Index tile = 0; tile < tiles.count; ++tile) {
         const Index first = tiles.start(tile), height = tiles.height(tile);
@@ -301,8 +329,10 @@ struct Attention {
         with_constant<TILE_ROWS>(height, [&](auto rows) {
           score<rows>(scaled + first * query_words(), head, runs, count, scores);
           for (Index row = 0; row < rows; ++row) {
-            softmax<DEPTHS>(scores + row * SCORE_STRIDE, in_span(visible(task, first + row, 1).clip(covered)),
-                            in_span(covered), partial(span_partials, row));
+            float* own = scores + row * SCORE_STRIDE;
+            const Range seen = in_span(visible(task, first + row, 1).clip(covered));
+            softmax<DEPTHS>(own, seen, in_span(covered), partial(span_partials, row));
+            if constexpr (SCALED) scale_weights(own, scores + rows * SCORE_STRIDE, seen);
           }
           constexpr int PANELS = tile_panels(rows);
           Index column = 0;
@@ -394,7 +424,7 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
                      const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
                      const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
                      Index head_dim, Index v_head_dim, double scale, Index window, float* out) {
-  with_storage(storage, [&](auto type) {
+  const auto run = [&](auto type) {
     using Storage = decltype(type);
     const Attention<Storage> attention{
         {static_cast<const Storage*>(cache_data), heads, head_dim, LATENT ? 0 : v_head_dim},
@@ -419,7 +449,8 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
     }
     std::fill(out + live * query_heads * v_head_dim, out + rows * query_heads * v_head_dim, 0.0f);
     if (!tasks.empty()) attention.run(pool, std::move(tasks));
-  });
+  };
+  LATENT ? with_storage(storage, run) : with_cache_storage(storage, run);
 }
 
 constexpr auto attention = paged_attention<false>, latent_attention = paged_attention<true>;

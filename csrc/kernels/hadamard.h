@@ -1,5 +1,8 @@
-// The Hadamard rotation of int8 matrices and their inputs. It gives the bits of src/jumar/ops/int8.py.
+// The Hadamard rotation of int8 matrices and their inputs, and of an int8 KV cache's keys and their queries.
+// It gives the bits of src/jumar/ops/int8.py.
 #pragma once
+
+#include <cmath>
 
 #include "simd/simd.h"
 
@@ -7,10 +10,12 @@ namespace jumar {
 
 constexpr Index HADAMARD_SIZE = 64;
 
-// Transforms each block of HADAMARD_SIZE values, which must divide `width`. `to` may be `from`.
-inline void hadamard(const float* from, Index width, float* to) {
-  constexpr int VECTORS = HADAMARD_SIZE / LANES;
-  for (Index start = 0; start < width; start += HADAMARD_SIZE) {
+// Transforms each block of SIZE values, which must divide `width`. `to` may be `from`.
+template <Index SIZE = HADAMARD_SIZE>
+void hadamard(const float* from, Index width, float* to) {
+  constexpr int VECTORS = SIZE / LANES;
+  const float norm = std::sqrt(1.0f / SIZE);
+  for (Index start = 0; start < width; start += SIZE) {
     Vec block[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; ++v) {
       Vec values = load(from + start + v * LANES);
@@ -32,8 +37,15 @@ inline void hadamard(const float* from, Index width, float* to) {
         block[v | 1 << stage] = a - b;
       }
     }
-    UNROLL for (int v = 0; v < VECTORS; ++v) store(to + start + v * LANES, block[v] * 0.125f);
+    UNROLL for (int v = 0; v < VECTORS; ++v) store(to + start + v * LANES, block[v] * norm);
   }
+}
+
+// Transforms a head in place, in the largest blocks that divide it. No vector has more than 16 lanes.
+inline void hadamard_head(float* head, Index width) {
+  if (width % 64 == 0) return hadamard<64>(head, width, head);
+  if (width % 32 == 0) return hadamard<32>(head, width, head);
+  if (width % 16 == 0) return hadamard<16>(head, width, head);
 }
 
 }  // namespace jumar

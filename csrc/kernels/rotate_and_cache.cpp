@@ -1,4 +1,5 @@
 // Normalizes and rotates queries and keys, and writes keys and values to the cache.
+#include "kernels/hadamard.h"
 #include "kernels/kv_cache.h"
 #include "kernels/norm.h"
 #include "runtime/kernel.h"
@@ -54,6 +55,25 @@ void write_slot(const KvCache<Storage>& cache, Index slot, Index head, const flo
   }
 }
 
+// Divides a head by the scale that takes its peak to 127, and returns that.
+float to_levels(const float* head, Index width, float* levels) {
+  const float scale = largest_magnitude(head, width) / 127, divisor = scale > 0 ? scale : 1;
+  for_vectors(width,
+              [&](Index i, Index n) INLINE_LAMBDA { store(levels + i, load(head + i, n) / divisor, n); });
+  return scale;
+}
+
+// Overwrites the key, and v_head_dim floats after it.
+void write_scaled_slot(const KvCache<Int8Level>& cache, Index slot, Index head, float* key,
+                       const float* value) {
+  Int8Level* keys = cache.keys(slot, head);
+  float* value_levels = key + cache.head_dim;
+  hadamard_head(key, cache.head_dim);
+  cache.key_scales(keys)[slot % PANEL] = to_levels(key, cache.head_dim, key);
+  cache.value_scales(keys)[slot % PANEL] = to_levels(value, cache.v_head_dim, value_levels);
+  write_slot(cache, slot, head, key, value_levels);
+}
+
 // A row whose slot is outside the cache, as padding's is, writes nothing.
 void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index query_stride,
                       const float* keys, Index key_stride, const float* values, Index value_stride,
@@ -64,9 +84,9 @@ void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index 
   constexpr Index TASK_ROWS = 2 * PANEL;  // neighbouring slots share cache lines, so one thread takes them
   const HeadTransform query_transform{query_weight, query_bias, float(query_eps), head_dim, pairs};
   const HeadTransform key_transform{key_weight, key_bias, float(key_eps), head_dim, pairs};
-  const Index group = query_heads / heads, scratch_floats = round_up(head_dim, CACHE_LINE);
+  const Index group = query_heads / heads, scratch_floats = round_up(head_dim + v_head_dim, CACHE_LINE);
   float* scratch = pool.scratch(pool.size() * scratch_floats);
-  with_storage(storage, [&](auto type) {
+  with_cache_storage(storage, [&](auto type) {
     using Storage = decltype(type);
     const KvCache<Storage> cache{static_cast<Storage*>(cache_data), heads, head_dim, v_head_dim};
     pool.parallel_for(ceil_div(rows, TASK_ROWS) * heads, [&](Index task, Index thread) {
@@ -80,7 +100,12 @@ void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index 
         }
         if (slots[row] < 0 || slots[row] >= cache_slots) continue;
         key_transform.apply(keys + row * key_stride + head * head_dim, row_angles, key);
-        write_slot(cache, slots[row], head, key, values + row * value_stride + head * v_head_dim);
+        const float* value = values + row * value_stride + head * v_head_dim;
+        if constexpr (IS_SCALED<Storage>) {
+          write_scaled_slot(cache, slots[row], head, key, value);
+        } else {
+          write_slot(cache, slots[row], head, key, value);
+        }
       }
     });
   });
@@ -122,10 +147,10 @@ void rotate_and_cache_latent(ThreadPool& pool, Index rows, const float* absorbed
 }
 KERNEL(rotate_and_cache_latent);
 
-// What verification compares: for each slot and head, the key and then the value.
+// What verification compares: for each slot and head, the key as it is stored and then the value.
 void read_slots(ThreadPool& pool, Index, const int32_t* slots, Index count, const void* cache_data,
                 Index storage, Index heads, Index head_dim, Index v_head_dim, float* out) {
-  with_storage(storage, [&](auto type) {
+  with_cache_storage(storage, [&](auto type) {
     using Storage = decltype(type);
     const KvCache<const Storage> cache{static_cast<const Storage*>(cache_data), heads, head_dim, v_head_dim};
     pool.for_rows(count * heads, head_dim + v_head_dim, [&](Index row) {
@@ -140,6 +165,11 @@ void read_slots(ThreadPool& pool, Index, const int32_t* slots, Index count, cons
       }
       for (Index i = 0; i < v_head_dim; i += PANEL) {
         store_floats(to + head_dim + i, Storage::read(cache.value(slot, head) + i), v_head_dim - i);
+      }
+      if constexpr (IS_SCALED<Storage>) {
+        const Storage* keys = cache.keys(slot, head);
+        for (Index i = 0; i < head_dim + v_head_dim; ++i)
+          to[i] *= (i < head_dim ? cache.key_scales(keys) : cache.value_scales(keys))[slot % PANEL];
       }
     });
   });

@@ -23,6 +23,11 @@ inline Vec mul_add(Vec a, Vec b, Vec c) {
   return c;
 }
 
+// LANES int8 values, one a lane.
+inline Ints load_bytes(const void* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
+}
+
 inline Vec load_half(const void* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
 }

@@ -40,6 +40,11 @@ inline Ints mul_add_factors(Ints a, Ints b, Ints c) {
 // The forms without a mask compile to the same instructions, but draw false warnings from GCC 12.
 constexpr uint16_t ALL_LANES = 0xffff;
 
+// LANES int8 values, one a lane.
+inline Ints load_bytes(const void* from) {
+  return (Ints)_mm512_maskz_cvtepi8_epi32(ALL_LANES, _mm_loadu_si128(static_cast<const __m128i*>(from)));
+}
+
 inline Vec load_half(const void* from) {
   return _mm512_maskz_cvtph_ps(ALL_LANES, _mm256_loadu_si256(static_cast<const __m256i*>(from)));
 }

@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #include <cstdint>
+#include <cstring>
 
 namespace jumar {
 
@@ -26,6 +27,13 @@ inline Ints load_factors(const void* from) { return (Ints)vld1q_s8(static_cast<c
 
 // Adds each lane's four int8 products, exactly.
 inline Ints mul_add_factors(Ints a, Ints b, Ints c) { return vdotq_s32(c, (int8x16_t)b, (int8x16_t)a); }
+
+// LANES int8 values, one a lane.
+inline Ints load_bytes(const void* from) {
+  uint32_t bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
+}
 
 inline Vec load_half(const void* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(static_cast<const uint16_t*>(from))));

@@ -35,6 +35,12 @@ inline Ints mul_add_factors(Ints a, Ints b, Ints c) {
   return c + low(a) * low(b) + (a >> 16) * (b >> 16);
 }
 
+// LANES int8 values, one a lane.
+inline Ints load_bytes(const void* from) {
+  const int8_t* bytes = static_cast<const int8_t*>(from);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 inline Vec load_half(const void* from) {
   HalfBits halves;
   std::memcpy(&halves, from, sizeof halves);

@@ -1,5 +1,6 @@
 // Writing the KV cache, and attention through it.
 #include <algorithm>
+#include <numeric>
 
 #include "harness.h"
 
@@ -8,6 +9,35 @@ namespace {
 struct Layout {
   Index block_size, group, head_dim, v_head_dim, window;
 };
+
+constexpr Storage INT8 = Storage(3);  // which only a cache has
+
+// Each head times Sylvester's matrix, in blocks of the largest of 64, 32 and 16 that divides it.
+Floats hadamard(Floats heads, Index width) {
+  const Index size = std::gcd(width, 64);
+  if (size < 16) return heads;
+  for (Index half = 1; half < size; half *= 2) {
+    for (size_t i = 0; i < heads.size(); ++i) {
+      if (i & half) continue;
+      const float a = heads[i], b = heads[i + half];
+      heads[i] = a + b;
+      heads[i + half] = a - b;
+    }
+  }
+  for (float& value : heads) value *= float(1 / std::sqrt(double(size)));
+  return heads;
+}
+
+// What a cache gives back for these heads.
+Floats stored(Floats heads, Index width, Storage storage) {
+  for (float* head = heads.data(); head < heads.data() + heads.size(); head += width) {
+    float scale = 0;
+    for (Index i = 0; i < width; ++i) scale = std::max(scale, std::abs(head[i]) / 127);
+    for (Index i = 0; i < width; ++i)
+      head[i] = storage == INT8 ? std::nearbyint(head[i] / scale) * scale : rounded(head[i], storage);
+  }
+  return heads;
+}
 
 // One sequence that crosses a span's edge, in blocks that lie in reverse order.
 class Sequence : Layout {
@@ -22,8 +52,9 @@ class Sequence : Layout {
     for (Index i = 0; i < blocks; ++i) blocks_[i] = blocks - 1 - i;
     Ints places(LENGTH);
     for (Index i = 0; i < LENGTH; ++i) places[i] = blocks_[i / block_size] * block_size + i % block_size;
-    // All ones is NaN in every storage type, so a slot that is used without being written shows.
-    cache_.assign(slots * HEADS * (head_dim + round_up(v_head_dim, kernels.panel)) * bytes_of(storage), 0xff);
+    // All ones is NaN in every float type and scale, so a slot that is used without being written shows.
+    const Index width = head_dim + round_up(v_head_dim, kernels.panel);
+    cache_.assign(slots * HEADS * (storage == INT8 ? width + 8 : width * bytes_of(storage)), 0xff);
 
     const Floats angles = random_floats(LENGTH * 2 * PAIRS);
     const Floats queries = random_floats(LENGTH * HEADS * group * head_dim);
@@ -44,8 +75,8 @@ class Sequence : Layout {
                                              queries_});
     expect(queries_ == rotated(queries, angles), "queries are rotated wrongly");
     keys_ = rotated(keys_, angles);
-    for (float& key : keys_) key = rounded(key, storage);
-    for (float& value : values_) value = rounded(value, storage);
+    keys_ = stored(storage == INT8 ? hadamard(keys_, head_dim) : keys_, head_dim, storage);
+    values_ = stored(values_, v_head_dim, storage);
 
     Floats held(LENGTH * HEADS * (head_dim + v_head_dim), NAN);
     kernels.run("read_slots", 1, {places, LENGTH, cache_, storage, HEADS, head_dim, v_head_dim, held});
@@ -95,7 +126,9 @@ class Sequence : Layout {
   }
 
   void expect_softmax(Index position, Index head, const float* actual) const {
-    const float* query = &queries_[(position * HEADS * group + head) * head_dim];
+    const float* given = &queries_[(position * HEADS * group + head) * head_dim];
+    Floats query(given, given + head_dim);
+    if (storage_ == INT8) query = hadamard(query, head_dim);
     const Index first = std::max<Index>(0, position + 1 - window);
     std::vector<double> sums(v_head_dim);
     const Storage inputs =
@@ -192,4 +225,6 @@ void check_attention(const Kernels& kernels) {
     check_latent(kernels, storage, 16, wide, 1);
     check_latent(kernels, storage, 5, 7, 0);
   }
+  for (Index head_dim : {64, 32}) Sequence(kernels, {16, 1, head_dim, wide, Sequence::LENGTH}, INT8).check();
+  for (Index head_dim : {48, 13}) Sequence(kernels, {5, 3, head_dim, 7, 40}, INT8).check();
 }

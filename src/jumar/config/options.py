@@ -95,8 +95,10 @@ class EngineOptions:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "How weights are stored.", prepare=_dtype_name
     )
-    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "How the KV cache is stored; auto follows dtype.", prepare=_dtype_name
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "int8"] = option(
+        "auto",
+        "How the KV cache is stored; auto follows dtype, and int8 is for the CPU.",
+        prepare=_dtype_name,
     )
     quantization: Literal["ascend", "compressed-tensors", "gguf", "int8"] | None = option(
         None, "int8 converts float weights while loading; a checkpoint's own format is detected."

@@ -41,6 +41,8 @@ class Backend(ABC):
     default_max_num_batched_tokens: ClassVar[int] = 8192
     default_cache_limit: ClassVar[int | None] = None
     """The most KV memory that this host's ranks take together unless told a size."""
+    has_int8_cache: ClassVar[bool] = False
+    """Whether its operators take `kv_cache_dtype="int8"`."""
     steps_in_flight: ClassVar[int] = 1
     """With 2, a step is prepared and launched while the one before it runs. That needs `transfers` that queue."""
     measures_memory: ClassVar[bool] = False

@@ -1,5 +1,6 @@
-"""The reference for products with an int8 matrix."""
+"""The reference for products with an int8 matrix, and for an int8 KV cache."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,22 +8,37 @@ from torch import Tensor
 
 from jumar.ops.types import HADAMARD_SIZE, DynamicInt8, Int8Scaling, StaticInt8
 
+_LEAST_HEAD_BLOCK = 16
+
 
 def _exact_product(levels: Tensor, weight: Tensor) -> Tensor:
     """An integer product in doubles, which hold every int32, where floats are exact only to 2**24."""
     return levels.double() @ weight.double().T
 
 
-def hadamard(rows: Tensor) -> Tensor:
+def hadamard(rows: Tensor, size: int = HADAMARD_SIZE) -> Tensor:
     """The orthonormal Hadamard transform of each block of a row, which is its own inverse.
 
     It spreads an outlier over its block, so that eight bits and one scale a row lose little.
     """
     values, half = rows.float(), 1
-    while half < HADAMARD_SIZE:
+    while half < size:
         a, b = values.unflatten(-1, (-1, 2, half)).unbind(-2)
         values, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
-    return values * HADAMARD_SIZE**-0.5
+    return values * size**-0.5
+
+
+def hadamard_heads(heads: Tensor) -> Tensor:
+    """Rotates an int8 cache's keys, which have outlier channels, and their queries, which keeps the scores."""
+    size = math.gcd(heads.shape[-1], HADAMARD_SIZE)
+    return hadamard(heads, size) if size >= _LEAST_HEAD_BLOCK else heads.float()
+
+
+def quantize_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
+    """Levels, and a scale [..., 1] that takes each head's peak to 127. The scale carries any NaN or infinity."""
+    scale = heads.float().abs().amax(-1, keepdim=True) / 127
+    levels = heads.float() / torch.where(scale > 0, scale, 1)
+    return levels.nan_to_num().clamp(-127, 127).round().to(torch.int8), scale
 
 
 def linear(

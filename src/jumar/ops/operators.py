@@ -38,6 +38,19 @@ def finite(x: Tensor) -> Tensor:
     return x.masked_fill(x != x, 0).clamp(-most, most)
 
 
+def _cache_parts(spec: CacheSpec, dtype: torch.dtype) -> list[tuple[int, torch.dtype]]:
+    """The width and type of each tensor of a cache: keys, then any values. In int8, its scales follow each."""
+    scales = [(1, torch.float32)] if dtype == torch.int8 else []
+    return [
+        part for dim in (spec.head_dim, spec.stored_v_head_dim) if dim for part in [(dim, dtype), *scales]
+    ]
+
+
+def _scaled(parts: list[Tensor]) -> list[Tensor]:
+    """The keys and any values that these rows of a cache's tensors stand for."""
+    return [parts[0] * parts[1], parts[2] * parts[3]] if parts[0].dtype == torch.int8 else parts
+
+
 class Operators:
     """The reference operators, which run on any device that torch supports."""
 
@@ -103,7 +116,7 @@ class Operators:
     # The KV cache
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        return spec.num_kv_heads * (spec.head_dim + spec.stored_v_head_dim) * dtype.itemsize
+        return spec.num_kv_heads * sum(dim * kind.itemsize for dim, kind in _cache_parts(spec, dtype))
 
     def most_cache_slots(self, spec: CacheSpec) -> int:
         return 2**31 - 1  # slots are int32
@@ -111,21 +124,24 @@ class Operators:
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         # Padding rows write to one spare slot at the end, as skipping them would take a mask.
         data = tuple(
-            torch.zeros(num_blocks * block_size + 1, spec.num_kv_heads, dim, dtype=dtype, device=self.device)
-            for dim in (spec.head_dim, spec.stored_v_head_dim)
-            if dim
+            torch.zeros(num_blocks * block_size + 1, spec.num_kv_heads, dim, dtype=kind, device=self.device)
+            for dim, kind in _cache_parts(spec, dtype)
         )
         return KVCache(data, spec, num_blocks, block_size)
 
     def fill_block(self, cache: KVCache, block: int, value: float) -> None:
-        for part in cache.data:
-            part[block * cache.block_size : (block + 1) * cache.block_size].fill_(value)
+        for part in cache.data:  # in int8, levels of one leave the value to the scales
+            fill = 1 if part.dtype == torch.int8 else value
+            part[block * cache.block_size : (block + 1) * cache.block_size].fill_(fill)
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
-        """A host copy of some blocks: [blocks, block_size, num_kv_heads, head_dim + stored_v_head_dim]."""
+        """A host copy of some blocks: [blocks, block_size, num_kv_heads, head_dim + stored_v_head_dim].
+
+        An int8 cache gives fp32, with its keys still rotated.
+        """
         size = cache.block_size
         parts = [torch.stack([part[b * size : (b + 1) * size] for b in blocks]) for part in cache.data]
-        return torch.cat(parts, -1).cpu()
+        return torch.cat(_scaled(parts), -1).cpu()
 
     def clear_cache(self, cache: KVCache) -> None:
         for part in cache.data:
@@ -282,7 +298,10 @@ class Operators:
 
     def _write_cache(self, key: Tensor, value: Tensor, cache: KVCache, batch: Batch) -> None:
         slots = batch.slots.long() % len(cache.data[0])
-        for part, rows in zip(cache.data, (key, value), strict=False):  # a latent cache has one part
+        parts = [key, value]
+        if cache.data[0].dtype == torch.int8:
+            parts = [*int8.quantize_heads(int8.hadamard_heads(key)), *int8.quantize_heads(value)]
+        for part, rows in zip(cache.data, parts, strict=False):  # a latent cache has one part
             # fp16 saturates, as an infinity would reach the rows that give it no weight.
             rows = rows.float().clamp(-65504, 65504) if part.dtype == torch.float16 else rows
             part.index_copy_(0, slots, rows.to(part.dtype))
@@ -294,14 +313,17 @@ class Operators:
         """
         spec, size = cache.spec, cache.block_size
         heads = query.unflatten(-1, (spec.num_kv_heads, -1, spec.head_dim)).float()
+        if cache.data[0].dtype == torch.int8:
+            heads = int8.hadamard_heads(heads)
         out = heads.new_zeros(*heads.shape[:-1], spec.v_head_dim)
         row = 0
         for s, (count, length) in enumerate(zip(batch.host.query_lengths, batch.host.lengths, strict=True)):
             positions = torch.arange(length, device=query.device)
             blocks = batch.block_tables[s, : -(-length // size), None]
             slots = (blocks * size + positions[:size]).flatten()[:length]
-            keys = cache.data[0][slots].float()
-            values = keys[..., : spec.v_head_dim] if spec.latent else cache.data[1][slots].float()
+            keys, *stored = _scaled([part[slots] for part in cache.data])
+            keys = keys.float()
+            values = keys[..., : spec.v_head_dim] if spec.latent else stored[0].float()
             step = max(1, _SCORES_AT_ONCE // max(1, spec.num_kv_heads * heads.shape[2] * length))
             for first in range(length - count, length, step):
                 distance = positions[first : first + step, None] - positions

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from jumar.errors import ConfigError
 from jumar.layers import PagedAttention
 from jumar.loading.model_loader import load_weights, open_checkpoint, refuse_unread_tensors
 from jumar.loading.weights import DummyWeights
@@ -120,11 +121,22 @@ class ModelShard:
         """With `head_of`, this is that model's multi-token prediction head."""
         dtype = DTYPES.get(spec.options.dtype) or backend.storage_dtype(spec.stored_as)
         self.spec = spec
-        self.cache_dtype = DTYPES.get(spec.options.kv_cache_dtype, dtype)
         self.model = (
             PredictionHead(head_of) if head_of else spec.build(backend.operators(dtype), dtype, group, stage)
         )
         self.step = ModelStep(self.model, name, stage, pools=bool(spec.model.pooling))
+        self.cache_dtype = self._choose_cache_dtype(backend, dtype)
+
+    def _choose_cache_dtype(self, backend: Backend, dtype: torch.dtype) -> torch.dtype:
+        if self.spec.options.kv_cache_dtype != "int8":
+            return DTYPES.get(self.spec.options.kv_cache_dtype, dtype)
+        if not backend.has_int8_cache:
+            obstacle = f"on {backend.describe()}, whose back end has no such cache"
+        elif any(layer.spec.latent for layer in self.step.attention.values()):
+            obstacle = "for a model with latent attention (MLA)"
+        else:
+            return torch.int8
+        raise ConfigError(f"kv_cache_dtype='int8' is not supported {obstacle}. Leave kv_cache_dtype out.")
 
     @torch.inference_mode(False)
     @torch.no_grad()

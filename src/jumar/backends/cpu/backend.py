@@ -26,6 +26,7 @@ class CpuBackend(Backend):
     default_max_num_batched_tokens = 1024
     default_cache_limit = 4 << 30
     shares_memory = True
+    has_int8_cache = True
     cluster_resource = "CPU"
 
     def __init__(self, index: int = 0, sharing: int = 1) -> None:

@@ -34,6 +34,7 @@ from jumar.ops.types import (
 )
 
 _NO_WINDOW = 2**31
+_CACHE_CODES = STORAGE_CODES | {torch.int8: 3}
 
 
 def _rotation(rotated: bool, depth: int) -> bool:
@@ -41,6 +42,11 @@ def _rotation(rotated: bool, depth: int) -> bool:
     if rotated and depth % HADAMARD_SIZE:
         raise ValueError(f"Rows of {depth} cannot be rotated in blocks of {HADAMARD_SIZE}.")
     return rotated
+
+
+def _scale_bytes(dtype: torch.dtype) -> int:
+    """What a cache keeps beside a key and its value: in int8, an fp32 scale for each."""
+    return 8 if dtype == torch.int8 else 0
 
 
 class CpuOperators(Operators):
@@ -114,15 +120,20 @@ class CpuOperators(Operators):
 
     # The KV cache: csrc/kernels/kv_cache.h has the layout.
 
-    def _record_width(self, spec: CacheSpec) -> int:
-        return spec.head_dim + self._panels(spec.stored_v_head_dim) * self._panel
+    def _record_width(self, spec: CacheSpec, dtype: torch.dtype) -> int:
+        return _scale_bytes(dtype) + spec.head_dim + self._panels(spec.stored_v_head_dim) * self._panel
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
-        return spec.num_kv_heads * self._record_width(spec) * dtype.itemsize
+        return spec.num_kv_heads * self._record_width(spec, dtype) * dtype.itemsize
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         superblocks = -(-self._panels(num_blocks * block_size) // self._superblock)
-        shape = superblocks, spec.num_kv_heads, self._superblock, self._panel * self._record_width(spec)
+        shape = (
+            superblocks,
+            spec.num_kv_heads,
+            self._superblock,
+            self._panel * self._record_width(spec, dtype),
+        )
         memory = reserve(math.prod(shape) * dtype.itemsize)
         data = as_tensor(memory, shape, dtype)
         assert isinstance(memory.obj, mmap.mmap)
@@ -138,6 +149,7 @@ class CpuOperators(Operators):
         """Views of one slot: keys [heads, head_dim], and values [heads, panels, places]."""
         group, lane = divmod(slot, self._panel)
         rows = self._records(cache, group).view(cache.spec.num_kv_heads, -1, self._panel)
+        rows = rows[:, _scale_bytes(rows.dtype) :]
         keys, values = rows[:, : cache.spec.head_dim], rows[:, cache.spec.head_dim :]
         return keys[..., self._places(cache)[lane]], values.unflatten(1, (self._panel, -1))[:, lane]
 
@@ -151,8 +163,14 @@ class CpuOperators(Operators):
             views = [view for slot in slots for view in self._slot(cache, slot)]
         else:
             views = [self._records(cache, slot // self._panel) for slot in slots[:: self._panel]]
+        scale_bytes = _scale_bytes(cache.data[0].dtype) * self._panel
         for view in views:
-            view.fill_(value)
+            view.fill_(1 if scale_bytes else value)
+        if scale_bytes:  # levels of one, so that the scales hold the value exactly
+            for group in range(slots.start // self._panel, self._panels(slots.stop)):
+                scales = self._records(cache, group)[:, :scale_bytes].view(torch.float32)
+                first = group * self._panel
+                scales.unflatten(1, (2, -1))[..., max(0, slots.start - first) : slots.stop - first] = value
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
         (data,), spec, num_blocks, size = cache
@@ -163,8 +181,8 @@ class CpuOperators(Operators):
         )
         out = self._empty((len(blocks), size, spec.num_kv_heads, spec.head_dim + spec.stored_v_head_dim))
         widths = spec.num_kv_heads, spec.head_dim, spec.stored_v_head_dim
-        self._launch("read_slots", (), slots, len(slots), data, STORAGE_CODES[data.dtype], *widths, out)
-        return out.to(data.dtype)
+        self._launch("read_slots", (), slots, len(slots), data, _CACHE_CODES[data.dtype], *widths, out)
+        return out if data.dtype == torch.int8 else out.to(data.dtype)
 
     def clear_cache(self, cache: KVCache) -> None:
         if sys.platform == "linux":  # where dropped pages come back as zeros
@@ -350,7 +368,7 @@ class CpuOperators(Operators):
             *as_norm(query_norm, spec.head_dim),
             *as_norm(key_norm, spec.head_dim),
             as_dense(batch.slots, count, torch.int32),
-            *(data, STORAGE_CODES[data.dtype], num_blocks * block_size),
+            *(data, _CACHE_CODES[data.dtype], num_blocks * block_size),
             *self._head_shape(query, spec),
             out,
         )
@@ -387,7 +405,7 @@ class CpuOperators(Operators):
             as_dense(batch.query_starts, sequences + 1, torch.int32),
             *(as_dense(batch.lengths, sequences, torch.int32), sequences),
             *(as_dense(tables, sequences * tables.shape[1], torch.int32), tables.shape[1]),
-            *(data, STORAGE_CODES[data.dtype], block_size),
+            *(data, (STORAGE_CODES if spec.latent else _CACHE_CODES)[data.dtype], block_size),
             *shape,
             *(scale, spec.window or _NO_WINDOW, out),
         )
