@@ -8,12 +8,14 @@ from statistics import fmean
 import pytest
 import torch
 
-from jumar import LLM, ModelError, SamplingParams
+from jumar import LLM, ConfigError, ModelError, SamplingParams
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
+from jumar.ops.packed import PackedMatrix
 from tests.support.checkpoints import DATA, save_tiny
 from tests.support.cli import verdict
 from tests.support.deepseek import V3, add_good_head, rewrite
+from tests.support.engine import model_of
 from tests.support.packed import expand_on_all_ranks
 from tests.support.parity import MEAN_ERROR_IN_FP32, PROMPTS, assert_parity, generate, load_oracle, mean_error
 from tests.support.speculation import stats
@@ -221,6 +223,50 @@ def test_stacked_experts_in_mxfp4(tmp_path, expanded):
         {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
     )
     assert_parity(oracle, generate(folder, PROMPTS[:2], tensor_parallel_size=2))
+
+
+def packed_layers(llm):
+    found = {}
+    for name, module in model_of(llm).named_modules():
+        weight = getattr(module, "weight", None)
+        if isinstance(matrix := getattr(weight, "down", weight), PackedMatrix):
+            found[name.removeprefix(f"{LAYER}.")] = matrix.packing.bits
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "attention"),
+    [("awq", "awq_marlin", 4), ("modelopt-mixed", "modelopt_mixed", 8), ("modelslim-w4a8", "ascend", None)],
+)
+def test_weights_stay_packed_and_random_ones_are_planned_alike(name, option, attention):
+    expected = {"mlp.experts": 4} | (
+        {"self_attn.qkv_proj": attention, "self_attn.o_proj": attention} if attention else {}
+    )
+    for load_format in ("auto", "dummy"):
+        with LLM(
+            WRITTEN / name, skip_tokenizer_init=True, quantization=option, load_format=load_format
+        ) as llm:
+            assert packed_layers(llm) == expected
+
+
+def test_a_quantized_output_head(edited):
+    def add_head(tensors):
+        for suffix in ("qweight", "qzeros", "scales"):
+            tensors[f"lm_head.{suffix}"] = tensors[f"{LAYER}.self_attn.q_proj.{suffix}"]
+
+    folder, untied = rewrite(edited("gptq", {"lm_head": True}), add_head), {"tie_word_embeddings": False}
+    for load_format in ("auto", "dummy"):
+        with LLM(folder, skip_tokenizer_init=True, hf_overrides=untied, load_format=load_format) as llm:
+            assert packed_layers(llm)["lm_head"] == 4
+
+
+@pytest.mark.parametrize(("option", "bits"), [("awq", 4), ("gptq", 4), ("fp8", 8), ("modelopt", 4)])
+def test_the_option_chooses_the_layout_of_random_weights(tiny_model, option, bits):
+    with LLM(tiny_model, quantization=option, load_format="dummy") as llm:
+        layers = packed_layers(llm)
+    assert list(layers.values()) == [bits] * 8
+    with pytest.raises(ConfigError, match="is not quantized"):
+        LLM(tiny_model, quantization=option)
 
 
 @pytest.mark.parametrize(

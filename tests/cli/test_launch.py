@@ -239,7 +239,7 @@ def test_keywords_that_only_tune_warn(caplog):
         ({"enable_lora": True}, "enable_lora is not supported"),
         ({"config_format": "mistral"}, r"config_format \(other than auto or hf\) is not supported"),
         ({"data_parallel_rank": np.ones(2)}, "data_parallel_rank"),
-        ({"quantization": "awq"}, "one of ascend, compressed-tensors, gguf, int8, got 'awq'"),
+        ({"quantization": "hqq"}, "one of ascend, awq, compressed-tensors, .*, got 'hqq'"),
         ({"swap_spce": 4}, "did you mean swap_space"),
     ],
 )

@@ -14,6 +14,7 @@ from jumar.config.declarations import normalize_fields, option, suggestion
 from jumar.config.environment import note_variables_without_effect
 from jumar.config.images import image_limit
 from jumar.config.pooling import pooler_keywords
+from jumar.config.quantization import FormatName, format_name
 from jumar.config.speculation import SpeculativeConfig, parse_speculative_config
 from jumar.config.structured import SWITCHES, engine_defaults
 from jumar.config.vllm_flags import SHAPES, screen
@@ -100,8 +101,10 @@ class EngineOptions:
         "How the KV cache is stored; auto follows dtype, and int8 is for the CPU.",
         prepare=_dtype_name,
     )
-    quantization: Literal["ascend", "compressed-tensors", "gguf", "int8"] | None = option(
-        None, "int8 converts float weights while loading; a checkpoint's own format is detected."
+    quantization: FormatName | None = option(
+        None,
+        "int8 converts float weights while loading; a checkpoint's own format is detected.",
+        prepare=format_name,
     )
     device: str = option("auto", "The back end; auto takes the best one present.")
     tensor_parallel_size: int = option(1, "Ranks that each layer is split across.", at_least=1, at_most=1024)

@@ -6,6 +6,23 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal
 
+FormatName = Literal[
+    "ascend", "awq", "compressed-tensors", "fp8", "gguf", "gptq", "int8", "modelopt", "mxfp4"
+]
+"""What the `quantization` option takes."""
+
+# vLLM has these for its kernels or for a variant, which the checkpoint's own files tell us.
+_ALIASES = {
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
+
+
+def format_name(value: Any) -> Any:
+    return _ALIASES.get(value, value) if isinstance(value, str) else value
+
 
 class Scheme(Enum):
     FLOAT = "float"

@@ -1,10 +1,14 @@
 """`speculative_config`, with vLLM's keys and defaults."""
 
+# `option` returns a dataclass field, not a shared default.
+# ruff: noqa: RUF009
+
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal
 
 from jumar.config.declarations import brief, normalize_fields, option, suggestion
+from jumar.config.quantization import FormatName, format_name
 from jumar.errors import ConfigError
 
 _DEFAULT_LOOKUP = 5
@@ -36,7 +40,7 @@ class SpeculativeConfig:
 
     model: str | None = option(None, "The draft model's folder or hub id.")
     revision: str | None = option(None, "Its branch, tag or commit.")
-    quantization: Literal["ascend", "compressed-tensors", "int8"] | None = option(None, "As the engine's.")
+    quantization: FormatName | None = option(None, "As the engine's.", prepare=format_name)
     max_model_len: int | None = option(None, "It drafts no further than this.", at_least=1)
     draft_tensor_parallel_size: int | None = option(None, "1, or the engine's own.", at_least=1)
     enforce_eager: bool = option(False, "Capture no graphs of it.")
