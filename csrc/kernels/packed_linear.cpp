@@ -19,21 +19,23 @@ constexpr Index LINES_AHEAD = 4;  // a stream is prefetched a slab and this much
 // One `Method`, as plain values and functions, so that the code around the tiles is compiled once.
 struct Kernels {
   Sums sums;
-  bool integer_scales;
-  Index group, span, words;
+  bool integer_scales, refines;
+  Index group, words;
   void (*quantize)(const float* x, Index depth, int centre, float* words);
   Multiply unpacked[TILE_ROWS], direct[DIRECT_ROWS] = {};
+
+  Index row_words(Index depth) const { return depth / group * words * (1 + refines); }
 
   // Codes of these widths are also read directly.
   template <class Method, int... DIRECT_BITS>
   static Kernels of(const Packing& packing) {
-    const auto quantize = [](const float* x, Index depth, int centre, float* words) {
-      for (Index k = 0; k < depth; k += Method::SPAN, words += Method::GROUPS * Method::WORDS) {
-        Method::quantize(x + k, centre, words);
-      }
-    };
-    Kernels all{
-        Method::SUMS, Method::INTEGER_SCALES, Method::GROUP, Method::SPAN, Method::WORDS, quantize, {}};
+    Kernels all{Method::SUMS,
+                Method::INTEGER_SCALES,
+                Method::REFINES,
+                Method::GROUP,
+                Method::WORDS,
+                Method::quantize_row,
+                {}};
     fill<Method, 0>(all.unpacked, std::make_integer_sequence<int, TILE_ROWS>{});
     if (packing.values != Values::TABLE) {
       ((packing.bits == DIRECT_BITS
@@ -114,15 +116,12 @@ struct PackedProduct {
   int group_shift() const { return __builtin_ctzll(kernels.group); }
 
   PackedPanel view(Unpacked& unpacked) const {
-    return {unpacker,
-            scale_shift() - group_shift(),
-            unpacked.codes,
-            nullptr,
-            layout.full.bytes * kernels.group / SLAB,
-            0,
-            nullptr,
-            unpacked.groups,
-            unpacked.blocks};
+    PackedPanel panel{unpacker};
+    panel.shift = scale_shift() - group_shift();
+    panel.ahead_step = layout.full.bytes * kernels.group / SLAB;
+    panel.remainders = (depth >> group_shift()) * kernels.words;
+    panel.codes = unpacked.codes, panel.groups = unpacked.groups, panel.blocks = unpacked.blocks;
+    return panel;
   }
 
   // Unpacks a slab to the place of slab `place`.
@@ -206,7 +205,7 @@ struct PackedProduct {
     Unpacked unpacked;
     for (Index s = begin; s < end; ++s) unpack(layout.slab(s), slab_at(panel, s), unpacked, s - begin);
     const Index own_depth = std::min(depth, end * SLAB) - begin * SLAB;
-    const Index row_words = (depth >> group_shift()) * kernels.words;
+    const Index row_words = kernels.row_words(depth);
     const Index words_before = (begin * SLAB >> group_shift()) * kernels.words;
     PackedPanel weights = view(unpacked);
     weights.ahead = next;
@@ -233,7 +232,7 @@ void linear_packed(ThreadPool& pool, Index rows, const float* x, Index x_stride,
   const PackedLayout layout(*packing, depth);
   const Kernels kernels = choose(*packing, layout.full, depth);
   const Unpacker unpacker(*packing, kernels.sums != Sums::PLAIN);
-  const Index words = depth / kernels.group * kernels.words;
+  const Index words = kernels.row_words(depth);
   const Index stride = Groups::buffer_stride(words + (orders ? depth : 0));
   float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * words);
   float* packed = buffers + pool.size() * TILE_ROWS * stride;

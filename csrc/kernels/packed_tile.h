@@ -41,6 +41,38 @@ struct Method {
   // A group of a row's inputs is a word for each step, then these. A span's scale is its first group's.
   static constexpr int SCALE = STEPS, TOTAL = STEPS + 1, START = STEPS + 2;
   static constexpr int WORDS = SUMS == Sums::FP8 ? STEPS : START + STARTS;
+  static constexpr int SPAN_WORDS = GROUPS * WORDS;
+
+  // A few spans with outliers make most of the error. So where a scale is over OUTLIER times its row's mean,
+  // what rounding left is quantized too, and multiplied in a second pass. Such a span's scale is negative.
+  // Every span has room for that remainder, after the row; adding one of zeros changes no sum. With integer
+  // scales a row has too few spans for this to pay.
+  static constexpr bool REFINES = SUMS != Sums::FP8 && !INTEGER;
+  static constexpr float OUTLIER = 3;
+
+  static void quantize_row(const float* x, Index depth, int centre, float* words) {
+    const Index spans = depth / SPAN;
+    float total = 0;
+    for (Index s = 0; s < spans; ++s) {
+      quantize(x + s * SPAN, centre, words + s * SPAN_WORDS);
+      if (REFINES) total += words[s * SPAN_WORDS + SCALE];
+    }
+    if constexpr (REFINES) {
+      float* remainders = words + spans * SPAN_WORDS;
+      std::fill_n(remainders, spans * SPAN_WORDS, 0);
+      for (Index s = 0; s < spans; ++s, x += SPAN, words += SPAN_WORDS, remainders += SPAN_WORDS) {
+        if (!(words[SCALE] > OUTLIER * total / spans)) continue;
+        float values[SPAN];
+        for (int k = 0; k < SPAN; ++k) values[k] = -x[k];
+        quantize(values, centre, words);
+        const float scale = words[SCALE] = -words[SCALE];
+        words[TOTAL] = -words[TOTAL];
+        for (int k = 0; k < SPAN; ++k)
+          values[k] = x[k] - load_as<int8_t>(reinterpret_cast<char*>(words) + k) * scale;
+        quantize(values, centre, remainders);
+      }
+    }
+  }
 
   // One span. Integers have no NaN, so the scale carries it.
   static INLINE void quantize(const float* __restrict x, int centre, float* __restrict words) {
@@ -104,19 +136,21 @@ constexpr Index STREAMS = 4;
 // What a tile reads of a panel, and what it prefetches meanwhile.
 struct PackedPanel {
   const Unpacker& unpacker;
-  int shift;  // from the method's groups to the scales' own, which may be longer
-  const uint8_t *codes, *ahead;
-  Index ahead_step;  // for each group
-  Index
-      stream_gap;  // between STREAMS places that are prefetched, from `ahead` on; 0 if there is only that one
+  int shift = 0;         // from the method's groups to the scales' own, which may be longer
+  Index remainders = 0;  // where those of a row's inputs begin
+  const uint8_t* codes = nullptr;
 
-  const Slab* slab;  // read directly: the one that begins at `codes`
+  const Slab* slab = nullptr;           // read directly: the one that begins at `codes`
+  const GroupScales* groups = nullptr;  // unpacked; integer scales are `factors`
+  const PanelRow* blocks = nullptr;     // unpacked, with integer scales: one for each span
 
-  const GroupScales* groups;  // unpacked; integer scales are `factors`
-  const PanelRow* blocks;     // unpacked, with integer scales: one for each span
+  const uint8_t* ahead = nullptr;
+  Index ahead_step = 0;  // for each group
+  Index stream_gap = 0;  // between STREAMS places that are prefetched; 0 if there is only `ahead`
 };
 
 // Adds `depth` depths to `totals`. DIRECT_BITS are those of codes that are read where they lie, or else 0.
+// No structure or closure is `const` here, as GCC would keep it in memory and copy it there in pieces.
 template <class Method, int DIRECT_BITS, int ROWS>
 __attribute__((noinline)) void multiply_packed(PanelRow* __restrict totals, const float* __restrict x,
                                                const PackedPanel& panel, Index depth) {
@@ -130,7 +164,7 @@ __attribute__((noinline)) void multiply_packed(PanelRow* __restrict totals, cons
   const bool has_offsets = Method::SUMS == Sums::PLAIN || (!FP8 && panel.unpacker.has_offsets);
   Tile<ROWS, 1> sums;
 
-  const auto sum_group = [&]() INLINE_LAMBDA {
+  auto sum_group = [&](const float* inputs) INLINE_LAMBDA {
     if (DIRECT || stream_gap) {
       constexpr Index MOST_BYTES = GROUP * PANEL * (BITS + 1) / 8;  // with a bit a weight for scales
       UNROLL for (Index i = 0; i < MOST_BYTES / STREAMS; i += CACHE_LINE) {
@@ -142,27 +176,28 @@ __attribute__((noinline)) void multiply_packed(PanelRow* __restrict totals, cons
           prefetch_to_l2(ahead + i);
     }
     sums.for_each([&](int row, int, PanelRow& sum) INLINE_LAMBDA {
-      const Vec start = splat(Method::STARTS ? x[Method::START * ROWS + row] : 0);
+      const Vec start = splat(Method::STARTS ? inputs[Method::START * ROWS + row] : 0);
       sum = {start, start};
     });
     UNROLL for (int step = 0; step < Method::STEPS; ++step) {
-      const auto read = [&](Index half) INLINE_LAMBDA {
+      auto read = [&](Index half) INLINE_LAMBDA {
         return (Vec)Codes<BITS>::read(
             step, [&](int word) INLINE_LAMBDA { return load_as<Bits>(codes + word * WORD_ROW + half); });
       };
       PanelRow weights = FP8 ? read_fp8(codes, step) : PanelRow{read(0), read(sizeof(Vec))};
       sums.for_each([&](int row, int, PanelRow& sum) INLINE_LAMBDA {
-        const Vec input = splat(x[step * ROWS + row]);
+        const Vec input = splat(inputs[step * ROWS + row]);
         sum = {Method::add_product(input, weights.low, sum.low),
                Method::add_product(input, weights.high, sum.high)};
       });
     }
+  };
+  auto next_group = [&]() INLINE_LAMBDA {
     codes += GROUP * PANEL * BITS / 8, ahead += ahead_step, x += WORDS * ROWS;
   };
 
   // Adds a span to the totals, given its sums as floats. `inputs` are those of its first group.
-  const auto add_span = [&](const float* inputs, auto sum_of, const PanelRow& scale,
-                            auto offset_of) INLINE_LAMBDA {
+  auto add_span = [&](const float* inputs, auto sum_of, const PanelRow& scale, auto offset_of) INLINE_LAMBDA {
     sums.for_each([&](int row, int, PanelRow& total) INLINE_LAMBDA {
       PanelRow sum = sum_of(row), by = FP8 ? scale : scale * inputs[Method::SCALE * ROWS + row];
       total = {mul_add(sum.low, by.low, totals[row].low), mul_add(sum.high, by.high, totals[row].high)};
@@ -179,16 +214,17 @@ __attribute__((noinline)) void multiply_packed(PanelRow* __restrict totals, cons
     sums.for_each([&](int row, int, PanelRow& total) INLINE_LAMBDA { assign(totals[row], total); });
     if (ROWS > 2) asm volatile("" ::: "memory");  // the registers hold only one set of sums
   };
-  const auto floats = [](Ints low, Ints high) INLINE_LAMBDA {
+  auto floats = [](Ints low, Ints high) INLINE_LAMBDA {
     return PanelRow{__builtin_convertvector(low, Vec), __builtin_convertvector(high, Vec)};
   };
 
-  const auto integer_span = [&](auto factors_of, const PanelRow& block, auto offset_of) INLINE_LAMBDA {
+  auto integer_span = [&](auto factors_of, const PanelRow& block, auto offset_of) INLINE_LAMBDA {
     const float* inputs = x;
     Ints exact[ROWS][2];
     UNROLL for (auto& row : exact) row[0] = row[1] = Ints{};
     _Pragma("GCC unroll 1") for (int g = 0; g < GROUPS; ++g) {
-      sum_group();
+      sum_group(x);
+      next_group();
       PanelRow by = factors_of(g);
       sums.for_each([&](int row, int, PanelRow& sum) INLINE_LAMBDA {
         exact[row][0] = add_scaled(sum.low, (Ints)by.low, exact[row][0]);
@@ -201,14 +237,23 @@ __attribute__((noinline)) void multiply_packed(PanelRow* __restrict totals, cons
         offset_of);
   };
 
-  const auto float_group = [&](const GroupScales& group) INLINE_LAMBDA {
-    const float* inputs = x;
-    sum_group();
-    const auto sum_of = [&](int row) INLINE_LAMBDA {
-      PanelRow sum = sums.sums[row][0];
-      return FP8 ? sum : floats(Method::whole(sum.low), Method::whole(sum.high));
-    };
-    add_span(inputs, sum_of, group.scale, [&](int) INLINE_LAMBDA { return group.offset; });
+  // One pass over the group, and another over its remainders if any row has one.
+  auto float_group = [&](const GroupScales& group) INLINE_LAMBDA {
+    uint64_t signs = Method::REFINES && ROWS % 2 ? load_as<uint32_t>(x + Method::SCALE * ROWS) : 0;
+    UNROLL for (int row = ROWS % 2; row < ROWS * Method::REFINES; row += 2) {
+      signs |= load_as<uint64_t>(x + Method::SCALE * ROWS + row);
+    }
+    for (const float* inputs = x;; inputs += panel.remainders * ROWS, signs = 0) {
+      if (Method::REFINES) asm("" : "+r"(signs));  // or the compiler makes a second copy of the pass
+      sum_group(inputs);
+      auto sum_of = [&](int row) INLINE_LAMBDA {
+        PanelRow sum = sums.sums[row][0];
+        return FP8 ? sum : floats(Method::whole(sum.low), Method::whole(sum.high));
+      };
+      add_span(inputs, sum_of, group.scale, [&](int) INLINE_LAMBDA { return group.offset; });
+      if (__builtin_expect(!(signs & 0x8000000080000000), 1)) break;
+    }
+    next_group();
   };
 
   const Index spans = depth / Method::SPAN;

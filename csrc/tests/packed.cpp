@@ -114,6 +114,9 @@ void check(const Kernels& kernels, const Packing& packing, Index depth) {
   Floats x(levels.begin(), levels.end()), whole(ROWS * columns, NAN);
   for (Index i = 0; i < ROWS * depth; ++i)
     x[i] = i < depth ? -127 : i < 2 * depth || i % 16 == 3 ? 127 : x[i];
+  // Where scales are floats, an outlier's neighbours are multiplied in a second pass, so these round no more.
+  const bool has_outliers = !integer && depth > 256;
+  for (Index row = 3; has_outliers && row < ROWS; row += 4) x[row * depth + row * 9 / 16 * 16] = 127 * 256;
   const Floats bias = random_floats(columns, 1e4);
   const auto multiply = [&](Index rows, Floats& out) {
     kernels.run("linear_packed", rows,

@@ -14,6 +14,7 @@ from tests.support.architectures import PROMPTS, QUICK, SCORED
 from tests.support.checkpoints import save_tiny
 from tests.support.cli import modules_after, verdict
 from tests.support.gguf_files import QUANTIZED, load_dequantized, set_value, write
+from tests.support.packed import expand_on_all_ranks
 from tests.support.parallel import GRANITE_TINY, on
 from tests.support.parity import LINEAR, LLAMA3, YARN, assert_parity, load_oracle
 
@@ -109,10 +110,12 @@ def test_check_counts_packed_weights(mixed, capsys):
 
 
 @pytest.mark.parametrize("legacy", [False, True])
-def test_quantized_latent_attention(tmp_path, legacy):
+def test_quantized_latent_attention(tmp_path, monkeypatch, legacy):
+    """Expanded, which is exact: rounded inputs could hide a misread weight."""
+    expand_on_all_ranks(monkeypatch)
     oracle = oracle_of(tmp_path, "deepseek v3", **WIDE_LATENT, moe_intermediate_size=32)
     path = write(tmp_path / "m.gguf", oracle, "Q5_0", legacy=legacy)
-    assert_parity(load_dequantized(oracle, path, legacy), scored(path), QUANTIZED_ERROR)
+    assert_parity(load_dequantized(oracle, path, legacy), scored(path, dtype="float32"))
 
 
 def test_a_prediction_layer_drafts_or_goes_unused(tmp_path):

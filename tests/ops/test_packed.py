@@ -64,6 +64,14 @@ def test_an_outlier_coarsens_only_its_span(ops, name):
     assert_within(ops.linear(x, matrix), x.double() @ weight.double().T, bound)
 
 
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q8_0", "NVFP4", "AWQ", "GPTQ-8"])
+def test_the_neighbours_of_an_outlier_are_not_lost(ops, name):
+    (matrix, weight), x = plain(ops, name, 1280), torch.randn(9, 1280) / 1000
+    x[::2, 1216:1232], x[::2, 1220] = 1, -500  # in steps of 500 / 127, the ones would be zeros
+    bound = (32 * 1 / 254 + 1280 * 0.005 / 254) * weight.abs().max() + rounding_error(x, weight)
+    assert_within(ops.linear(x, matrix), x.double() @ weight.double().T, bound)
+
+
 @every_packing
 def test_the_largest_sums_do_not_overflow(ops, name):
     packing = packings(256)[name]
@@ -85,7 +93,7 @@ def test_the_largest_sums_do_not_overflow(ops, name):
 @pytest.mark.parametrize("depth", [96, 2304])
 @every_packing
 def test_a_rows_bits_do_not_depend_on_its_batch(ops, twin, name, depth):
-    (matrix, _), x, bias = plain(ops, name, depth), torch.randn(150, depth), torch.randn(COLUMNS)
+    (matrix, _), x, bias = plain(ops, name, depth), torch.randn(150, depth) ** 5, torch.randn(COLUMNS)
     whole = ops.linear(x, matrix, bias)
     for rows in range(1, 15):
         assert_same(twin.linear(x[rows : 2 * rows], matrix, bias), whole[rows : 2 * rows])

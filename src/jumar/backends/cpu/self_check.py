@@ -125,6 +125,28 @@ def _integer_products(kernels: Kernels) -> bool:
     return True
 
 
+def _packed_products(kernels: Kernels) -> bool:
+    depth, table = 128, np.arange(16) * 17 - 128
+    x = np.tile(_integers(_ROWS, 16, 127), depth // 16)  # every group reaches 127, so no input rounds
+    scales, ones = _integers(_COLUMNS, depth // 16, 5).astype(np.int8), np.ones((_COLUMNS, 1), np.float16)
+    # As Q6_K and IQ4_XS, in the words of csrc/kernels/packing.h.
+    for bits, zero, is_table in ((6, 32, False), (4, 0, True)):
+        packing = np.array([bits, 16, depth, zero, 3, is_table, 0, *table], np.int64)
+        codes, size = (_integers(_COLUMNS, depth, 99) % 2**bits).astype(np.uint8), np.zeros(1, np.int64)
+        _launch(kernels, "packed_panel_bytes", 1, packing, depth, size)
+        matrix = np.zeros((-(-_COLUMNS // kernels.panel_width), size[0]), np.uint8)
+        planes = codes, depth, 0, depth, 8, 1, *(0,) * 6
+        _launch(kernels, "pack_codes", _COLUMNS, packing, depth, matrix, 0, *planes, scales, 0, ones, 0)
+        weights = (table[codes] if is_table else codes.astype(np.int64) - zero) * scales.repeat(16, 1)
+        for rows in (1, _ROWS):
+            out = np.zeros((rows, _COLUMNS), np.float32)
+            inputs, outputs = (x, depth, 0, 1, 0, matrix, 0), (_COLUMNS, depth, out, _COLUMNS)
+            _launch(kernels, "linear_packed", rows, *inputs, *outputs, packing, 0)
+            if not np.array_equal(out, _exact_product(x[:rows], weights)):
+                return False
+    return True
+
+
 def _rotation(kernels: Kernels) -> bool:
     # Rows of integers that each reach 127 are rotated here, and the kernel must rotate them back.
     levels, signs = _integers(_ROWS, 128, 127), np.ones((1, 1))
@@ -165,6 +187,7 @@ def _attention(kernels: Kernels) -> bool:
 _CHECKS: dict[str, Callable[[Kernels], bool]] = {
     "float products": _float_products,
     "integer products": _integer_products,
+    "packed products": _packed_products,
     "the Hadamard rotation": _rotation,
     "attention": _attention,
 }

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from jumar.cli.self_test.report import CheckResult
+from jumar.config.quantization import E2M1_DOUBLED, Packing
 from jumar.ops.backend import Backend
 from jumar.ops.batch import Batch, HostLengths
 from jumar.ops.operators import Operators
+from jumar.ops.packed import PackedOperators, dequantize
 from jumar.ops.types import (
     CacheSpec,
     DynamicInt8,
@@ -34,11 +36,16 @@ from jumar.ops.types import (
     WeightInt8,
     join_scalings,
 )
+from jumar.quantization.packed import random_rows
 
 _HIDDEN_SIZE, _ROWS, _VOCAB_SIZE = 384, 37, 1000
 _PADDING = 2
 _GROUP = 4
 """Query heads for each KV head."""
+_Q4_K = Packing(4, 32, "int8", offsets="minimums", block_size=128)
+_Q6_K = Packing(6, 16, "int8", zero=32, block_size=128)
+_AWQ = Packing(4, 64, offsets="zeros")
+_MXFP4 = Packing(4, 32, "bfloat16", table=E2M1_DOUBLED)
 INT8_BOUND = 4 / 127
 """Inputs that differ by a rounding may land on different int8 levels."""
 _FP32_BOUND = 1e-4
@@ -119,8 +126,10 @@ class Side:
     def norm(self, width: int) -> Norm:
         return Norm(self.activation(1 + torch.randn(width) / 4), None, 1e-6)
 
-    def stack(self, count: int, height: int, depth: int, scheme: str | None) -> Matrix:
+    def stack(self, count: int, height: int, depth: int, scheme: str | Packing | None) -> Matrix:
         """As loading makes it, before it is finished."""
+        if isinstance(scheme, Packing):
+            return self._packed_stack(count, height, depth, scheme)
         stack = self.ops.new_matrix(height, depth, torch.int8 if scheme else self.storage, count)
         for index in range(count):
             floats = (torch.randn(height, depth) / depth**0.5).to(self.storage)
@@ -129,6 +138,19 @@ class Side:
             return stack
         scalings = [random_scaling(scheme, height, depth) for _ in range(count)]
         return stack._replace(scaling=join_scalings(scalings, lambda each: self.put(torch.stack(each))))
+
+    def _packed_stack(self, count: int, height: int, depth: int, packing: Packing) -> Matrix:
+        ops = self.ops
+        each = [random_rows(packing, height, depth, seed, peak=2 / depth**0.5) for seed in range(count)]
+        if isinstance(ops, PackedOperators) and ops.packed_bytes(packing, height, depth):
+            packed = ops.new_packed(packing, height, depth, count)
+            for index, rows in enumerate(each):
+                ops.write_packed(packed.expert(index), 0, rows)
+            return packed
+        stack = ops.new_matrix(height, depth, ops.activation_dtype, count)
+        for index, rows in enumerate(each):
+            ops.write_matrix(stack.expert(index), 0, dequantize(packing, rows))
+        return stack
 
     def batch(self, spans: Sequence[range], tables: list[list[int]]) -> Batch:
         batch = batch_of(spans, tables, self.block_size, _PADDING)
@@ -143,12 +165,12 @@ class Problem(NamedTuple):
     cache: CacheSpec | None = None
 
 
-def _embed(side: Side) -> list[Tensor]:
-    matrix = side.stack(1, 200, _HIDDEN_SIZE, None).expert(0)
+def _embed(scheme: Packing | None, side: Side) -> list[Tensor]:
+    matrix = side.stack(1, 200, _HIDDEN_SIZE, scheme).expert(0)
     return [side.ops.embed(side.put(ints([100, 299, 0, 150, 300])), matrix, first_id=100)]
 
 
-def _linear(scheme: str | None, side: Side) -> list[Tensor]:
+def _linear(scheme: str | Packing | None, side: Side) -> list[Tensor]:
     matrix, bias = (
         side.ops.finish_matrix(side.stack(1, 320, _HIDDEN_SIZE, scheme).expert(0)),
         side.random(320),
@@ -207,7 +229,7 @@ def _route_in_groups(side: Side) -> Sequence[Tensor]:
     return side.ops.route_in_groups(side.logits(_ROWS, 64), RoutingRule(6, True, 2.5, False, 8, 3))
 
 
-def _experts(scheme: str | None, own: range, side: Side) -> list[Tensor]:
+def _experts(scheme: str | Packing | None, own: range, side: Side) -> list[Tensor]:
     gate_up, down = (
         side.stack(len(own), 256, _HIDDEN_SIZE, scheme),
         side.stack(len(own), _HIDDEN_SIZE, 128, scheme),
@@ -326,11 +348,18 @@ _WIDE, _NARROW, _WINDOWED = CacheSpec(2, 128, 128), CacheSpec(2, 64, 64), CacheS
 _DECODE, _PROMPTS, _MIXED = [1, 1, 1, 1], [261, 128, 1, 40], [140, 1, 1, 40]
 
 PROBLEMS = {
-    "embed": Problem(_embed),
+    "embed": Problem(partial(_embed, None)),
+    "embed, Q6_K": Problem(partial(_embed, _Q6_K)),
     "linear": Problem(partial(_linear, None), "inputs"),
     "linear, static W8A8": Problem(partial(_linear, "static"), "int8"),
     "linear, dynamic W8A8": Problem(partial(_linear, "dynamic"), "int8"),
     "linear, W8A16": Problem(partial(_linear, "weights")),
+    "linear, Q4_K": Problem(partial(_linear, _Q4_K), "int8"),
+    "linear, Q6_K": Problem(partial(_linear, _Q6_K), "int8"),
+    "linear, Q8_0": Problem(partial(_linear, Packing(8, 32, zero=128)), "int8"),
+    "linear, AWQ": Problem(partial(_linear, _AWQ), "int8"),
+    "linear, MXFP4": Problem(partial(_linear, _MXFP4), "int8"),
+    "linear, FP8": Problem(partial(_linear, Packing(8, 128, "float32", fp8=True))),
     "linear_by_head": Problem(_linear_by_head, "inputs"),
     "rms_norm": Problem(_rms_norm),
     "add_rms_norm": Problem(_add_rms_norm),
@@ -346,6 +375,7 @@ PROBLEMS = {
     "experts, one rank's half": Problem(partial(_experts, None, range(4, 8)), "inputs"),
     "experts, W8A8": Problem(partial(_experts, "dynamic", range(8)), "int8"),
     "experts, W8A8, one rank's half": Problem(partial(_experts, "dynamic", range(4, 8)), "int8"),
+    "experts, AWQ": Problem(partial(_experts, _AWQ, range(8)), "int8"),
     "rotary_angles": Problem(_rotary_angles),
     "rotate_and_cache": _with_cache(_rotate_and_cache, _WIDE),
     "attention, decode": _with_cache(_attention, _WIDE, _DECODE),
