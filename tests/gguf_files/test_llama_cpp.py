@@ -114,8 +114,6 @@ def test_logprobs_are_no_further_from_transformers_than_llama_cpps(quantize, nam
     print(f"{name} {kind}: Jumar {ours:.4f}, llama.cpp {theirs:.4f}; sampled tokens {sampled.round(4)}")
     assert ours <= theirs
     assert sampled[0] < MEAN_ERROR
-    if name == SMOLLM and ours >= MEAN_ERROR:
-        pytest.xfail("rounding SmolLM2's inputs to int8 alone moves its runners-up by more than the bound")
     assert ours < MEAN_ERROR
 
 
