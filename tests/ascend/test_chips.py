@@ -10,6 +10,7 @@ from jumar.backends import ascend
 from jumar.backends.ascend.chips import identify
 from jumar.cli.main import parse
 from jumar.ops.backend import find_backend
+from tests.support.checkpoints import save_tiny
 from tests.support.cli import SHAPE, HazardInOneLateLayer, check, verdict
 from tests.support.counting import W8A8
 
@@ -101,8 +102,9 @@ def test_sizes_fit_the_stream_budget(capsys, forked_ranks, device, layers, ranks
         *((("--device-memory", size), 32 << 30) for size in ("32G", "32GiB", "32", str(32 << 30))),
     ],
 )
-def test_memory_is_assumed_or_given(capsys, tiny_model, flags, memory):
-    found = verdict(capsys, tiny_model, "--device", "ascend-a2", "--enforce-eager", *flags)
+def test_memory_is_assumed_or_given(capsys, tmp_path, flags, memory):
+    deep = save_tiny(tmp_path, num_hidden_layers=12)  # or the limit on one layer's keys would come first
+    found = verdict(capsys, deep, "--device", "ascend-a2", "--enforce-eager", *flags)
     assert (found["free_memory_bytes"], found["graphs"]["mode"]) == (memory, "NONE")
     assert 0.85 * memory < found["kv_cache_bytes"] < 0.9 * memory
 

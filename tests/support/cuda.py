@@ -15,6 +15,7 @@ from jumar.backends.cuda.kernels.launcher import Launcher
 from jumar.backends.cuda.operators import CudaOperators
 from jumar.layers import Embedding, LayerContext, Linear, PagedAttention, RMSNorm, Rotary
 from jumar.layers.moe import Experts
+from jumar.loading.weights import DummyWeights
 from jumar.models.decoder import DecoderConfig
 from jumar.models.llama import LlamaForCausalLM
 from jumar.models.qwen2 import Qwen2ForCausalLM
@@ -139,7 +140,7 @@ def hollow_step(launcher, name, dtype=torch.bfloat16, attention=None, mlp=None):
         elif isinstance(layer, RMSNorm):
             layer.norm = Norm(torch.empty(layer.hidden_size, dtype=dtype, device=META), None, layer.eps)
         elif isinstance(layer, Rotary):
-            layer.load(None, path)
+            layer.load(DummyWeights(dtype), path)
         elif isinstance(layer, PagedAttention):
             layer.cache = ops.new_cache(layer.spec, 40_000, 16, dtype)
     return ModelStep(model)

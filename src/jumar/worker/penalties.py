@@ -17,7 +17,7 @@ from jumar.ops.penalties import GENERATED, IN_PROMPT, STOP
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import PenaltyInputs
 from jumar.steps import HUGE, LogitBias, StepPlan
-from jumar.worker.runner import Edits, SequenceState, bans_stops, has_penalties
+from jumar.worker.host_inputs import Edits, SequenceState
 
 ROWS_PER_SEQUENCE = 2
 """Its marks and its biases."""
@@ -98,14 +98,14 @@ class Penalties:
         marks: list[tuple[Any, int]] = []
         if spec.repetition_penalty != 1:
             marks.append((np.unique(np.array(sequence.tokens[:prompt_len], np.int32)), IN_PROMPT))
-        if has_penalties(spec):
+        if sequence.counts_tokens:
             marks.append((np.array(sequence.tokens[prompt_len:], np.int32), GENERATED))
-        if bans_stops(spec):
+        if sequence.bans_stops:
             marks.append((_as_array(spec.stop_token_ids), STOP))
         if marks:
             tokens, kinds = zip(*marks, strict=True)
             mark_row = self._new_row(np.concatenate(tokens), np.repeat(kinds, list(map(len, tokens))))
-            self._counted[mark_row] = len(sequence.tokens) if has_penalties(spec) else _UNCOUNTED
+            self._counted[mark_row] = len(sequence.tokens) if sequence.counts_tokens else _UNCOUNTED
         if bias := spec.logit_bias:
             shared = (other.bias_row for other in self._entries.values() if other.bias is bias)  # by choices
             bias_row = next(shared, 0) or self._new_row(*bias, taken=mark_row)

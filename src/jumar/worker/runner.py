@@ -10,18 +10,17 @@ from __future__ import annotations
 
 import math
 import struct
-from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jumar.steps import HUGE, NOT_FINITE, Chunk, SamplingSpec, ScoreArray, StepPlan, StepResult
-from jumar.worker.host_inputs import Carried, DeviceArray, Sample, Segment
+from jumar.steps import HUGE, NOT_FINITE, Admission, Chunk, SamplingSpec, ScoreArray, StepPlan, StepResult
+from jumar.worker.host_inputs import Carried, DeviceArray, Edits, Sample, Segment, SequenceState
 from jumar.worker.masks import LATE, Grammars, Masker, StepMasks
 from jumar.worker.speculation.proposer import Advance, Proposer
 
@@ -39,42 +38,6 @@ if TYPE_CHECKING:
 
 _UINT64 = 2**64 - 1
 _SETTINGS = struct.Struct("Qfiff")  # the key so far, temperature, top_k, top_p and min_p
-
-
-@dataclass(slots=True)
-class SequenceState:
-    """A sequence, as a worker knows it."""
-
-    seq_id: int
-    tokens: list[int]
-    """Those that have reached the host."""
-    prompt_len: int
-    sampling: SamplingSpec
-    penalized_until: float
-    """The first position whose logits take no bias, penalty or ban."""
-    masker: Masker | None = None
-    settings: bytes = b""
-    """If its logits are edited: how it samples, packed so that a step's rows join into one array."""
-    blocks: array[int] = field(default_factory=lambda: array("i"))
-
-
-class Edits(NamedTuple):
-    """The samples whose logits are first changed by biases, penalties or a mask, outside the graph."""
-
-    sequences: list[SequenceState]
-    samples: list[int]
-    """Among the step's."""
-    rows: list[int]
-    """Among its inputs."""
-    positions: list[int]
-    """Of the tokens that they sample."""
-
-    def settings(self) -> tuple[NDArray[Any], ...]:
-        """What `make_sample` would give, as the columns of `SamplingInputs`."""
-        packed = bytearray().join([sequence.settings for sequence in self.sequences])
-        _, _, temperature, top_k, top_p, min_p = np.frombuffer(packed, np.float32).reshape(-1, 6).T
-        keys = _mix(np.frombuffer(packed, np.uint64)[::3], np.array(self.positions, np.uint64))
-        return temperature, top_k.view(np.int32), top_p, min_p, keys.view(np.int32).reshape(-1, 2)
 
 
 class PlanRunner:
@@ -167,9 +130,7 @@ class PlanRunner:
                 self._proposer.forget(seq_id)
         for new in plan.admitted:
             spec = new.sampling
-            sequence = SequenceState(
-                new.seq_id, new.tokens, new.prompt_len, spec, _penalized_until(spec, new.prompt_len)
-            )
+            sequence = _new_state(new)
             if spec.constraint and self._grammars:
                 sequence.masker = Masker(self._grammars, spec, new.prompt_len)
             if sequence.penalized_until or sequence.masker:
@@ -247,7 +208,8 @@ class PlanRunner:
             masks = StepMasks(self._grammars, chunks, [(own.masker, own.tokens) for own in sequences])
         if any(own.penalized_until for own in edits.sequences):
             penalties = self._penalties = self._penalties or self._model.new_penalties(outputs)
-        self._model.sampler.resample(outputs, edits, penalties, masks.by_sample if masks else {}, scoring)
+        settings, by_sample = _edit_settings(edits), masks.by_sample if masks else {}
+        self._model.sampler.resample(outputs, edits, settings, penalties, by_sample, scoring)
         if masks and masks.has_grammar:
             self._model.sampler.settle(outputs, masks.late)
         return masks
@@ -416,16 +378,20 @@ def _mix(key: Any, value: Any) -> Any:
     return key ^ key >> 31
 
 
-def has_penalties(spec: SamplingSpec) -> bool:
-    return bool(spec.repetition_penalty != 1 or spec.presence_penalty or spec.frequency_penalty)
+def _edit_settings(edits: Edits) -> tuple[NDArray[Any], ...]:
+    """What `make_sample` would give, as the columns of `SamplingInputs`."""
+    packed = bytearray().join([sequence.settings for sequence in edits.sequences])
+    _, _, temperature, top_k, top_p, min_p = np.frombuffer(packed, np.float32).reshape(-1, 6).T
+    keys = _mix(np.frombuffer(packed, np.uint64)[::3], np.array(edits.positions, np.uint64))
+    return temperature, top_k.view(np.int32), top_p, min_p, keys.view(np.int32).reshape(-1, 2)
 
 
-def bans_stops(spec: SamplingSpec) -> bool:
-    """Whether `min_tokens` rules out the stop tokens. A mask does that itself, as it knows what else is left."""
-    return bool(spec.min_tokens and spec.stop_token_ids) and spec.constraint is None
-
-
-def _penalized_until(spec: SamplingSpec, prompt_len: int) -> float:
-    if has_penalties(spec) or spec.logit_bias:
-        return math.inf
-    return prompt_len + spec.min_tokens if bans_stops(spec) else 0
+def _new_state(new: Admission) -> SequenceState:
+    spec = new.sampling
+    counts_tokens = bool(spec.repetition_penalty != 1 or spec.presence_penalty or spec.frequency_penalty)
+    bans_stops = bool(spec.min_tokens and spec.stop_token_ids) and spec.constraint is None
+    until = new.prompt_len + spec.min_tokens if bans_stops else 0
+    penalized_until = math.inf if counts_tokens or spec.logit_bias else until
+    return SequenceState(
+        new.seq_id, new.tokens, new.prompt_len, spec, penalized_until, counts_tokens, bans_stops
+    )

@@ -1,6 +1,7 @@
 """Sampling work outside the graph, for the requests that ask for it: biases, penalties, masks and logprobs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,9 @@ from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
 from jumar.steps import TokenScores
-from jumar.worker.host_inputs import Sample
+from jumar.worker.host_inputs import Edits, Sample
 from jumar.worker.masks import LATE, Mask
 from jumar.worker.penalties import Penalties
-from jumar.worker.runner import Edits
 from jumar.worker.shard import StepOutputs
 
 _PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
@@ -43,12 +43,12 @@ class Sampler:
         """Where the operators draw after the step: replace the greedy tokens of the samples with a temperature."""
         if drawn := [index for index, sample in enumerate(samples) if sample.temperature > 0]:
             _, *columns, keys = zip(*(samples[index] for index in drawn), strict=True)
-            rows, *settings = self._transfers.upload_all(
+            rows, *uploaded = self._transfers.upload_all(
                 np.array(drawn, np.int32),
                 *map(np.array, columns, (np.float32, np.int32, np.float32, np.float32)),
                 np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
             )
-            tokens = self._ops.sample(self._ops.take_rows(outputs.logits, rows), SamplingInputs(*settings))
+            tokens = self._ops.sample(self._ops.take_rows(outputs.logits, rows), SamplingInputs(*uploaded))
             outputs.tokens.index_copy_(0, rows.long(), tokens)
         return outputs
 
@@ -56,14 +56,15 @@ class Sampler:
         self,
         outputs: StepOutputs,
         edits: Edits,
+        settings: Sequence[NDArray[Any]],
         penalties: Penalties | None,
         masks: Mapping[int, Mask],
         keep_logits: bool,
     ) -> None:
         """Replace some of the step's tokens by samples from edited logits. The step's logits may be overwritten."""
         logits, sampled, samples = outputs.logits, outputs.tokens, edits.samples
-        temperature, *others = edits.settings()
-        rows, *settings = self._transfers.upload_all(np.array(samples, np.int32), temperature, *others)
+        temperature, *others = settings
+        rows, *uploaded = self._transfers.upload_all(np.array(samples, np.int32), temperature, *others)
         if samples[-1] - samples[0] == len(samples) - 1 and not keep_logits:
             edited = logits[samples[0] : samples[-1] + 1]
         else:
@@ -75,7 +76,7 @@ class Sampler:
         if self._ops.draws_after_step and not temperature.any():
             tokens = self._ops.greedy(edited)
         else:
-            tokens = self._ops.sample(edited, SamplingInputs(*settings))
+            tokens = self._ops.sample(edited, SamplingInputs(*uploaded))
         if masks:
             tokens = tokens.masked_fill(sampled.index_select(0, rows) == NO_TOKEN, NO_TOKEN)
         sampled.index_copy_(0, rows.long(), tokens)
