@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -33,6 +34,13 @@ class HostLengths:
         return self.current[index]
 
 
+class StateSlots(NamedTuple):
+    """Where recurrent layers find and leave their state. No slot is both read and written in a step."""
+
+    reads: Tensor  # [sequences]: the state before the sequence's first row; -1 is all zeros
+    writes: Tensor  # [rows]: where the state after the row goes; -1 is nowhere
+
+
 @dataclass(frozen=True)
 class Batch:
     """Int32 views of buffers that never move, so a graph reads each step's values where it read the last's.
@@ -48,3 +56,5 @@ class Batch:
     host: HostLengths
     one_row_each: bool
     """A promise that no sequence has more than one row. That row may still be a whole prompt."""
+    states: StateSlots | None = None
+    """For a model with recurrent layers."""
