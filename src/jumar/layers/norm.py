@@ -1,5 +1,6 @@
 """RMS normalization."""
 
+import torch
 from torch import Tensor
 
 from jumar.layers.base import Layer, LayerContext
@@ -10,19 +11,24 @@ from jumar.quantization.shards import Weights
 class RMSNorm(Layer):
     norm: Norm
 
-    def __init__(self, context: LayerContext, hidden_size: int, eps: float) -> None:
+    def __init__(self, context: LayerContext, hidden_size: int, eps: float, plus_one: bool = False) -> None:
+        """With `plus_one`, it multiplies by 1 + w."""
         super().__init__(context)
         self.hidden_size = hidden_size
         self.eps = eps
+        self.plus_one = plus_one
+        # Rounding 1 + w to 16 bits would lose most of a small w.
+        self.dtype = torch.float32 if plus_one and self.ops.takes_fp32_norms else self.ops.activation_dtype
 
     def weight_bytes(self, name: str) -> int:
-        return self.hidden_size * self.ops.activation_dtype.itemsize
+        return self.hidden_size * self.dtype.itemsize
 
     def load(self, weights: Weights, name: str) -> None:
         weight, bias = self.context.weight_format.read_norm(weights, name, self.hidden_size)
-        self.norm = Norm(
-            self.context.vector(weight), None if bias is None else self.context.vector(bias), self.eps
-        )
+        if self.plus_one and not weights.norms_include_one:
+            weight = weight.float() + 1
+        weight = weight.to(self.dtype).to(self.ops.device)
+        self.norm = Norm(weight, None if bias is None else self.context.vector(bias), self.eps)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum as the next residual."""

@@ -204,6 +204,7 @@ class DummyWeights(Weights):
     """Random values on the scale of a freshly initialized model, cut from one pool so that they cost no time."""
 
     is_random = True
+    norms_include_one = True
     _LARGEST = 0.035
     _INPUT_SCALE = 4 / 127
 

@@ -61,6 +61,8 @@ class Operators:
 
     That suits a back end whose `sample` costs as much for a greedy row as for any other.
     """
+    takes_fp32_norms: ClassVar[bool] = True
+    """Whether a norm's weight may be fp32 while the activations have 16 bits."""
 
     def __init__(self, device: torch.device, activation_dtype: torch.dtype = torch.float32) -> None:
         self.device = device
@@ -223,7 +225,7 @@ class Operators:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
         out = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype) * norm.weight
-        return out if norm.bias is None else out + norm.bias
+        return (out if norm.bias is None else out + norm.bias).to(x.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """The norm of the sum, and the sum."""

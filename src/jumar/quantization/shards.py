@@ -21,6 +21,8 @@ class Weights(ABC):
 
     is_random = False
     """Whether values are made up, so that packed layers need not be read through their format."""
+    norms_include_one = False
+    """Whether the weight of a norm that multiplies by 1 + w is stored as that sum."""
 
     @abstractmethod
     def has(self, name: str) -> bool:

@@ -66,6 +66,7 @@ def _is_paged(cache: KVCache) -> bool:
 
 class AscendOperators(PlainOperators):
     draws_after_step = True
+    takes_fp32_norms = False
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, chip: Chip, tasks: Tasks, fallbacks: Fallbacks

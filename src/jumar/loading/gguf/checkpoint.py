@@ -22,6 +22,8 @@ _CHUNK_BYTES = 2 << 20
 class GGUFCheckpoint(Checkpoint):
     """Any tensor can be read as floats. Read as uint8, a quantized one gives its rows' blocks."""
 
+    norms_include_one = True
+
     def __init__(self, files: Sequence[Path]) -> None:
         super().__init__(())
         contents = Contents([read_header(path) for path in files])
