@@ -20,6 +20,7 @@ from jumar.frontend.chat.tokenizer import ChatTokenizer
 from jumar.frontend.inputs import CheckedRequest, Conversation, EncodedPrompt
 from jumar.frontend.offline import OfflineEngine
 from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.parsers.events import as_message
 from jumar.frontend.pooling import PoolingInputs
 from jumar.frontend.truncation import Truncation
 from jumar.outputs import (
@@ -232,7 +233,7 @@ class LLM:
         for request, output in zip(requests, outputs, strict=True):
             if plan := request.prompt.plan:
                 for answer in output.outputs:
-                    answer.message = AnswerParser(plan).message(answer.text)
+                    answer.message = as_message(AnswerParser(plan).feed(answer.text))
         return outputs
 
     def _run_with_progress(

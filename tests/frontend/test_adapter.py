@@ -17,6 +17,7 @@ from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.chat.messages import check_chat
 from jumar.frontend.chat.template import ChatTemplate, with_thinking_switches
 from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.parsers.events import as_message
 from jumar.frontend.parsers.plan import AnswerPlan
 from jumar.frontend.parsers.tools import tool_use
 from tests.support.conversations import (
@@ -254,7 +255,8 @@ def test_calls_written_as_text_are_read_back_by_the_parser(parser, text):
     chat = check_chat([ASK, calls(*made, content=text), result(1), result(2)], TOOLS)
     prompt = ChatTemplate(ANY_ROLE, {}).write(chat, {}, form)
     system, _, answer, results = re.findall(r"<(?:system|user|assistant)>(.*?)</>", prompt, re.DOTALL)
-    read = AnswerParser(AnswerPlan(tools=tool_use(TOOLS, "auto", True), call_format=form)).message(answer)
+    plan = AnswerPlan(tools=tool_use(TOOLS, "auto", True), call_format=form)
+    read = as_message(AnswerParser(plan).feed(answer))
     assert [found["function"] for found in read["tool_calls"]] == [each["function"] for each in made]
     assert (read["content"] or "") == text
     assert json.dumps(TOOLS[0]["function"]) in system and f'"{form.arguments_key}": ARGUMENTS' in system

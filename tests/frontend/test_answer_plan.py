@@ -14,6 +14,7 @@ from jumar.config.structured import StructuredOutputsParams
 from jumar.errors import ConfigError, RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.parsers.events import as_message
 from jumar.frontend.parsers.plan import AnswerPlanner, Start
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
@@ -192,7 +193,7 @@ def test_whatever_the_grammar_lets_through_is_parsed(tokenizer, parser):
                     rng.choice([t for t, allowed in enumerate(matcher.compute_logit_bias()) if allowed])
                 )
                 assert matcher.consume_token(drawn[-1]), matcher.get_error()
-            message = AnswerParser(plan).message(tokenizer.decode(drawn))
+            message = as_message(AnswerParser(plan).feed(tokenizer.decode(drawn)))
             if asked and message["content"]:
                 assert json.loads(message["content"]) in ({}, {"name": "fox"})
                 continue

@@ -13,6 +13,7 @@ from jumar.config.declarations import declarations
 from jumar.config.options import EngineOptions
 from jumar.frontend.chat.call_formats import CALL_FORMATS, PLAIN_LIST
 from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.parsers.events import Arguments, CallEnd, MessageDeltas, Reasoning, Text, as_message
 from jumar.frontend.parsers.plan import DEFAULT_STARTS, AnswerPlan, Start
 from jumar.frontend.parsers.tools import ToolUse
 
@@ -35,14 +36,14 @@ def summary(message):
 
 def whole(plan, text):
     parser = AnswerParser(plan)
-    return *summary(parser.message(text)), parser.finish_reason("stop")
+    return *summary(as_message(parser.feed(text))), parser.finish_reason("stop")
 
 
 def streamed(plan, pieces):
-    parser, message = AnswerParser(plan), {}
+    parser, deltas, message = AnswerParser(plan), MessageDeltas(), {}
     for piece in pieces:
-        accumulate_delta(message, parser.delta(piece, False))
-    accumulate_delta(message, parser.delta("", True))
+        accumulate_delta(message, deltas.of(parser.feed(piece, False)))
+    accumulate_delta(message, deltas.of(parser.feed("")))
     return *summary(message), parser.finish_reason("stop")
 
 
@@ -134,14 +135,13 @@ def test_without_parallel_calls_the_first_is_the_only_one():
 
 def test_nothing_is_held_back_longer_than_it_must_be():
     parser = AnswerParser(plan_for("hermes", Start.THINKING))
-    assert parser.delta("Hm <", False) == {"reasoning": "Hm ", "reasoning_content": "Hm "}
-    assert parser.delta("/think>So <", False) == {"content": "So"}
-    (call,) = parser.delta('tool_call>{"name": "f", "arguments": {"a', False)["tool_calls"]
-    assert call["function"] == {"name": "f", "arguments": '{"a'}
-    for character in '": "\\"}"}':
-        assert parser.delta(character, False) == {
-            "tool_calls": [{"index": 0, "function": {"arguments": character}}]
-        }
+    assert parser.feed("Hm <", False) == [Reasoning("Hm ")]
+    assert parser.feed("/think>So <", False) == [Text("So")]
+    call, arguments = parser.feed('tool_call>{"name": "f", "arguments": {"a', False)
+    assert (call.name, arguments) == ("f", Arguments('{"a'))
+    for character in '": "\\"}"':
+        assert parser.feed(character, False) == [Arguments(character)]
+    assert parser.feed("}", False) == [Arguments("}"), CallEnd()]
 
 
 FRAGMENTS = [

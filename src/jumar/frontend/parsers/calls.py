@@ -5,30 +5,28 @@ that looked like a call up to then, and was none, becomes content.
 """
 
 import json
-import uuid
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
 
 from jumar.frontend.chat.call_formats import CallFormat
 from jumar.frontend.parsers.cursor import WHITESPACE, Cursor, Reading, Sink, Trimmed
+from jumar.frontend.parsers.events import Arguments, CallEnd, CallStart, Event
 
 # Models mix these up, whichever they were trained on.
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IDLE_KEYS = ("type", "id")
 
 
-@dataclass
-class Call:
-    name: str
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
-    arguments: list[str] = field(default_factory=list)
-    """Pieces of JSON text."""
-    closed: bool = False
-
-
 class CallReader:
-    def __init__(self, cursor: Cursor, form: CallFormat, names: Collection[str], content: Sink) -> None:
-        self.calls: list[Call] = []
+    def __init__(
+        self,
+        cursor: Cursor,
+        form: CallFormat,
+        names: Collection[str],
+        content: Sink,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._emit = emit
+        self._has_calls = False
         self._cursor = cursor
         self._form = form
         self._names = names
@@ -45,12 +43,12 @@ class CallReader:
             yield from cursor.rest(self._content)
         while form.openers and (yield from cursor.until(form.openers, self._content)):
             yield from self._group(marked=True)
-        if not self.calls:
+        if not self._has_calls:
             self._content.flush()
 
     def _write(self, text: str) -> None:
         """The blanks that set calls apart are no content, unless they stand between two pieces of it."""
-        self._sink(text.lstrip(WHITESPACE) if self.calls and not self._has_content else text)
+        self._sink(text.lstrip(WHITESPACE) if self._has_calls and not self._has_content else text)
         self._has_content = True
 
     def _group(self, marked: bool) -> Reading[None]:
@@ -73,7 +71,7 @@ class CallReader:
         cursor = self._cursor
         name: str | None = None
         arguments: str | None = None
-        call: Call | None = None
+        begun = False
         if not (yield from self._punctuation("{")):
             return False
         while True:
@@ -85,12 +83,13 @@ class CallReader:
                 # With no marker, only the name tells a call from an answer in JSON.
                 if not name or not (marked or name in self._names):
                     return False
-            elif key in _ARGUMENT_KEYS and call is None and arguments is None:
+            elif key in _ARGUMENT_KEYS and not begun and arguments is None:
                 if name and (yield from cursor.peek()) == "{":
-                    call = self._begin(name)
-                    call.closed = yield from cursor.json_object(call.arguments.append)
-                    if not call.closed:
+                    begun = True
+                    self._begin(name)
+                    if not (yield from cursor.json_object(lambda text: self._emit(Arguments(text)))):
                         return True
+                    self._emit(CallEnd())
                 elif (arguments := (yield from self._whole_arguments())) is None:
                     return False
             elif key not in _IDLE_KEYS or (yield from self._string()) is None:
@@ -99,19 +98,19 @@ class CallReader:
                 break
         if not (yield from cursor.take("}")):
             # Models forget the last brace, which takes nothing from a call that is already out.
-            return call is not None
-        if call is None:
+            return begun
+        if not begun:
             if name is None or (arguments is None and not marked):
                 return False
-            call = self._begin(name)
-            call.arguments.append(arguments or "{}")
-            call.closed = True
+            self._begin(name)
+            self._emit(Arguments(arguments or "{}"))
+            self._emit(CallEnd())
         return True
 
-    def _begin(self, name: str) -> Call:
+    def _begin(self, name: str) -> None:
         self._cursor.release()
-        self.calls.append(Call(name))
-        return self.calls[-1]
+        self._has_calls = True
+        self._emit(CallStart(name))
 
     def _whole_arguments(self) -> Reading[str | None]:
         """Those that cannot be streamed: they precede the name, or are null, or are JSON inside a string."""

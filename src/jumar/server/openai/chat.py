@@ -11,6 +11,7 @@ from jumar.frontend.chat.messages import message_text
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.frontend.outputs import ChoiceDelta, OutputAssembler
 from jumar.frontend.parsers.answer import AnswerParser
+from jumar.frontend.parsers.events import MessageDeltas, as_message
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute
 from jumar.server.openai.answers import AnswerResponse, Writer, check_generation, make_requests
@@ -86,7 +87,7 @@ class _ChatWriter(Writer):
         self._body = body
         self._tokenizer = tokenizer
         self._echo = _unfinished_text(body) if body.echo else ""
-        self._parsers: list[AnswerParser] = []
+        self._parsers: list[tuple[AnswerParser, MessageDeltas]] = []
         """One for each choice whose stream has begun."""
 
     def whole(self, assemblers: Sequence[OutputAssembler]) -> Json:
@@ -107,9 +108,11 @@ class _ChatWriter(Writer):
                 chunks[-1] |= self._prompt_text
             if self._body.return_token_ids:
                 chunks[-1]["prompt_token_ids"] = assembler.request.prompt.token_ids
-            self._parsers.append(self._parser())
-        parser = self._parsers[index]
-        fields = parser.delta(delta.text, delta.finished()) if self._plan.parses else {"content": delta.text}
+            self._parsers.append((self._parser(), MessageDeltas()))
+        parser, deltas = self._parsers[index]
+        fields = deltas.of(parser.feed(delta.text, delta.finished()))
+        if not self._plan.parses:
+            fields.setdefault("content", "")
         if delta.finished() and "tool_calls" in fields:
             # It would not report the end of a call that begins in the last chunk.
             chunks.append(_bare_chunk(index, fields))
@@ -121,7 +124,7 @@ class _ChatWriter(Writer):
 
     def _whole_choice(self, answer: ChoiceDelta) -> Json:
         parser = self._parser()
-        message = parser.message(answer.text)
+        message = as_message(parser.feed(answer.text))
         if self._echo:
             message["content"] = self._echo + (message["content"] or "")
         return self._choice(answer, parser, message=message)
