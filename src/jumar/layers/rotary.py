@@ -1,12 +1,13 @@
 """Rotary position embedding (RoPE), and its scalings for longer contexts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from jumar.config.reader import ConfigReader
 from jumar.errors import ModelError
 from jumar.layers.base import Layer, LayerContext
 from jumar.quantization.shards import Weights, require_finite
@@ -58,10 +59,7 @@ _SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
 class Rotary(Layer):
     """Computes a step's angles once, for all layers; no table grows with the context."""
 
-    def __init__(
-        self, context: LayerContext, rotary_dim: int, rope: Parameters, sections: Sequence[int] = ()
-    ) -> None:
-        """With positions on several axes (M-RoPE), `sections` says how many pairs follow each."""
+    def __init__(self, context: LayerContext, rotary_dim: int, rope: Parameters) -> None:
         super().__init__(context)
         kind = rope["rope_type"]
         if kind not in _SCALINGS:
@@ -81,7 +79,21 @@ class Rotary(Layer):
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"config.json's rope settings {rope} are not usable: {error}.") from None
         self.stored_divisors = bool(rope.get("stored_divisors"))
-        axes = [axis for axis, pairs in enumerate(sections or [rotary_dim // 2]) for _ in range(pairs)]
+        self.axes = torch.zeros(len(self.frequencies), dtype=torch.int32)
+
+    def split_among_axes(self, rope: Parameters, interleaved: bool) -> None:
+        """M-RoPE: `mrope_section` says how many pairs follow a position's time, its row and its column.
+
+        They lie in three runs, or if `interleaved` take turns, with all that are left over following time.
+        """
+        sections, pairs = rope.get("mrope_section"), len(self.axes)
+        is_whole = isinstance(sections, list | tuple) and all(type(s) is int and s >= 0 for s in sections)
+        if not (sections and is_whole and len(sections) == 3 and (interleaved or sum(sections) == pairs)):
+            raise ConfigReader(rope).refuse("mrope_section", f"three whole numbers that add up to {pairs}")
+        if interleaved:
+            axes = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs)]
+        else:
+            axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
         self.axes = torch.tensor(axes, dtype=torch.int32)
 
     def weight_bytes(self, name: str) -> int:

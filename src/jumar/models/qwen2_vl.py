@@ -189,12 +189,7 @@ class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
         # Quantizers describe layers as they are named in memory, and transformers may rename them as it saves.
         quantization = replace(context.quantization, namings=(_flat_name, _nested_name))
         super().__init__(config, replace(context, quantization=quantization))
-        rope, pairs = config.rope(), self.head_dim // 2
-        sections = rope.get("mrope_section")
-        is_whole = isinstance(sections, list | tuple) and all(type(s) is int and s >= 0 for s in sections)
-        if not (sections and is_whole and len(sections) == 3 and sum(sections) == pairs):
-            raise DecoderConfig(rope).refuse("mrope_section", f"three whole numbers that add up to {pairs}")
-        self.model.rotary_emb = Rotary(context, self.head_dim, rope, sections)
+        self.model.rotary_emb.split_among_axes(config.rope(), interleaved=False)
 
     def build_tower(self, config: DecoderConfig, images: ImageSettings) -> QwenTower:
         return Qwen2Tower(config, self.context, images, self.hidden_size)
