@@ -20,6 +20,8 @@ class ModelConfig:
     vocab_size: int
     max_model_len: int
     """The longest context that the model was made for, rotary scaling included."""
+    text_type: str | None = None
+    """For a multimodal model, the `model_type` of its language model, whose settings are at the top of `hf`."""
     eos_token_ids: tuple[int, ...] = ()
     """From config.json and generation_config.json together."""
     sampling_defaults: dict[str, Any] = field(default_factory=dict)

@@ -10,11 +10,10 @@ from jumar.config.options import EngineOptions
 from jumar.config.reader import ConfigReader
 from jumar.errors import ConfigError, ModelError
 from jumar.loading.files import read_json
-from jumar.loading.hf_config import Config, Overrides, apply_overrides
+from jumar.loading.hf_config import Config
 from jumar.loading.hub import ModelSource
 
 _MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
-_OUTER_ONLY = ("model_type", "architectures", "vision_config")
 
 # transformers' defaults, for what the files leave out.
 _PIXELS = PixelRange(56 * 56, 28 * 28 * 1280)
@@ -25,28 +24,6 @@ _BICUBIC = 3
 
 def takes_images(hf: Config) -> bool:
     return hf.get("model_type") in ("qwen2_vl", "qwen2_5_vl")
-
-
-def flat_config(hf: Config, overrides: Overrides | None) -> Config:
-    """The language model's settings at the top level, whether the file and the overrides nest them or not."""
-    text = hf["text_config"] if isinstance(hf.get("text_config"), dict) else hf
-    # A nested config repeats some of the outer one's keys as null.
-    text = {
-        key: value
-        for key, value in text.items()
-        if key not in (*_OUTER_ONLY, "text_config") and (value is not None or key not in hf)
-    }
-    flat = {"rms_norm_eps": 1e-5} | hf | text
-    flat["tie_word_embeddings"] = hf.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-    text["dtype"] = flat["dtype"]
-    flat = apply_overrides(flat | {"text_config": text}, overrides or {})
-    flat |= {key: value for key, value in (flat.pop("text_config") or {}).items() if value != text.get(key)}
-
-    sections = text["rope_parameters"].get("mrope_section", [16, 24, 24])
-    rope = {"rope_theta": 1e6, "mrope_section": sections} | flat["rope_parameters"]
-    if rope["rope_type"] == "mrope":  # the older name for no scaling
-        rope["rope_type"] = "default"
-    return flat | {"rope_parameters": rope}
 
 
 def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions) -> ModelConfig:

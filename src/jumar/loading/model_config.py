@@ -14,7 +14,7 @@ from jumar.errors import ConfigError, RequestError
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, changed_keys, normalize
 from jumar.loading.hub import ModelSource
-from jumar.loading.image_config import flat_config, takes_images
+from jumar.loading.multimodal import NAMINGS, flat_config, text_type
 from jumar.logs import log
 from jumar.quantization import detect_quantization
 
@@ -35,8 +35,8 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 def _read_files(source: ModelSource) -> tuple[ConfigReader, ConfigReader, Quantization | None]:
     """config.json and generation_config.json, or a GGUF file's equivalents, which also say how it is quantized."""
     if source.gguf:
-        from jumar.loading.gguf.architectures import read_config, read_quantization
         from jumar.loading.gguf.tokenizer import read_generation_config
+        from jumar.loading.gguf.translation import read_config, read_quantization
 
         contents = source.gguf.contents
         config = replace(contents.settings, values=read_config(contents))
@@ -58,21 +58,23 @@ def load_model_config(
     config, generation, quantization = _read_files(source)
     origin = config.origin
     stored = normalize(config.values, origin)
-    override = flat_config if takes_images(stored) else apply_overrides
-    hf = flat_config(stored, None) if takes_images(stored) else stored
+    wrapped = text_type(stored)
+    override = flat_config if wrapped else apply_overrides
+    hf = flat_config(stored) if wrapped else stored
     overridden: tuple[Key, ...] = ()
     if hf_overrides:
         origin += " with hf_overrides"
         changed = override(stored, hf_overrides)
         hf, overridden = Watched(changed), tuple(changed_keys(hf, changed))
     config = ConfigReader(hf, origin)
-    # A multimodal model keeps its language model's settings one level down.
+    # Other multimodal models keep their language model's settings one level down.
     text = ConfigReader(hf["text_config"], origin) if isinstance(hf.get("text_config"), dict) else config
 
     chosen = _operators_generation_config(generation_config, override_generation_config or {})
     own = generation.values if generation_config == "auto" else {}
     kept = {key: value for key, value in own.items() if key not in chosen.values}
     chosen_defaults = _checked_defaults(chosen)
+    quantization = quantization or detect_quantization(source, hf)
 
     return ModelConfig(
         name=source.name,
@@ -83,7 +85,8 @@ def load_model_config(
         eos_token_ids=_eos_token_ids(config, text, generation, chosen),
         sampling_defaults=_sampling_defaults(replace(generation, values=kept)) | chosen_defaults,
         max_tokens_cap=chosen_defaults.get("max_tokens"),
-        quantization=quantization or detect_quantization(source, hf),
+        text_type=wrapped,
+        quantization=replace(quantization, namings=NAMINGS) if wrapped else quantization,
         overridden=overridden,
     )
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from jumar.errors import ModelError
+from jumar.loading.multimodal import flat_name
 from jumar.quantization.shards import Weights
 
 _CHUNK_BYTES = 4 << 20
@@ -74,12 +75,12 @@ def _chunks(rows: range, row_bytes: int) -> Iterator[range]:
 
 
 class Checkpoint(Weights):
-    """The tensors of some safetensors files, with a record of those that nothing has read."""
+    """The tensors of some safetensors files by `flat_name`, with a record of those that nothing has read."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._tensors: dict[str, _StoredTensor] = {}
         for path in files:
-            self._tensors |= _read_header(path)
+            self._tensors |= {flat_name(name): tensor for name, tensor in _read_header(path).items()}
         self._names = sorted(self._tensors)
         self._unread = set(self._tensors)
         self._buffer = bytearray(_CHUNK_BYTES)

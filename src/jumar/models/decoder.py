@@ -11,6 +11,7 @@ from jumar.config.reader import ConfigReader, Watched
 from jumar.errors import ModelError
 from jumar.layers import Attention, Embedding, GatedMLP, LayerContext, OutputHead, RMSNorm, Rotary
 from jumar.loading.model_loader import load_weights
+from jumar.loading.multimodal import TOWERS, flat_name
 from jumar.loading.weights import Checkpoint
 from jumar.ops.batch import Batch
 from jumar.steps import PlacedImage
@@ -27,6 +28,15 @@ class DecoderConfig(ConfigReader):
         trained = self.get("original_max_position_embeddings", self.get("max_position_embeddings"))
         defaults = {"rope_theta": 10000.0, "original_max_position_embeddings": trained}
         return Watched(defaults | stated, ("rope_parameters",))
+
+    def rotary_dim(self, head_dim: int, default_factor: float = 1.0) -> int:
+        """How many of a head's first values rotate, by `partial_rotary_factor`."""
+        key, rope = "partial_rotary_factor", ConfigReader(self.values["rope_parameters"])
+        stated = rope if rope.has(key) else self
+        size = int(head_dim * stated.number(key, default_factor))
+        if not 0 < size <= head_dim or size % 2:
+            raise stated.refuse(key, f"a share that leaves an even number of a head's {head_dim} values")
+        return size
 
     def window(self, layer: int) -> int | None:
         """The sliding window of a layer, as the Qwen family declares it."""
@@ -85,7 +95,7 @@ class CausalLM(nn.Module, ABC):
 
     def checkpoint_name(self, path: str) -> str:
         """What checkpoints call the module at `path`."""
-        return path
+        return flat_name(path)
 
     def names_in(self, checkpoint: Checkpoint) -> Callable[[str], str]:
         """`checkpoint_name` for one checkpoint. One saved without its head, as for embedding, has no `model.`."""
@@ -95,6 +105,9 @@ class CausalLM(nn.Module, ABC):
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         load_weights(self, self.context, checkpoint, self.names_in(checkpoint))
+        for tower in TOWERS:
+            if not hasattr(self, tower):
+                checkpoint.discard_under(tower)
 
     def must_untie(self, checkpoint: Checkpoint) -> bool:
         """Whether config.json ties the output head to the embedding, but the checkpoint has a different one."""
@@ -173,13 +186,16 @@ class DecoderLM(CausalLM):
         vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
         self.model = Decoder(
             Embedding(context, vocab_size, self.hidden_size, tied_to="lm_head" if tied else None),
-            Rotary(context, self.head_dim, config.rope()),
+            self.build_rotary(),
             [self.build_layer(index) for index in range(config.size("num_hidden_layers"))],
             self.build_norm(),
         )
         self.lm_head = None if tied else OutputHead(context, self.hidden_size, vocab_size)
         if tied:
             self.unused_tensors = (*self.unused_tensors, r"^lm_head\.weight$")
+
+    def build_rotary(self) -> Rotary:
+        return Rotary(self.context, self.head_dim, self.config.rope())
 
     def build_layer(self, index: int) -> nn.Module:
         norms = self.build_norm(), self.build_norm()

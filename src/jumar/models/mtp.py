@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from jumar.errors import ConfigError
-from jumar.layers import Linear, Rotary
+from jumar.layers import Linear
 from jumar.models.decoder import CausalLM, DecoderLM
 from jumar.ops.batch import Batch
 
@@ -27,7 +27,7 @@ class PredictionHead(CausalLM):
         self._index = index = target.prediction_layer
         self.enorm, self.hnorm, self.norm = (target.build_norm() for _ in range(3))
         self.eh_proj = Linear(self.context, 2 * self.hidden_size, self.hidden_size)
-        self.rotary_emb = Rotary(self.context, target.head_dim, self.config.rope())
+        self.rotary_emb = target.build_rotary()
         self.block = target.build_layer(index)
         self.unused_tensors = (
             *self.unused_tensors,

@@ -17,6 +17,12 @@ class UnknownArchitecture(ModelError):
     """No class is registered for it."""
 
 
+def _is_class_of(architecture: str, model_type: str | None) -> bool:
+    """Whether the names agree as Qwen3MoeForCausalLM and qwen3_moe do."""
+    wanted = f"{(model_type or '').removesuffix('_text')}ForCausalLM"
+    return architecture.replace("_", "").lower() == wanted.replace("_", "").lower()
+
+
 class _ModelRegistry:
     def __init__(self) -> None:
         self._models: dict[str, str | type] = {}
@@ -61,7 +67,9 @@ class _ModelRegistry:
         headless = find_headless(model)
         # A pooling model runs on the class of the language model that has the same body.
         relatives = [f"{headless.family}ForCausalLM"] if headless else []
-        for architecture in (*model.architectures, *(relatives if model.pooling else ())):
+        wrapped = [name for name in supported if _is_class_of(name, model.text_type)]
+        fallbacks = (*relatives, *wrapped) if model.pooling else () if headless else wrapped
+        for architecture in (*model.architectures, *fallbacks):
             if target := self._models.get(architecture):
                 found = import_object(target) if isinstance(target, str) else target
                 if not (isinstance(found, type) and issubclass(found, CausalLM)):

@@ -145,6 +145,11 @@ class ImageInputs:
             return self._model.images
         if takes_images(self._model.hf):
             raise RequestError(f"{finding}, but --limit-mm-per-prompt allows no images", field)
+        if self._model.text_type:
+            kind = self._model.hf["model_type"]
+            raise RequestError(
+                f"{finding}, but Jumar lacks the vision tower of {kind}. Send only text", field
+            )
         raise RequestError(f"{finding}, but {self._model.name} takes only text", field)
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from jumar.errors import ModelError
-from jumar.loading.gguf.architectures import Placed, place_tensors, read_config
 from jumar.loading.gguf.header import damaged, read_header
 from jumar.loading.gguf.model import Contents
+from jumar.loading.gguf.translation import Placed, place_tensors, read_config
 from jumar.loading.weights import Checkpoint
 from jumar.quantization.gguf import EXPERT
 from jumar.quantization.shards import require_finite
