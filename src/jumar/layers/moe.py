@@ -8,6 +8,7 @@ from jumar.layers.mlp import GatedMLP
 from jumar.ops.group import Share
 from jumar.ops.types import ExpertWeights, Routing, RoutingRule
 from jumar.quantization.shards import Shard, Weights
+from jumar.quantization.transposed import TransposedStacks
 
 # Checkpoints that keep all experts in [experts, 2 * intermediate, hidden] and [experts, hidden, intermediate].
 _STACKED_NAMES = (("input_linear.weight", "output_linear.weight"), ("gate_up_proj", "down_proj"))
@@ -54,6 +55,12 @@ class Experts(Layer):
         intermediate, hidden = self.intermediate, self.hidden
         return shards(gate_up, 2, intermediate, hidden), shards(down, 1, hidden, intermediate)
 
+    def _are_transposed(self, weights: Weights, name: str, stacks: tuple[str, str]) -> bool:
+        """Whether inputs come before outputs, as Qwen3-VL has them. One stack may be square, but never both."""
+        experts, hidden, intermediate = self.experts.total, self.hidden.total, self.intermediate.total
+        shapes = [weights.layout(f"{name}.{stack}")[1] for stack in stacks if weights.has(f"{name}.{stack}")]
+        return shapes == [(experts, hidden, 2 * intermediate), (experts, intermediate, hidden)]
+
     def weight_bytes(self, name: str) -> int:
         context, (gate_up, down) = self.context, self._separate(name)
         return matrix_bytes(context, gate_up, self.hidden) + matrix_bytes(context, down, self.intermediate)
@@ -62,6 +69,8 @@ class Experts(Layer):
         format = self.context.weight_format
         stacked = [names for names in _STACKED_NAMES if format.has_matrix(weights, f"{name}.{names[0]}")]
         gate_up, down = self._stacked(name, *stacked[0]) if stacked else self._separate(name)
+        if stacked and self._are_transposed(weights, name, stacked[0]):
+            weights = TransposedStacks(weights)
         stacks = ExpertWeights(
             *load_matrices(self.context, weights, gate_up, self.hidden),
             *load_matrices(self.context, weights, down, self.intermediate),
