@@ -18,7 +18,7 @@ from jumar.backends.cpu.native import Kernels
 from jumar.backends.cpu.operators import CpuOperators
 from jumar.backends.cpu.self_check import choose_build
 from jumar.cli.self_test.problems import batch_of
-from jumar.ops.types import CacheSpec
+from jumar.ops.types import AttentionSpec, CacheSpec
 
 DTYPES = ("bfloat16", "int8")
 HEADS = {"Qwen3-0.6B": (16, 8, 128), "Qwen3-4B": (32, 8, 128), "SmolLM2-135M": (9, 3, 64)}
@@ -45,7 +45,7 @@ def filled_caches(ops, spec, dtype, batch, context):
 def layer_seconds(ops, query, caches, batch):
     start = time.thread_time()
     for cache in caches:
-        ops.attention(query, cache, batch, cache.spec.head_dim**-0.5)
+        ops.attention(query, cache, batch, AttentionSpec(cache.spec.head_dim**-0.5))
     return (time.thread_time() - start) / len(caches)
 
 

@@ -13,7 +13,7 @@ from gpu.workload import Workload
 from jumar.ops.backend import find_backend
 from jumar.ops.batch import Batch, HostLengths
 from jumar.ops.operators import Operators
-from jumar.ops.types import CacheSpec
+from jumar.ops.types import AttentionSpec, CacheSpec
 
 _HEADS, _SPEC, _BLOCK, _SCALE = 16, CacheSpec(8, 128, 128), 16, 128**-0.5  # Qwen3-0.6B's
 _BYTES_TO_ROTATE = 200 << 20  # four times an H100's L2 cache
@@ -88,7 +88,7 @@ def _compare(ops: Operators, name: str, sequences: list[tuple[int, int]]) -> Row
 
     # Equal lengths can also take flash's other form, which splits long contexts. The faster form counts.
     kernels = [
-        lambda cache: ops.attention(query.flatten(1), cache, batch, _SCALE),
+        lambda cache: ops.attention(query.flatten(1), cache, batch, AttentionSpec(_SCALE)),
         partial(flash, ragged=True),
     ]
     kernels += [partial(flash, ragged=False)] * (len(set(sequences)) == 1)

@@ -7,6 +7,7 @@
 // An MLA (latent) cache stores no values, as they are the first part of its keys.
 //
 // An int8 cache's levels are multiplied as they are. Its scales go onto the scores and the softmax's weights.
+#include "kernels/activations.h"
 #include "kernels/hadamard.h"
 #include "kernels/kv_cache.h"
 #include "kernels/tile.h"
@@ -100,12 +101,19 @@ void scale_weights(float* weights, const float* scales, Range seen) {
   });
 }
 
+__attribute__((noinline)) void cap_scores(float* scores, Range seen, float cap) {
+  // Whole vectors, as the softmax overwrites what lies outside `seen`.
+  for (Index i = seen.begin / LANES * LANES; i < seen.end; i += LANES)
+    store(scores + i, soft_capped(load(scores + i), cap));
+}
+
 template <class Storage>
 struct Attention {
   KvCache<const Storage> cache;
   const float* queries;  // [tokens][heads * group][head_dim]
   float* out;
-  float scale;
+  float scale, soft_cap;  // 0 for no cap
+  const float* sinks;     // [heads * group], or null
   Index group, block_size, window, v_head_dim;
 
   using Cached = CacheOf<Storage>;
@@ -331,6 +339,7 @@ struct Attention {
           for (Index row = 0; row < rows; ++row) {
             float* own = scores + row * SCORE_STRIDE;
             const Range seen = in_span(visible(task, first + row, 1).clip(covered));
+            if (soft_cap != 0) cap_scores(own, seen, soft_cap);
             softmax<DEPTHS>(own, seen, in_span(covered), partial(span_partials, row));
             if constexpr (SCALED) scale_weights(own, scores + rows * SCORE_STRIDE, seen);
           }
@@ -352,6 +361,7 @@ struct Attention {
   void finish(const Task& task, Index head, float* partials) const {
     for (Index row = 0; row < task.tokens * group; ++row) {
       const Partial result = partial(partials, row);
+      if (sinks) result.weight() += exp(splat(sinks[head * group + row % group] - result.peak()))[0];
       float* to = out + row_in_batch(task, head, row) * v_head_dim;
       for_vectors(v_head_dim, [&](Index i, Index n) INLINE_LAMBDA {
         store(to + i, load(result.values + i) / result.weight(), n);
@@ -423,7 +433,8 @@ template <bool LATENT>
 void paged_attention(ThreadPool& pool, Index rows, const float* queries, const int32_t* query_starts,
                      const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
                      const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
-                     Index head_dim, Index v_head_dim, double scale, Index window, float* out) {
+                     Index head_dim, Index v_head_dim, double scale, double soft_cap, const float* sinks,
+                     Index window, float* out) {
   const auto run = [&](auto type) {
     using Storage = decltype(type);
     const Attention<Storage> attention{
@@ -431,6 +442,8 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
         queries,
         out,
         float(scale),
+        float(soft_cap),
+        sinks,
         query_heads / heads,
         block_size,
         window,

@@ -112,6 +112,20 @@ void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index 
 }
 KERNEL(rotate_and_cache);
 
+// For a layer that reads another's cache.
+void rotate_query(ThreadPool& pool, Index rows, const float* queries, Index stride, const float* angles,
+                  Index pairs, const float* weight, const float* bias, double eps, Index heads,
+                  Index head_dim, float* out) {
+  const HeadTransform transform{weight, bias, float(eps), head_dim, pairs};
+  pool.for_rows(rows, heads * head_dim, [&](Index row) {
+    for (Index head = 0; head < heads; ++head) {
+      transform.apply(queries + row * stride + head * head_dim, angles + row * 2 * pairs,
+                      out + (row * heads + head) * head_dim);
+    }
+  });
+}
+KERNEL(rotate_query);
+
 // For MLA, where a query's head and the one key are each `rank` nope values and then 2 * pairs rope values.
 // Interleaved pairs come out as the others do: all first values, then all second ones.
 void rotate_and_cache_latent(ThreadPool& pool, Index rows, const float* absorbed, const float* query_pairs,

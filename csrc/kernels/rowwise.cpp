@@ -1,4 +1,5 @@
 // Operators that treat each row by itself.
+#include "kernels/activations.h"
 #include "kernels/norm.h"
 #include "runtime/kernel.h"
 
@@ -37,6 +38,55 @@ void silu_mul(ThreadPool& pool, Index rows, const float* x, Index x_stride, Inde
   });
 }
 KERNEL(silu_mul);
+
+enum Function : Index { GELU, GELU_TANH, CLAMPED_SWIGLU };  // _FUNCTION_CODES in Python
+
+// The same for the other activations. If `interleaved`, each gate is followed by its value.
+void act_mul(ThreadPool& pool, Index rows, const float* x, Index x_stride, Index function, double alpha,
+             double limit, Index interleaved, Index width, float* out) {
+  const Vec most = splat(float(limit));
+  pool.for_rows(rows, 4 * width, [&](Index row) {
+    const float* from = x + row * x_stride;
+    for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
+      Vec gate = splat(0), value = splat(0);
+      if (interleaved) {
+        for (Index j = 0; j < n; ++j) gate[j] = from[2 * (i + j)], value[j] = from[2 * (i + j) + 1];
+      } else {
+        gate = load(from + i, n), value = load(from + width + i, n);
+      }
+      if (function == CLAMPED_SWIGLU) {
+        gate = gate > most ? most : gate;
+        gate = gate / (1.0f + exp(-float(alpha) * gate));
+        value = (value > most ? most : value < -most ? -most : value) + 1.0f;
+      } else {
+        gate = function == GELU ? gelu(gate) : gelu_tanh(gate);
+      }
+      store(out + row * width + i, gate * value, n);
+    });
+  });
+}
+KERNEL(act_mul);
+
+void soft_cap(ThreadPool& pool, Index rows, float* x, Index x_stride, double cap, Index width) {
+  constexpr Index PIECE = 16384;  // so that threads share one row of logits
+  const Index pieces = ceil_div(width, PIECE);
+  pool.for_rows(rows * pieces, 4 * std::min(width, PIECE), [&](Index task) {
+    const Index first = task % pieces * PIECE;
+    float* own = x + task / pieces * x_stride + first;
+    for_vectors(std::min(PIECE, width - first), [&](Index i, Index n) INLINE_LAMBDA {
+      store(own + i, soft_capped(load(own + i, n), float(cap)), n);
+    });
+  });
+}
+KERNEL(soft_cap);
+
+void scale_routing(ThreadPool& pool, Index rows, const float* weights, const int32_t* experts, Index top_k,
+                   const float* scales, float* out) {
+  pool.for_rows(rows, top_k, [&](Index row) {
+    for (Index i = row * top_k; i < (row + 1) * top_k; ++i) out[i] = weights[i] * scales[experts[i]];
+  });
+}
+KERNEL(scale_routing);
 
 void scale(ThreadPool& pool, Index rows, const float* x, Index x_stride, double factor, Index width,
            float* out) {

@@ -53,6 +53,26 @@ void check_elementwise(const Kernels& kernels, Index width) {
     expect_near(out[i], expected, 7 * ROUNDING * std::abs(expected));
   }
 
+  // The exact GELU, the one with tanh, and the clamped SwiGLU on interleaved rows.
+  for (Index function : {0, 1, 2}) {
+    const Index interleaved = function == 2;
+    kernels.run("act_mul", ROWS, {x, 2 * width, function, 1.5, 7.0, interleaved, width, out});
+    for (Index i = 0; i < ROWS * width; ++i) {
+      const Index first = interleaved ? 2 * i : i / width * 2 * width + i % width;
+      const double gate = interleaved ? std::min(x[first], 7.0f) : x[first];
+      const double value = interleaved ? std::clamp(x[first + 1], -7.0f, 7.0f) + 1.0 : x[first + width];
+      const double shares[] = {std::erfc(-gate / std::sqrt(2.0)) / 2,
+                               (1 + std::tanh(0.7978845608 * (gate + 0.044715 * gate * gate * gate))) / 2,
+                               1 / (1 + std::exp(-1.5 * gate))};
+      expect_near(out[i], gate * shares[function] * value, 10 * ROUNDING * std::abs(gate * value));
+    }
+  }
+
+  Floats capped = x;
+  kernels.run("soft_cap", ROWS, {capped, 2 * width, 8.0, 2 * width});
+  for (Index i = 0; i < ROWS * 2 * width; ++i)
+    expect_near(capped[i], 8 * std::tanh(x[i] / 8.0), 10 * ROUNDING * std::abs(capped[i]));
+
   kernels.run("scale", ROWS, {x, 2 * width, 3.0, width, out});
   for (Index i = 0; i < ROWS * width; ++i) expect_near(out[i], at(i / width, i) * 3, 0);
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from jumar.ops.operators import Operators
-from jumar.ops.types import CacheSpec, Norm
+from jumar.ops.types import Activation, AttentionSpec, CacheSpec, Norm
 from tests.support.ascend import FromHost
 from tests.support.ops import (
     EXPERTS,
@@ -87,6 +87,8 @@ def check_rowwise(ops, dtype, width):
         for actual, each in zip(ops.add_rms_norm(x, residual, norm), expected, strict=True):
             assert_near(actual, each, dtype, 4)
         assert_near(ops.silu_mul(x), REFERENCE.silu_mul(x.float()), dtype, 2)
+        for each in Activation("gelu_tanh"), Activation("clamped_swiglu", 1.702, 1.5, True):
+            assert_near(ops.act_mul(x, each), REFERENCE.act_mul(x.float(), each), dtype, 4)
 
 
 def test_norms_and_the_activation(on_chip):
@@ -116,6 +118,8 @@ def check_attention(ops, dtype, spec, group, spans, block_size=128, pairs=None, 
     plain = poisoned_cache(REFERENCE, spec, num_blocks, block_size, torch.float32)
     inputs = *projected.float().split(widths, 1), angles, *map(widened, norms)
     assert_near(queries[:rows], REFERENCE.rotate_and_cache(*inputs, plain, whole)[:rows], dtype, 8)
+    alone = ops.rotate_query(projected[:, : widths[0]], angles, norms[0], spec.head_dim)
+    assert_near(alone[:rows], queries[:rows].float(), dtype, 8)
     stored, expected = contents(ops, cache), contents(REFERENCE, plain)
     assert torch.equal(stored.isnan(), expected.isnan())
     assert_near(stored.nan_to_num(), expected.nan_to_num(), dtype, 8)
@@ -124,8 +128,16 @@ def check_attention(ops, dtype, spec, group, spans, block_size=128, pairs=None, 
         part[:-1] = values.flatten(0, 1)
     own = [each[span.start :] for each, span in zip(queries[:rows].split(lengths), spans, strict=True)]
     asking, batch = torch.cat([*own, queries[-2:]]), batch_of(spans, tables, block_size, padding=2)
-    actual = ops.attention(strided(asking), cache, batch, 0.07)
-    assert_near(actual, REFERENCE.attention(asking.float(), plain, batch, 0.07), dtype, 2)
+    options = AttentionSpec(0.07)
+    if not spec.plain_softmax:
+        options = AttentionSpec(0.07, 2.0, torch.randn(group * spec.num_kv_heads))
+    for table, span in zip(
+        tables, spans, strict=True
+    ):  # others have taken the blocks that a window has passed
+        for block in table[: max(0, span.start + 1 - (spec.window or span.stop)) // block_size]:
+            ops.fill_block(cache, block, NAN)
+    actual = ops.attention(strided(asking), cache, batch, options)
+    assert_near(actual, REFERENCE.attention(asking.float(), plain, batch, options), dtype, 2)
     assert not actual[-2:].any()
 
 
@@ -152,7 +164,7 @@ def test_a_long_step_is_written_at_once(npu_host, tmp_path):
     assert written == {128, 700}  # the first fills a block
 
 
-SHORT = [range(3, 4), range(20), range(125, 135)]
+SHORT = [range(3, 4), range(20), range(125, 135), range(134, 137)]
 # The arguments of `check_attention` after the spans, and whether attention is fused on an A2 and on a 310P.
 SHAPES = {
     "narrow heads": (CacheSpec(2, 32, 32), 3, (), True, True),
@@ -165,6 +177,7 @@ SHAPES = {
     "part of a head turns": (CacheSpec(1, 128, 128), 1, (128, 16), True, True),
     "window": (CacheSpec(1, 128, 128, 7), 2, (), True, False),
     "window of one": (CacheSpec(1, 128, 128, 1), 2, (), True, False),
+    "cap and sinks": (CacheSpec(2, 64, 64, 7, plain_softmax=False), 2, (), False, False),
     "blocks of 16": (CacheSpec(1, 128, 128), 2, (16,), False, False),
     "blocks of 384": (CacheSpec(1, 128, 128), 2, (384,), True, False),
     "65 heads a group": (CacheSpec(1, 16, 16), 65, (), False, False),
@@ -175,7 +188,7 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_attention_at_the_operators_limits(on_chip, name):
     spec, group, rest, *fused = SHAPES[name]
-    for spans in (SHORT, decodes(1, 9, 130)):
+    for spans in (SHORT, decodes(1, 9, 130, 135)):
         called = on_chip(check_attention, spec, group, spans, *rest)
         assert any("attention" in each for each in called) == fused[on_chip.is_310p]
 

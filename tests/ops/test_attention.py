@@ -6,6 +6,7 @@ from jumar.ops.operators import Operators
 from jumar.ops.types import CacheSpec
 from tests.support.ops import (
     MIXED,
+    NAN,
     ROUNDING,
     Case,
     assert_same,
@@ -74,6 +75,39 @@ def test_windows(ops, reference, window):
         check(ops, reference, spans, CacheSpec(1, 8, 8, window), block_size=5)
 
 
+@pytest.mark.parametrize(("block_size", "window"), [(16, 1), (16, 40), (5, 40), (128, 300)])
+def test_blocks_before_the_window_may_hold_anything(ops, reference, dtype, block_size, window):
+    case = Case([700], CacheSpec(2, 9, 8, window), block_size=block_size, dtype=dtype)
+    for each in (ops, reference):
+        cache, edge = (
+            case.cache(each),
+            3 * block_size + window - 1,
+        )  # the first position that has passed three
+        for span in (range(edge - 1, edge + 9), range(edge, edge + 1), range(690, 700), range(699, 700)):
+            expected = case.attend(each, case.cache(each), {0: span})
+            for block in case.tables[0][: (span.start + 1 - window) // block_size]:
+                each.fill_block(cache, block, NAN)
+            assert_same(case.attend(each, cache, {0: span}), expected)
+
+
+OPTIONS = {"cap": {"soft_cap": 3.0}, "sinks": {"sinks": True}, "both": {"soft_cap": 3.0, "sinks": True}}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_soft_cap_and_sinks(ops, reference, dtype, name):
+    settings = {"group": 3, "dtype": dtype, "spread": 4} | OPTIONS[name]
+    check(ops, reference, [*decodes(1, 257), range(250, 262)], CacheSpec(2, 10, 6, 100), **settings)
+    check(ops, reference, decodes(600), CacheSpec(2, 10, 6), **settings)
+
+
+def test_a_sink_far_above_or_below_the_scores(ops):
+    case = Case([30], CacheSpec(1, 4, 4))
+    plain = case.attend(ops, case.cache(ops), {0: range(30)})
+    case.sinks = torch.tensor([-1e4, 1e4])
+    expected = plain * torch.tensor([1.0] * 4 + [0.0] * 4)
+    assert_within(case.attend(ops, case.cache(ops), {0: range(30)}), expected, case.bound())
+
+
 @pytest.mark.parametrize(("widths", "group"), [((14, 10), 3), ((40, 32), 20), ((576, 512), 2)], ids=str)
 def test_latent(ops, reference, widths, group):
     check(ops, reference, [*decodes(1, 140), range(30, 52)], CacheSpec(1, *widths, latent=True), group=group)
@@ -92,9 +126,12 @@ def test_each_visible_position_counts_once(ops, window):
     assert_within(case.attend(ops, case.cache(ops), {0: range(600)}), means, 2 * ROUNDING * means)
 
 
-@pytest.mark.parametrize(("block_size", "window"), [(16, None), (5, None), (16, 270), (5, 11)])
-def test_rows_do_not_depend_on_their_batch(ops, twin, dtype, block_size, window):
-    case = Case([600, 40], CacheSpec(2, 20, 70, window), group=3, block_size=block_size, dtype=dtype)
+@pytest.mark.parametrize(
+    ("block_size", "window", "options"),
+    [(16, None, {}), (5, None, {}), (16, 270, {}), (5, 11, {}), (5, 270, OPTIONS["both"])],
+)
+def test_rows_do_not_depend_on_their_batch(ops, twin, dtype, block_size, window, options):
+    case = Case([600, 40], CacheSpec(2, 20, 70, window), 3, block_size, dtype, **options)
     whole, cache = case.attend(twin, case.cache(twin), {0: range(600)}), case.cache(ops)
     chunks = [range(start, start + count) for start in (0, 251, 507) for count in (2, 3, 7, 50)]
     for span in [*decodes(1, 2, 17, 256, 257, 300, 513, 527, 600), *chunks, range(600)]:

@@ -105,6 +105,16 @@ def test_rotate_and_cache(ops, reference, normed, width, pairs, group):
         assert_within(actual, expected, roundings * ROUNDING * 2 * expected.abs().max())
 
 
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("width", "pairs"), [(7, 3), (40, 4), (64, 32)])
+def test_rotate_query(ops, normed, width, pairs):
+    spec = CacheSpec(1, width, 9)
+    query, _, _, angles, norm, _ = inputs = rotation_inputs(spec, 3, pairs, normed, 70)
+    cache, batch = ops.new_cache(spec, 1, 70, torch.float32), batch_of([range(70)], [[0]], 70)
+    expected = ops.rotate_and_cache(*inputs, cache, batch)
+    assert_within(ops.rotate_query(query, angles, norm, width), expected, 8 * ROUNDING * expected.abs().max())
+
+
 def test_rotated_rows_do_not_depend_on_their_batch(ops, twin, dtype):
     spec, tables = CacheSpec(2, 22, 9), [list(range(14))]
     *rows, query_norm, key_norm = rotation_inputs(spec, 3, 11, True, 70)

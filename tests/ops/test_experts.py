@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from jumar.ops.types import DynamicInt8, Routing
+from jumar.ops.types import Activation, DynamicInt8, Routing
 from tests.support.ops import (
     EXPERTS,
     INNER,
@@ -31,7 +31,7 @@ def expert_by_expert(ops, x, routing, stacks):
     terms = []
     for index in range(len(stacks.down.data)):
         biases = [None if bias is None else bias[index] for bias in (stacks.gate_up_bias, stacks.down_bias)]
-        inner = ops.silu_mul(ops.linear(x, stacks.gate_up.expert(index), biases[0]))
+        inner = ops.act_mul(ops.linear(x, stacks.gate_up.expert(index), biases[0]), stacks.activation)
         weight = (routing.weights * (routing.experts == stacks.first + index)).sum(-1, keepdim=True)
         terms.append(ops.linear(inner, stacks.down.expert(index), biases[1]).double() * weight)
     return torch.stack(terms).sum(0), torch.stack(terms).abs().sum(0)
@@ -68,6 +68,22 @@ def test_route(ops, reference, experts, chosen, renormalize):
     assert torch.equal(actual.experts, expected.experts)
     # A rounding of the exponent, which is at most 30, and one for each term of the sum; on both sides.
     assert_within(actual.weights, expected.weights, 2 * (30 + experts) * ROUNDING * expected.weights)
+
+
+def test_scale_routing(ops):
+    routing, scales = random_routing(70), torch.randn(EXPERTS)
+    scaled = ops.scale_routing(routing, scales)
+    assert_same(scaled.weights, routing.weights * scales[routing.experts])
+    assert_same(scaled.experts, routing.experts)
+
+
+@pytest.mark.parametrize("activation", [Activation("gelu_tanh"), Activation("clamped_swiglu", 1.7, 2, True)])
+def test_experts_with_another_activation(ops, activation):
+    """Integer products have one result whatever the order of their sums."""
+    stacks = stacks_of(ops, random_experts("dynamic"))._replace(activation=activation)
+    x, routing = torch.randn(9, WIDTH), random_routing(9)
+    expected, magnitude = expert_by_expert(ops, x, routing, stacks)
+    assert_within(ops.experts(x, routing, stacks), expected, 4 * ROUNDING * magnitude)
 
 
 def test_route_chooses_different_and_real_experts_whatever_the_logits(ops):

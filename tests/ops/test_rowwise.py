@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from jumar.ops.operators import Operators
+from jumar.ops.types import Activation
 from tests.support.ops import NAN, ROUNDING, assert_same, assert_within, ints, matrix_of, random_norm, strided
 
 SHAPES = [(1, 1), (2, 3), (3, 4), (3, 7), (5, 8), (4, 9), (2, 16), (3, 17), (70, 577), (4, 8193)]
@@ -51,6 +52,31 @@ def test_silu_mul(ops, reference):
     for x in [*inputs, torch.cat([gates, torch.ones_like(gates)])]:
         exact = reference.silu_mul(x.double())
         assert_within(ops.silu_mul(x), exact, 5 * ROUNDING * exact.abs() + 1e-30)
+
+
+ACTIVATIONS = [Activation("gelu"), Activation("gelu_tanh"), Activation("clamped_swiglu", 1.702, 7)]
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.function)
+def test_act_mul(ops, reference, activation, interleaved):
+    """The gate is multiplied by a share of 1, which takes up to ten roundings."""
+    activation = activation._replace(interleaved=interleaved)
+    sweep = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-1e6, 1e6, 1e30, 1e-30])])[None]
+    for gate in [*(torch.randn(shape) * 4 for shape in SHAPES), sweep]:
+        value = torch.randn_like(gate) * 4
+        x = strided(torch.stack([gate, value], 1 + interleaved).flatten(1))
+        bound = 10 * ROUNDING * gate.abs() * (value.abs() + 1)
+        assert_within(ops.act_mul(x, activation), reference.act_mul(x.double(), activation), bound)
+    assert ops.act_mul(torch.tensor([[NAN, 1], [1, NAN]]), activation).isnan().all()
+
+
+def test_soft_cap(ops):
+    sweep = torch.cat([torch.linspace(-400, 400, 40001), torch.tensor([-torch.inf, 1e30, 1e-20])])[None]
+    for x in [*(torch.randn(shape) * 20 for shape in SHAPES), sweep]:
+        exact = 30 * (x.double() / 30).tanh()
+        assert_within(ops.soft_cap(strided(x), 30), exact, 10 * ROUNDING * exact.abs())
+    assert ops.soft_cap(torch.tensor([[NAN]]), 30).isnan()
 
 
 def test_take_rows(ops, reference):

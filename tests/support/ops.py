@@ -7,7 +7,7 @@ terms are off by less than sqrt(n) * ROUNDING * (the sum of their magnitudes).
 import torch
 
 from jumar.cli.self_test.problems import batch_of, ints, random_levels, random_scaling, shuffled_tables
-from jumar.ops.types import ExpertWeights, Latent, Norm, Routing, SamplingInputs, join_scalings
+from jumar.ops.types import AttentionSpec, ExpertWeights, Latent, Norm, Routing, SamplingInputs, join_scalings
 
 ROUNDING = 2.0**-24
 NAN = float("nan")
@@ -69,7 +69,17 @@ MIXED = [*decodes(1, 257), range(250, 262), range(61), range(509, 516)]
 class Case:
     """Random sequences, in shuffled blocks of a cache that holds NaN everywhere else."""
 
-    def __init__(self, lengths, spec, group=2, block_size=16, dtype=torch.float32, spread=1.0):
+    def __init__(
+        self,
+        lengths,
+        spec,
+        group=2,
+        block_size=16,
+        dtype=torch.float32,
+        spread=1.0,
+        soft_cap=None,
+        sinks=False,
+    ):
         self.spec, self.group, self.block_size, self.dtype = spec, group, block_size, dtype
         self.lengths = lengths
         self.tables, self.num_blocks = shuffled_tables(lengths, block_size)
@@ -78,6 +88,7 @@ class Case:
             [torch.randn(length, spec.num_kv_heads * width) for length in lengths]
             for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)
         )
+        self.soft_cap, self.sinks = soft_cap, 3 * torch.randn(spec.num_kv_heads * group) if sinks else None
         if spec.latent:
             self.values = [keys[:, : spec.v_head_dim] for keys in self.keys]
 
@@ -99,7 +110,9 @@ class Case:
         rows = [self.queries[s][span.start : span.stop] for s, span in spans.items()]
         queries = torch.cat([*rows, torch.full((padding, rows[0].shape[1]), NAN)])
         batch = batch_of(list(spans.values()), [self.tables[s] for s in spans], self.block_size, padding)
-        return ops.attention(strided(queries), cache, batch, self.scale)
+        return ops.attention(
+            strided(queries), cache, batch, AttentionSpec(self.scale, self.soft_cap, self.sinks)
+        )
 
     def bound(self):
         """A score's error becomes its weight's relative error, above and below the softmax's fraction. The
@@ -107,6 +120,8 @@ class Case:
         width = self.spec.head_dim
         query, key = (torch.cat(rows).view(-1, width).norm(dim=1).max() for rows in (self.queries, self.keys))
         score_error = (width**0.5 + 2) * ROUNDING * self.scale * query * key
+        if self.soft_cap:  # whose slope is at most 1
+            score_error += 10 * ROUNDING * self.soft_cap
         sum_error = (max(self.lengths) ** 0.5 + 8) * ROUNDING
         return 2 * (2 * score_error + sum_error) * torch.cat(self.values).abs().max()
 

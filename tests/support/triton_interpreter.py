@@ -119,7 +119,10 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (_builder, "create_dot", _dot),
         (_builder, "create_masked_load", _load),
         (_builder, "create_masked_store", _store),
-        *((libdevice, name, partial(_in_doubles, getattr(np, name))) for name in ("exp", "log1p", "rint")),
+        *(
+            (libdevice, name, partial(_in_doubles, getattr(np, name)))
+            for name in ("exp", "log1p", "rint", "tanh")
+        ),
     ]
 
 

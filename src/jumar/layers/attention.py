@@ -3,11 +3,12 @@
 from torch import Tensor, nn
 
 from jumar.graphs.guard import TrackedModule
-from jumar.layers.base import LayerContext
+from jumar.layers.base import Layer, LayerContext
 from jumar.layers.linear import Linear
 from jumar.layers.norm import RMSNorm
 from jumar.ops.batch import Batch
-from jumar.ops.types import CacheSpec, KVCache
+from jumar.ops.types import AttentionSpec, CacheSpec, KVCache
+from jumar.quantization.shards import Weights, require_finite
 
 
 class PagedAttention(TrackedModule):
@@ -15,15 +16,39 @@ class PagedAttention(TrackedModule):
 
     cache: KVCache
     """Set by the worker."""
+    is_shared = False
+    """Whether later layers call it too, with queries of their own."""
 
-    def __init__(self, context: LayerContext, spec: CacheSpec, scale: float) -> None:
+    def __init__(
+        self, context: LayerContext, spec: CacheSpec, scale: float, soft_cap: float | None = None
+    ) -> None:
         super().__init__()
         self.ops = context.ops
         self.spec = spec
         self.scale = scale
+        self.soft_cap = soft_cap
 
-    def forward(self, query: Tensor, batch: Batch) -> Tensor:
-        return self.ops.attention(query, self.cache, batch, self.scale)
+    def forward(self, query: Tensor, batch: Batch, sinks: Tensor | None = None) -> Tensor:
+        return self.ops.attention(query, self.cache, batch, AttentionSpec(self.scale, self.soft_cap, sinks))
+
+
+class Sinks(Layer):
+    """A learned score for each query head, which joins its softmax."""
+
+    values: Tensor
+
+    def __init__(self, context: LayerContext, num_heads: int) -> None:
+        super().__init__(context)
+        self.heads = context.group.share(num_heads, "attention heads")
+
+    def weight_bytes(self, name: str) -> int:
+        return 4 * len(self.heads.own)
+
+    def load(self, weights: Weights, name: str) -> None:
+        total, own = self.heads
+        values = weights.read(name, (total,))[own.start : own.stop]
+        require_finite(name, values)
+        self.values = values.float().to(self.ops.device)
 
 
 class Attention(nn.Module):
@@ -38,8 +63,11 @@ class Attention(nn.Module):
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm_eps: float | None = None,
+        qk_norm_plus_one: bool = False,
         window: int | None = None,
         scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: bool = False,
     ) -> None:
         super().__init__()
         self.ops = context.ops
@@ -48,14 +76,20 @@ class Attention(nn.Module):
         self.qkv_proj = Linear(
             context, hidden_size, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias
         )
-        self.q_norm = None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps)
-        self.k_norm = None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps)
-        spec = CacheSpec(len(keys.own) // head_dim, head_dim, head_dim, window)
-        self.attn = PagedAttention(context, spec, scale or head_dim**-0.5)
+        self.q_norm, self.k_norm = (
+            None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps, qk_norm_plus_one)
+            for _ in "qk"
+        )
+        plain = not (soft_cap or sinks)
+        spec = CacheSpec(len(keys.own) // head_dim, head_dim, head_dim, window, plain_softmax=plain)
+        self.attn = PagedAttention(context, spec, scale or head_dim**-0.5, soft_cap)
+        self.sinks = Sinks(context, num_heads) if sinks else None
         self.o_proj = Linear(context, queries, hidden_size, out_bias)
 
     def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         query, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.output_sizes, -1)
         q_norm, k_norm = (layer.norm if layer else None for layer in (self.q_norm, self.k_norm))
         query = self.ops.rotate_and_cache(query, key, value, angles, q_norm, k_norm, self.attn.cache, batch)
-        return self.o_proj(self.attn(query, batch))
+        return self.o_proj(
+            self.attn(query, batch, self.sinks.values) if self.sinks else self.attn(query, batch)
+        )

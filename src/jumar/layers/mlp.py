@@ -1,9 +1,10 @@
-"""The SiLU-gated MLP: a column-parallel projection, then a row-parallel one."""
+"""The gated MLP: a column-parallel projection, then a row-parallel one."""
 
 from torch import Tensor, nn
 
 from jumar.layers.base import LayerContext
 from jumar.layers.linear import Linear
+from jumar.ops.types import SILU, Activation
 
 
 class GatedMLP(nn.Module):
@@ -14,9 +15,11 @@ class GatedMLP(nn.Module):
         intermediate_size: int,
         bias: bool = False,
         reduce_results: bool = True,
+        activation: Activation = SILU,
     ) -> None:
         super().__init__()
         self.ops = context.ops
+        self.activation = activation
         intermediate = context.group.share(intermediate_size, "MLP channels")
         self.gate_up_proj = Linear(
             context, hidden_size, {"gate_proj": intermediate, "up_proj": intermediate}, bias
@@ -24,4 +27,4 @@ class GatedMLP(nn.Module):
         self.down_proj = Linear(context, intermediate, hidden_size, bias, reduce_results)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.ops.silu_mul(self.gate_up_proj(x)))
+        return self.down_proj(self.ops.act_mul(self.gate_up_proj(x), self.activation))

@@ -15,6 +15,9 @@ from torch import Tensor
 from jumar.ops import int8, penalties, sampling
 from jumar.ops.batch import Batch
 from jumar.ops.types import (
+    SILU,
+    Activation,
+    AttentionSpec,
     CacheSpec,
     DynamicInt8,
     ExpertWeights,
@@ -36,6 +39,17 @@ def finite(x: Tensor) -> Tensor:
     """`x.nan_to_num()`, which not every device has."""
     most = torch.finfo(x.dtype).max
     return x.masked_fill(x != x, 0).clamp(-most, most)
+
+
+def softmax_weights(scores: Tensor, masked: Tensor, options: AttentionSpec) -> Tensor:
+    """Attention's weights, from scaled scores [KV heads, group, queries, keys]."""
+    if options.soft_cap:
+        scores = (scores / options.soft_cap).tanh() * options.soft_cap
+    scores = scores.masked_fill(masked, -torch.inf)
+    if options.sinks is None:
+        return scores.softmax(-1)
+    sinks = options.sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 def _cache_parts(spec: CacheSpec, dtype: torch.dtype) -> list[tuple[int, torch.dtype]]:
@@ -196,6 +210,11 @@ class Operators:
         weights, experts = logits.float().softmax(-1).topk(top_k)
         return Routing(weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int())
 
+    def scale_routing(self, routing: Routing, scales: Tensor) -> Routing:
+        """Multiply each choice's weight by its expert's entry of the fp32 `scales`."""
+        chosen = scales.index_select(0, routing.experts.flatten()).view(routing.experts.shape)
+        return Routing(routing.weights * chosen, routing.experts)
+
     def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
         """The weighted sum of the gated MLPs that each row chose. Another rank's experts add nothing.
 
@@ -206,7 +225,7 @@ class Operators:
             biases = [
                 None if bias is None else bias[index] for bias in (stacks.gate_up_bias, stacks.down_bias)
             ]
-            inner = self.silu_mul(self.linear(x, stacks.gate_up.expert(index), biases[0]))
+            inner = self.act_mul(self.linear(x, stacks.gate_up.expert(index), biases[0]), stacks.activation)
             weight = (routing.weights * (routing.experts == stacks.first + index)).sum(-1, keepdim=True)
             result = self.linear(inner, stacks.down.expert(index), biases[1]) * weight.to(x.dtype)
             total = total + torch.where(weight != 0, result, 0)
@@ -235,6 +254,21 @@ class Operators:
     def silu_mul(self, x: Tensor) -> Tensor:
         gate, value = x.chunk(2, -1)
         return F.silu(gate) * value
+
+    def act_mul(self, x: Tensor, activation: Activation) -> Tensor:
+        """The gated activation of rows of gates and values. For SiLU it is `silu_mul`."""
+        if activation == SILU:
+            return self.silu_mul(x)
+        function, alpha, limit, interleaved = activation
+        gate, value = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        if function != "clamped_swiglu":
+            return F.gelu(gate, approximate="tanh" if function == "gelu_tanh" else "none") * value
+        gate = gate.clamp(max=limit)
+        return gate * (gate * alpha).sigmoid() * (value.clamp(-limit, limit) + 1)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap). x itself may be overwritten."""
+        return ((x.float() / cap).tanh() * cap).to(x.dtype)
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
@@ -273,6 +307,12 @@ class Operators:
         self._write_cache(key, value.unflatten(-1, (spec.num_kv_heads, -1)), cache, batch)
         return query.flatten(1)
 
+    def rotate_query(self, query: Tensor, angles: Tensor, norm: Norm | None, head_dim: int) -> Tensor:
+        """What `rotate_and_cache` returns, for a layer that reads another's cache."""
+        heads = query.unflatten(-1, (-1, head_dim))
+        heads = heads if norm is None else self.rms_norm(heads, norm)
+        return self._rotate(heads, heads[:, :1], angles)[0].flatten(1)
+
     def rotate_and_cache_latent(
         self, query: Latent, key: Latent, angles: Tensor, interleaved: bool, cache: KVCache, batch: Batch
     ) -> Tensor:
@@ -308,7 +348,7 @@ class Operators:
             rows = rows.float().clamp(-65504, 65504) if part.dtype == torch.float16 else rows
             part.index_copy_(0, slots, rows.to(part.dtype))
 
-    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, options: AttentionSpec) -> Tensor:
         """Causal attention of each sequence's rows over its cached positions; zeros for padding rows.
 
         This form takes its lengths from the host, so it runs between graphs and not inside one.
@@ -320,19 +360,20 @@ class Operators:
         out = heads.new_zeros(*heads.shape[:-1], spec.v_head_dim)
         row = 0
         for s, (count, length) in enumerate(zip(batch.host.query_lengths, batch.host.lengths, strict=True)):
-            positions = torch.arange(length, device=query.device)
-            blocks = batch.block_tables[s, : -(-length // size), None]
-            slots = (blocks * size + positions[:size]).flatten()[:length]
+            start = max(0, length - count + 1 - (spec.window or length)) // size * size
+            positions = torch.arange(start, length, device=query.device)
+            blocks = batch.block_tables[s, start // size : -(-length // size), None]
+            slots = (blocks * size + (positions[:size] - start)).flatten()[: length - start]
             keys, *stored = _scaled([part[slots] for part in cache.data])
             keys = keys.float()
             values = keys[..., : spec.v_head_dim] if spec.latent else stored[0].float()
             step = max(1, _SCORES_AT_ONCE // max(1, spec.num_kv_heads * heads.shape[2] * length))
-            for first in range(length - count, length, step):
+            for first in range(length - count - start, length - start, step):
                 distance = positions[first : first + step, None] - positions
                 masked = (distance < 0) | (distance >= (spec.window or length))
                 own, row = slice(row, row + len(distance)), row + len(distance)
-                scores = torch.einsum("qhgd,khd->hgqk", heads[own], keys) * scale
-                weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
+                scores = torch.einsum("qhgd,khd->hgqk", heads[own], keys) * options.scale
+                weights = softmax_weights(scores, masked, options)
                 out[own] = torch.einsum("hgqk,khd->qhgd", weights, values)
         return out.flatten(1).to(query.dtype)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -64,6 +64,23 @@ class Matrix(NamedTuple):
         return self._replace(data=self.data[index], scaling=scaling)
 
 
+class Activation(NamedTuple):
+    """What a gated MLP makes of each gate and its value: function(gate) * value.
+
+    "clamped_swiglu" is gpt-oss's. With the gate at most `limit`, and the value within it on both sides, it gives
+    gate * sigmoid(alpha * gate) * (value + 1).
+    """
+
+    function: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"]
+    alpha: float = 0.0
+    limit: float = 0.0
+    interleaved: bool = False
+    """Whether each gate is followed by its value. Otherwise all the gates come first, as they must for SiLU."""
+
+
+SILU = Activation("silu")
+
+
 class ExpertWeights(NamedTuple):
     """The stacked weights of the experts that this rank holds, which are numbered from `first`."""
 
@@ -74,6 +91,7 @@ class ExpertWeights(NamedTuple):
     first: int = 0
     total: int | None = None
     """The number of experts on all ranks together, if known."""
+    activation: Activation = SILU
 
 
 class Routing(NamedTuple):
@@ -121,13 +139,28 @@ class CacheSpec:
     head_dim: int
     v_head_dim: int
     window: int | None = None
-    """The sliding window: how many positions a query sees, its own included. None is all."""
+    """The sliding window: how many positions a query sees, its own included. None is all.
+
+    Blocks that lie wholly before the window of a sequence's first row may hold anything.
+    """
     latent: bool = False
     """Whether this is an MLA cache, where a value is the first part of its key and is not stored again."""
+    plain_softmax: bool = True
+    """Whether it is read with no soft cap and no sinks. A vendor's kernel, and so its layout, may need that."""
 
     @property
     def stored_v_head_dim(self) -> int:
         return 0 if self.latent else self.v_head_dim
+
+
+class AttentionSpec(NamedTuple):
+    """How a layer turns the products of queries and keys into weights."""
+
+    scale: float
+    soft_cap: float | None = None
+    """A scaled score becomes soft_cap * tanh(score / soft_cap)."""
+    sinks: Tensor | None = None
+    """fp32 [query heads]: one more score in each softmax, which has no value."""
 
 
 class KVCache(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from jumar.backends.cpu import native, self_check
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.errors import ConfigError, EngineError
-from jumar.ops.types import CacheSpec, DynamicInt8, Norm
+from jumar.ops.types import AttentionSpec, CacheSpec, DynamicInt8, Norm
 from tests.support.ops import batch_of, matrix_of
 
 
@@ -126,7 +126,7 @@ def attend(ops, **changes):
     cache, batch = ops.new_cache(CacheSpec(1, 4, 6), 2, 2, torch.float32), batch_of([range(3)], [[1, 0]], 2)
     ops.fill_block(cache, 0, 1)
     changed = {name: change(getattr(batch, name)) for name, change in changes.items()}
-    return ops.attention(torch.ones(3, 4), cache, replace(batch, **changed), 1)
+    return ops.attention(torch.ones(3, 4), cache, replace(batch, **changed), AttentionSpec(1))
 
 
 ROWS = torch.ones(3, 8)

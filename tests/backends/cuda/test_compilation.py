@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from jumar.backends.cuda.operators import CudaOperators
-from jumar.ops.types import CacheSpec
+from jumar.ops.types import Activation, AttentionSpec, CacheSpec, Norm
 from tests.support.cuda import META, RecordingLauncher, hollow_step, registers_and_spills, run_steps
 from tests.support.ops import batch_of
 from tests.support.packed import packings
@@ -67,8 +67,33 @@ def test_latent_attention_compiles_and_fits(capability):
         cache = ops.new_cache(CacheSpec(1, 576, 512, latent=True), 100, 16, dtype)
         with META:
             ops.attention(
-                torch.empty(40, 16 * 576, dtype=dtype), cache, batch_of([range(40)], [[0, 1, 2]], 16), 1.0
+                torch.empty(40, 16 * 576, dtype=dtype),
+                cache,
+                batch_of([range(40)], [[0, 1, 2]], 16),
+                AttentionSpec(1.0),
             )
+    check(launcher, list(launcher.variants))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_options_of_gemma_and_gpt_oss_compile_and_fit(capability):
+    launcher, dtype = RecordingLauncher(capability), torch.bfloat16
+    ops = CudaOperators(META, dtype, launcher)
+    with META:
+        for dim, group, options in [
+            (256, 2, AttentionSpec(1.0, soft_cap=50.0)),
+            (128, 2, AttentionSpec(1.0, soft_cap=50.0)),
+            (64, 8, AttentionSpec(1.0, sinks=torch.empty(16))),
+            (512, 8, AttentionSpec(1.0)),
+        ]:
+            query, norm = torch.empty(40, 2 * group * dim, dtype=dtype), Norm(torch.empty(dim), None, 1e-6)
+            cache = ops.new_cache(CacheSpec(2, dim, dim), 100, 16, dtype)
+            ops.attention(query, cache, batch_of([range(40)], [[0, 1, 2]], 16), options)
+            ops.rotate_query(query, torch.empty(40, dim), norm, dim)
+        for each in Activation("gelu"), Activation("gelu_tanh"), Activation("clamped_swiglu", 1.7, 7, True):
+            ops.act_mul(query, each)
+        ops.soft_cap(query, 30.0)
     check(launcher, list(launcher.variants))
 
 

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 from jumar.backends.cuda.kernels import attention, rowwise
 from jumar.backends.cuda.operators import CudaOperators
 from jumar.ops.operators import Operators
-from jumar.ops.types import MOST_INPUT_LEVELS, CacheSpec, DynamicInt8, KVCache
+from jumar.ops.types import MOST_INPUT_LEVELS, AttentionSpec, CacheSpec, DynamicInt8, KVCache
 from tests.support.ops import (
     Case,
     assert_same,
@@ -42,10 +42,12 @@ def check_in_bf16(ops, reference, spans, spec, group=2, repeats=1):
     batch = batch_of(spans, case.tables, case.block_size)
     queries = torch.cat([own[span.start :] for own, span in zip(case.queries, spans, strict=True)]).bfloat16()
     cache = case.cache(reference)
-    actual, expected = (each.attention(queries, cache, batch, case.scale) for each in (ops, reference))
+    actual, expected = (
+        each.attention(queries, cache, batch, AttentionSpec(case.scale)) for each in (ops, reference)
+    )
     assert_within(actual, expected, 2**-8 * (1 + 2 * expected.abs()))
     for _ in range(repeats):
-        assert_same(ops.attention(queries, cache, batch, case.scale), actual)
+        assert_same(ops.attention(queries, cache, batch, AttentionSpec(case.scale)), actual)
 
 
 @pytest.mark.parametrize("spans", [decodes(150), [*decodes(70), range(30, 70)]], ids=["decode", "mixed"])
@@ -90,7 +92,7 @@ def test_a_cache_of_more_than_four_billion_values(both):
     row = torch.randn(1, 128).bfloat16()
     write_unrotated(both[0], cache, batch, row, row)
     assert_same(data[-17], row)
-    assert_same(both[0].attention(row, cache, batch, 1.0), row)
+    assert_same(both[0].attention(row, cache, batch, AttentionSpec(1.0)), row)
 
 
 @pytest.mark.parametrize("name", PACKING_NAMES)

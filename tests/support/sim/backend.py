@@ -44,10 +44,10 @@ class SimOperators(Operators):
         loses_noise = driver.capturing and driver.settings.greedy_replays
         return self.greedy(logits) if loses_noise else super().sample(logits, inputs)
 
-    def attention(self, query, cache, batch, scale):
+    def attention(self, query, cache, batch, options):
         settings = driver.settings
         if settings.attention == "none" or (settings.attention == "decode" and not batch.one_row_each):
-            return super().attention(query, cache, batch, scale)
+            return super().attention(query, cache, batch, options)
         if settings.hidden_read == "attention":
             driver.synchronize()
         one_row_each = batch.one_row_each
@@ -57,17 +57,19 @@ class SimOperators(Operators):
             nonlocal frozen
             frozen = _host_lengths(batch)
 
-        def kernel(out, query, cache, starts, lengths, tables):
+        def kernel(out, query, cache, starts, lengths, tables, options):
             lengths = [length for length in lengths.tolist() if length]
             counts = [1] * len(lengths) if one_row_each else starts.diff().tolist()[: len(lengths)]
             counts, lengths = frozen or (counts, lengths)
             own = Namespace(block_tables=tables, host=Namespace(query_lengths=counts, lengths=lengths))
-            out.copy_(Operators(out.device).attention(query, cache, own, scale))
+            out.copy_(Operators(out.device).attention(query, cache, own, options))
 
         if driver.capturing and settings.host_lengths == "refreshed":
             driver.capturing.updates.append(update)
         out = query.new_empty(len(query), query.shape[1] // cache.spec.head_dim * cache.spec.v_head_dim)
-        device.launch(kernel, out, query, cache, batch.query_starts, batch.lengths, batch.block_tables)
+        device.launch(
+            kernel, out, query, cache, batch.query_starts, batch.lengths, batch.block_tables, options
+        )
         return out
 
 

@@ -40,7 +40,7 @@ class Paging(ABC):
         first = num_blocks * block_size
         if first not in self._spare_slots:
             self._spare_slots[first] = torch.arange(first, first + SPARE_SLOTS).int().to(self._device)
-        blocks = num_blocks + -(-SPARE_SLOTS // block_size)
+        blocks = num_blocks + -(-SPARE_SLOTS // block_size) + bool(spec.window)  # see `_tables`
         data = tuple(
             self._zeros(blocks, block_size, spec.num_kv_heads, head_dim, dtype) for _ in ("keys", "values")
         )
@@ -133,27 +133,32 @@ class FusedPaging(Paging):
     def _decode(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         query, count = self._widen(query, cache), len(query)
         keys, values = (part.flatten(2) for part in cache.data)
-        settings = self._settings(query, cache, batch.block_tables[:count], scale)
+        settings = self._settings(query, cache, scale)
         settings["actual_seq_lengths"] = list(range(1, count + 1))
 
-        def arguments(lengths: list[int]) -> dict[str, Any]:
-            return settings | {"actual_seq_lengths_kv": lengths + [1] * (count - len(lengths))}
+        def arguments(lengths: list[int], tables: Tensor) -> dict[str, Any]:
+            padded = lengths + [1] * (count - len(lengths))
+            return settings | {"actual_seq_lengths_kv": padded, "block_table": tables}
 
-        def launch(lengths: list[int], query: Tensor, workspace: Tensor, *out: Tensor) -> None:
+        def launch(
+            lengths: list[int], query: Tensor, tables: Tensor, workspace: Tensor, *out: Tensor
+        ) -> None:
             torch_npu.npu_fused_infer_attention_score.out(
-                query, keys, values, **arguments(lengths), workspace=workspace, out=list(out)
+                query, keys, values, **arguments(lengths, tables), workspace=workspace, out=list(out)
             )
 
-        lengths, tasks = batch.host.lengths, self._tasks
+        lengths, tables, tasks = batch.host.lengths, self._tables(cache, batch, count), self._tasks
         if tasks.recorded is None:
-            out, _ = torch_npu.npu_fused_infer_attention_score(query, keys, values, **arguments(lengths))
+            out, _ = torch_npu.npu_fused_infer_attention_score(
+                query, keys, values, **arguments(lengths, tables)
+            )
         else:
             if (shape := (query.shape, cache.spec)) not in tasks.workspaces:
                 tasks.workspaces[shape] = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-                    query, keys, values, **arguments(lengths)
+                    query, keys, values, **arguments(lengths, tables)
                 )
             out, unused_lse = torch.empty_like(query), query.new_empty(1)
-            tasks.record(launch, lengths, query, tasks.workspaces[shape], out, unused_lse)
+            tasks.record(launch, lengths, query, tables, tasks.workspaces[shape], out, unused_lse)
         return out[..., : cache.spec.v_head_dim]
 
     def _chunks(
@@ -164,14 +169,28 @@ class FusedPaging(Paging):
             *(part.flatten(2) for part in cache.data),
             actual_seq_lengths=list(accumulate(counts)),
             actual_seq_lengths_kv=lengths,
-            **self._settings(query, cache, batch.block_tables[: len(counts)], scale),
+            block_table=self._tables(cache, batch, len(counts)),
+            **self._settings(query, cache, scale),
         )
         return out[..., : cache.spec.v_head_dim]
 
     def _widen(self, x: Tensor, cache: KVCache) -> Tensor:
         return _fit(x, -1, cache.data[0].shape[-1]).contiguous()
 
-    def _settings(self, query: Tensor, cache: KVCache, tables: Tensor, scale: float) -> dict[str, Any]:
+    def _tables(self, cache: KVCache, batch: Batch, count: int) -> Tensor:
+        """The first sequences' block tables.
+
+        The operator does not promise to leave masked blocks unread, and those before a window may hold NaN. So
+        their entries name the cache's last block, which is never written.
+        """
+        tables, window, size = batch.block_tables[:count], cache.spec.window, cache.block_size
+        if not window or window >= tables.shape[1] * size:
+            return tables
+        first = batch.lengths[:count] - (batch.query_starts[1 : count + 1] - batch.query_starts[:count])
+        ends = torch.arange(size, (tables.shape[1] + 1) * size, size, dtype=torch.int32, device=self._device)
+        return tables.masked_fill(ends <= (first + (1 - window)).unsqueeze(-1), len(cache.data[0]) - 1)
+
+    def _settings(self, query: Tensor, cache: KVCache, scale: float) -> dict[str, Any]:
         window = cache.spec.window
         band = {"pre_tokens": min(window, 2**31) - 1, "next_tokens": 0} if window else {}
         return {
@@ -179,7 +198,6 @@ class FusedPaging(Paging):
             "num_heads": query.shape[1],
             "num_key_value_heads": cache.spec.num_kv_heads,
             "scale": scale,
-            "block_table": tables,
             "block_size": cache.block_size,
             "atten_mask": self._mask,
             "sparse_mode": _BAND if window else _CAUSAL,

@@ -18,6 +18,7 @@ _STREAMS_LEFT_ALONE = 184  # for the runtime and for other processes; 1,800 of a
 _STREAMS_OF_A_COMMUNICATOR = 40
 _FUSED_HEAD_DIMS = (128, 192)
 LONGEST_AXIS = 65535
+NO_SOFTMAX_OPTIONS = "it is called with no soft cap and no sinks"
 SPARE_SLOTS = 512
 """The slots of one write must be distinct and real. So padding rows each take a spare one, after the last block."""
 
@@ -35,7 +36,7 @@ class Chip:
 
         Zeros add nothing to a product, so a head that is too narrow for the operator is padded.
         """
-        if spec.head_dim != spec.v_head_dim:
+        if spec.head_dim != spec.v_head_dim or not spec.plain_softmax:
             return None
         if self.is_310p:
             return None if spec.head_dim % 16 else spec.head_dim
@@ -47,6 +48,8 @@ class Chip:
         """Why the attention operator cannot serve a layer, if it cannot."""
         if dtype.itemsize != 2 or cache_dtype != dtype:
             return "it needs one 16-bit type for dtype and kv_cache_dtype"
+        if not spec.plain_softmax:
+            return NO_SOFTMAX_OPTIONS
         if not (dim := self.stored_head_dim(spec)):
             return f"it does not take keys of {spec.head_dim} values with values of {spec.v_head_dim}"
         if not self.is_310p:
@@ -84,7 +87,8 @@ class Chip:
     def most_cache_slots(self, spec: CacheSpec) -> int:
         """Fused attention indexes a layer's keys with an int32. A 310P's limit is not published."""
         values = spec.num_kv_heads * (self.stored_head_dim(spec) or 1)
-        return (2**31 - 1) // values - 2 * SPARE_SLOTS  # which are rounded up to whole blocks
+        # The spare slots are rounded up to whole blocks, and a window's cache has a block of zeros.
+        return (2**31 - 1) // values - (3 if spec.window else 2) * SPARE_SLOTS
 
     def most_rotated_heads(self, dtype: torch.dtype) -> int:
         """For npu_apply_rotary_pos_emb, five copies of a row's query and key heads must fit the on-chip buffer."""

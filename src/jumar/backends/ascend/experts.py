@@ -14,7 +14,7 @@ from jumar.backends.ascend.chips import LONGEST_AXIS, Chip
 from jumar.backends.ascend.matrices import Packed, int8_obstacle, tiled, whole_tiles
 from jumar.ops.operators import finite
 from jumar.ops.packed import MixedMatrix, PackedMatrix
-from jumar.ops.types import DynamicInt8, ExpertWeights, Matrix, Routing, WeightInt8
+from jumar.ops.types import Activation, DynamicInt8, ExpertWeights, Matrix, Routing, WeightInt8
 
 _MOST_GROUPS = 1024
 _ROWS_A_310P_ROUTES = 1024
@@ -74,7 +74,7 @@ def mix(
     x: Tensor,
     routing: Routing,
     stacks: ExpertWeights,
-    activate: Callable[[Tensor], Tensor],
+    activate: Callable[[Tensor, Activation], Tensor],
 ) -> Tensor:
     held, ids = len(stacks.down.data), routing.experts.contiguous()
     first, end, total, has_all = stacks.first, stacks.first + held, stacks.total, stacks.total == held
@@ -98,8 +98,8 @@ def mix(
         active_expert_range=[first, end],
     )
     groups = groups[:held].long()
-    inner = activate(_grouped(chip, rows, steps if quantized else None, stacks.gate_up, groups, x.dtype))
-    results = _grouped(chip, inner, None, stacks.down, groups, x.dtype)
+    inner = _grouped(chip, rows, steps if quantized else None, stacks.gate_up, groups, x.dtype)
+    results = _grouped(chip, activate(inner, stacks.activation), None, stacks.down, groups, x.dtype)
     if not has_all:
         # Another rank's choice leaves a row at the end unwritten. A weight of 0 would not hide a NaN there,
         # so the last row becomes zeros, and all such choices read it.

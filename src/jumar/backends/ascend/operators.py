@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jumar.backends.ascend import experts, int4
 from jumar.backends.ascend.attention import FusedPaging, TiledPaging
-from jumar.backends.ascend.chips import Chip, ChipOperators
+from jumar.backends.ascend.chips import NO_SOFTMAX_OPTIONS, Chip, ChipOperators
 from jumar.backends.ascend.graphs import Tasks
 from jumar.backends.ascend.matrices import Packed, int8_obstacle, int8_product, pack_int8, tiled
 from jumar.backends.ascend.sampling import exponential_noise
@@ -16,7 +16,17 @@ from jumar.logs import log
 from jumar.ops import int8, sampling
 from jumar.ops.batch import Batch
 from jumar.ops.packed import MixedMatrix, PackedMatrix, PackedRows, Plane
-from jumar.ops.types import CacheSpec, ExpertWeights, KVCache, Matrix, Norm, Routing, SamplingInputs, Scores
+from jumar.ops.types import (
+    AttentionSpec,
+    CacheSpec,
+    ExpertWeights,
+    KVCache,
+    Matrix,
+    Norm,
+    Routing,
+    SamplingInputs,
+    Scores,
+)
 
 _EXACT_SPAN = 2**24 // (128 * 128)
 
@@ -148,7 +158,7 @@ class AscendOperators(PlainOperators):
             stacks = self.finish_experts(stacks)
         if not isinstance(stacks.down, Packed):
             return self._plain.experts(x, routing, stacks)
-        return experts.mix(self._chip, self._fallbacks.fused, x, routing, stacks, self.silu_mul)
+        return experts.mix(self._chip, self._fallbacks.fused, x, routing, stacks, self.act_mul)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         if not self._fuses_norm(x):
@@ -202,15 +212,18 @@ class AscendOperators(PlainOperators):
         else:
             super()._write_cache(key, value, cache, batch)
 
-    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, options: AttentionSpec) -> Tensor:
         if not _is_paged(cache):
-            return super().attention(query, cache, batch, scale)
+            return super().attention(query, cache, batch, options)
         heads = query.unflatten(-1, (-1, cache.spec.head_dim))
-        if self._fallbacks.fused("the attention operator", self._paging.obstacle(heads, cache, batch)):
-            return self._paging.attend(heads, cache, batch, scale).flatten(1)
+        obstacle = self._paging.obstacle(heads, cache, batch)
+        if options.soft_cap or options.sinks is not None:
+            obstacle = NO_SOFTMAX_OPTIONS
+        if self._fallbacks.fused("the attention operator", obstacle):
+            return self._paging.attend(heads, cache, batch, options.scale).flatten(1)
         self.attends_in_plain_torch = True
         slots = tuple(self._paging.by_slot(part, cache.spec).flatten(0, 1) for part in cache.data)
-        return super().attention(query, cache._replace(data=slots), batch, scale)
+        return super().attention(query, cache._replace(data=slots), batch, options)
 
     # Sampling
 

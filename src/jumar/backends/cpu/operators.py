@@ -18,6 +18,9 @@ from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
 from jumar.ops.types import (
     HADAMARD_SIZE,
+    SILU,
+    Activation,
+    AttentionSpec,
     CacheSpec,
     DynamicInt8,
     ExpertWeights,
@@ -35,6 +38,7 @@ from jumar.ops.types import (
 
 _NO_WINDOW = 2**31
 _CACHE_CODES = STORAGE_CODES | {torch.int8: 3}
+_FUNCTION_CODES = {"gelu": 0, "gelu_tanh": 1, "clamped_swiglu": 2}
 
 
 def _rotation(rotated: bool, depth: int) -> bool:
@@ -269,6 +273,12 @@ class CpuOperators(Operators):
         self._launch("route", (count,), *as_rows(logits, experts), experts, top_k, renormalize, *out)
         return out
 
+    def scale_routing(self, routing: Routing, scales: Tensor) -> Routing:
+        (count, top_k), out = routing.experts.shape, self._empty(routing.experts.shape)
+        inputs = as_dense(routing.weights, out.numel()), as_dense(routing.experts, out.numel(), torch.int32)
+        self._launch("scale_routing", (count,), *inputs, top_k, as_dense(scales, len(scales)), out)
+        return Routing(out, routing.experts)
+
     def experts(self, x: Tensor, routing: Routing, stacks: ExpertWeights) -> Tensor:
         count, top_k = choices = routing.experts.shape
         held, width = stacks.down.data.shape[0], stacks.down.out_features
@@ -278,7 +288,8 @@ class CpuOperators(Operators):
         self._launch("sort_choices", (count,), ids, top_k, stacks.first, held, starts, sources, places)
         # From here to the sum, rows are choices in the order of their experts.
         x = as_rows(x, stacks.gate_up.in_features, count)[0]
-        x = self.silu_mul(self._multiply(x, choices, stacks.gate_up, stacks.gate_up_bias, starts, sources))
+        x = self._multiply(x, choices, stacks.gate_up, stacks.gate_up_bias, starts, sources)
+        x = self.act_mul(x, stacks.activation)
         x = self._multiply(x, choices, stacks.down, stacks.down_bias, starts)
         weights, out = as_dense(routing.weights, count * top_k), self._empty((count, width))
         self._launch("combine_choices", (count,), x, places, weights, top_k, width, out)
@@ -316,6 +327,19 @@ class CpuOperators(Operators):
         out = self._empty((*rows, width))
         self._launch("silu_mul", rows, *as_rows(x, 2 * width), width, out)
         return out
+
+    def act_mul(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation == SILU:
+            return self.silu_mul(x)
+        rows, width = x.shape[:-1], x.shape[-1] // 2
+        out, settings = self._empty((*rows, width)), (_FUNCTION_CODES[activation.function], *activation[1:])
+        self._launch("act_mul", rows, *as_rows(x, 2 * width), *settings, width, out)
+        return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        x, stride = as_rows(x, x.shape[-1])
+        self._launch("soft_cap", x.shape[:-1], x, stride, cap, x.shape[-1])
+        return x
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         (count, width), dense = x.shape, as_dense(index, len(index), torch.int32)
@@ -374,6 +398,13 @@ class CpuOperators(Operators):
         )
         return out
 
+    def rotate_query(self, query: Tensor, angles: Tensor, norm: Norm | None, head_dim: int) -> Tensor:
+        count, heads, pairs = len(query), query.shape[1] // head_dim, min(angles.shape[-1], head_dim) // 2
+        out = self._empty(query.shape)
+        inputs = *as_rows(query, heads * head_dim), as_dense(angles, count * 2 * pairs), pairs
+        self._launch("rotate_query", (count,), *inputs, *as_norm(norm, head_dim), heads, head_dim, out)
+        return out
+
     def rotate_and_cache_latent(
         self, query: Latent, key: Latent, angles: Tensor, interleaved: bool, cache: KVCache, batch: Batch
     ) -> Tensor:
@@ -394,7 +425,7 @@ class CpuOperators(Operators):
         )
         return out
 
-    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, options: AttentionSpec) -> Tensor:
         (data,), spec, _, block_size = cache
         shape, sequences, tables = self._head_shape(query, spec), len(batch.lengths), batch.block_tables
         out = self._empty((len(query), shape[0] * spec.v_head_dim))
@@ -407,7 +438,8 @@ class CpuOperators(Operators):
             *(as_dense(tables, sequences * tables.shape[1], torch.int32), tables.shape[1]),
             *(data, (STORAGE_CODES if spec.latent else _CACHE_CODES)[data.dtype], block_size),
             *shape,
-            *(scale, spec.window or _NO_WINDOW, out),
+            *(options.scale, options.soft_cap or 0.0, as_dense(options.sinks, shape[0])),
+            *(spec.window or _NO_WINDOW, out),
         )
         return out
 

@@ -12,6 +12,9 @@ from jumar.backends.cuda.kernels.launcher import Launcher, as_rows
 from jumar.ops.batch import Batch
 from jumar.ops.packed import MixedMatrix, PackedMatrix, PackedOperators
 from jumar.ops.types import (
+    SILU,
+    Activation,
+    AttentionSpec,
     ExpertWeights,
     KVCache,
     Matrix,
@@ -62,6 +65,12 @@ class CudaOperators(PackedOperators):
     def silu_mul(self, x: Tensor) -> Tensor:
         return rowwise.silu_mul(self._launcher, x)
 
+    def act_mul(self, x: Tensor, activation: Activation) -> Tensor:
+        return self.silu_mul(x) if activation == SILU else rowwise.act_mul(self._launcher, x, activation)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return rowwise.soft_cap(self._launcher, x, cap)
+
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
         return rotary.angles(self._launcher, positions, frequencies, axes, scale)
 
@@ -79,8 +88,11 @@ class CudaOperators(PackedOperators):
         inputs, norms = (query, key, value), (query_norm, key_norm)
         return rotary.rotate_and_cache(self._launcher, inputs, angles, norms, cache, batch.slots)
 
-    def attention(self, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        return attention.attention(self._launcher, query, cache, batch, scale)
+    def rotate_query(self, query: Tensor, angles: Tensor, norm: Norm | None, head_dim: int) -> Tensor:
+        return rotary.rotate_query(self._launcher, query, angles, norm, head_dim)
+
+    def attention(self, query: Tensor, cache: KVCache, batch: Batch, options: AttentionSpec) -> Tensor:
+        return attention.attention(self._launcher, query, cache, batch, options)
 
     def penalize(self, logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
         return penalties.penalize(self._launcher, logits, table, inputs)

@@ -20,6 +20,8 @@ from jumar.ops.batch import Batch, HostLengths
 from jumar.ops.operators import Operators
 from jumar.ops.packed import PackedOperators, dequantize
 from jumar.ops.types import (
+    Activation,
+    AttentionSpec,
     CacheSpec,
     DynamicInt8,
     ExpertWeights,
@@ -197,6 +199,16 @@ def _silu_mul(side: Side) -> list[Tensor]:
     return [side.ops.silu_mul(side.random(_ROWS, 2 * _HIDDEN_SIZE))]
 
 
+def _act_mul(side: Side) -> list[Tensor]:
+    clamped = Activation("clamped_swiglu", 1.702, 1.5, interleaved=True)
+    activations = Activation("gelu"), Activation("gelu_tanh"), clamped
+    return [side.ops.act_mul(side.random(_ROWS, 2 * _HIDDEN_SIZE), each) for each in activations]
+
+
+def _soft_cap(side: Side) -> list[Tensor]:
+    return [side.ops.soft_cap(side.random(_ROWS, _VOCAB_SIZE), 1.5)]
+
+
 def _scale(side: Side) -> list[Tensor]:
     return [side.ops.scale(side.random(_ROWS, _HIDDEN_SIZE), 0.22)]
 
@@ -285,7 +297,10 @@ def _attention(spec: CacheSpec, counts: list[int], side: Side) -> list[Tensor]:
     cache, tables, _ = _filled_cache(side, spec, lengths)
     batch = side.batch([range(end - count, end) for count, end in zip(counts, lengths, strict=True)], tables)
     query = _cache_rows(side, cache, batch)
-    return [side.ops.attention(query, cache, batch, spec.head_dim**-0.5)[:-_PADDING]]
+    options = AttentionSpec(spec.head_dim**-0.5)
+    if not spec.plain_softmax:
+        options = options._replace(soft_cap=2.0, sinks=side.put(torch.randn(_GROUP * spec.num_kv_heads)))
+    return [side.ops.attention(query, cache, batch, options)[:-_PADDING]]
 
 
 def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
@@ -299,7 +314,8 @@ def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
     )
     angles = _angles(side, batch.positions, rope_dim)
     joined = side.ops.rotate_and_cache_latent(query, key, angles, True, cache, batch)
-    return [joined[:-_PADDING], side.ops.attention(joined, cache, batch, spec.head_dim**-0.5)[:-_PADDING]]
+    out = side.ops.attention(joined, cache, batch, AttentionSpec(spec.head_dim**-0.5))
+    return [joined[:-_PADDING], out[:-_PADDING]]
 
 
 def _penalize(side: Side) -> list[Tensor]:
@@ -364,6 +380,8 @@ PROBLEMS = {
     "rms_norm": Problem(_rms_norm),
     "add_rms_norm": Problem(_add_rms_norm),
     "silu_mul": Problem(_silu_mul),
+    "act_mul": Problem(_act_mul),
+    "soft_cap": Problem(_soft_cap),
     "scale": Problem(_scale),
     "add": Problem(_add),
     "join": Problem(_join),
@@ -383,6 +401,7 @@ PROBLEMS = {
     "attention, mixed": _with_cache(_attention, _WIDE, _MIXED),
     "attention, heads of 64": _with_cache(_attention, _NARROW, _MIXED),
     "attention, window": _with_cache(_attention, _WINDOWED, _MIXED),
+    "attention, cap and sinks": _with_cache(_attention, CacheSpec(2, 64, 64, plain_softmax=False), _MIXED),
     "attention, latent": _with_cache(_latent_attention, CacheSpec(1, 576, 512, latent=True)),
     "penalize": Problem(_penalize),
     "mask_logits": Problem(_mask_logits),

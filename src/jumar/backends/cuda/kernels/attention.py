@@ -14,15 +14,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, padded
 from jumar.ops.batch import Batch
-from jumar.ops.types import CacheSpec, KVCache
+from jumar.ops.types import AttentionSpec, CacheSpec, KVCache
 
 _ANY = 2**30
 _SHORT_TILE = 16
 _MOST_SPLITS = tl.constexpr(64)
 _SEQUENCES_AT_ONCE = tl.constexpr(512)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet gives no NaN
 
 
@@ -107,7 +109,7 @@ def _load_rows(rows, mask, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _fold(
-    state, q, q_rope, own_position, cache, start, stop, bounds, scale, window,
+    state, q, q_rope, own_position, cache, start, stop, bounds, scale, cap, window,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
     POSITIONS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
@@ -134,6 +136,8 @@ def _fold(
             scores = tl.dot(q_rope, tl.trans(k.to(q.dtype)), input_precision="ieee")
             scores = tl.dot(q, tl.trans(v), scores, input_precision="ieee")
         scores *= scale
+        if cap is not None:
+            scores = cap * libdevice.tanh(scores * (1 / cap))
         if MASKED:
             # A position after the query's own wraps round to a great distance.
             distance = (own_position[:, None] - position[None, :]).to(tl.uint32, bitcast=True)
@@ -148,7 +152,7 @@ def _fold(
 
 @triton.jit
 def _merge(parts, first_place, splits, asking, KV_HEADS: tl.constexpr, VALUE_TILE: tl.constexpr):
-    """The sums and total of a tile's splits together. They are read past this processor's own cache."""
+    """The peak, total and sums of a tile's splits together. They are read past this processor's own cache."""
     QUERIES: tl.constexpr = asking.shape[0]
     column = tl.arange(0, VALUE_TILE)[None, :]
     peak = tl.full([QUERIES], _LOWEST, tl.float32)
@@ -166,7 +170,7 @@ def _merge(parts, first_place, splits, asking, KV_HEADS: tl.constexpr, VALUE_TIL
         total = total * decay + own_total * weight
         sums = sums * decay[:, None] + own_sums * weight[:, None]
         peak = new_peak
-    return total, sums
+    return peak, total, sums
 
 
 @triton.jit(
@@ -176,8 +180,8 @@ def _merge(parts, first_place, splits, asking, KV_HEADS: tl.constexpr, VALUE_TIL
     ]
 )  # fmt: skip
 def _attend(
-    query, query_stride, keys, values, starts, lengths, tables, table_stride, sequences, rows, scale, window,
-    fewest_rows, most_rows, filling, most, span, out, peaks, totals, partial_sums, arrivals,
+    query, query_stride, keys, values, starts, lengths, tables, table_stride, sequences, rows, scale, cap, sinks,
+    window, fewest_rows, most_rows, filling, most, span, out, peaks, totals, partial_sums, arrivals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, POSITIONS: tl.constexpr,
     KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, TALL: tl.constexpr,
@@ -223,12 +227,12 @@ def _attend(
         clear = tl.where(highest < window, tl.maximum(lowest + 1, 0) // POSITIONS * POSITIONS, 0)
         clear = tl.maximum(start, tl.minimum(clear, start + share))
         state = _fold(
-            state, q, q_rope, own_position, cache, start, clear, (begin, end), scale, window,
+            state, q, q_rope, own_position, cache, start, clear, (begin, end), scale, cap, window,
             KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, False,
         )  # fmt: skip
         start = clear
     peak, total, sums = _fold(
-        state, q, q_rope, own_position, cache, start, stop, (begin, end), scale, window,
+        state, q, q_rope, own_position, cache, start, stop, (begin, end), scale, cap, window,
         KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, True,
     )  # fmt: skip
 
@@ -244,8 +248,12 @@ def _attend(
         if tl.atomic_add(counter, 1) < splits - 1:
             return
         tl.store(counter, 0)
-        total, sums = _merge((peaks, totals, partial_sums), first_place, splits, asking, KV_HEADS, VALUE_TILE)
+        peak, total, sums = _merge(
+            (peaks, totals, partial_sums), first_place, splits, asking, KV_HEADS, VALUE_TILE
+        )
 
+    if sinks is not None:
+        total += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - peak, 126.0))
     total = tl.where(total == 0, 1.0, total)[:, None]
     result = tl.div_rn(sums, total) if out.dtype.element_ty == tl.float32 else sums * (1 / total)
     target = out + (row * (KV_HEADS * GROUP) + head)[:, None] * V_HEAD_DIM + column
@@ -268,12 +276,16 @@ def _tiling(launcher: Launcher, spec: CacheSpec, itemsize: int, short: bool) -> 
     return Tiling(queries, positions, warps, stages=3, filling=1, most=2, span=_ANY)
 
 
-def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+def attention(
+    launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, options: AttentionSpec
+) -> Tensor:
     query, spec, tables = as_rows(query), cache.spec, as_rows(batch.block_tables)
     rows, heads, sequences = query.shape[0], query.shape[1] // spec.head_dim, batch.lengths.shape[0]
     kv_heads, window = spec.num_kv_heads, min(spec.window or _ANY, _ANY)
     group, value_tile = heads // kv_heads, padded(spec.v_head_dim, 16)
     out = launcher.empty(rows, heads * spec.v_head_dim, dtype=query.dtype)
+    # Scores are in base 2.
+    scale, cap = options.scale * _LOG2_E.value, options.soft_cap * _LOG2_E.value if options.soft_cap else None
 
     def launch(tiling: Tiling, fewest_rows: int, most_rows: int, tiles: int) -> None:
         """For the sequences with that many rows, which have at most `tiles` tiles between them."""
@@ -286,7 +298,7 @@ def attention(launcher: Launcher, query: Tensor, cache: KVCache, batch: Batch, s
             (min(tiles + most, tiles * splits) * kv_heads,),
             *(query, query.stride(0), cache.data[0], None if spec.latent else cache.data[1]),
             *(dense(batch.query_starts), dense(batch.lengths), tables, tables.stride(0), sequences, rows),
-            *(scale * math.log2(math.e), window, fewest_rows, most_rows, filling, most, tiling.span),
+            *(scale, cap, dense(options.sinks), window, fewest_rows, most_rows, filling, most, tiling.span),
             *(out, *parts, launcher.arrivals),
             KV_HEADS=kv_heads,
             GROUP=group,

@@ -135,3 +135,35 @@ def rotate_and_cache(
         VALUE_TILE=padded(spec.v_head_dim),
     )
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rotate_query(
+    query, stride, angles, weight, bias, eps, out, rows,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr,
+    PAIR_TILE: tl.constexpr, REST_TILE: tl.constexpr,
+):  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    _rotate(
+        query + row * stride + head * HEAD_DIM, out + (row * HEADS + head) * HEAD_DIM, angles + row * (2 * PAIRS),
+        row < rows, weight, bias, eps, HEAD_DIM, PAIRS, PAIR_TILE, REST_TILE, False,
+    )  # fmt: skip
+
+
+def rotate_query(
+    launcher: Launcher, query: Tensor, angles: Tensor, norm: Norm | None, head_dim: int
+) -> Tensor:
+    query, pairs, height = as_rows(query), angles.shape[-1] // 2, row_tile(head_dim)["ROWS"]
+    out, heads = launcher.empty(*query.shape, dtype=query.dtype), query.shape[1] // head_dim
+    launcher.launch(
+        _rotate_query,
+        (cdiv(len(query), height), heads),
+        *(query, query.stride(0), dense(angles), *_norm_arguments(norm), out, len(query)),
+        HEADS=heads,
+        HEAD_DIM=head_dim,
+        PAIRS=pairs,
+        ROWS=height,
+        PAIR_TILE=padded(pairs),
+        REST_TILE=padded(head_dim - 2 * pairs),
+    )
+    return out

@@ -1,4 +1,4 @@
-"""Embeddings, norms and the activation: one read and one write of each row, computed in fp32."""
+"""Embeddings, norms, activations and soft caps: one read and one write of each row, computed in fp32."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, row_tile
-from jumar.ops.types import Matrix, Norm
+from jumar.ops.types import Activation, Matrix, Norm
 
 
 @triton.jit
@@ -102,3 +102,53 @@ def silu_mul(launcher: Launcher, x: Tensor) -> Tensor:
     rows = flat.shape[0]
     launcher.launch(_silu_mul, tile_grid(rows, width, tile), flat, flat.stride(0), out, rows, width, **tile)
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _act_mul(
+    x, stride, out, rows, width, alpha, limit,
+    FUNCTION: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
+    gates = x + row * stride + (2 * column if INTERLEAVED else column)
+    gate = tl.load(gates, mask, other=0.0).to(tl.float32)
+    value = tl.load(gates + (1 if INTERLEAVED else width), mask, other=0.0).to(tl.float32)
+    if FUNCTION == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.70710678)
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh(y)) / 2 = sigmoid(2y)
+        gate = tl.div_rn(gate, 1 + libdevice.exp(-1.59576912 * gate * (1 + 0.044715 * gate * gate)))
+    else:
+        gate = tl.where(gate > limit, limit, gate)
+        gate = tl.div_rn(gate, 1 + libdevice.exp(-alpha * gate))
+        value = tl.where(value > limit, limit, tl.where(value < -limit, -limit, value)) + 1
+    tl.store(out + row * width + column, gate * value, mask)
+
+
+def act_mul(launcher: Launcher, x: Tensor, activation: Activation) -> Tensor:
+    """For the activations other than SiLU."""
+    flat, width = as_rows(x), x.shape[-1] // 2
+    out, tile = launcher.empty(*x.shape[:-1], width, dtype=x.dtype), row_tile(width, 1024)
+    launcher.launch(
+        _act_mul,
+        tile_grid(len(flat), width, tile),
+        *(flat, flat.stride(0), out, len(flat), width, float(activation.alpha), float(activation.limit)),
+        FUNCTION=activation.function,
+        INTERLEAVED=activation.interleaved,
+        **tile,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _soft_cap(x, stride, cap, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
+    values = tl.load(x + row * stride + column, mask, other=0.0).to(tl.float32)
+    tl.store(x + row * stride + column, cap * libdevice.tanh(values / cap), mask)
+
+
+def soft_cap(launcher: Launcher, x: Tensor, cap: float) -> Tensor:
+    flat, tile = as_rows(x), row_tile(x.shape[-1], 1024)
+    launcher.launch(
+        _soft_cap, tile_grid(*flat.shape, tile), flat, flat.stride(0), float(cap), *flat.shape, **tile
+    )
+    return flat.view(x.shape)
