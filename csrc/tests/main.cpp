@@ -109,6 +109,7 @@ int main(int count, char** arguments) {
     check_packed(kernels);
     check_attention(kernels);
     check_rows(kernels);
+    check_recurrent(kernels);
   }
   for (const std::string& name : launched) std::puts(name.c_str());
 }

@@ -16,14 +16,13 @@ class GatedMLP(nn.Module):
         bias: bool = False,
         reduce_results: bool = True,
         activation: Activation = SILU,
+        names: tuple[str, str] = ("gate_proj", "up_proj"),
     ) -> None:
         super().__init__()
         self.ops = context.ops
         self.activation = activation
         intermediate = context.group.share(intermediate_size, "MLP channels")
-        self.gate_up_proj = Linear(
-            context, hidden_size, {"gate_proj": intermediate, "up_proj": intermediate}, bias
-        )
+        self.gate_up_proj = Linear(context, hidden_size, dict.fromkeys(names, intermediate), bias)
         self.down_proj = Linear(context, intermediate, hidden_size, bias, reduce_results)
 
     def forward(self, x: Tensor) -> Tensor:

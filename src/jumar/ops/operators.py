@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jumar.ops import int8, penalties, sampling
+from jumar.ops import int8, penalties, recurrent, sampling
 from jumar.ops.batch import Batch
+from jumar.ops.recurrent import Convolution, DeltaRule
 from jumar.ops.types import (
     SILU,
     Activation,
@@ -376,6 +377,28 @@ class Operators:
                 weights = softmax_weights(scores, masked, options)
                 out[own] = torch.einsum("hgqk,khd->qhgd", weights, values)
         return out.flatten(1).to(query.dtype)
+
+    # Recurrent layers, and their gates. The order of the values within a slot of state is the back end's own.
+
+    def mul(self, x: Tensor, y: Tensor, sigmoid: bool = False) -> Tensor:
+        """x times y, or times its sigmoid. y has x's shape, or one column."""
+        return x * (y.sigmoid() if sigmoid else y)
+
+    def take_columns(self, x: Tensor, index: Tensor) -> Tensor:
+        return x.index_select(1, index)
+
+    def causal_conv(self, x: Tensor, conv: Convolution, state: Tensor, batch: Batch) -> Tensor:
+        """Convolve each channel of x over its sequence's rows; zeros for padding rows."""
+        return recurrent.causal_conv(x, conv, state, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, ba: Tensor, rule: DeltaRule, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """The gated delta rule, in z's shape; zeros for padding rows.
+
+        A row of qkv is all heads' queries, then their keys, then their values. One of ba is all b, then all a.
+        """
+        return recurrent.delta_rule(qkv, z, ba, rule, state, batch)
 
     # Sampling
 

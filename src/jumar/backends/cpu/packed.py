@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jumar.backends.cpu.launcher import as_dense, as_rows, unobserved
-from jumar.backends.cpu.operators import CpuOperators
+from jumar.backends.cpu.recurrent import RecurrentCpuOperators
 from jumar.config.quantization import Packing
 from jumar.ops.packed import MixedMatrix, PackedMatrix, PackedOperators, PackedRows, Plane
 from jumar.ops.types import Matrix
@@ -37,7 +37,7 @@ def _as_plane(plane: Plane) -> tuple[Tensor | int, ...]:
     return data, *data.stride()[:2], data.shape[2], plane.bits, plane.run
 
 
-class PackedCpuOperators(CpuOperators, PackedOperators):
+class PackedCpuOperators(RecurrentCpuOperators, PackedOperators):
     def _panel_bytes(self, packing: Packing, depth: int) -> int:
         if not packing.fits(depth):
             raise ValueError(f"{packing!r} does not fit rows of {depth}.")

@@ -7,10 +7,20 @@ Weights and the KV cache keep the reference's layout.
 import torch
 from torch import Tensor
 
-from jumar.backends.cuda.kernels import attention, experts, packed, penalties, rotary, rowwise, sampling
+from jumar.backends.cuda.kernels import (
+    attention,
+    experts,
+    packed,
+    penalties,
+    recurrent,
+    rotary,
+    rowwise,
+    sampling,
+)
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows
 from jumar.ops.batch import Batch
 from jumar.ops.packed import MixedMatrix, PackedMatrix, PackedOperators
+from jumar.ops.recurrent import Convolution, DeltaRule
 from jumar.ops.types import (
     SILU,
     Activation,
@@ -93,6 +103,17 @@ class CudaOperators(PackedOperators):
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, options: AttentionSpec) -> Tensor:
         return attention.attention(self._launcher, query, cache, batch, options)
+
+    def mul(self, x: Tensor, y: Tensor, sigmoid: bool = False) -> Tensor:
+        return recurrent.mul(self._launcher, x, y, sigmoid)
+
+    def causal_conv(self, x: Tensor, conv: Convolution, state: Tensor, batch: Batch) -> Tensor:
+        return recurrent.causal_conv(self._launcher, x, conv, state, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, ba: Tensor, rule: DeltaRule, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrent.delta_rule(self._launcher, qkv, z, ba, rule, state, batch)
 
     def penalize(self, logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
         return penalties.penalize(self._launcher, logits, table, inputs)

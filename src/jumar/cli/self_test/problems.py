@@ -16,9 +16,10 @@ from torch import Tensor
 from jumar.cli.self_test.report import CheckResult
 from jumar.config.quantization import E2M1_DOUBLED, Packing
 from jumar.ops.backend import Backend
-from jumar.ops.batch import Batch, HostLengths
+from jumar.ops.batch import Batch, HostLengths, StateSlots
 from jumar.ops.operators import Operators
 from jumar.ops.packed import PackedOperators, dequantize
+from jumar.ops.recurrent import Convolution, DeltaRule
 from jumar.ops.types import (
     Activation,
     AttentionSpec,
@@ -318,6 +319,47 @@ def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
     return [joined[:-_PADDING], out[:-_PADDING]]
 
 
+def _mul(side: Side) -> list[Tensor]:
+    x, y = side.random(_ROWS, _HIDDEN_SIZE), side.random(_ROWS, _HIDDEN_SIZE)
+    return [side.ops.mul(x, y), side.ops.mul(x, y[:, :1], sigmoid=True)]
+
+
+def _take_columns(side: Side) -> list[Tensor]:
+    return [side.ops.take_columns(side.random(_ROWS, _HIDDEN_SIZE), side.put(ints([383, 0, 5, 5])))]
+
+
+def _recurrent_steps(side: Side) -> list[Batch]:
+    """Two prompts, and then a token after each, the first from a state in mid-prompt."""
+    steps = ([9, 2], [-1, -1], [-1, -1, -1, 2, -1, -1, -1, -1, 0, -1, 1]), ([1, 1], [2, 1], [3, -1])
+    return [
+        replace(
+            side.batch([range(count) for count in counts], [[0], [1]]),
+            states=StateSlots(*(side.put(ints(own + [-1] * _PADDING)) for own in slots)),
+        )
+        for counts, *slots in steps
+    ]
+
+
+def _causal_conv(side: Side) -> list[Tensor]:
+    conv = Convolution(side.put(torch.randn(4, _HIDDEN_SIZE)), None, True)
+    state = side.put(torch.zeros(4, 3, _HIDDEN_SIZE))
+    return [
+        side.ops.causal_conv(side.random(len(batch.slots), _HIDDEN_SIZE), conv, state, batch)
+        for batch in _recurrent_steps(side)
+    ]
+
+
+def _delta_rule(side: Side) -> list[Tensor]:
+    rule = DeltaRule(
+        side.put(ints([0, 0])), side.put(-torch.rand(2)), side.put(torch.randn(2)), side.norm(128)
+    )
+    state, results = side.put(torch.zeros(4, 2, 128, 128)), []
+    for batch in _recurrent_steps(side):
+        qkv, z, ba = (side.random(len(batch.slots), width) for width in (512, 256, 4))
+        results.append(side.ops.delta_rule(qkv, z, ba, rule, state, batch))
+    return results
+
+
 def _penalize(side: Side) -> list[Tensor]:
     table = side.ops.new_table(3, _VOCAB_SIZE)
     for row in range(3):
@@ -403,6 +445,10 @@ PROBLEMS = {
     "attention, window": _with_cache(_attention, _WINDOWED, _MIXED),
     "attention, cap and sinks": _with_cache(_attention, CacheSpec(2, 64, 64, plain_softmax=False), _MIXED),
     "attention, latent": _with_cache(_latent_attention, CacheSpec(1, 576, 512, latent=True)),
+    "mul": Problem(_mul),
+    "take_columns": Problem(_take_columns),
+    "causal_conv": Problem(_causal_conv),
+    "delta_rule": Problem(_delta_rule),
     "penalize": Problem(_penalize),
     "mask_logits": Problem(_mask_logits),
     "sample": Problem(_sample),
