@@ -22,6 +22,7 @@ class ModelConfig:
     """The longest context that the model was made for, rotary scaling included."""
     text_type: str | None = None
     """For a multimodal model, the `model_type` of its language model, whose settings are at the top of `hf`."""
+    is_gguf: bool = False
     eos_token_ids: tuple[int, ...] = ()
     """From config.json and generation_config.json together."""
     sampling_defaults: dict[str, Any] = field(default_factory=dict)

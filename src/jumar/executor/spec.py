@@ -137,7 +137,15 @@ def _with_stages(spec: WorkerSpec) -> WorkerSpec:
             f"pipeline_parallel_size={stages} is more than the model's {len(costs)} layers, and every stage "
             f"needs one. Use at most {len(costs)}."
         )
-    counts = _chosen_counts(len(costs), stages) or balanced_counts(costs, stages)
+    together, counts = max(whole.deepstack_layers, 1), _chosen_counts(len(costs), stages)
+    if together > (counts[0] if counts else len(costs) - stages + 1):
+        raise ConfigError(
+            f"The vision tower feeds the first {together} layers, so the first pipeline stage must hold them all. "
+            f"Give it more in {_PARTITION}, use fewer stages, or set limit_mm_per_prompt to {{'image': 0}}."
+        )
+    if not counts:
+        counts = balanced_counts([sum(costs[:together]), *costs[together:]], stages)
+        counts[0] += together - 1
     return replace(spec, stages=stages_of(counts))
 
 

@@ -6,10 +6,13 @@ hidden states does not grow with the image.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from jumar.layers.base import Layer, LayerContext
@@ -24,6 +27,7 @@ SCORES_AT_ONCE = 2**27
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: (1.702 * x).sigmoid_().mul_(x),
     "silu": F.silu,
 }
@@ -58,13 +62,15 @@ class PatchProjection(Layer):
     """A convolution whose stride is its kernel's size, which makes it one matrix."""
 
     weight: Matrix
+    bias: Tensor | None = None
 
     def __init__(
-        self, context: LayerContext, hidden_size: int, channels: int, frames: int, patch: int
+        self, context: LayerContext, hidden_size: int, channels: int, frames: int, patch: int, bias: bool
     ) -> None:
         super().__init__(context)
         self.shape = hidden_size, channels, frames, patch, patch
         self.frames = frames
+        self.has_bias = bias
         self.inputs = channels * frames * patch * patch
 
     def weight_bytes(self, name: str) -> int:
@@ -74,11 +80,39 @@ class PatchProjection(Layer):
         matrix = self.ops.new_matrix(self.shape[0], self.inputs, self.context.dtype)
         self.ops.write_matrix(matrix, 0, weights.read(f"{name}.weight", self.shape).flatten(1))
         self.weight = self.ops.finish_matrix(matrix)
+        if self.has_bias:
+            self.bias = self.context.vector(weights.read(f"{name}.bias", self.shape[:1]))
 
     def forward(self, patches: Tensor) -> Tensor:
         """Embed patches of [rows, channels, pixels]. A still image is the same in every frame."""
         frames = patches.unsqueeze(2).expand(-1, -1, self.frames, -1)
-        return self.ops.linear(frames.flatten(1), self.weight)
+        return self.ops.linear(frames.flatten(1), self.weight, self.bias)
+
+
+class PositionGrid(Layer):
+    """A square of learned position embeddings, stretched over an image by bilinear interpolation."""
+
+    def __init__(self, context: LayerContext, side: int, hidden_size: int) -> None:
+        super().__init__(context)
+        self.side = side
+        self.shape = side * side, hidden_size
+
+    def weight_bytes(self, name: str) -> int:
+        return self.shape[0] * self.shape[1] * self.ops.activation_dtype.itemsize
+
+    def load(self, weights: Weights, name: str) -> None:
+        self.weight = self.context.vector(weights.read(f"{name}.weight", self.shape))
+
+    def neighbours(self, places: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        """Four entries and their weights for each (row, column) of a whole image. Its corners meet the grid's."""
+        at = places * (self.side - 1) / np.maximum(places.max(0), 1)
+        corners = np.floor(at).astype(np.int64)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]
+        weights = (1 - abs(corners - at[:, None])).prod(-1).astype(np.float32)
+        entries = corners.clip(max=self.side - 1) @ [self.side, 1]
+        return torch.from_numpy(entries).to(self.ops.device), torch.from_numpy(weights).to(self.ops.device)
+
+    def forward(self, entries: Tensor, weights: Tensor) -> Tensor:
+        return (F.embedding(entries, self.weight) * weights.unsqueeze(-1)).sum(1).to(self.weight.dtype)
 
 
 class LayerNorm(Layer):
@@ -119,6 +153,19 @@ class PlainMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(ACTIVATIONS[self.activation](self.fc1(x)))
+
+
+class PatchMerger(nn.Module):
+    """Makes one token's embedding of its patches. The norm takes each patch alone, or all end to end."""
+
+    def __init__(self, norm: nn.Module, norm_size: int, mlp: PlainMLP) -> None:
+        super().__init__()
+        self.norm, self.norm_size = norm, norm_size
+        self.mlp = mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`x` is [tokens, patches * hidden_size]."""
+        return self.mlp(self.norm(x.view(-1, self.norm_size))[0].view(len(x), -1))
 
 
 class _StackedQKV(Linear):

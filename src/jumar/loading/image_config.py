@@ -1,8 +1,8 @@
-"""The configs of the models that take images, which are Qwen2-VL and Qwen2.5-VL."""
+"""How images are scaled and cut for the models whose vision tower Jumar has."""
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jumar.config.images import ImageSettings, MediaRules, PixelRange, image_limit
 from jumar.config.model import ModelConfig
@@ -22,28 +22,47 @@ _DEVIATION = 0.26862954, 0.26130258, 0.27577711
 _BICUBIC = 3
 
 
-def takes_images(hf: Config) -> bool:
-    return hf.get("model_type") in ("qwen2_vl", "qwen2_5_vl")
+class _Family(NamedTuple):
+    """What a family's models have where their files do not say."""
+
+    image_token_id: int
+    patch_size: int
+    processor: Config
+    """For a checkpoint with no processor's file at all: that of the published models."""
+
+
+_QWEN2 = _Family(151655, 14, {})
+_FAMILIES = {
+    "qwen2_5_vl": _QWEN2,
+    "qwen2_vl": _QWEN2,
+}
+
+
+def takes_images(model: ModelConfig) -> bool:
+    # A language model that was saved alone may have kept the whole model's type.
+    is_alone = model.is_gguf or any(name.endswith("ForCausalLM") for name in model.architectures)
+    return str(model.hf.get("model_type")) in _FAMILIES and not is_alone
 
 
 def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions) -> ModelConfig:
     """The config with `images` filled in. With a limit of no images it stays one for text, and no tower is loaded."""
     MediaRules(options.allowed_media_domains, options.allowed_local_media_path)  # a slip costs no model load
-    if not (image_limit(options.limit_mm_per_prompt) and takes_images(model.hf)):
+    if not (image_limit(options.limit_mm_per_prompt) and takes_images(model)):
         return model
-    config, processor = ConfigReader(model.hf), _processor_config(source)
+    config, family = ConfigReader(model.hf), _FAMILIES[model.hf["model_type"]]
+    processor = _processor_config(source, family)
     if not isinstance(model.hf.get("vision_config") or {}, dict):
         raise config.refuse("vision_config", "an object")
     vision = ConfigReader(model.hf.get("vision_config") or {})
-    patch, merge = vision.size("patch_size", 14), vision.size("spatial_merge_size", 2)
+    patch, merge = vision.size("patch_size", family.patch_size), vision.size("spatial_merge_size", 2)
 
     sizes = {key: processor.get(key) for key in ("min_pixels", "max_pixels", "size")}
     pixels = _PIXELS.changed(sizes, processor.origin, ModelError)
     pixels = pixels.changed(options.mm_processor_kwargs or {}, "mm_processor_kwargs", ConfigError)
     gain, offset = _normalization(processor)
     settings = ImageSettings(
-        token_id=config.size("image_token_id", 151655),
-        video_token_id=config.size("video_token_id", 151656),
+        token_id=config.size("image_token_id", family.image_token_id),
+        video_token_id=config.size("video_token_id", family.image_token_id + 1),
         marker=_MARKER,
         patch_size=patch,
         merge_size=merge,
@@ -56,13 +75,13 @@ def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions)
     return replace(model, images=settings)
 
 
-def _processor_config(source: ModelSource) -> ConfigReader:
+def _processor_config(source: ModelSource, family: _Family) -> ConfigReader:
     """The image processor's settings, which transformers 5 nests in the whole processor's file."""
     path = source.file("processor_config.json")
     settings = read_json(path).get("image_processor") if path else None
     if not isinstance(settings, dict):
         path = source.file("preprocessor_config.json")
-        settings = read_json(path) if path else {}
+        settings = read_json(path) if path else family.processor
     return ConfigReader(settings, str(path), "Correct it.")
 
 

@@ -86,6 +86,7 @@ def load_model_config(
         sampling_defaults=_sampling_defaults(replace(generation, values=kept)) | chosen_defaults,
         max_tokens_cap=chosen_defaults.get("max_tokens"),
         text_type=wrapped,
+        is_gguf=bool(source.gguf),
         quantization=replace(quantization, namings=NAMINGS) if wrapped else quantization,
         overridden=overridden,
     )

@@ -56,6 +56,7 @@ _GEMMA = {
     "tie_word_embeddings": True,
 }
 _QWEN2_VL = {"rms_norm_eps": 1e-5, "rope_parameters": {"rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+_QWEN3_VL = {"rope_parameters": {"rope_theta": 5e5, "mrope_section": [24, 20, 20]}}
 # transformers saves a nested config without the values that are its class's defaults.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": _GEMMA | {"vocab_size": 262208, "num_hidden_layers": 26},
@@ -66,6 +67,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _LLAMA | {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768},
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_vl_text": _QWEN2_VL,
+    "qwen3_vl_moe_text": _QWEN3_VL | {"norm_topk_prob": True},
+    "qwen3_vl_text": _QWEN3_VL,
 }
 _OUTER_ONLY = ("model_type", "architectures", "vision_config", "text_config")
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model(\.model)?(\.(?=lm_head\b))?")

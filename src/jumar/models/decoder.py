@@ -70,7 +70,7 @@ class VisionTower(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, image: PlacedImage) -> Tensor:
-        """[tokens, the language model's hidden_size]"""
+        """[tokens, n * hidden_size]: the embeddings, and beside them the features for each deepstack layer."""
 
 
 class CausalLM(nn.Module, ABC):
@@ -78,6 +78,8 @@ class CausalLM(nn.Module, ABC):
 
     hidden_size: int
     position_axes = 1
+    deepstack_layers = 0
+    """How many of the first layers add features from the vision tower to their output. `add_tower` sets it."""
     keeps_rows_apart = False
     """A promise that wherever a module takes or returns as many entries as there are rows, they are the rows, in
     order, and that only attention mixes them. Our operators then skip padding between torch's too."""

@@ -1,9 +1,8 @@
 """Qwen2-VL: Qwen2 with rotary positions for time, row and column (M-RoPE), behind a vision tower."""
 
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -18,25 +17,28 @@ from jumar.layers.vision import (
     SCORES_AT_ONCE,
     LayerNorm,
     PatchAttention,
+    PatchMerger,
     PatchProjection,
     PlainMLP,
     VisionBlock,
     Windows,
     in_slices,
 )
-from jumar.loading.weights import Checkpoint
-from jumar.models.decoder import DecoderConfig, VisionTower
+from jumar.models.decoder import DecoderConfig, DecoderLM, VisionTower
 from jumar.models.qwen2 import Qwen2ForCausalLM
 from jumar.steps import PlacedImage
 
 NORM_EPS = 1e-6
 
-_TOWER_TENSORS = r"^(model\.)?visual\."
-_MERGER = {"visual.merger.mlp.fc1": "visual.merger.mlp.0", "visual.merger.mlp.fc2": "visual.merger.mlp.2"}
+_MERGER = {
+    "visual.merger.norm": "visual.merger.ln_q",
+    "visual.merger.mlp.fc1": "visual.merger.mlp.0",
+    "visual.merger.mlp.fc2": "visual.merger.mlp.2",
+}
 
 
 class QwenTower(VisionTower):
-    """The vision transformer that Qwen2-VL and Qwen2.5-VL share.
+    """The vision transformer that all of Qwen's vision models share.
 
     A subclass sets its own sizes before it calls this constructor, which calls the `build_` methods.
     """
@@ -44,6 +46,10 @@ class QwenTower(VisionTower):
     window: int | None = None
     """The side, in tokens, of the squares that attention stays within."""
     unwindowed_blocks: Collection[int] = ()
+    deepstack: Mapping[int, PatchMerger] = MappingProxyType({})
+    """By block number, in order: what turns that block's output into features for a decoder layer."""
+    patch_bias = False
+    default_depth = 32
 
     def __init__(
         self,
@@ -61,8 +67,8 @@ class QwenTower(VisionTower):
             raise config.refuse(
                 "num_heads", f"a divisor of a quarter of the tower's hidden size, {hidden_size}"
             )
-        frames, merged = config.size("temporal_patch_size", 2), hidden_size * images.merge_size**2
-        projection = PatchProjection(context, hidden_size, 3, frames, images.patch_size)
+        frames = config.size("temporal_patch_size", 2)
+        projection = PatchProjection(context, hidden_size, 3, frames, images.patch_size, self.patch_bias)
         self.patch_embed = nn.ModuleDict({"proj": projection})
         theta = (config.get("rope_parameters") or {}).get("rope_theta") or 1e4
         self.rotary = Rotary(
@@ -74,11 +80,9 @@ class QwenTower(VisionTower):
                 self.build_mlp(),
                 (self.build_norm(), self.build_norm()),
             )
-            for _ in range(config.size("depth", 32))
+            for _ in range(config.size("depth", self.default_depth))
         )
-        self.merger = nn.ModuleDict(
-            {"ln_q": self.build_norm(), "mlp": PlainMLP(context, merged, merged, out_hidden_size, "gelu")}
-        )
+        self.merger = self.build_merger(self.build_norm(), hidden_size)
 
     @abstractmethod
     def build_norm(self) -> nn.Module: ...
@@ -86,13 +90,17 @@ class QwenTower(VisionTower):
     @abstractmethod
     def build_mlp(self) -> nn.Module: ...
 
+    def build_merger(self, norm: nn.Module, norm_size: int) -> PatchMerger:
+        size = self.hidden_size * self.images.merge_size**2
+        return PatchMerger(norm, norm_size, PlainMLP(self.context, size, size, self.out_hidden_size, "gelu"))
+
     def work_bytes(self) -> int:
         tokens = self.images.most_tokens
         rows = tokens * self.images.merge_size**2
         widest = max(sum(layer.output_sizes) for layer in self.modules() if isinstance(layer, Linear))
         values = (
             7 * rows * self.hidden_size
-            + 2 * tokens * self.out_hidden_size
+            + (2 + len(self.deepstack)) * tokens * self.out_hidden_size
             + 4 * min(rows, ROWS_AT_ONCE) * widest
         )
         scores = min(self.num_heads * rows * rows, SCORES_AT_ONCE)
@@ -111,23 +119,33 @@ class QwenTower(VisionTower):
         angles = self.rotary(torch.from_numpy(places.astype(np.int32).ravel()).to(device))
         cos, sin = (half.reshape(whole[0].size, 1, 1, -1) for half in angles.chunk(2, -1))
 
-        x = in_slices(self._embed, torch.from_numpy(image.patches[order]).flatten(0, 1).to(device))
+        x = self.embed(torch.from_numpy(image.patches[order]).flatten(0, 1).to(device), places.reshape(-1, 2))
+        out = x.new_empty(len(order), 1 + len(self.deepstack), self.out_hidden_size)
+        parts = {block: part for part, block in enumerate(self.deepstack, start=1)}
+        in_order = torch.from_numpy(order.argsort()).to(device)
+
+        def merged(merger: PatchMerger, patches: Tensor) -> Tensor:
+            return in_slices(merger, patches.view(len(order), -1)).index_select(0, in_order)
+
         for index, block in enumerate(self.blocks):
             x = block(x, cos, sin, whole if index in self.unwindowed_blocks else windows)
+            if index in parts:
+                out[:, parts[index]] = merged(self.deepstack[index], x)
         if x.dtype == torch.float16:
             # Qwen2.5-VL-3B's last block can overflow, and the next norm would make NaN of an infinity.
             x = x.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
-        merged = in_slices(self._merge, x.view(len(order), merge**2, -1))
-        return merged.index_select(0, torch.from_numpy(order.argsort()).to(device))
+        out[:, 0] = merged(self.merger, x)
+        return out.flatten(1)
 
-    def _embed(self, levels: Tensor) -> Tensor:
+    def embed(self, levels: Tensor, places: NDArray[np.int64]) -> Tensor:
+        """The first block's input, from each patch's bytes and its row and column."""
+        return in_slices(self._project, levels)
+
+    def _project(self, levels: Tensor) -> Tensor:
         gain, offset = torch.tensor([self.images.gain, self.images.offset]).unsqueeze(-1).to(levels.device)
         return self.patch_embed["proj"](
             (levels.float() * gain + offset).to(self.context.ops.activation_dtype)
         )
-
-    def _merge(self, x: Tensor) -> Tensor:
-        return self.merger["mlp"](self.merger["ln_q"](x.flatten(0, 1))[0].view(len(x), -1))
 
 
 def _by_window(
@@ -150,15 +168,19 @@ def _by_window(
     return np.lexsort((window, size)), windows
 
 
+def tower_activation(config: DecoderConfig, default: str) -> str:
+    if (name := config.get("hidden_act", default)) not in list(ACTIVATIONS):
+        raise config.refuse("hidden_act", f"one of {', '.join(ACTIVATIONS)} for the vision tower")
+    return str(name)
+
+
 class Qwen2Tower(QwenTower):
     def __init__(
         self, config: DecoderConfig, context: LayerContext, images: ImageSettings, out_hidden_size: int
     ) -> None:
         hidden_size = config.size("embed_dim", 1280)
         self.intermediate_size = int(hidden_size * config.number("mlp_ratio", 4))
-        self.activation = config.get("hidden_act", "quick_gelu")
-        if self.activation not in list(ACTIVATIONS):
-            raise config.refuse("hidden_act", f"one of {', '.join(ACTIVATIONS)} for the vision tower")
+        self.activation = tower_activation(config, "quick_gelu")
         super().__init__(config, context, images, hidden_size, out_hidden_size)
 
     def build_norm(self) -> nn.Module:
@@ -170,38 +192,26 @@ class Qwen2Tower(QwenTower):
         )
 
 
-def _nested_name(name: str) -> str:
-    """Where transformers 4.52 and later keep a layer of a model with a vision tower."""
-    name = re.sub(r"^model\.(?!language_model\b|visual\b)", "model.language_model.", name)
-    return re.sub(r"^visual\b", "model.visual", name)
+class QwenVL(DecoderLM):
+    """What goes before a language model's class to give it M-RoPE and a tower."""
 
-
-def _flat_name(name: str) -> str:
-    """Where earlier versions keep it."""
-    return re.sub(r"^model\.(?=visual\b)", "", name).replace("model.language_model.", "model.")
-
-
-class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
     position_axes = 3
-    unused_tensors = (*Qwen2ForCausalLM.unused_tensors, _TOWER_TENSORS)
+    interleaves_axes = False
 
     def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
-        # Quantizers describe layers as they are named in memory, and transformers may rename them as it saves.
-        quantization = replace(context.quantization, namings=(_flat_name, _nested_name))
-        super().__init__(config, replace(context, quantization=quantization))
-        self.model.rotary_emb.split_among_axes(config.rope(), interleaved=False)
+        super().__init__(config, context)
+        self.model.rotary_emb.split_among_axes(config.rope(), self.interleaves_axes)
 
-    def build_tower(self, config: DecoderConfig, images: ImageSettings) -> QwenTower:
-        return Qwen2Tower(config, self.context, images, self.hidden_size)
+    @abstractmethod
+    def build_tower(self, config: DecoderConfig, images: ImageSettings) -> QwenTower: ...
 
     def add_tower(self, images: ImageSettings) -> None:
         self.visual = self.build_tower(DecoderConfig(self.config.get("vision_config", {})), images)
-        self.unused_tensors = tuple(pattern for pattern in self.unused_tensors if pattern != _TOWER_TENSORS)
+
+
+class Qwen2VLForConditionalGeneration(QwenVL, Qwen2ForCausalLM):
+    def build_tower(self, config: DecoderConfig, images: ImageSettings) -> QwenTower:
+        return Qwen2Tower(config, self.context, images, self.hidden_size)
 
     def checkpoint_name(self, path: str) -> str:
         return _MERGER.get(path, path)
-
-    def names_in(self, checkpoint: Checkpoint) -> Callable[[str], str]:
-        if any(name.startswith("model.visual.") for name in checkpoint.unread()):
-            return lambda path: _nested_name(self.checkpoint_name(path))
-        return super().names_in(checkpoint)

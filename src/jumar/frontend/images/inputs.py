@@ -143,8 +143,14 @@ class ImageInputs:
     def _settings(self, finding: str, field: str) -> ImageSettings:
         if self._model.images:
             return self._model.images
-        if takes_images(self._model.hf):
+        if takes_images(self._model):
             raise RequestError(f"{finding}, but --limit-mm-per-prompt allows no images", field)
+        if self._model.is_gguf:
+            raise RequestError(
+                f"{finding}, but a GGUF model takes only text, as Jumar reads no mmproj file. For images, use "
+                "a vision model's safetensors release",
+                field,
+            )
         if self._model.text_type:
             kind = self._model.hf["model_type"]
             raise RequestError(

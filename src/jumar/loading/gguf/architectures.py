@@ -40,6 +40,13 @@ def _qwen3_moe(settings: ConfigReader, contents: Contents) -> Config:
     return {"norm_topk_prob": True}
 
 
+def _qwen3_vl(settings: ConfigReader, contents: Contents) -> Config:
+    """On text it is Qwen3, whatever M-RoPE's axes and deepstack are. So those settings count as read."""
+    for key in ("rope.dimension_sections", "n_deepstack_layers"):
+        settings.get(key)
+    return _qwen3_moe(settings, contents)
+
+
 def _deepseek(settings: ConfigReader, contents: Contents) -> Config:
     # Newer files keep the heads' sizes under _mla, and give the latent's as those of a single head.
     suffix = "_mla" if settings.has("attention.key_length_mla") else ""
@@ -69,6 +76,8 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2", "Qwen2"),
     "qwen3": Architecture("qwen3", "Qwen3"),
     "qwen3moe": Architecture("qwen3_moe", "Qwen3Moe", {"expert_count": "num_experts"}, derived=_qwen3_moe),
+    "qwen3vl": Architecture("qwen3", "Qwen3", derived=_qwen3_vl),
+    "qwen3vlmoe": Architecture("qwen3_moe", "Qwen3Moe", {"expert_count": "num_experts"}, derived=_qwen3_vl),
     "granitemoe": Architecture(
         "granitemoe",
         "GraniteMoe",
