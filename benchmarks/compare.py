@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         type=int,
         choices=(16, 8, 4),
         default=[16, 8, 4],
-        help="4 is for the Qwen3 shapes",
+        help="4 is for the Qwen shapes",
     )
     add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))

@@ -13,6 +13,7 @@ import numpy as np
 
 ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "llama": gguf.MODEL_ARCH.LLAMA,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
 }
@@ -37,6 +38,15 @@ def read_safetensors(path):
         yield name, (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+def as_qwen35(name, values):
+    """Value heads would also change places if there were more of them than key heads."""
+    if name.endswith("A_log"):
+        return name, -np.exp(values)
+    if name.endswith("norm.weight") and "linear_attn" not in name:
+        return name, values + 1
+    return name.replace("dt_bias", "dt_proj.bias"), values[:, 0] if "conv1d" in name else values
+
+
 def gguf_tensors(folder, config):
     """The checkpoint under llama.cpp's names and in its layout."""
     names = gguf.get_tensor_name_map(ARCHITECTURES[config["model_type"]], config["num_hidden_layers"])
@@ -49,7 +59,9 @@ def gguf_tensors(folder, config):
         if name.endswith(("q_proj.weight", "k_proj.weight")) and config["model_type"] in ROTATES_NEIGHBOURS:
             halves = values.reshape(-1, 2, head_size(config) // 2, values.shape[1])
             values = halves.transpose(0, 2, 1, 3).reshape(values.shape)
-        yield names.get_name(name, try_suffixes=(".weight",)), values
+        if config["model_type"] == "qwen3_5_text":
+            name, values = as_qwen35(name, values)
+        yield names.get_name(name, try_suffixes=(".weight", ".bias")), values
 
 
 def describe(writer, config):
@@ -64,6 +76,16 @@ def describe(writer, config):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
+    if config["model_type"] == "qwen3_5_text":
+        assert config["linear_num_value_heads"] == config["linear_num_key_heads"]
+        writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
+        writer.add_ssm_state_size(config["linear_key_head_dim"])
+        writer.add_ssm_group_count(config["linear_num_key_heads"])
+        writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
+        writer.add_ssm_inner_size(config["linear_num_value_heads"] * config["linear_value_head_dim"])
+        writer.add_full_attention_interval(config["full_attention_interval"])
+        writer.add_rope_dimension_count(int(head_size(config) * config["partial_rotary_factor"]))
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
     if config["model_type"] == "granitemoe":
         writer.add_expert_count(config["num_local_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
@@ -87,15 +109,16 @@ def add_tokenizer(writer, folder):
 def main(folder, storage, target, tokenizer=None):
     config = json.loads((folder / "config.json").read_text())
     matrix_type = gguf.GGMLQuantizationType[storage.upper()]
-    writer = gguf.GGUFWriter(target, config["model_type"], use_temp_file=True)
+    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config["model_type"]]]
+    writer = gguf.GGUFWriter(target, architecture, use_temp_file=True)
     describe(writer, config)
     if tokenizer:
         add_tokenizer(writer, tokenizer)
     else:
         writer.add_tokenizer_model("none")
     for name, values in gguf_tensors(folder, config):
-        # llama.cpp's own tools also leave norms and routers in float32.
-        if values.ndim == 1 or "ffn_gate_inp" in name:
+        # llama.cpp's own tools also leave norms, routers and convolutions in float32.
+        if values.ndim == 1 or "ffn_gate_inp" in name or "conv1d" in name:
             writer.add_tensor(name, values)
         else:
             writer.add_tensor(name, gguf.quantize(values, matrix_type), raw_dtype=matrix_type)
