@@ -44,8 +44,10 @@ def save_tiny(folder, model_type="qwen3", dtype=torch.float32, shard_size="1GB",
         for name, parameter in model.named_parameters():
             if parameter.dim() > 1:
                 parameter.normal_(0, 1.2 * parameter.shape[-1] ** -0.5)
-            else:
-                parameter.normal_(1 if name.endswith("weight") else 0, 0.3)
+            elif name.endswith("A_log"):  # a delta rule's heads remember from a few tokens to hundreds
+                parameter.copy_(torch.linspace(-6, -1, len(parameter)))
+            else:  # a norm that multiplies by 1 + w starts at zero
+                parameter.normal_(int(name.endswith("weight") and parameter.any()), 0.3)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2)

@@ -1,6 +1,7 @@
 """Layers that are one matrix, and the loading of a rank's share of any matrix."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -26,6 +27,15 @@ def as_share(size: Size) -> Share:
 def block_rows(rows: Share, block: int) -> range:
     """This rank's rows of one block, in a tensor that holds several blocks of `rows.total` rows."""
     return range(block * rows.total + rows.own.start, block * rows.total + rows.own.stop)
+
+
+def sections_of(shares: Sequence[Share]) -> list[Share]:
+    """The same shares, of a tensor that holds their axes end to end."""
+    *starts, total = accumulate((share.total for share in shares), initial=0)
+    return [
+        Share(total, range(at + own.start, at + own.stop))
+        for at, (_, own) in zip(starts, shares, strict=True)
+    ]
 
 
 def _parts(
@@ -197,6 +207,21 @@ class Linear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         out = self.ops.linear(x, self.weight, self.bias)
         return self.context.group.all_reduce(out) if self.reduce_results else out
+
+
+class SlicedLinear(Linear):
+    """A column-parallel layer of which a rank takes several runs of rows, as where one tensor holds q, k and v."""
+
+    def __init__(
+        self, context: LayerContext, in_features: int, runs: dict[str, list[Share]], bias: bool = False
+    ) -> None:
+        super().__init__(context, in_features, {name: own[0] for name, own in runs.items()}, bias)
+        self.runs = list(runs.values())
+        self.output_sizes = [len(run.own) for own in self.runs for run in own]
+
+    def _shards(self, name: str) -> list[Shard]:
+        tensors = zip(super()._shards(name), self.runs, strict=True)
+        return [shard._replace(rows=run.own) for shard, own in tensors for run in own]
 
 
 class OutputHead(Linear):

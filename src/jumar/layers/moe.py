@@ -114,6 +114,30 @@ class SparseMLP(nn.Module):
         return self.experts(x, self.ops.route(self.gate(x), self.top_k, self.renormalize))
 
 
+class SharedExpertMLP(SparseMLP):
+    """Qwen's block: routed experts beside a shared one, whose result is multiplied by a sigmoid gate."""
+
+    def __init__(
+        self,
+        context: LayerContext,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        renormalize: bool,
+        shared_size: int,
+    ) -> None:
+        super().__init__(context, hidden_size, intermediate_size, num_experts, top_k, renormalize)
+        self.shared_expert = GatedMLP(context, hidden_size, shared_size, reduce_results=False)
+        self.shared_expert_gate = Linear(
+            context.with_format(context.weight_format.unconverted()), hidden_size, 1
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        shared = self.ops.mul(self.shared_expert(x), self.shared_expert_gate(x), sigmoid=True)
+        return self.experts(x, self.ops.route(self.gate(x), self.top_k, self.renormalize), shared)
+
+
 class MoEGate(Linear):
     """Computes the routing logits. If `corrected`, it also loads the bias of its rule."""
 

@@ -51,6 +51,19 @@ class DecoderConfig(ConfigReader):
             raise self.refuse("layer_types", f"a list with {' or '.join(_LAYER_TYPES)} for each layer")
         return self.size("sliding_window", 4096) if slides else None
 
+    def layers_of_type(self, kind: str, default: list[int]) -> list[int]:
+        """The layers that `layer_types` gives this kind, in a model whose others are full attention."""
+        if not self.has("layer_types"):
+            return default
+        kinds, count = self.get("layer_types"), self.size("num_hidden_layers")
+        if (
+            not isinstance(kinds, list)
+            or len(kinds) < count
+            or any(k not in (kind, "full_attention") for k in kinds)
+        ):
+            raise self.refuse("layer_types", f"a list with {kind} or full_attention for each layer")
+        return [index for index in range(count) if kinds[index] == kind]
+
     def experts(self) -> tuple[int, int]:
         """How many experts a layer has, and how many a token chooses."""
         count = self.size("num_experts" if self.has("num_experts") else "num_local_experts")
@@ -213,6 +226,11 @@ class DecoderLM(CausalLM):
 
     def build_mlp(self, index: int, **features: Any) -> nn.Module:
         return GatedMLP(self.context, self.hidden_size, self.config.size("intermediate_size"), **features)
+
+    def prediction_name(self, path: str) -> str:
+        """What checkpoints call the module at `path` in a `PredictionHead`."""
+        own = "shared_head.norm" if path == "norm" else path.removeprefix("block.")
+        return f"model.layers.{self.prediction_layer}.{own}"
 
     def must_untie(self, checkpoint: Checkpoint) -> bool:
         embedding = self.names_in(checkpoint)("model.embed_tokens")

@@ -23,21 +23,21 @@ class PredictionHead(CausalLM):
             )
         super().__init__(target.config, target.context)
         self.hidden_size = target.hidden_size
-        self._embed, self._logits = target.embed, target.logits
-        self._index = index = target.prediction_layer
+        self._embed, self._logits, self._name = target.embed, target.logits, target.prediction_name
+        index = target.prediction_layer
         self.enorm, self.hnorm, self.norm = (target.build_norm() for _ in range(3))
         self.eh_proj = Linear(self.context, 2 * self.hidden_size, self.hidden_size)
         self.rotary_emb = target.build_rotary()
         self.block = target.build_layer(index)
         self.unused_tensors = (
             *self.unused_tensors,
-            rf"^(?!(model\.)?layers\.{index}\.)",
+            rf"^(?!(model\.)?layers\.{index}\.|mtp\.)",
+            r"^mtp\.layers\.[1-9]",  # the first layer makes every draft
             r"\.(embed_tokens|shared_head\.head)\.",
         )
 
     def checkpoint_name(self, path: str) -> str:
-        own = "shared_head.norm" if path == "norm" else path.removeprefix("block.")
-        return f"model.layers.{self._index}.{own}"
+        return self._name(path)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._embed(ids)
