@@ -1,11 +1,12 @@
 """Jumar: an LLM inference and serving engine with vLLM's interface."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jumar.config.pooling import PoolerConfig, PoolingParams
-from jumar.config.prompts import TextPrompt, TokensPrompt
-from jumar.config.sampling import SamplingParams
+from jumar.config.prompts import PromptType, TextPrompt, TokensPrompt
+from jumar.config.sampling import RequestOutputKind, SamplingParams
 from jumar.config.structured import GuidedDecodingParams, StructuredOutputsParams
 from jumar.errors import ConfigError, EngineError, GraphError, JumarError, ModelError, RequestError
 from jumar.outputs import (
@@ -19,8 +20,11 @@ from jumar.outputs import (
     PoolingRequestOutput,
     RequestOutput,
 )
+from jumar.vllm_paths import PATHS, VllmPaths
 
 if TYPE_CHECKING:
+    from jumar.async_llm import AsyncLLM, AsyncLLMEngine
+    from jumar.config.engine_args import AsyncEngineArgs, EngineArgs
     from jumar.llm import LLM
     from jumar.models.registry import ModelRegistry
 
@@ -28,12 +32,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineError",
     "GraphError",
     "GuidedDecodingParams",
@@ -45,8 +53,10 @@ __all__ = [
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
+    "PromptType",
     "RequestError",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -55,7 +65,16 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import jumar` and `jumar --help` answer at once.
-_LAZY = {"LLM": "jumar.llm", "ModelRegistry": "jumar.models.registry"}
+_LAZY = {
+    "AsyncEngineArgs": "jumar.config.engine_args",
+    "AsyncLLM": "jumar.async_llm",
+    "AsyncLLMEngine": "jumar.async_llm",
+    "EngineArgs": "jumar.config.engine_args",
+    "LLM": "jumar.llm",
+    "ModelRegistry": "jumar.models.registry",
+}
+
+sys.meta_path.append(VllmPaths())
 
 
 def __dir__() -> list[str]:
@@ -65,6 +84,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
+        if f"jumar.{name}" in PATHS:
+            return import_module(f"jumar.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'jumar' has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)

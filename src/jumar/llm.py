@@ -1,27 +1,27 @@
 """The Python front door."""
 
 import numbers
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tqdm import tqdm
 
-from jumar.config.declarations import brief
+from jumar.config.declarations import brief, check_keywords
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
-from jumar.errors import ConfigError, RequestError
-from jumar.frontend.chat.tokenizer import ChatTokenizer
+from jumar.config.vllm_keywords import CALLS
+from jumar.errors import RequestError
 from jumar.frontend.inputs import CheckedRequest, Conversation, EncodedPrompt
 from jumar.frontend.offline import OfflineEngine
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.parsers.events import as_message
-from jumar.frontend.pooling import PoolingInputs
+from jumar.frontend.pooling import check_pooling, pooled_output
+from jumar.frontend.script_tokenizer import ScriptTokenizer, require_tokenizer
 from jumar.frontend.truncation import Truncation
 from jumar.outputs import (
     ClassificationOutput,
@@ -33,6 +33,9 @@ from jumar.outputs import (
     PoolingRequestOutput,
     RequestOutput,
 )
+
+if TYPE_CHECKING:
+    from jumar.config.engine_args import EngineArgs
 
 _Item = TypeVar("_Item")
 
@@ -47,6 +50,12 @@ class LLM:
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         self.llm_engine = OfflineEngine(EngineOptions.from_keywords({"model": model, **options}))
         self._finalize = weakref.finalize(self, self.llm_engine.close)
+        tokenizer = self.llm_engine.tokenizer
+        self._tokenizer = tokenizer and ScriptTokenizer(tokenizer)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: "EngineArgs") -> "LLM":
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -54,8 +63,8 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
         priority: Sequence[int] | None = None,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the outputs in the prompts' order.
 
@@ -65,7 +74,7 @@ class LLM:
         `priority` has an integer for each prompt. With `scheduling_policy="priority"`, the lowest run first.
         If any prompt is wrong, `RequestError` is raised and none is run.
         """
-        _refuse_adapters(lora_request)
+        check_keywords(unsupported, CALLS)
         batch = _as_prompts(prompts)
         return self._answer(batch, self.llm_engine.inputs.encode, sampling_params, use_tqdm, priority)
 
@@ -75,7 +84,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,
-        lora_request: None = None,
+        priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
@@ -84,12 +93,13 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, written out by the chat template.
 
         Each answer's `text` is what the model wrote, and its `message` is what the server would give.
         """
-        _refuse_adapters(lora_request)
+        check_keywords(unsupported, CALLS)
 
         def encode(conversation: Conversation, truncation: Truncation | None) -> EncodedPrompt:
             return self.llm_engine.inputs.encode_chat(
@@ -106,7 +116,7 @@ class LLM:
             )
 
         batch = _as_batch(messages, is_part=lambda first: not isinstance(first, list | tuple))
-        return self._answer(batch, encode, sampling_params, use_tqdm)
+        return self._answer(batch, encode, sampling_params, use_tqdm, priority)
 
     def encode(
         self,
@@ -115,22 +125,20 @@ class LLM:
         *,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
         pooling_task: str | None = None,
+        **unsupported: Any,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Pool each prompt's hidden states as the model's task says, and return a tensor for each.
 
         With `pooling_task` "token_embed" or "token_classify", an embedder or a classifier gives a row a token.
         """
-        import torch
-
-        _refuse_adapters(lora_request)
-        inputs = PoolingInputs(self.llm_engine.inputs, self.llm_engine.model, pooling_task)
+        check_keywords(unsupported, CALLS)
+        engine = self.llm_engine
 
         def check(prompt: Prompt, params: PoolingParams) -> CheckedRequest:
             if truncate_prompt_tokens is not None and isinstance(params, PoolingParams):
                 params = replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
-            return inputs.check(prompt, params)
+            return check_pooling(engine.inputs, engine.model, prompt, params, pooling_task)
 
         given = PoolingParams() if pooling_params is None else pooling_params
         requests = _check_each(_as_prompts(prompts), given, "pooling_params", check)
@@ -140,16 +148,7 @@ class LLM:
                 results = self.llm_engine.complete(requests, lambda _: bar.update(1))
         else:
             results = self.llm_engine.complete(requests)
-        return [
-            PoolingRequestOutput(
-                result.request.request_id,
-                PoolingOutput(torch.as_tensor(result.pooled)),
-                result.request.prompt.token_ids,
-                result.num_cached_tokens or 0,
-                finished=True,
-            )
-            for result in results
-        ]
+        return [pooled_output(result) for result in results]
 
     def embed(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt. The settings are `encode`'s."""
@@ -173,16 +172,15 @@ class LLM:
         """For each token, the values of the model's head, or else its hidden state. The settings are `encode`'s."""
         return self.encode(prompts, pooling_task="reward", **settings)
 
-    def get_tokenizer(self) -> ChatTokenizer:
-        if self.llm_engine.tokenizer is None:
-            raise ConfigError("there is no tokenizer, because skip_tokenizer_init is set")
-        return self.llm_engine.tokenizer
+    def get_tokenizer(self) -> ScriptTokenizer:
+        return require_tokenizer(self._tokenizer)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A fresh `SamplingParams` with the choices of the model's generation_config.json."""
         return self.llm_engine.inputs.default_params()
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self, **unsupported: Any) -> bool:
+        check_keywords(unsupported, CALLS)
         self.llm_engine.control("reset_prefix_cache")
         return True
 
@@ -214,14 +212,7 @@ class LLM:
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
 
         def check(item: _Item, params: SamplingParams) -> CheckedRequest:
-            truncation = None
-            if isinstance(params, SamplingParams) and params.truncate_prompt_tokens is not None:
-                params = params.clone()
-                answer = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-                truncation = Truncation.of(
-                    params.truncate_prompt_tokens or 0, "left", inputs.max_model_len, answer
-                )
-            return inputs.check(encode(item, truncation), params)
+            return inputs.check(encode(item, inputs.truncation(params)), params)
 
         requests = _check_each(batch, given, "sampling_params", check)
         if priority is not None:
@@ -273,9 +264,7 @@ def _check_each(
 
 def _with_priorities(requests: Sequence[CheckedRequest], given: Any) -> list[CheckedRequest]:
     try:
-        return [
-            replace(each, priority=operator.index(own)) for each, own in zip(requests, given, strict=True)
-        ]
+        return [each.with_priority(own) for each, own in zip(requests, given, strict=True)]
     except (TypeError, ValueError):
         raise RequestError(
             f"priority must have an integer for each of the {len(requests)} prompts, got {brief(given)}",
@@ -288,11 +277,6 @@ def _as_lists(
 ) -> dict[str, Any]:
     """The output's fields, with its tensor as a list inside `kind`."""
     return vars(output) | {"outputs": kind(output.outputs.data.tolist())}
-
-
-def _refuse_adapters(lora_request: object) -> None:
-    if lora_request is not None:
-        raise RequestError("lora_request is not supported; merge the adapter into the model", "lora_request")
 
 
 def _as_prompts(given: Any) -> list[Any]:

@@ -31,7 +31,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token, by token id: that token first, then the likeliest ones."""
     finish_reason: str | None = None
-    """One of "stop", "length" and "error"."""
+    """One of "stop", "length" and "error"; from `AsyncLLM`, also "abort"."""
     stop_reason: int | str | None = None
     """The stop string or stop token id that ended the answer; None for end of sequence and for length.
 

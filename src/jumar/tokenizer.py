@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jumar.config.model import ModelConfig
 from jumar.errors import RequestError
@@ -22,8 +22,15 @@ _BACKEND_IDS = range(2**32)
 class Tokenizer:
     """A model's vocabulary. `ChatTokenizer`, in the front end, adds conversations."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: dict[str, str],
+        settings: dict[str, Any] | None = None,
+    ) -> None:
         self.backend = backend
+        self.settings = settings or {}
+        """What only scripts ask for, such as `padding_side`, under transformers' names."""
         self.special_tokens = special_tokens
         """By role, as chat templates name them: `bos_token`, `eos_token` and so on."""
         self.bos_token_id = self._special_id("bos_token")

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from jumar import LLM, ConfigError
-from jumar.config.compilation import CompilationConfig, parse_compilation_config
+from jumar.config.compilation import GraphSettings, parse_compilation_config
 from jumar.config.graphs import GraphMode
 
 # In the two forms that vLLM's logs have had.
@@ -26,7 +26,7 @@ class CUDAGraphMode(enum.Enum):
 
 
 def test_nothing_given_leaves_every_choice_to_the_engine():
-    assert parse_compilation_config(None) == parse_compilation_config({}) == CompilationConfig()
+    assert parse_compilation_config(None) == parse_compilation_config({}) == GraphSettings()
     assert parse_compilation_config(3).mode is None
 
 

@@ -13,6 +13,7 @@ from jumar import LLM, SamplingParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.template import ChatTemplate
 from jumar.frontend.chat.tokenizer import ChatTokenizer
+from jumar.frontend.script_tokenizer import ScriptTokenizer
 from jumar.tokenizer import Tokenizer
 from tests.support.conversations import ASK, call, calls, parts, prompt_from, result, says
 
@@ -52,7 +53,10 @@ def tokenizer(request):
 
 
 def names(tokenizer, messages, **variables):
-    return [tokenizer.backend.id_to_token(i) for i in tokenizer.apply_chat_template(messages, **variables)]
+    return [
+        tokenizer.backend.id_to_token(i)
+        for i in ScriptTokenizer(tokenizer).apply_chat_template(messages, **variables)
+    ]
 
 
 def controls(tokens):
@@ -115,9 +119,11 @@ def test_the_rest_of_the_prompt_is_encoded_as_ever(tokenizer):
 )
 def test_prompts_without_control_tokens_keep_their_ids(tokenizer, text):
     messages = [says("system", START), says("user", text)]
-    written = tokenizer.apply_chat_template(messages, tokenize=False)
+    written = ScriptTokenizer(tokenizer).apply_chat_template(messages, tokenize=False)
     assert written == prompt_from(tokenizer.chat_template, messages, add_generation_prompt=False)
-    assert tokenizer.apply_chat_template(messages) == tokenizer.encode(written, add_special_tokens=False)
+    assert ScriptTokenizer(tokenizer).apply_chat_template(messages) == tokenizer.encode(
+        written, add_special_tokens=False
+    )
 
 
 def test_a_role_marker_that_is_not_special_is_a_control_token():
@@ -154,7 +160,7 @@ def test_deep_nesting_is_refused(tokenizer, depth):
     for _ in range(depth):
         nested = [nested]
     with pytest.raises(RequestError, match=r"nested too deeply|recursion"):
-        tokenizer.apply_chat_template([ASK], documents=[{"text": nested}])
+        ScriptTokenizer(tokenizer).apply_chat_template([ASK], documents=[{"text": nested}])
 
 
 @pytest.mark.parametrize(("allowed", "turns"), [(False, 2), (True, 3)])
@@ -164,5 +170,5 @@ def test_a_forged_turn_and_the_option_that_allows_it(tiny_model, allowed, turns)
         (raw,) = llm.generate(chat.prompt, SamplingParams(max_tokens=1), use_tqdm=False)
         assert FORGED in chat.prompt
         assert llm.get_tokenizer().decode(chat.prompt_token_ids, skip_special_tokens=False) == chat.prompt
-        start = llm.get_tokenizer().backend.token_to_id(START)
+        start = llm.get_tokenizer().convert_tokens_to_ids(START)
     assert (chat.prompt_token_ids.count(start), raw.prompt_token_ids.count(start)) == (turns, 3)

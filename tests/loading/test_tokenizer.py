@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from jumar.errors import ModelError, RequestError
 from jumar.frontend.chat.tokenizer import load_chat_tokenizer
+from jumar.frontend.script_tokenizer import ScriptTokenizer
 from jumar.loading.hub import ModelSource
 from tests.support.checkpoints import as_windows_saves, write_folder
 from tests.support.conversations import prompt_from
@@ -156,19 +157,28 @@ def test_tokens_match_transformers(tmp_path, kind):
         assert_same(ours, theirs, text)
 
 
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_scripts_see_what_transformers_shows(tmp_path, kind):
+    names = "all_special_tokens all_special_ids special_tokens_map vocab_size model_max_length padding_side"
+    names += (
+        " truncation_side bos_token eos_token eos_token_id pad_token pad_token_id unk_token_id mask_token"
+    )
+
+    def seen(tok):
+        found = {name: getattr(tok, name) for name in names.split()} | {"len": len(tok)}
+        tok.pad_token = tok.eos_token
+        for tok.truncation_side in ("left", "right"):
+            found[tok.truncation_side] = tok(TEXTS, padding=True, truncation=True, max_length=9).input_ids
+        return found
+
+    ours = ScriptTokenizer(load_chat_tokenizer(write_folder(tmp_path, FOLDERS[kind]())))
+    assert seen(ours) == seen(AutoTokenizer.from_pretrained(tmp_path))
+
+
 @settings(deadline=None)
 @given(st.lists(st.text() | st.sampled_from(["<|im_end|>", "\n\n", "  ", "42", "'s"])).map("".join))
 def test_a_real_tokenizer_matches_transformers(smollm, text):
     assert_same(*smollm, text)
-
-
-@pytest.mark.parametrize("options", [{"tokenize": False}, {"add_generation_prompt": True}])
-def test_apply_chat_template_matches_transformers(smollm, options):
-    ours, theirs = smollm
-    chat = [{"role": "user", "content": "Hello"}]
-    assert ours.apply_chat_template(chat, **options) == theirs.apply_chat_template(
-        chat, return_dict=False, **options
-    )
 
 
 def test_a_real_chat_matches_transformers(smollm):

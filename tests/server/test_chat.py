@@ -24,7 +24,7 @@ def test_answers_and_logprobs_are_the_offline_engines(server, offline):
             choice.logprobs.content, output.token_ids, output.logprobs, strict=True
         ):
             assert entry.logprob == table[token].logprob
-            assert bytes(entry.bytes) == offline.get_tokenizer().token_bytes(token)
+            assert bytes(entry.bytes) == offline.llm_engine.tokenizer.token_bytes(token)
             best = sorted((other.logprob for other in table.values()), reverse=True)[:2]
             assert [other.logprob for other in entry.top_logprobs] == best
 

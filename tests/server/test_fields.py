@@ -184,7 +184,7 @@ def test_the_log_of_unknown_fields_is_bounded_and_escaped(logged):
     ids=lambda p: type(p).__name__,
 )
 def test_the_python_api_ignores_no_field(params):
-    with pytest.raises(TypeError, match="thinking_token_budget"):
+    with pytest.raises((TypeError, RequestError), match="thinking_token_budget"):
         type(params)(thinking_token_budget=1)
     with pytest.raises(AttributeError, match="thinking_token_budget"):
         params.thinking_token_budget = 1

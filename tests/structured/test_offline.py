@@ -130,7 +130,10 @@ def test_the_answer_is_free_until_after_token_but_does_not_end_there(llm):
     thoughts = []
     for answer in answers(llm, shaped(shape, n=8, logit_bias={START: 3, EOS: 100})):
         split = list(answer.token_ids).index(START)
-        assert llm.get_tokenizer().decode(answer.token_ids[split + 1 :]) in ("yes", "no")
+        assert llm.get_tokenizer().decode(answer.token_ids[split + 1 :], skip_special_tokens=True) in (
+            "yes",
+            "no",
+        )
         thoughts.append(split)
     assert max(thoughts) > 5
 

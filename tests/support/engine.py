@@ -36,3 +36,8 @@ def draft_model_of(llm):
 
 def footprint_of(llm):
     return worker_of(llm).memory_profile.footprint
+
+
+def async_engine_of(llm):
+    """The engine of an `AsyncLLM`."""
+    return llm._engine

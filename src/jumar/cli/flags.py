@@ -116,7 +116,8 @@ SAMPLING_FLAGS = [
     flag
     for flag in flags_of(SamplingParams, "sampling (defaults from the model's generation_config.json)", False)
     # The commands take and print whole texts, and `--seed` is the engine's, which seeds every request.
-    if flag.name not in ("seed", "logprobs", "prompt_logprobs", "detokenize", "truncate_prompt_tokens")
+    if flag.name
+    not in ("seed", "logprobs", "prompt_logprobs", "detokenize", "truncate_prompt_tokens", "output_kind")
 ]
 
 

@@ -5,24 +5,17 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from jumar.cli.flags import ENGINE_FLAGS, engine_keywords, flags_of, keywords
 from jumar.config.declarations import brief
-from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.errors import ConfigError
-from jumar.executor.startup import load_chosen_config, model_source
-from jumar.frontend.chat.template import ChatTemplate
-from jumar.frontend.chat.tokenizer import ChatTokenizer, load_chosen_tokenizer
+from jumar.frontend.startup import start_engines
 from jumar.frontend.tracing import open_tracer
 from jumar.loading.files import read_text
-from jumar.loading.revisions import on_latest_revisions
-from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
+from jumar.replicas.process import CLOSING_SECONDS
 from jumar.server.listener import listen
 
 SERVER_FLAGS = flags_of(ServerOptions, "server")
@@ -40,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     with (
         listen(server) as listener,
         open_tracer(options) as tracer,
-        on_latest_revisions(options, partial(_start_engines, template)) as (processes, model, tokenizer),
+        start_engines(options, template) as (processes, model, tokenizer),
     ):
         import asyncio
 
@@ -49,22 +42,6 @@ def run(args: argparse.Namespace) -> None:
 
         asyncio.run(serve(AsyncEngine(processes, model, tokenizer), server, listener, started, tracer))
         processes.stop(CLOSING_SECONDS)
-
-
-@contextmanager
-def _start_engines(
-    template: str | None, options: EngineOptions
-) -> Iterator[tuple[EngineProcesses, ModelConfig, ChatTokenizer | None]]:
-    source = model_source(options)
-    model = load_chosen_config(options, source)
-    processes = EngineProcesses(options, model, source)
-    try:
-        tokenizer = load_chosen_tokenizer(options, source)
-        if tokenizer and template:
-            tokenizer.chat_template = ChatTemplate(template, tokenizer.special_tokens)
-        yield processes, model, tokenizer
-    finally:
-        processes.stop()
 
 
 def check_tool_flags(auto_tool_choice: bool, options: EngineOptions) -> None:

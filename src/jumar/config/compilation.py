@@ -2,6 +2,7 @@
 
 import difflib
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from jumar.config.graphs import GraphMode
@@ -28,13 +29,28 @@ _NUMBERED_MODES: dict[object, GraphMode] = {
     (2, 0): GraphMode.FULL_DECODE_ONLY,
     (2, 1): GraphMode.FULL_AND_PIECEWISE,
 }
-_NAMED_LEVELS = {"NONE": 0, "STOCK_TORCH_COMPILE": 1, "DYNAMO_TRACE_ONCE": 2, "VLLM_COMPILE": 3}
 _MOST_SIZES = 1024
 _MOST_WARMUPS = 100
 
+CUDAGraphMode = GraphMode
+"""Its name in vLLM."""
+
+
+class CompilationMode(IntEnum):
+    """vLLM's levels. Here only NONE differs from the rest: it turns graphs off."""
+
+    NONE = 0
+    STOCK_TORCH_COMPILE = 1
+    DYNAMO_TRACE_ONCE = 2
+    VLLM_COMPILE = 3
+
+
+class CompilationConfig(dict[str, Any]):
+    """vLLM's way to write the option's dict."""
+
 
 @dataclass(frozen=True)
-class CompilationConfig:
+class GraphSettings:
     mode: GraphMode | None = None
     """None is the best that the device supports."""
     sizes: tuple[int, ...] | None = None
@@ -73,8 +89,8 @@ def _named_mode(given: _CompilationReader) -> GraphMode:
 
 def _mode(given: _CompilationReader) -> GraphMode | None:
     key = "level" if given.has("level") else "mode"
-    level = _NAMED_LEVELS.get(str(given.get(key, 3)).upper())
-    level = given.size(key, 3, least=0, most=3) if level is None else level
+    named = CompilationMode.__members__.get(str(given.get(key, 3)).upper())
+    level = given.size(key, 3, least=0, most=3) if named is None else named
     use_graphs, full = given.flag("use_cudagraph", True), given.flag("full_cuda_graph")
     # As in vLLM, a named mode wins over the level: full graphs need no compilation there either.
     if given.has("cudagraph_mode"):
@@ -88,10 +104,13 @@ def _mode(given: _CompilationReader) -> GraphMode | None:
 
 def parse_compilation_config(
     value: dict[str, Any] | int | None, enforce_eager: bool = False
-) -> CompilationConfig:
+) -> GraphSettings:
     if not isinstance(value, dict | int | None):
         raise ConfigError(f"compilation_config must be a dict or a level from 0 to 3, not {value!r}.")
-    given = _CompilationReader(value if isinstance(value, dict) else {"level": value})
+    values = value if isinstance(value, dict) else {"level": value}
+    given = _CompilationReader(
+        {key: own.value if isinstance(own, IntEnum) else own for key, own in values.items()}
+    )
     ignored = tuple(key for key in given.values if given.has(key) and key not in _HONOURED)
     for key in ignored:
         if close := difflib.get_close_matches(str(key), _HONOURED, n=1, cutoff=0.88):
@@ -121,4 +140,4 @@ def parse_compilation_config(
     if enforce_eager or sizes == () or max_size == 0:
         mode = GraphMode.NONE
     warmups = given.size("cudagraph_num_of_warmups", 0, least=0, most=_MOST_WARMUPS)
-    return CompilationConfig(mode, sizes, max_size, ops, warmups, ignored)
+    return GraphSettings(mode, sizes, max_size, ops, warmups, ignored)

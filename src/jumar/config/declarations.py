@@ -9,8 +9,12 @@ import reprlib
 import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cache
-from typing import Any, Literal, Union, get_args, get_origin
+from functools import cache, wraps
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+
+from jumar.errors import RequestError
+
+_Class = TypeVar("_Class", bound=type)
 
 _LONGEST_TYPO = 256
 _NOUNS = {
@@ -113,6 +117,44 @@ def normalize_fields(instance: object, error: Callable[[str, str], Exception]) -
         except ValueError as problem:
             raise error(str(problem), declared.name) from None
         object.__setattr__(instance, declared.name, value)
+
+
+class Lacking(NamedTuple):
+    """A keyword of vLLM's that is accepted only while it asks for nothing."""
+
+    neutral: tuple[Any, ...] = ()
+    """The values besides None that ask for nothing."""
+    remedy: str = "leave it out"
+
+
+def check_keywords(given: Mapping[str, Any], known: Mapping[str, Lacking]) -> None:
+    """Raises `RequestError` for a keyword that asks for something, and `TypeError` for an unknown one."""
+    for name, value in given.items():
+        if name not in known:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+        comparable = isinstance(value, numbers.Number | str | list | dict)  # an array's == gives no bool
+        if value is not None and not (comparable and value in known[name].neutral):
+            raise RequestError(f"{name} is not supported; {known[name].remedy}", name)
+
+
+def also_accepts(known: Mapping[str, Lacking]) -> Callable[[_Class], _Class]:
+    """Has a dataclass check these keywords. They become no fields, so nobody can set one later."""
+
+    def decorate(owner: Any) -> Any:
+        own = owner.__init__
+
+        @wraps(own)
+        def init(self: Any, **keywords: Any) -> None:
+            foreign = {name: keywords.pop(name) for name in known.keys() & keywords.keys()}
+            own(self, **keywords)
+            if "best_of" in foreign and foreign["best_of"] == self.n:  # all that are sampled are returned
+                del foreign["best_of"]
+            check_keywords(foreign, known)
+
+        owner.__init__ = init
+        return owner
+
+    return decorate
 
 
 def suggestion(typo: str, known: Iterable[str]) -> str:

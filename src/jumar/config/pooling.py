@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from jumar.config.declarations import brief, normalize_fields, option, suggestion
+from jumar.config.declarations import also_accepts, brief, normalize_fields, option, suggestion
+from jumar.config.vllm_keywords import POOLING
 from jumar.errors import ConfigError, RequestError
 
 PoolingTask = Literal["embed", "classify", "reward"]
@@ -33,6 +34,7 @@ class _Choices:
     returned_token_ids: list[int] | None = option(None, "Keep only these columns of each token's values.")
 
 
+@also_accepts(POOLING)
 @dataclass(kw_only=True, slots=True)
 class PoolingParams(_Choices):
     """How to pool a prompt, with vLLM's names. A wrong value raises `RequestError`."""
@@ -41,6 +43,7 @@ class PoolingParams(_Choices):
         None, "Cut the prompt to its first tokens; -1 for as many as the context holds.", at_least=-1
     )
     truncation_side: Literal["left", "right"] = option("right", "With left, the last tokens stay instead.")
+    task: str | None = option(None, "What to pool for, where the call does not say.")
 
     def __post_init__(self) -> None:
         normalize_fields(self, RequestError)

@@ -18,3 +18,5 @@ class TokensPrompt(_WithImages):
 
 
 Prompt = str | TextPrompt | TokensPrompt | Sequence[int]
+PromptType = Prompt
+"""Its name in vLLM."""

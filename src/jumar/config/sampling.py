@@ -6,10 +6,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass, replace
+from enum import Enum
 from typing import Any
 
-from jumar.config.declarations import normalize_fields, option
+from jumar.config.declarations import also_accepts, brief, normalize_fields, option
 from jumar.config.structured import FIELD, StructuredOutputsParams, checked_constraint
+from jumar.config.vllm_keywords import SAMPLING
 from jumar.errors import RequestError
 
 MAX_CHOICES = 16384
@@ -19,6 +21,14 @@ MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_LENGTH = 256
 MAX_BIAS = 100.0
 MIN_TEMPERATURE = 0.01
+
+
+class RequestOutputKind(Enum):
+    """What `AsyncLLM.generate` yields: all so far, only what is new, or one output at the end."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 def _as_list(value: Any) -> Any:
@@ -45,6 +55,7 @@ def _bias_table(value: Any) -> Any:
     return table
 
 
+@also_accepts(SAMPLING)
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """How to answer a prompt, with vLLM's names and defaults. A wrong value raises `RequestError`.
@@ -86,6 +97,9 @@ class SamplingParams:
     bad_words: list[str] | None = option(
         None, "Words whose tokens the answer never completes.", prepare=_as_list
     )
+    output_kind: RequestOutputKind = option(
+        RequestOutputKind.CUMULATIVE, "What AsyncLLM yields; LLM returns whole outputs.", checked=False
+    )
     guided_decoding: InitVar[StructuredOutputsParams | None] = None
     """The older name of `structured_outputs`."""
     spaces_between_special_tokens: InitVar[bool] = True
@@ -96,6 +110,10 @@ class SamplingParams:
     ) -> None:
         normalize_fields(self, RequestError)
         self._take_constraint(guided_decoding)
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise RequestError(
+                f"output_kind must be a RequestOutputKind, got {brief(self.output_kind)}", "output_kind"
+            )
         if self.seed == -1:
             self.seed = None
         if 0 < self.temperature < MIN_TEMPERATURE:

@@ -80,13 +80,14 @@ IGNORED = (
     FlagGroup(
         "speculation is set through speculative_config alone",
         values="speculative_model num_speculative_tokens speculative_draft_tensor_parallel_size "
-        "ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots",
+        "ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots spec_method spec_model spec_tokens",
     ),
     FlagGroup(
         "Jumar manages its own KV cache, and keeps it and the weights on the device",
-        switches="disable_hybrid_kv_cache_manager enable_sleep_mode",
+        switches="disable_hybrid_kv_cache_manager enable_sleep_mode enable_extensible_kv_cache",
         values="swap_space cpu_offload_gb kv_offloading_size kv_offloading_backend prefix_caching_hash_algo "
-        "mamba_cache_mode mamba_block_size",
+        "mamba_cache_mode mamba_block_size offload_group_size offload_num_in_group offload_prefetch_step",
+        lists="offload_params",
     ),
     FlagGroup(
         "graphs are set by `compilation_config`",
@@ -150,7 +151,7 @@ REFUSED = (
     FlagGroup(
         "only `jumar serve` and `LLM.chat` take a template",
         values="chat_template",
-        json="default_chat_template_kwargs",
+        json="default_chat_template_kwargs chat_template_config",
     ),
     FlagGroup(
         "one server runs all the replicas of `data_parallel_size`, and balances them itself",
@@ -215,7 +216,8 @@ REFUSED = (
     FlagGroup("set HF_TOKEN in the environment instead", values="hf_token"),
     FlagGroup(
         "the form of prompts and responses is fixed",
-        switches="return_tokens_as_token_ids enable_force_include_usage tokens_only",
+        switches="return_tokens_as_token_ids enable_force_include_usage tokens_only "
+        "enable_return_routed_experts return_sampling_mask",
         neutral={"response_role": ("assistant",), "chat_template_content_format": ("auto",)},
     ),
     FlagGroup(

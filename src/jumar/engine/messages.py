@@ -5,7 +5,7 @@ from typing import Literal
 
 from jumar.steps import PlacedImage, Pooled, SamplingSpec, ScoreArray
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "abort"]
 
 CacheKey = tuple[int, int, bytes]
 """(start, end, key): the KV of positions start to end - 1 depends on `key` as well as on the tokens."""

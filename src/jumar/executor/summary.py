@@ -1,6 +1,6 @@
 """The start-up log."""
 
-from jumar.config.compilation import CompilationConfig
+from jumar.config.compilation import GraphSettings
 from jumar.config.graphs import GraphMode
 from jumar.graphs.plan import GraphPlan
 from jumar.logs import format_bytes, log
@@ -11,7 +11,7 @@ from jumar.worker.spec import WorkerSpec
 _SHOWN_HAZARDS = 5
 
 
-def option_notes(profile: MemoryProfile, sizing: Sizing, compilation: CompilationConfig) -> list[str]:
+def option_notes(profile: MemoryProfile, sizing: Sizing, compilation: GraphSettings) -> list[str]:
     """Where the engine departs from what the model or the user's options say."""
     notes = list(profile.notes)
     if sizing.shortened_from:
@@ -31,9 +31,7 @@ def describe_stages(spec: WorkerSpec, sizing: Sizing) -> str:
     return f"{len(spec.stages)} stages with {counts} layers; sizes are those of stage {sizing.stage}, the tightest"
 
 
-def log_memory(
-    profile: MemoryProfile, sizing: Sizing, spec: WorkerSpec, compilation: CompilationConfig
-) -> None:
+def log_memory(profile: MemoryProfile, sizing: Sizing, spec: WorkerSpec, compilation: GraphSettings) -> None:
     length = sizing.capacity.max_model_len
     ranks = spec.options.ranks
     log.info(

@@ -1,10 +1,11 @@
-"""The server's engine: requests go to the replicas, and their answers come back as deltas to await."""
+"""The engine of the server and `AsyncLLM`: requests go to the replicas, and come back as deltas to await."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from jumar.config.model import ModelConfig
+from jumar.engine.messages import SequenceUpdate
 from jumar.errors import EngineError, JumarError, NonFiniteError, RequestError
 from jumar.frontend.chat.tokenizer import ChatTokenizer
 from jumar.frontend.inputs import CheckedRequest, InputProcessor, Request
@@ -39,18 +40,22 @@ class AsyncGeneration(Generation):
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """What each choice has gained since the last batch. Raises `JumarError` if it was cut short."""
+        while batch := await self.next_deltas():
+            yield batch
+
+    async def next_deltas(self) -> list[Delta]:
+        """Wait for one such batch. It is empty once all have been read."""
         while True:
-            await self._news.wait()
-            self._news.clear()
-            over = self._over.is_set()
             grown, self._grown = self._grown, {}
             if batch := [
                 Delta(index, output) for index in grown for output in self.assemblers[index].unread()
             ]:
-                yield batch
-            if over:
+                return batch
+            if self._over.is_set():
                 await self.finished()
-                return
+                return []
+            self._news.clear()
+            await self._news.wait()
 
     async def finished(self) -> None:
         await self._over.wait()
@@ -64,7 +69,7 @@ class AsyncGeneration(Generation):
             self.fail(which + NOT_FINITE, NonFiniteError)
         elif error:
             self.fail(error, RequestError)
-        else:
+        elif not self._failure:
             self._grown[prompt_index] = None
             self._news.set()
             self._unfinished -= self.assemblers[prompt_index].finished
@@ -124,6 +129,12 @@ class AsyncEngine:
         generation.fail("The request was aborted.")
         self.outputs.abort(generation)
 
+    def cut_short(self, generation: AsyncGeneration) -> None:
+        """End a generation whose reader may still be there, and gets the finish reason "abort"."""
+        seq_ids = [choice.seq_id for choice in generation.choices if choice.seq_id in self.outputs.unfinished]
+        self.pool.abort(seq_ids)
+        self.outputs.process(SequenceUpdate(seq_id, [], finish_reason="abort") for seq_id in seq_ids)
+
     def check_alive(self) -> None:
         if self._closed_because:
             raise EngineError(self._closed_because)
@@ -135,6 +146,7 @@ class AsyncEngine:
             return
         self._closed_because = reason
         self.pool.close()
-        self.inputs.close()
+        if hasattr(self, "inputs"):  # `start` has returned
+            self.inputs.close()
         for seq_id in list(self.outputs.unfinished):
             self.outputs.handle(Dropped(seq_id, EngineError(reason)))

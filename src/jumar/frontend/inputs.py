@@ -6,7 +6,7 @@ import operator
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from jumar.config.declarations import brief
@@ -73,6 +73,12 @@ class CheckedRequest:
     pooling: PoolingSpec | None = None
     constraint: PendingConstraint | None = None
     priority: int = 0
+
+    def with_priority(self, priority: Any) -> "CheckedRequest":
+        try:
+            return replace(self, priority=operator.index(priority))
+        except TypeError:
+            raise RequestError(f"priority must be an integer, got {brief(priority)}", "priority") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -225,6 +231,14 @@ class InputProcessor:
                 f"generation_config.json of {self._model.name} cannot be used: {error}; pass SamplingParams"
             ) from None
 
+    def truncation(self, params: SamplingParams) -> Truncation | None:
+        """How the parameters have their prompt cut. Anything but `SamplingParams` is left for `check` to refuse."""
+        if not isinstance(params, SamplingParams) or params.truncate_prompt_tokens is None:
+            return None
+        params = params.clone()
+        answer = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        return Truncation.of(params.truncate_prompt_tokens or 0, "left", self.max_model_len, answer)
+
     def check(self, prompt: EncodedPrompt, params: SamplingParams, wait: bool = True) -> CheckedRequest:
         """Check the parameters. Without `wait`, the caller must let the constraint settle before `admit`."""
         self.require_task("generate")
@@ -324,17 +338,12 @@ class InputProcessor:
         return replace(prompt, token_ids=token_ids, cache_keys=keys, images=placed)
 
     def _chat_template(self, source: str | None) -> ChatTemplate:
-        tokenizer = self.require_tokenizer()
-        if isinstance(source, str):
-            return _given_template(source, tuple(tokenizer.special_tokens.items()))
-        if source is not None:
-            raise RequestError(f"chat_template must be Jinja text, got {brief(source)}", "chat_template")
-        if tokenizer.chat_template is None:
+        if (template := self.require_tokenizer().template_for(source)) is None:
             raise RequestError(
                 f"{self._model.name} has no chat template; pass chat_template, or use generate",
                 "chat_template",
             )
-        return tokenizer.chat_template
+        return template
 
     def _token_ids(self, given: Any) -> list[int]:
         if hasattr(given, "tolist"):
@@ -382,12 +391,6 @@ class InputProcessor:
 def _branch_off(seeds: random.Random) -> None:
     """Gives a forked child seeds of its own, which are the same in each run of the script."""
     seeds.seed(fork_number() << 64 | seeds.getrandbits(64))
-
-
-@lru_cache(maxsize=8)
-def _given_template(source: str, special_tokens: tuple[tuple[str, str], ...]) -> ChatTemplate:
-    """Kept, since a template is probed before its first use."""
-    return ChatTemplate(source, dict(special_tokens))
 
 
 def _token_id(value: Any) -> int:

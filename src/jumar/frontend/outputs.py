@@ -184,6 +184,7 @@ class OutputAssembler:
         }
         self._unfinished = len(self._choices)
         self._unread: set[int] = set()
+        self._has_streamed = False
 
     @property
     def finished(self) -> bool:
@@ -222,17 +223,18 @@ class OutputAssembler:
         """Everything so far: each choice is its deltas, joined."""
         return [choice.since(0, 0) for choice in self._choices.values()]
 
-    def output(self) -> RequestOutput:
-        """The same in the form of the Python API."""
+    def output(self, deltas: Sequence[ChoiceDelta] | None = None) -> RequestOutput:
+        """The same in the form of the Python API; or only `deltas`, of which the first bring the prompt's logprobs."""
         prompt_logprobs = None
-        if self.request.params.prompt_logprobs is not None:
+        if self.request.params.prompt_logprobs is not None and not (deltas and self._has_streamed):
             prompt_logprobs = [None, *(_logprobs(scores, self._tokenizer) for scores in self.prompt_scores)]
+        self._has_streamed |= bool(deltas)
         return RequestOutput(
             request_id=self.request.request_id,
             prompt=self.request.prompt.text,
             prompt_token_ids=self.request.prompt.token_ids,
             prompt_logprobs=prompt_logprobs,
-            outputs=[choice.output() for choice in self._choices.values()],
+            outputs=[_completion(answer, self._tokenizer) for answer in deltas or self.answers()],
             finished=self.finished,
             num_cached_tokens=self.num_cached_tokens,
         )
@@ -286,12 +288,6 @@ class _Choice:
         read, self._read = self._read, (len(self._pieces), len(self._token_ids))
         return self.since(*read)
 
-    def output(self) -> CompletionOutput:
-        fields = vars(self.since(0, 0))
-        if (array := fields.pop("scores")) is not None:
-            fields["logprobs"] = [_logprobs(scores, self._tokenizer) for scores in array]
-        return CompletionOutput(**fields)
-
     def since(self, first_piece: int, first_token: int) -> ChoiceDelta:
         scored = self._params.logprobs is not None
         return ChoiceDelta(
@@ -326,6 +322,13 @@ class _Choice:
         if self._detokenizer:
             self._write(self._detokenizer.flush())
             self._pieces.append(self._stops.flush())
+
+
+def _completion(answer: ChoiceDelta, tokenizer: Tokenizer | None) -> CompletionOutput:
+    fields = dict(vars(answer))
+    if (array := fields.pop("scores")) is not None:
+        fields["logprobs"] = [_logprobs(scores, tokenizer) for scores in array]
+    return CompletionOutput(**fields)
 
 
 def _logprobs(scores: TokenScores, tokenizer: Tokenizer | None) -> dict[int, Logprob]:

@@ -12,7 +12,9 @@ from jumar.config.sampling import SamplingParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.tokenizer import ChatText
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt, InputProcessor, PromptTooLongError
+from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.truncation import Truncation
+from jumar.outputs import PoolingOutput, PoolingRequestOutput
 
 # vLLM's names for a value per token, and the tasks that can give it.
 _PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
@@ -118,3 +120,24 @@ class PoolingInputs:
         while spec.method == "LAST" and end > 1 and tokens[end - 1] == self.pooling.pad_token_id:
             end -= 1
         return replace(prompt, token_ids=tokens[:end])
+
+
+def check_pooling(
+    inputs: InputProcessor, model: ModelConfig, prompt: Prompt, params: PoolingParams, task: str | None = None
+) -> CheckedRequest:
+    """One request of the Python API, where either the call or the parameters may name the task."""
+    own = getattr(params, "task", None)
+    if task and own and task != own:
+        raise RequestError(
+            f"the call is for the task {task}, but pooling_params asks for {brief(own)}", "task"
+        )
+    return PoolingInputs(inputs, model, own if task is None else task).check(prompt, params)
+
+
+def pooled_output(result: OutputAssembler) -> PoolingRequestOutput[PoolingOutput]:
+    """A finished request in the form of the Python API."""
+    import torch
+
+    request, data = result.request, PoolingOutput(torch.as_tensor(result.pooled))
+    cached = result.num_cached_tokens or 0
+    return PoolingRequestOutput(request.request_id, data, request.prompt.token_ids, cached, finished=True)

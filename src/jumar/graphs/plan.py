@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jumar.config.compilation import CompilationConfig
+from jumar.config.compilation import GraphSettings
 from jumar.config.graphs import GraphKind, GraphMode, GraphSupport
 from jumar.graph_reports import CaptureFailure, Fallback, Hazard
 from jumar.graphs.findings import OUTSIDE, Findings, merge_findings
@@ -43,7 +43,7 @@ def default_sizes(largest: int) -> list[int]:
     return sorted({size for size in (1, 2, 4, *range(8, largest, 8)) if size < largest} | {largest})
 
 
-def largest_size(config: CompilationConfig, capacity: Capacity) -> int:
+def largest_size(config: GraphSettings, capacity: Capacity) -> int:
     """The most rows that any graph will have, on a device that computes its padding."""
     if config.mode is GraphMode.NONE:
         return 0
@@ -66,7 +66,7 @@ class GraphPlanner:
 
     def __init__(
         self,
-        config: CompilationConfig,
+        config: GraphSettings,
         support: GraphSupport,
         capacity: Capacity,
         findings: Findings,

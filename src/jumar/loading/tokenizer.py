@@ -56,6 +56,12 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
     if family == "Llama" and _is_byte_level(backend):
         # Many Llama 3 derivatives name Llama 2's class.
         family = ""
+    for_scripts = {
+        f"{name}_side": settings.get(f"{name}_side") or (rule or {}).get("direction")
+        for name, rule in (("padding", backend.padding), ("truncation", backend.truncation))
+    }
+    if family == "Llama":
+        for_scripts["padding_side"] = for_scripts["padding_side"] or "left"
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
@@ -63,7 +69,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
 
     settings = _DEFAULT_SPECIAL_TOKENS.get(family, {}) | settings
     try:
-        special_tokens = _add_tokens(backend, source, family, settings)
+        special_tokens, unnamed = _add_tokens(backend, source, family, settings)
     except ModelError:
         raise
     except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -74,7 +80,8 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
     # Where there is a tokenizer.json, it alone says what surrounds a text.
     if saved is None:
         _set_surrounding_tokens(backend, settings, special_tokens)
-    return Tokenizer(backend, special_tokens)
+    for_scripts |= {"model_max_length": settings.get("model_max_length"), "extra_special_tokens": unnamed}
+    return Tokenizer(backend, special_tokens, for_scripts)
 
 
 def read_chat_templates(source: ModelSource) -> dict[str, str]:
@@ -191,8 +198,10 @@ def _set_text_rules(backend: Backend, family: str, settings: Settings) -> None:
         backend.decoder = decoders.Sequence(steps)
 
 
-def _add_tokens(backend: Backend, source: ModelSource, family: str, settings: Settings) -> dict[str, str]:
-    """Adds the tokens that only the side files mention, and returns the special tokens by role."""
+def _add_tokens(
+    backend: Backend, source: ModelSource, family: str, settings: Settings
+) -> tuple[dict[str, str], list[str]]:
+    """Adds the tokens that only the side files mention. Returns the special tokens by role, and those without."""
     listed = settings.get("added_tokens_decoder")
     if listed is None and (path := source.file("special_tokens_map.json")):
         settings = settings | read_json(path)
@@ -217,7 +226,7 @@ def _add_tokens(backend: Backend, source: ModelSource, family: str, settings: Se
     if family == "Qwen2":
         # This class drops its special tokens' flags, such as swallowing the spaces around them.
         backend.add_special_tokens(list(special))
-    return {role: token.content for role, token in roles.items()}
+    return {role: token.content for role, token in roles.items()}, [token.content for token in unnamed]
 
 
 def _special_tokens(settings: Settings) -> tuple[dict[str, AddedToken], list[AddedToken]]:

@@ -1,20 +1,17 @@
 """The pool behind the blocking interface of an engine core, for `LLM`, which has no event loop."""
 
-import asyncio
 import queue
-import threading
-from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from jumar.errors import ConfigError
 from jumar.replicas.channel import Dropped, PoolEvent, StepReport
+from jumar.replicas.loop_thread import LoopThread
 from jumar.replicas.pool import Pool
 from jumar.replicas.process import CLOSING_SECONDS, EngineProcesses
 from jumar.replicas.quarantine import FatalRequestError
 
-_Result = TypeVar("_Result")
 _WAIT_SECONDS = 0.1  # then the caller gets to see whether it has been closed
 
 
@@ -32,13 +29,10 @@ class ThreadedPool:
         self._events: queue.SimpleQueue[PoolEvent] = queue.SimpleQueue()
         self._unsent: list[SequenceRequest] = []
         self._unfinished: set[int] = set()
-        self._loop = asyncio.new_event_loop()
-        self._closing = self._loop.create_future()
         self._grace = 0.0
-        self._thread = threading.Thread(target=self._run, name="jumar-replicas", daemon=True)
-        self._thread.start()
+        self._thread = LoopThread(self.pool.close, lambda: processes.stop(self._grace))
         try:
-            self._call(self.pool.start())
+            self._thread.submit(self.pool.start).result()
         except BaseException:
             self.close()
             raise
@@ -53,7 +47,7 @@ class ThreadedPool:
         aborted = set(seq_ids)
         self._unfinished -= aborted
         self._unsent = [request for request in self._unsent if request.seq_id not in aborted]
-        self._loop.call_soon_threadsafe(self.pool.abort, aborted)
+        self._thread.post(self.pool.abort, aborted)
 
     def has_work(self) -> bool:
         return bool(self._unfinished)
@@ -62,7 +56,7 @@ class ThreadedPool:
         """The updates of the next step of any replica, or none if another event came first."""
         if self._unsent:
             requests, self._unsent = self._unsent, []
-            self._loop.call_soon_threadsafe(self.pool.add, requests)
+            self._thread.post(self.pool.add, requests)
         try:
             event = self._events.get(timeout=_WAIT_SECONDS)
         except queue.Empty:
@@ -84,33 +78,11 @@ class ThreadedPool:
     def control(self, name: str, *args: Any) -> Any:
         if name == "profile":
             raise ConfigError("A profile is of one replica, so leave out data_parallel_size.")
-        return self._call(self.pool.control(name, *args))
+        return self._thread.submit(self.pool.control, name, *args).result()
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # the loop has been closed before
-            self._loop.call_soon_threadsafe(self._closing.cancel)
-        # The garbage collector may drop an `LLM` on any thread.
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._thread.close("this LLM is closed; make a new one")
 
     def _enqueue(self, event: PoolEvent) -> None:
         if not isinstance(event, StepReport) or event.updates:  # heartbeats would pile up between calls
             self._events.put(event)
-
-    def _call(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
-
-    def _run(self) -> None:
-        try:
-            self._loop.run_until_complete(self._live())
-        finally:
-            self._loop.close()
-            self._processes.stop(self._grace)
-
-    async def _live(self) -> None:
-        await asyncio.wait([self._closing])
-        self.pool.close()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)

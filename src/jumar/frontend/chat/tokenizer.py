@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from jumar.config.declarations import brief
 from jumar.config.options import EngineOptions
 from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import PLAIN_LIST, CallFormat
@@ -34,27 +35,21 @@ _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
 
 class ChatTokenizer(Tokenizer):
-    """A tokenizer that also writes and encodes conversations. `LLM.get_tokenizer` returns one."""
+    """A tokenizer that also writes and encodes conversations."""
 
     def __init__(self, plain: Tokenizer, chat_template: ChatTemplate | None = None) -> None:
-        super().__init__(plain.backend, plain.special_tokens)
+        super().__init__(plain.backend, plain.special_tokens, plain.settings)
         self.chat_template = chat_template
         self.allow_control_tokens = False
         self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, self.backend))
 
-    def apply_chat_template(
-        self,
-        conversation: Sequence[Mapping[str, Any]],
-        *,
-        tokenize: bool = True,
-        add_generation_prompt: bool = False,
-        **variables: Any,
-    ) -> str | list[int]:
-        """One conversation as text, or as its token ids, which is how scripts for vLLM build their prompts."""
-        if self.chat_template is None:
-            raise RequestError("This model has no chat template. Pass one to LLM.chat.", "chat_template")
-        text = self.write_chat(conversation, {"add_generation_prompt": add_generation_prompt, **variables})
-        return self.encode_chat(text, add_special_tokens=False) if tokenize else str(text)
+    def template_for(self, source: str | None) -> ChatTemplate | None:
+        """The template of this Jinja text, or else the model's own, if it has one."""
+        if source is None:
+            return self.chat_template
+        if not isinstance(source, str):
+            raise RequestError(f"chat_template must be Jinja text, got {brief(source)}", "chat_template")
+        return _given_template(source, tuple(self.special_tokens.items()))
 
     def write_chat(
         self,
@@ -81,6 +76,12 @@ class ChatTokenizer(Tokenizer):
         check_unicode(text := str(chat))
         ids = chat.control_tokens.encode(chat.broken, add_special_tokens)
         return ids or self.encode(text, add_special_tokens)
+
+
+@lru_cache(maxsize=8)
+def _given_template(source: str, special_tokens: tuple[tuple[str, str], ...]) -> ChatTemplate:
+    """Kept, since a template is probed before its first use."""
+    return ChatTemplate(source, dict(special_tokens))
 
 
 def load_chat_tokenizer(source: ModelSource) -> ChatTokenizer:
