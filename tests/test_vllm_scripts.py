@@ -15,7 +15,7 @@ from jumar import LLM, AsyncEngineArgs, ConfigError, EngineArgs, PoolingParams, 
 from jumar.config import CompilationConfig, CompilationMode, CUDAGraphMode, PoolerConfig
 from jumar.config.compilation import parse_compilation_config
 from jumar.config.options import EngineOptions
-from jumar.config.vllm_keywords import CALLS, POOLING, SAMPLING
+from jumar.config.vllm_keywords import CALLS, POOLING, SAMPLING, STRUCTURED
 from jumar.vllm_paths import PATHS
 from tests.support.cli import modules_after
 
@@ -60,7 +60,7 @@ def test_those_that_ask_for_something_are_refused_by_name(name, value):
 
 
 def test_every_such_keyword_is_documented():
-    assert [name for name in (*SAMPLING, *POOLING, *CALLS) if f"`{name}`" not in USAGE] == []
+    assert [name for name in (*SAMPLING, *POOLING, *STRUCTURED, *CALLS) if f"`{name}`" not in USAGE] == []
 
 
 def test_engine_args_are_a_dataclass_of_the_options():

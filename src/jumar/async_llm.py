@@ -68,7 +68,7 @@ class AsyncLLM:
             self.shutdown()
             raise
         stack.callback(processes.stop, CLOSING_SECONDS)
-        self.tokenizer = tokenizer and ScriptTokenizer(tokenizer)
+        self.tokenizer = ScriptTokenizer(tokenizer) if tokenizer else None
         self._calls: dict[str, set[_Call]] = {}  # by request id; only the engine's thread touches them
         log.info("ready in %.1f s", time.perf_counter() - started)
 

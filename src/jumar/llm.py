@@ -51,7 +51,7 @@ class LLM:
         self.llm_engine = OfflineEngine(EngineOptions.from_keywords({"model": model, **options}))
         self._finalize = weakref.finalize(self, self.llm_engine.close)
         tokenizer = self.llm_engine.tokenizer
-        self._tokenizer = tokenizer and ScriptTokenizer(tokenizer)
+        self._tokenizer = ScriptTokenizer(tokenizer) if tokenizer else None
 
     @classmethod
     def from_engine_args(cls, engine_args: "EngineArgs") -> "LLM":

@@ -144,9 +144,9 @@ def also_accepts(known: Mapping[str, Lacking]) -> Callable[[_Class], _Class]:
         own = owner.__init__
 
         @wraps(own)
-        def init(self: Any, **keywords: Any) -> None:
+        def init(self: Any, *args: Any, **keywords: Any) -> None:
             foreign = {name: keywords.pop(name) for name in known.keys() & keywords.keys()}
-            own(self, **keywords)
+            own(self, *args, **keywords)
             if "best_of" in foreign and foreign["best_of"] == self.n:  # all that are sampled are returned
                 del foreign["best_of"]
             check_keywords(foreign, known)

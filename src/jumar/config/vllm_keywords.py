@@ -32,6 +32,7 @@ POOLING = {
     "requires_token_ids": _HINT,
     "skip_reading_prefix_cache": SAMPLING["skip_reading_prefix_cache"],
 }
+STRUCTURED = {"structural_tag": Lacking((), "write it as a grammar, or pass tools to chat")}
 CALLS = {
     "lora_request": Lacking((), "merge the adapter into the model"),
     "tokenization_kwargs": Lacking(({},), "set truncate_prompt_tokens in the parameters, or pass token ids"),
