@@ -1,12 +1,13 @@
 """Mixture-of-experts blocks. Every shape is fixed by the number of rows, and nothing is read on the host."""
 
+import torch
 from torch import Tensor, nn
 
 from jumar.layers.base import Layer, LayerContext
 from jumar.layers.linear import Linear, Stack, as_share, block_rows, load_matrices, matrix_bytes
 from jumar.layers.mlp import GatedMLP
 from jumar.ops.group import Share
-from jumar.ops.types import ExpertWeights, Routing, RoutingRule
+from jumar.ops.types import SILU, Activation, ExpertWeights, Routing, RoutingRule
 from jumar.quantization.shards import Shard, Weights
 from jumar.quantization.transposed import TransposedStacks
 
@@ -23,9 +24,18 @@ class Experts(Layer):
     weight: ExpertWeights
 
     def __init__(
-        self, context: LayerContext, num_experts: int, hidden_size: int, intermediate_size: int
+        self,
+        context: LayerContext,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: Activation = SILU,
+        bias: bool = False,
     ) -> None:
+        """`activation.interleaved` says how a stack in the checkpoint orders its gates and values."""
         super().__init__(context)
+        self.activation = activation
+        self.has_bias = bias
         group, whole = context.group, context.expert_parallel
         self.experts = group.share(num_experts, "experts") if whole else as_share(num_experts)
         self.intermediate = (
@@ -53,7 +63,18 @@ class Experts(Layer):
             ]
 
         intermediate, hidden = self.intermediate, self.hidden
-        return shards(gate_up, 2, intermediate, hidden), shards(down, 1, hidden, intermediate)
+        fused, rows = (1, self._pairs()) if self.activation.interleaved else (2, intermediate)
+        return shards(gate_up, fused, rows, hidden), shards(down, 1, hidden, intermediate)
+
+    def _pairs(self) -> Share:
+        """This rank's rows where each gate is followed by its value."""
+        total, own = self.intermediate
+        return Share(2 * total, range(2 * own.start, 2 * own.stop))
+
+    def _stacked_bias(self, weights: Weights, stack: Stack) -> Tensor:
+        whole = weights.read(f"{stack[0][0].tensor}_bias", stack[0][0].shape[:2]).flatten()
+        own = [torch.cat([shard.select(whole) for shard in fused]) for fused in stack]
+        return self.context.vector(torch.stack(own))
 
     def _are_transposed(self, weights: Weights, name: str, stacks: tuple[str, str]) -> bool:
         """Whether inputs come before outputs, as Qwen3-VL has them. One stack may be square, but never both."""
@@ -71,12 +92,18 @@ class Experts(Layer):
         gate_up, down = self._stacked(name, *stacked[0]) if stacked else self._separate(name)
         if stacked and self._are_transposed(weights, name, stacked[0]):
             weights = TransposedStacks(weights)
+        own_biases = self.has_bias and not stacked
         stacks = ExpertWeights(
-            *load_matrices(self.context, weights, gate_up, self.hidden),
-            *load_matrices(self.context, weights, down, self.intermediate),
+            *load_matrices(self.context, weights, gate_up, self.hidden, own_biases),
+            *load_matrices(self.context, weights, down, self.intermediate, own_biases),
             first=self.experts.own.start,
             total=self.experts.total,
+            activation=self.activation if stacked else self.activation._replace(interleaved=False),
         )
+        if self.has_bias and stacked:
+            gate_up_bias, down_bias = (self._stacked_bias(weights, stack) for stack in (gate_up, down))
+            is_first = self.intermediate.own.start == 0  # the sum over ranks must count it once
+            stacks = stacks._replace(gate_up_bias=gate_up_bias, down_bias=down_bias if is_first else None)
         self.weight = self.ops.finish_experts(stacks)
         for other in set(range(self.experts.total)).difference(self.experts.own):
             weights.discard_under(f"{name}.{other}.")
@@ -98,13 +125,15 @@ class SparseMLP(nn.Module):
         num_experts: int,
         top_k: int,
         renormalize: bool,
+        activation: Activation = SILU,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self.ops = context.ops
         self.top_k = top_k
         self.renormalize = renormalize
-        self.gate = Linear(context, hidden_size, num_experts)
-        self.experts = Experts(context, num_experts, hidden_size, intermediate_size)
+        self.gate = Linear(context, hidden_size, num_experts, bias)
+        self.experts = Experts(context, num_experts, hidden_size, intermediate_size, activation, bias)
 
     def values_per_row(self) -> int:
         """What one row holds at the block's peak: for each choice, its input, both products and the activation."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from jumar.config.reader import ConfigReader
 from jumar.errors import ModelError
@@ -48,10 +48,17 @@ def _yarn(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
     return torch.lerp(frequencies, frequencies / factor, slowed), rope.get("attention_factor", scale)
 
 
+def _proportional(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
+    """Only the fastest share of the pairs turn."""
+    turning = torch.arange(len(frequencies)) < int(rope.get("partial_rotary_factor", 1) * len(frequencies))
+    return frequencies * turning / rope.get("factor", 1), 1.0
+
+
 _SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
     "default": lambda frequencies, rope: (frequencies, 1.0),
     "linear": _linear,
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 
@@ -112,3 +119,10 @@ class Rotary(Layer):
 
     def forward(self, positions: Tensor) -> Tensor:
         return self.ops.rotary_angles(positions, self.frequencies, self.axes, self.scale)
+
+
+class RotaryByKind(nn.ModuleDict):
+    """A `Rotary` for each kind of layer, in a model where they differ."""
+
+    def forward(self, positions: Tensor) -> dict[str, Tensor]:
+        return {kind: rotary(positions) for kind, rotary in self.items()}

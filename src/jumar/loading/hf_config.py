@@ -13,7 +13,7 @@ Overrides = Mapping[str, Any] | Callable[[Any], Any]
 
 _RESPELLED = ("dtype", "torch_dtype", "rope_parameters", "rope_scaling", "rope_theta")
 # transformers 5 keeps these among the rotary parameters, but they are not part of a scaling method.
-_ROPE_BASE = ("rope_theta", "partial_rotary_factor")
+_ROPE_BASE = ("rope_theta", "partial_rotary_factor", "full_attention", "sliding_attention")
 
 
 def normalize(config: Mapping[str, Any], origin: str) -> Config:

@@ -3,6 +3,9 @@
 _BUILTIN = {
     "DeepseekV2ForCausalLM": "deepseek",
     "DeepseekV3ForCausalLM": "deepseek",
+    "Gemma2ForCausalLM": "gemma2",
+    "Gemma3ForCausalLM": "gemma3",
+    "GptOssForCausalLM": "gpt_oss",
     "GraniteMoeForCausalLM": "granite_moe",
     "Lfm2ForCausalLM": "lfm2",
     "LlamaForCausalLM": "llama",

@@ -16,6 +16,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.pooling import Pooling, Projection
 from jumar.errors import ConfigError
 from jumar.layers import LayerContext, Linear, OutputHead, PagedAttention, Weights
+from jumar.layers.shared_cache import SharedCache
 from jumar.loading.model_loader import weight_bytes
 from jumar.loading.weights import Checkpoint
 from jumar.models.decoder import CausalLM, Decoder, DecoderConfig, DecoderLM
@@ -44,6 +45,11 @@ def decoder_of(model: CausalLM) -> Decoder:
             f"pipeline_parallel_size: {name} runs through transformers or is otherwise not built on DecoderLM, so "
             "its layers cannot be divided. Set pipeline_parallel_size to 1, or register a class that is built on "
             "it (docs/plugins.md)."
+        )
+    if model.pipeline_obstacle:
+        raise ConfigError(
+            f"pipeline_parallel_size: {name} {model.pipeline_obstacle}, so its layers cannot be divided. Set "
+            "pipeline_parallel_size to 1, and use tensor_parallel_size."
         )
     if type(model).forward is not DecoderLM.forward or type(model.model).forward is not Decoder.forward:
         raise ConfigError(
@@ -90,10 +96,29 @@ def stages_of(counts: Sequence[int]) -> tuple[Stage, ...]:
     return tuple(Stage(range(start, end), start == 0, end == sum(counts)) for start, end in bounds)
 
 
+def _require_shared_caches(decoder: Decoder, stage: Stage) -> None:
+    layer_of = {
+        part: int(index) for index, layer in decoder.layers.named_children() for part in layer.modules()
+    }
+    for part, reader in layer_of.items():
+        if (
+            isinstance(part, SharedCache)
+            and reader in stage.layers
+            and layer_of[part.owner] not in stage.layers
+        ):
+            first = min(index for each, index in layer_of.items() if getattr(each, "is_shared", False))
+            raise ConfigError(
+                f"pipeline_parallel_size: layer {reader} reads the KV cache of layer {layer_of[part.owner]}, "
+                f"which is in another stage. Give the last stage all layers from {first} on with "
+                "VLLM_PP_LAYER_PARTITION, or use tensor_parallel_size."
+            )
+
+
 def cut_to_stage(model: CausalLM, stage: Stage, with_head: bool) -> None:
     """Drop the modules that other stages run. The layers that stay keep their numbers."""
     decoder = decoder_of(model)
     whole = {path for path, _ in model.named_modules()}
+    _require_shared_caches(decoder, stage)
     for index in [index for index in decoder.layers._modules if int(index) not in stage.layers]:
         del decoder.layers._modules[index]
     projects = stage.is_last and with_head and not model.lm_head
@@ -145,7 +170,11 @@ def convert_for_pooling(model: CausalLM, pooling: Pooling) -> None:
 
 
 def _kind(layer: nn.Module) -> tuple[object, ...]:
-    return tuple((name, type(part), getattr(part, "spec", None)) for name, part in layer.named_modules())
+    """A layer whose cache others read is a kind of its own, so that a miniature keeps it."""
+    return tuple(
+        (name, type(part), getattr(part, "spec", None), getattr(part, "is_shared", False))
+        for name, part in layer.named_modules()
+    )
 
 
 def layer_kinds(model: nn.Module, stages: Sequence[Stage] = ()) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from jumar.loading.weights import Checkpoint
 from jumar.ops.batch import Batch
 from jumar.steps import PlacedImage
 
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class DecoderConfig(ConfigReader):
@@ -28,6 +29,34 @@ class DecoderConfig(ConfigReader):
         trained = self.get("original_max_position_embeddings", self.get("max_position_embeddings"))
         defaults = {"rope_theta": 10000.0, "original_max_position_embeddings": trained}
         return Watched(defaults | stated, ("rope_parameters",))
+
+    def rope_of(self, kind: str, defaults: dict[str, Any]) -> dict[str, Any]:
+        """The rotary settings of one kind of layer. Those that name no kind are the full layers'."""
+        rope = self.values["rope_parameters"]
+        own = rope.get(kind) or {}
+        if not isinstance(own, dict):
+            raise self.refuse("rope_parameters", f"an object for {kind}")
+        trained = self.get("max_position_embeddings")
+        merged = {"rope_type": "default", "original_max_position_embeddings": trained} | defaults | dict(own)
+        is_scaled = rope["rope_type"] != "default"
+        if kind == FULL and (is_scaled or not own):
+            flat = {key: value for key, value in rope.items() if is_scaled or key != "rope_type"}
+            return Watched(merged | flat, ("rope_parameters",))
+        return Watched(merged, ("rope_parameters", kind))
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "DecoderConfig":
+        """For the keys that are absent. One that is null stays so."""
+        return replace(self, values=defaults | self.values)
+
+    def attention_kinds(self, period: int) -> list[str]:
+        """`layer_types`, or else a full layer at the end of each `period`, after sliding ones."""
+        layers = self.size("num_hidden_layers")
+        kinds = self.get("layer_types")
+        if kinds is None:
+            return [SLIDING if (index + 1) % period else FULL for index in range(layers)]
+        if not isinstance(kinds, list) or len(kinds) < layers or any(k not in _LAYER_TYPES for k in kinds):
+            raise self.refuse("layer_types", f"a list with {' or '.join(_LAYER_TYPES)} for each layer")
+        return kinds[:layers]
 
     def rotary_dim(self, head_dim: int, default_factor: float = 1.0) -> int:
         """How many of a head's first values rotate, by `partial_rotary_factor`."""
@@ -64,12 +93,12 @@ class DecoderConfig(ConfigReader):
             raise self.refuse("layer_types", f"a list with {kind} or full_attention for each layer")
         return [index for index in range(count) if kinds[index] == kind]
 
-    def experts(self) -> tuple[int, int]:
+    def experts(self, chosen: str = "num_experts_per_tok") -> tuple[int, int]:
         """How many experts a layer has, and how many a token chooses."""
         count = self.size("num_experts" if self.has("num_experts") else "num_local_experts")
-        if self.size("num_experts_per_tok") > count:
-            raise self.refuse("num_experts_per_tok", f"at most the {count} experts")
-        return count, self.size("num_experts_per_tok")
+        if self.size(chosen) > count:
+            raise self.refuse(chosen, f"at most the {count} experts")
+        return count, self.size(chosen)
 
 
 class VisionTower(nn.Module, ABC):
@@ -98,6 +127,10 @@ class CausalLM(nn.Module, ABC):
     order, and that only attention mixes them. Our operators then skip padding between torch's too."""
     unused_tensors: tuple[str, ...] = (r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$",)
     """Patterns of the tensors that a checkpoint may hold although no layer reads them."""
+    overflows_float16 = False
+    """Whether its hidden states grow too large for float16, so that no device may compute in that."""
+    pipeline_obstacle = ""
+    """What it does that keeps its layers from being divided among stages, if anything."""
     other_stages: tuple[str, ...] = ()
     """In a pipeline, the paths of the modules that this stage has left to others."""
     shrinkable: ClassVar[dict[str, int]] = {"vocab_size": 2048}
@@ -181,6 +214,7 @@ class DecoderLM(CausalLM):
     """A pre-norm decoder like Llama. An architecture overrides the `build_` methods in which it differs."""
 
     default_head_dim: int | None = None
+    activation_key = "hidden_act"
     activations: tuple[str, ...] = ("silu", "swish")
     """config.json's names for the activation that `build_mlp` uses."""
     prediction_layer: int | None = None
@@ -195,8 +229,8 @@ class DecoderLM(CausalLM):
         self.eps = config.number("rms_norm_eps", 1e-6)
         if self.num_heads % self.num_kv_heads:
             raise config.refuse("num_key_value_heads", f"a divisor of the {self.num_heads} attention heads")
-        if config.get("hidden_act", self.activations[0]) not in self.activations:
-            raise config.refuse("hidden_act", self.activations[0])
+        if config.get(self.activation_key, self.activations[0]) not in self.activations:
+            raise config.refuse(self.activation_key, self.activations[0])
 
         vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
         self.model = Decoder(

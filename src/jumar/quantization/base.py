@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jumar.ops.types import Int8Scaling, Matrix
     from jumar.quantization.shards import Shard, ShardLoader, Weights
 
-FLOAT_ROUTERS = (r".*\.(gate|router\.layer)$", Scheme.FLOAT)
+FLOAT_ROUTERS = (r".*\.(gate|router(\.layer|\.proj)?)$", Scheme.FLOAT)
 """A router is tiny, and its near ties decide which experts run."""
 
 
