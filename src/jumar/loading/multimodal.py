@@ -57,6 +57,7 @@ _GEMMA = {
 }
 _QWEN2_VL = {"rms_norm_eps": 1e-5, "rope_parameters": {"rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
 _QWEN3_VL = {"rope_parameters": {"rope_theta": 5e5, "mrope_section": [24, 20, 20]}}
+_QWEN3_5 = {"rope_parameters": {"mrope_section": [11, 11, 10]}}
 # transformers saves a nested config without the values that are its class's defaults.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": _GEMMA | {"vocab_size": 262208, "num_hidden_layers": 26},
@@ -67,6 +68,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _LLAMA | {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768},
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_vl_text": _QWEN2_VL,
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
     "qwen3_vl_moe_text": _QWEN3_VL | {"norm_topk_prob": True},
     "qwen3_vl_text": _QWEN3_VL,
 }
@@ -97,6 +100,8 @@ def flat_config(hf: Config, overrides: Overrides | None = None) -> Config:
         if key not in _OUTER_ONLY and (value is not None or key not in hf)
     }
     ties = [part["tie_word_embeddings"] for part in (hf, text) if part.get("tie_word_embeddings") is not None]
+    if hf.get("model_type") == "qwen3_vl_moe":
+        ties = ties[:1]  # its nested config says true by default, and transformers heeds the outer one
     flat = hf | defaults | text | ({"tie_word_embeddings": any(ties)} if ties else {})
     if stored is not hf and "eos_token_id" in text and hf.get("eos_token_id") is not None:
         ends = hf["eos_token_id"], text["eos_token_id"]
