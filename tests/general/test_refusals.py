@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from transformers.models.mistral import modeling_mistral
 
 from jumar import LLM, ConfigError, ModelError
-from tests.support.architectures import EXPERTS, WINDOWS, run, save
+from tests.support.architectures import EXPERTS, run, save
 from tests.support.checkpoints import DATA, TINY
 from tests.support.parity import assert_parity, load_oracle
 
@@ -19,8 +19,6 @@ LLAMA4 = EXPERTS | {"intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
 STATE = "depends on more than its embedding and position_ids"
 
 REFUSED = {
-    "soft cap": ("gemma2", {}, "soft-capped scores"),
-    "sinks": ("gpt_oss", WINDOWS | EXPERTS, "uses sinks"),
     "own attention": ("bloom", {}, "attention interface"),
     "alibi": ("falcon", {"head_dim": None, "alibi": True}, "ALiBi|position"),
     "recurrent": ("mamba", {}, "recurrent"),

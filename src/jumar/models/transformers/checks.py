@@ -22,7 +22,8 @@ from jumar.graphs.findings import intercept
 from jumar.models.transformers import Unsupported
 from jumar.models.transformers.forward import IMPLEMENTATION, attend, call_with, run_body, run_head
 from jumar.ops.dispatch import tensors_in
-from jumar.ops.types import CacheSpec
+from jumar.ops.operators import softmax_weights
+from jumar.ops.types import AttentionSpec, CacheSpec
 
 _TOLERANCE = 1e-4
 
@@ -30,10 +31,9 @@ WITH_MASKS = "jumar_with_masks"
 
 # transformers' eager attention goes by the mask, and ignores `sliding_window`.
 _HARMLESS = {"dropout", "scaling", "sliding_window", "is_causal", "position_ids", "position_embeddings"}
+_APPLIED = {"softcap", "s_aux"}
 _FEATURES = {
-    "softcap": "soft-capped scores",
-    "s_aux": "sinks",
-    "sinks": "sinks",
+    "sinks": "sinks under a name other than s_aux",
     "alibi": "ALiBi",
     "position_bias": "a bias by position",
 }
@@ -128,14 +128,21 @@ def _window(rule: MaskRule, max_len: int) -> int | None:
     return window if window < max_len else None
 
 
-def _plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, softmax: AttentionSpec
+) -> Tensor:
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    return ((query @ key.mT * scale + mask).softmax(-1) @ value).transpose(1, 2).contiguous()
+    return (
+        (softmax_weights(query @ key.mT * softmax.scale, mask < 0, softmax) @ value)
+        .transpose(1, 2)
+        .contiguous()
+    )
 
 
 class AttentionCall(NamedTuple):
     spec: CacheSpec
     scale: float
+    soft_cap: float | None
     inputs: list[Tensor]
     """Query, key and value, each [rows, heads, head_dim]."""
     output: Tensor
@@ -166,7 +173,7 @@ class AttentionCalls:
     ) -> Tensor:
         name, length = type(module).__name__, query.shape[2]
         for option, given in options.items():
-            if option not in _HARMLESS and given is not None and given is not False:
+            if option not in _HARMLESS | _APPLIED and given is not None and given is not False:
                 feature = _FEATURES.get(option, f"the option {option}")
                 raise Unsupported(f"{name} uses {feature}, which Jumar's attention lacks")
         if module in self.by_module:
@@ -180,16 +187,23 @@ class AttentionCalls:
             self._windows[rule] = _window(rule, self._longest)
 
         scale = float(options.get("scaling") or query.shape[-1] ** -0.5)
-        output = _plain_attention(query, key, value, mask, scale)
+        cap, sinks = options.get("softcap") or None, options.get("s_aux")
+        if sinks is not None and not (isinstance(sinks, nn.Parameter) and sinks.shape == query.shape[1:2]):
+            raise Unsupported(f"{name} has sinks that are not one stored number for each head")
+        softmax = AttentionSpec(scale, cap, sinks)
+        output = _plain_attention(query, key, value, mask, softmax)
         # A model's own formula may read more from its module than it passes as options.
         if own := getattr(sys.modules[type(module).__module__], "eager_attention_forward", None):
             for sharp in (query, query * 30):
                 expected = own(module, sharp, key, value, mask, **options)[0]
-                if not all_close([expected], [_plain_attention(sharp, key, value, mask, scale)]):
+                if not all_close([expected], [_plain_attention(sharp, key, value, mask, softmax)]):
                     raise Unsupported(f"{name} computes something other than softmax attention")
-        spec = CacheSpec(key.shape[1], key.shape[-1], value.shape[-1], self._windows[rule])
+        plain = not cap and sinks is None
+        spec = CacheSpec(
+            key.shape[1], key.shape[-1], value.shape[-1], self._windows[rule], plain_softmax=plain
+        )
         inputs = [as_rows(x).clone() for x in (query, key, value)]
-        self.by_module[module] = AttentionCall(spec, scale, inputs, output[0].clone())
+        self.by_module[module] = AttentionCall(spec, scale, cap, inputs, output[0].clone())
         return output
 
 

@@ -62,7 +62,7 @@ class TransformersLM(CausalLM):
         self._layout = WeightLayout.of(model)
         replaced = Replacer(model, context, found.usage).replace()
         for module, call in found.attention.items():
-            module.paged_attention = PagedAttention(context, call.spec, call.scale)
+            module.paged_attention = PagedAttention(context, call.spec, call.scale, call.soft_cap)
         head_dims = {call.spec.head_dim for call in found.attention.values()}
         self.no_rotation = nn.ModuleDict(
             {str(dim): Rotary(context, dim, _NO_ROTATION) for dim in sorted(head_dims)}
@@ -114,12 +114,16 @@ class TransformersLM(CausalLM):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        *_: Any,
+        mask: Any,
+        options: dict[str, Any],
     ) -> Tensor:
         ops, layer = self.context.ops, module.paged_attention
         q, k, v = (x.flatten(1).to(ops.activation_dtype) for x in (query, key, value))
         q = ops.rotate_and_cache(q, k, v, angles[layer.spec.head_dim], None, None, layer.cache, batch)
-        return layer(q, batch).view(len(query), 1, query.shape[1], -1)
+        sinks = options.get("s_aux")
+        return layer(q, batch, None if sinks is None else sinks.float()).view(
+            len(query), 1, query.shape[1], -1
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return run_head(self.transformers, hidden, self._output_class)
