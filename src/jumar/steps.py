@@ -46,6 +46,26 @@ class Capacity:
     weight_bytes: int = 0
     kv_bytes_per_token: int = 0
     """These two are for reports. They are summed over a replica's ranks once it has started."""
+    steps_in_flight: int = 1
+    window: int = 0
+    """If set, sliding-window layers have blocks of their own, which are freed once this far behind."""
+    num_window_blocks: int = 0
+    num_states: int = 0
+    """Slots for recurrent state: at least two more than `steps_in_flight`, if the model has any."""
+
+    @property
+    def is_hybrid(self) -> bool:
+        return bool(self.window or self.num_states)
+
+    @property
+    def window_claim(self) -> int:
+        """The most window blocks that a sequence holds, apart from its rows in flight."""
+        return self.window and -(-self.window // self.block_size) + 3
+
+    @property
+    def window_reserve(self) -> int:
+        """The window blocks that all rows in flight may take besides."""
+        return self.window and self.steps_in_flight * self.max_num_batched_tokens // self.block_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +152,21 @@ class Admission:
     images: Sequence[PlacedImage] = ()
 
 
+class HybridSlots(NamedTuple):
+    """Where a chunk's sliding-window and recurrent layers read and write.
+
+    No plan writes a state that it reads, so a step can always be run again.
+    """
+
+    first_window_block: int
+    window_blocks: "array[int]"
+    """The window layers' block table, from that entry on."""
+    read_state: int
+    """The slot with the state before the chunk; -1 at the start of a sequence."""
+    write_states: dict[int, int]
+    """Slots, by the number of positions that their state is to cover."""
+
+
 @dataclass(slots=True)
 class Chunk:
     """Run positions start to start + count - 1 of one sequence. A plan has at most one chunk a sequence."""
@@ -151,6 +186,7 @@ class Chunk:
     """Ask for a draft of up to this many tokens, to follow those that this chunk samples."""
     new_tokens: Sequence[int] = ()
     """For a pipeline's earlier stages: the sequence's new tokens, since its admission or its last chunk."""
+    hybrid: HybridSlots | None = None
 
 
 @dataclass(slots=True)

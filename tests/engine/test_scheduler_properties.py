@@ -1,11 +1,12 @@
 """Random traffic on tiny pools. The fake worker checks limits, KV and block ownership at every step."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from jumar.engine.core import EngineCore
-from jumar.steps import Capacity
+from jumar.steps import Capacity, Constraint
 from tests.support.fake_worker import VOCAB, Answer, FakeExecutor, finish, reference, request
 
 
@@ -22,11 +23,22 @@ def random_capacity(rng):
     )
 
 
+def with_hybrid_layers(rng, capacity, max_in_flight):
+    """Pools from the smallest that the memory plan would make, up to roomy ones."""
+    window, recurrent = rng.choice([(1, False), (3, False), (8, False), (0, True), (0, True), (5, True)])
+    capacity = replace(capacity, steps_in_flight=max_in_flight, window=window)
+    blocks = capacity.window_claim + capacity.window_reserve + rng.choice([0, 3, 100])
+    states = max_in_flight + 2 + rng.choice([0, 1, 8, 100])
+    return replace(capacity, num_window_blocks=window and blocks, num_states=recurrent * states)
+
+
 class Traffic:
-    def __init__(self, seed, max_in_flight, pipeline=False, served=False, priorities=(0,)):
+    def __init__(self, seed, max_in_flight, pipeline=False, served=False, priorities=(0,), hybrid=False):
         self.rng = random.Random(seed)
         self.served, self.priorities = served, priorities
         self.capacity = random_capacity(self.rng)
+        if hybrid:
+            self.capacity = with_hybrid_layers(self.rng, self.capacity, max_in_flight)
         self.worker = FakeExecutor(self.capacity, max_in_flight, stages=max_in_flight if pipeline else 1)
         longest_chunk = self.rng.choice([0, 3]) if served else 0
         self.core = EngineCore(self.worker, self.rng.random() < 0.8, longest_chunk=longest_chunk)
@@ -44,6 +56,7 @@ class Traffic:
             "stop_token_ids": rng.choice([frozenset(), frozenset(), frozenset([0])]),
             "logprobs": rng.choice([None, 0]),
             "prompt_logprobs": rng.choice([None, None, 0]),
+            "constraint": rng.choice([None, None, Constraint()]),
         }
         group, priority = len(self.answers) if self.served else None, rng.choice(self.priorities)
         for choice in range(rng.choice([1, 1, 3])):
@@ -96,6 +109,8 @@ class Traffic:
                 self.abort([rng.randrange(len(self.answers) + 1)])
             if rng.random() < 0.01:
                 self.core.reset_prefix_cache()
+            if self.live and rng.random() < 0.3:
+                self.worker.late.add(rng.choice(sorted(self.live)))
             if drafts:
                 self.propose()
             if lost_plans and rng.random() < 0.1:
@@ -115,19 +130,26 @@ class Traffic:
         assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
         assert not self.worker.residents
         assert not self.worker.queue
+        if self.capacity.is_hybrid:
+            tables = self.core.scheduler._tables
+            assert (tables._windows.num_used, tables._states.num_used) == (0, 0)
+            assert (tables._spare_states, tables._upcoming_snapshots) == (self.capacity.num_states, set())
 
 
+@pytest.mark.parametrize("hybrid", [False, True], ids=["full_attention", "hybrid"])
 @pytest.mark.parametrize("lost_plans", [False, True], ids=["steady", "lost_plans"])
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafts"])
 @pytest.mark.parametrize(
     ("max_in_flight", "pipeline"), [(1, False), (2, False), (4, False), (2, True), (3, True)]
 )
-def test_every_sequence_gets_the_answer_it_would_get_alone(max_in_flight, pipeline, drafts, lost_plans):
+def test_every_sequence_gets_the_answer_it_would_get_alone(
+    max_in_flight, pipeline, drafts, lost_plans, hybrid
+):
     preemptions = prefix_hits = 0
     for seed in range(40):
         print(f"seed {seed}")
         name = f"{seed} {max_in_flight} {drafts} {lost_plans}"
-        traffic = Traffic(name, max_in_flight, pipeline, seed % 2, (0,) if seed % 3 else (-1, 0, 1))
+        traffic = Traffic(name, max_in_flight, pipeline, seed % 2, (0,) if seed % 3 else (-1, 0, 1), hybrid)
         traffic.run(drafts, lost_plans)
         traffic.check()
         preemptions += traffic.core.stats().preemptions
@@ -138,7 +160,7 @@ def test_every_sequence_gets_the_answer_it_would_get_alone(max_in_flight, pipeli
 @pytest.mark.parametrize(("max_in_flight", "pipeline"), [(1, False), (3, False), (3, True)])
 def test_endless_arrivals_starve_nobody(max_in_flight, pipeline):
     for seed in range(30):
-        traffic = Traffic(seed, max_in_flight, pipeline, served=seed % 2)
+        traffic = Traffic(seed, max_in_flight, pipeline, served=seed % 2, hybrid=seed % 3 == 0)
         for _ in range(4):
             traffic.arrive()
         early = set(traffic.live)

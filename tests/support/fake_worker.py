@@ -100,6 +100,8 @@ class Resident:
     admission: Admission
     cache_keys: tuple
     blocks: list = field(default_factory=list)
+    misled: int = 0
+    """How many chunks in flight build on a token that never came."""
     told: list = field(default_factory=list)
     """The tokens that a pipeline's earlier stages know."""
 
@@ -113,7 +115,8 @@ class FakeExecutor(Executor):
         self.stages = stages
         self.cache_keys = {}  # by seq_id; stands for the images that a worker would be sent
         self.residents = {}
-        self.slots = {}
+        self.slots, self.window_slots, self.states = {}, {}, {}
+        self.late = set()  # the sequences whose next sample gives no token, as when a mask is late
         self.queue = deque()
         self.plans = []
         self.closed = False
@@ -168,6 +171,26 @@ class FakeExecutor(Executor):
             assert chunk.count > len(chunk.draft)
             assert chunk.start + chunk.count + bool(chunk.samples) <= self.capacity.max_model_len
             assert all(0 <= block < self.capacity.num_blocks for block in chunk.new_blocks)
+        hybrid = [chunk.hybrid for chunk in plan.chunks if self.capacity.is_hybrid]
+        written = [slot for own in hybrid for slot in own.write_states.values()]
+        assert len(set(written)) == len(written) and set(written) <= set(range(self.capacity.num_states))
+        assert set(written).isdisjoint(own.read_state for own in hybrid)
+
+    def _run_hybrid_layers(self, chunk, kv):
+        """`kv` has the digest of every position up to the chunk's end."""
+        size, (first, blocks, read, writes) = self.capacity.block_size, chunk.hybrid
+        if window := self.capacity.window:
+            assert all(0 <= block < self.capacity.num_window_blocks for block in blocks)
+            for position in range(max(0, chunk.start - window + 1), len(kv)):
+                assert position // size >= first
+                slot = blocks[position // size - first], position % size
+                if position >= chunk.start:
+                    self.window_slots[slot] = kv[position]
+                assert self.window_slots.get(slot) == kv[position], f"wrong window KV at position {position}"
+        if self.capacity.num_states:
+            assert self.states.get(read) == (kv[chunk.start - 1] if chunk.start else None), "wrong state"
+            assert all(chunk.start < position <= len(kv) for position in writes)
+            self.states |= {slot: kv[position - 1] for position, slot in writes.items()}
 
     def _run(self, chunk, result):
         seq, size = self.residents[chunk.seq_id], self.capacity.block_size
@@ -175,6 +198,11 @@ class FakeExecutor(Executor):
         seq.blocks += chunk.new_blocks
         assert len(set(seq.blocks)) == len(seq.blocks)
         end = chunk.start + chunk.count
+        if seq.misled:
+            seq.misled -= 1
+            self.states |= dict.fromkeys(chunk.hybrid.write_states.values() if chunk.hybrid else (), "void")
+            result.tokens.append([0] * chunk.samples)
+            return
         if chunk.samples:
             assert chunk.samples == 1 + len(chunk.draft)
             assert end == len(tokens) + len(chunk.draft)
@@ -194,6 +222,8 @@ class FakeExecutor(Executor):
             if position >= chunk.start:
                 self.slots[slot] = digest
             assert self.slots.get(slot) == digest, f"wrong KV at position {position}"
+        if self.capacity.is_hybrid:
+            self._run_hybrid_layers(chunk, kv)
 
         if chunk.score_prompt:
             scored = range(chunk.start + 1, min(end + 1, seq.admission.prompt_len))
@@ -204,6 +234,9 @@ class FakeExecutor(Executor):
             drawn.append(draw(digest, sampling))
             if drawn[-1] != guess:
                 break
+        if drawn and chunk.seq_id in self.late and (sampling.constraint or chunk.draft):
+            self.late.remove(chunk.seq_id)
+            seq.misled, drawn = sum(chunk.seq_id in [c.seq_id for c in p.chunks] for p, _ in self.queue), []
         if drawn and sampling.logprobs is not None:
             result.scores[chunk.seq_id] = ScoreArray.of(map(score, rows, drawn))
         tokens += drawn

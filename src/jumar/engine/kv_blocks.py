@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from jumar.engine.sequence import Sequence
+from jumar.steps import Chunk
 
 _ROOT_HASH = bytes(hashlib.sha256().digest_size)
 
@@ -79,10 +80,16 @@ class BlockPool:
             if duplicate in self._holders:
                 return
             # The idle duplicate would be evicted ahead of the blocks that are about to chain from this one.
-            del self._idle[duplicate], self._hash_of[duplicate]
-            self._blank.append(duplicate)
+            self.unpublish(block_hash)
         self._block_of[block_hash] = block
         self._hash_of[block] = block_hash
+
+    def unpublish(self, block_hash: bytes) -> None:
+        if (block := self._block_of.pop(block_hash, None)) is not None:
+            del self._hash_of[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
 
     def unpublish_all(self) -> None:
         self._blank.extend(self._idle)
@@ -104,6 +111,10 @@ class BlockTables:
         self._upcoming: set[bytes] = set()
         """Hashes that a running sequence is about to publish."""
 
+    @property
+    def num_used(self) -> int:
+        return self.pool.num_used
+
     def reads_cache(self, seq: Sequence) -> bool:
         return self._caching and not seq.needs_every_position
 
@@ -121,9 +132,10 @@ class BlockTables:
             hits.append(block)
         return hits
 
-    def blocks_to_open(self, seq: Sequence, hits: list[int]) -> int:
-        """How many free blocks `open` would take."""
-        return self._blocks_for(len(seq.tokens)) - sum(map(self.pool.is_held, hits))
+    def fits(self, seq: Sequence, hits: list[int], headroom: int) -> bool:
+        """Whether `open` would leave that many blocks free."""
+        taken = self._blocks_for(len(seq.tokens)) - sum(map(self.pool.is_held, hits))
+        return taken + headroom <= self.pool.num_free
 
     def may_outgrow(self, seq: Sequence) -> bool:
         """Whether the sequence can come to need more blocks than it has, or than `open` would give it."""
@@ -151,6 +163,13 @@ class BlockTables:
             seq.blocks.append(new_blocks[-1])
         return new_blocks
 
+    def room_for_draft(self, chunk: Chunk, tokens: int) -> int:
+        """How many of these draft tokens the chunk is to take. Their blocks are within `reach`."""
+        return tokens
+
+    def place(self, chunks: list[Chunk], running: dict[int, Sequence]) -> None:
+        """Give a finished plan's chunks whatever they need besides their blocks."""
+
     def publish(self, seq: Sequence, positions: int) -> None:
         """Put the full blocks among the first `positions` in the prefix cache. Their KV has been computed."""
         while self._caching and seq.published_blocks < positions // self._block_size:
@@ -163,6 +182,9 @@ class BlockTables:
         self._upcoming.difference_update(seq.block_hashes[seq.published_blocks :])
         self.pool.release(seq.blocks)
         seq.blocks = []
+
+    def unpublish_all(self) -> None:
+        self.pool.unpublish_all()
 
     def _blocks_for(self, positions: int) -> int:
         return -(-positions // self._block_size)

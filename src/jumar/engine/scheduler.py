@@ -10,6 +10,7 @@ Workers run plans in order. A block may therefore be handed on while an earlier 
 import math
 from collections.abc import Iterable
 
+from jumar.engine.hybrid import HybridTables
 from jumar.engine.kv_blocks import BlockTables
 from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from jumar.engine.policy import FairQueue, StepTimes, Ticket, by_rank
@@ -113,6 +114,7 @@ class Scheduler:
         budget = self._fill(plan, self._capacity.max_num_batched_tokens)
         if self._has_seen_drafts:
             self._attach_drafts(plan, budget)
+        self._tables.place(plan.chunks, self._running)
         plan.released = self._releases[self._releases_sent :]
         self._releases_sent = len(self._releases)
         if plan.chunks:
@@ -139,9 +141,9 @@ class Scheduler:
             seq.scheduled -= rejected
             confirmed = chunk.start + chunk.count - rejected
             if not sampled and confirmed < seq.max_len:
-                self._tables.publish(seq, confirmed)
                 if chunk.samples:  # it runs again, and later plans have built on a token that never came
                     seq.draft, seq.scheduled, seq.first_valid_step = [], confirmed, self._steps_planned
+                self._tables.publish(seq, confirmed)
                 continue
             update = seq.advance(sampled, result.scores.get(seq.seq_id))
             update.pooled = result.pooled.get(seq.seq_id)
@@ -173,13 +175,13 @@ class Scheduler:
             self._enqueue(seq)
 
     def reset_prefix_cache(self) -> None:
-        self._tables.pool.unpublish_all()
+        self._tables.unpublish_all()
 
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
             waiting=len(self._queue.waiting),
-            used_blocks=self._tables.pool.num_used,
+            used_blocks=self._tables.num_used,
             total_blocks=self._capacity.num_blocks,
             preemptions=self._preemptions,
             prefix_queries=self._prefix_queries,
@@ -254,7 +256,7 @@ class Scheduler:
                 if headroom is None:
                     headroom = sum(map(tables.may_outgrow, self._running.values()))
                 headroom += tables.may_outgrow(seq)
-                if tables.blocks_to_open(seq, hits) + headroom > tables.pool.num_free:
+                if not tables.fits(seq, hits, headroom):
                     self._short_of_blocks = True
                     continue
                 plan.admitted.append(self._admit(seq, hits))
@@ -296,7 +298,7 @@ class Scheduler:
             seq = self._running[chunk.seq_id]
             if not (seq.draft and chunk.samples):
                 continue
-            count = self.look_ahead(chunk, min(len(seq.draft), budget))
+            count = self._tables.room_for_draft(chunk, self.look_ahead(chunk, min(len(seq.draft), budget)))
             chunk.draft = seq.draft[:count]
             chunk.count += count
             chunk.samples += count
@@ -310,6 +312,8 @@ class Scheduler:
         self._short_of_blocks = False
 
     def _empty_tables(self) -> BlockTables:
+        if self._capacity.is_hybrid:
+            return HybridTables(self._capacity, self._caching)
         return BlockTables(self._capacity.num_blocks, self._capacity.block_size, self._caching)
 
 

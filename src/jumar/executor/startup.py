@@ -98,7 +98,8 @@ def start_executor(
     capacity = replace(
         sizing.capacity,
         weight_bytes=sum(rank.weights for rank in footprints),
-        kv_bytes_per_token=sum(rank.cache_per_token for rank in footprints),
+        kv_bytes_per_token=sum(rank.cache_bytes(sizing.capacity) for rank in footprints)
+        // sizing.cache_tokens,
     )
     if (stages := options.pipeline_parallel_size) > 1:
         return PipelineExecutor(steps.workers, steps.placement, capacity, stages)

@@ -29,7 +29,9 @@ class PagedAttention(TrackedModule):
         self.soft_cap = soft_cap
 
     def forward(self, query: Tensor, batch: Batch, sinks: Tensor | None = None) -> Tensor:
-        return self.ops.attention(query, self.cache, batch, AttentionSpec(self.scale, self.soft_cap, sinks))
+        return self.ops.attention(
+            query, self.cache, batch.for_cache(self.spec), AttentionSpec(self.scale, self.soft_cap, sinks)
+        )
 
 
 class Sinks(Layer):
@@ -89,6 +91,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         query, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.output_sizes, -1)
         q_norm, k_norm = (layer.norm if layer else None for layer in (self.q_norm, self.k_norm))
+        batch = batch.for_cache(self.attn.spec)
         query = self.ops.rotate_and_cache(query, key, value, angles, q_norm, k_norm, self.attn.cache, batch)
         return self.o_proj(
             self.attn(query, batch, self.sinks.values) if self.sinks else self.attn(query, batch)

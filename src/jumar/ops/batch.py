@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from jumar.ops.types import CacheSpec
+
 host_value_observer: ContextVar[Callable[[str], None] | None] = ContextVar(
     "host_value_observer", default=None
 )
@@ -56,5 +58,12 @@ class Batch:
     host: HostLengths
     one_row_each: bool
     """A promise that no sequence has more than one row. That row may still be a whole prompt."""
+    tokens: Tensor | None = None  # [rows]: the ids, for layers that look them up again
     states: StateSlots | None = None
     """For a model with recurrent layers."""
+    windowed: "Batch | None" = None
+    """The same rows in the sliding-window layers' own blocks, if they have some."""
+
+    def for_cache(self, spec: CacheSpec) -> "Batch":
+        """The batch whose slots and block tables address such a cache."""
+        return self.windowed if spec.window and self.windowed else self

@@ -16,6 +16,7 @@ from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
 from jumar.steps import Capacity
 from jumar.worker.host_inputs import Carried, Sample, Segment
+from jumar.worker.hybrid_buffers import HybridBuffers
 
 _ROW_FIELDS = "tokens", "positions", "slots", "lengths"
 _SAMPLE_FIELDS = "sample_rows", "temperature", "top_k", "top_p", "min_p", "keys"
@@ -93,6 +94,7 @@ class InputBuffers:
         self.received = tuple(torch.zeros_like(self._replacements) for _ in range(2 if receives else 0))
         self.tokens = self._device["tokens"]
         self._lengths = HostLengths()
+        self._hybrid = HybridBuffers(ops.device, transfers, capacity) if capacity.is_hybrid else None
 
         # What the buffers hold now.
         self._layout: tuple[list[int], int] | None = None  # each sequence's rows, and the number of samples
@@ -109,7 +111,7 @@ class InputBuffers:
         tokens, positions, slots, device_lengths = self._row_fields
         lengths = []
         row = stale_rows = stale_columns = 0
-        for index, (own, start, blocks) in enumerate(segments):
+        for index, (own, start, blocks, _) in enumerate(segments):
             count = counts[index]
             end = start + count
             if count == 1:
@@ -136,6 +138,8 @@ class InputBuffers:
         if samples != self._samples:
             self._write_samples(samples)
         self._lengths.current = counts, lengths
+        if self._hybrid:
+            self._hybrid.fill(segments)
         if not self._shares_memory:
             self._transfers.upload_into(self._placed[0], self._words)
             if stale_rows:
@@ -193,13 +197,14 @@ class InputBuffers:
             self._placed[1][:sequences],
             self._lengths,
             one_row_each,
+            device["tokens"][:rows],
         )
         settings = (device[name][:samples] for name in ("temperature", "top_k", "top_p", "min_p"))
         return StepInputs(
             device["tokens"][:rows],
             device["replaced"][:rows],
             self._replacements[:rows],
-            batch,
+            self._hybrid.add_to(batch) if self._hybrid else batch,
             device["sample_rows"][:samples],
             SamplingInputs._make([*settings, device["keys"].view(-1, 2)[:samples]]),
             device["live"][:1],

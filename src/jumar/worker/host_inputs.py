@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from jumar.steps import SamplingSpec
+from jumar.steps import HybridSlots, SamplingSpec
 from jumar.worker.masks import Masker
 
 DeviceArray = Any
@@ -55,6 +55,7 @@ class Segment(NamedTuple):
     start: int
     blocks: Sequence[int]
     """From one step to the next, the same object may only have grown."""
+    hybrid: HybridSlots | None = None
 
 
 class Sample(NamedTuple):

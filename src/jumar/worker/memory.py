@@ -1,5 +1,6 @@
 """What a rank needs of its device's memory, estimated and measured, and how large a KV cache that leaves."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -20,6 +21,7 @@ from jumar.models.decoder import VisionTower
 from jumar.ops.backend import Backend, Memory
 from jumar.ops.packed import PackedOperators
 from jumar.steps import Admission, Capacity, Chunk, SamplingSpec, StepPlan
+from jumar.worker.hybrid_sizing import least_states, least_window_blocks, with_states, with_window
 from jumar.worker.penalties import ROWS_PER_SEQUENCE
 from jumar.worker.shard import ModelShard, ModelStep
 
@@ -49,6 +51,22 @@ class Footprint:
     """Its token counts and biases."""
     most_slots: int = 2**31 - 1
     """Not in bytes: how many tokens the device's operators can address in one layer's cache."""
+    window_per_token: int = 0
+    """The part of `cache_per_token` that is for sliding-window layers."""
+    window: int = 0
+    """Not in bytes: the widest of their windows."""
+    state: int = 0
+    """One slot of recurrent state."""
+    is_recurrent: bool = False
+    """Also where only another stage of the pipeline has any."""
+
+    def cache_bytes(self, capacity: Capacity) -> int:
+        """The KV cache and the recurrent states."""
+        windowed = self.window_per_token if capacity.window else 0
+        blocks = (
+            capacity.num_blocks * (self.cache_per_token - windowed) + capacity.num_window_blocks * windowed
+        )
+        return blocks * capacity.block_size + capacity.num_states * self.state
 
 
 @dataclass(frozen=True)
@@ -68,7 +86,7 @@ class Sizing:
 
     @property
     def cache_bytes(self) -> int:
-        return self.cache_tokens * self.footprint.cache_per_token
+        return self.footprint.cache_bytes(self.capacity)
 
 
 def _usable_memory(options: EngineOptions, memory: Memory) -> int:
@@ -121,30 +139,74 @@ def fit(
             "smaller model or a 16-bit dtype."
         )
 
-    block_bytes = block_size * footprint.cache_per_token
-    blocks = affordable = (usable - fixed) // block_bytes
-    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
+    length = options.max_model_len or model.max_model_len
+    in_flight = (
+        options.pipeline_parallel_size if options.pipeline_parallel_size > 1 else backend.steps_in_flight
+    )
+    limits = Capacity(length, sequences, rows, block_size, 0, samples, steps_in_flight=in_flight)
+    named, default_limit = _named_size(options, footprint, limits), backend.default_cache_limit
+    if named:
         named_by = "num_gpu_blocks_override" if options.num_gpu_blocks_override else "kv_cache_memory_bytes"
-        blocks = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // block_bytes
         remedy = f"raise {named_by}"
-        if blocks > affordable:
+        if named > usable - fixed:
+            affordable = (usable - fixed) // (block_size * footprint.cache_per_token or 1)
             raise ConfigError(
-                f"{named_by} asks for a KV cache of {format_bytes(blocks * block_bytes)}, but there is room "
-                f"for {affordable} blocks ({affordable * block_bytes} bytes) beside the weights. Lower it."
+                f"{named_by} asks for a KV cache of {format_bytes(named)}, but there is room for {affordable} blocks "
+                f"({affordable * block_size * footprint.cache_per_token} bytes) beside the weights. Lower it."
             )
-    elif backend.default_cache_limit:
-        asked_for = -(-(options.max_model_len or 1) // block_size)
-        blocks = min(blocks, max(backend.default_cache_limit // ranks // block_bytes, asked_for))
-    blocks = min(blocks, footprint.most_slots // block_size)
-    if not blocks:
-        raise ConfigError(f"The KV cache has no room for one block of {block_bytes} bytes; {remedy}.")
+    limit = default_limit // ranks if default_limit and not named else math.inf
+    budget = usable - fixed if options.num_gpu_blocks_override else named or usable - fixed
+    capacity = _divide(options, footprint, limits, budget, limit)
+    if capacity.num_blocks < 1:
+        needed = footprint.cache_bytes(replace(capacity, num_blocks=1))
+        raise ConfigError(f"The KV cache has no room for one block of {needed} bytes; {remedy}.")
 
-    length, tokens = options.max_model_len or model.max_model_len, blocks * block_size
+    tokens = capacity.num_blocks * block_size
     if options.max_model_len:
-        steady_blocks = max(1, (int(memory.free * _STEADY_SHARE) - fixed) // block_bytes)
-        _check_context(model, length, tokens, min(blocks, steady_blocks) * block_size, remedy)
-    capacity = Capacity(min(length, tokens), sequences, rows, block_size, blocks, samples)
+        steady = _divide(
+            options, footprint, limits, int(memory.free * _STEADY_SHARE) - fixed, limit
+        ).num_blocks
+        _check_context(model, length, tokens, min(tokens, max(1, steady) * block_size), remedy)
+    capacity = replace(capacity, max_model_len=min(length, tokens))
     return Sizing(capacity, footprint, length if tokens < length else None)
+
+
+def _named_size(options: EngineOptions, footprint: Footprint, limits: Capacity) -> int:
+    """The bytes of the cache size that the user named, in whole blocks, or 0."""
+    block_bytes = max(1, limits.block_size * footprint.cache_per_token)
+    if options.num_gpu_blocks_override:
+        return options.num_gpu_blocks_override * block_bytes
+    named = options.kv_cache_memory_bytes or 0
+    return named - named % block_bytes or named
+
+
+def _divide(
+    options: EngineOptions, footprint: Footprint, capacity: Capacity, budget: int, limit: float
+) -> Capacity:
+    """Spend `budget` bytes on states and blocks. Neither passes `limit`, unless the length asked for takes more."""
+    size, override = capacity.block_size, options.num_gpu_blocks_override
+    block_bytes = max(1, size * footprint.cache_per_token)
+    asked = override or -(-(options.max_model_len or 1) // size)
+    if footprint.is_recurrent:
+        share = int(min(budget // 2, budget - asked * block_bytes, limit))
+        capacity = with_states(capacity, share // max(1, footprint.state))
+        budget -= capacity.num_states * footprint.state
+
+    # Window blocks of their own pay only for contexts longer than one sequence's share of them.
+    sliding, windowed = replace(capacity, window=footprint.window), size * footprint.window_per_token
+    full, least = size * footprint.cache_per_token - windowed, least_window_blocks(sliding)
+    if sliding.window and not override and least < min(capacity.max_model_len // size, budget // block_bytes):
+        budget = int(min(budget, max(limit, max(asked, least) * full + least * windowed)))
+        capacity = with_window(sliding, budget, full, windowed, bool(options.max_model_len))
+    else:
+        blocks = int(min(budget, max(limit, asked * block_bytes))) // block_bytes
+        capacity = replace(capacity, num_blocks=min(blocks, override or blocks))
+    most = footprint.most_slots // size
+    return replace(
+        capacity,
+        num_blocks=min(capacity.num_blocks, most),
+        num_window_blocks=min(capacity.num_window_blocks, most),
+    )
 
 
 def fit_stages(
@@ -156,22 +218,30 @@ def fit_stages(
 ) -> Sizing:
     """Size a pipeline's cache. All stages have the same blocks, so the tightest stage sets their number."""
 
-    def fit_stage(stage: int) -> Sizing:
+    is_recurrent = any(footprint.is_recurrent for _, footprint in stages)
+
+    def fit_stage(stage: int, window: int) -> Sizing:
+        memory, footprint = stages[stage]
+        footprint = replace(footprint, window=window, is_recurrent=is_recurrent)
         try:
-            return replace(fit(options, model, backend, *stages[stage], ranks), stage=stage)
+            return replace(fit(options, model, backend, memory, footprint, ranks), stage=stage)
         except ConfigError as error:
             raise ConfigError(f"In pipeline stage {stage}: {error}") from None
 
     def spare_tokens(stage: int) -> float:
         memory, footprint = stages[stage]
         taken = footprint.weights + footprint.image_work + (footprint.measured_work or 0)
-        return (_usable_memory(options, memory) - taken) / footprint.cache_per_token
+        return (_usable_memory(options, memory) - taken) / max(1, footprint.cache_per_token)
 
     if len(stages) == 1:
         return fit(options, model, backend, *stages[0], ranks)
     # The tightest first, so that the size which an error suggests suits the others too.
-    sizings = [fit_stage(stage) for stage in sorted(range(len(stages)), key=spare_tokens)]
-    return min(sizings, key=lambda sizing: sizing.capacity.num_blocks)
+    order = sorted(range(len(stages)), key=spare_tokens)
+    sizings = [fit_stage(stage, max(footprint.window for _, footprint in stages)) for stage in order]
+    if len({sizing.capacity.window for sizing in sizings}) > 1:  # a stage has no room for window blocks
+        sizings = [fit_stage(stage, 0) for stage in order]
+    least = Capacity(*map(min, *(astuple(sizing.capacity) for sizing in sizings)))
+    return replace(min(sizings, key=lambda sizing: sizing.capacity.num_blocks), capacity=least)
 
 
 @dataclass(frozen=True)
@@ -189,11 +259,16 @@ class MemoryProfile:
     """In a pipeline, those of this stage."""
 
     def with_draft(self, draft: "MemoryProfile") -> "MemoryProfile":
-        needs = zip(
-            astuple(self.footprint), astuple(replace(draft.footprint, work_per_sequence=0)), strict=True
+        """A draft model's layers all lie on the target's full blocks."""
+        own, added = self.footprint, draft.footprint
+        footprint = replace(
+            own,
+            weights=own.weights + added.weights,
+            cache_per_token=own.cache_per_token + added.cache_per_token,
+            work_per_row=own.work_per_row + added.work_per_row,
+            work_per_sample=own.work_per_sample + added.work_per_sample,
+            most_slots=min(own.most_slots, added.most_slots),
         )
-        footprint = Footprint(*(first and first + second for first, second in needs))
-        footprint = replace(footprint, most_slots=min(self.footprint.most_slots, draft.footprint.most_slots))
         notes = tuple(f"The draft model: {note}" for note in draft.notes if note not in self.notes)
         return replace(
             self, footprint=footprint, attention=self.attention | draft.attention, notes=self.notes + notes
@@ -210,7 +285,7 @@ class MemoryProfile:
 
     def workspaces(self, now: Memory, capacity: Capacity) -> int:
         """What the device's libraries have kept since this profile: all but the weights and the cache."""
-        cache = capacity.num_blocks * capacity.block_size * self.footprint.cache_per_token
+        cache = self.footprint.cache_bytes(capacity)
         return max(0, self.memory.free - now.free - self.footprint.weights - cache)
 
 
@@ -239,8 +314,8 @@ def profile_shard(shard: ModelShard, backend: Backend) -> MemoryProfile:
 
 def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -> Footprint:
     ops, model = step.ops, step.model
-    cache = sum(ops.cache_bytes_per_token(layer.spec, cache_dtype) for layer in step.attention.values())
-    if not cache:
+    specs = [layer.spec for layer in step.attention.values()]
+    if not specs and step.is_first_stage and step.is_last_stage and not step.recurrent:
         raise ModelError(f"{type(model).__name__} has no PagedAttention layer, so it keeps no KV cache.")
     layers = [m for m in model.modules() if not isinstance(m, OutputHead)]
     # A row's peak: the widest product, as much again for what is made from it, and a few hidden states.
@@ -251,12 +326,16 @@ def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -
     )
     return Footprint(
         weights=weight_bytes(model, model.context, model.checkpoint_name),
-        cache_per_token=cache,
+        cache_per_token=sum(ops.cache_bytes_per_token(spec, cache_dtype) for spec in specs),
         work_per_row=(widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize,
         work_per_sample=4 * (model.hidden_size if config.pooling else config.vocab_size),
         image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, VisionTower)),
         work_per_sequence=0 if config.pooling else ROWS_PER_SEQUENCE * 4 * config.vocab_size,
-        most_slots=min(ops.most_cache_slots(layer.spec) for layer in step.attention.values()),
+        most_slots=min(map(ops.most_cache_slots, specs), default=Footprint.most_slots),
+        window_per_token=sum(ops.cache_bytes_per_token(spec, cache_dtype) for spec in specs if spec.window),
+        window=max((spec.window or 0 for spec in specs), default=0),
+        state=sum(4 * math.prod(layer.state_shape) for layer in step.recurrent.values()),
+        is_recurrent=bool(step.recurrent),
     )
 
 
@@ -264,10 +343,16 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def with_scratch_cache(capacity: Capacity) -> Capacity:
-    """The same limits, with only enough blocks for one step."""
-    blocks = capacity.max_num_batched_tokens // capacity.block_size + capacity.max_num_seqs
-    return replace(capacity, num_blocks=min(blocks, capacity.num_blocks))
+def with_scratch_cache(capacity: Capacity, blocks: int | None = None) -> Capacity:
+    """The same limits, with only that many blocks, or enough for one step."""
+    blocks = blocks or capacity.max_num_batched_tokens // capacity.block_size + capacity.max_num_seqs
+    blocks = min(blocks, capacity.num_blocks, capacity.num_window_blocks or blocks)
+    return replace(
+        capacity,
+        num_blocks=blocks,
+        num_window_blocks=capacity.window and blocks,
+        num_states=capacity.num_states and least_states(capacity),
+    )
 
 
 def peak_work(

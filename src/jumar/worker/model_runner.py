@@ -1,7 +1,7 @@
 """One model on its device: sends each batch to the smallest graph that serves it, or runs it eagerly."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.graphs.recorder import Graph, PieceChanged
 from jumar.logs import log
 from jumar.ops.transfers import Download, Transfers
-from jumar.ops.types import KVCache
 from jumar.steps import Capacity
 from jumar.worker.buffers import InputBuffers, StepInputs
 from jumar.worker.host_inputs import Carried, Sample, Segment
@@ -39,18 +38,14 @@ class ModelRunner:
     to the downloads.
     """
 
-    def __init__(
-        self, shard: ModelShard, caches: Mapping[str, KVCache], capacity: Capacity, transfers: Transfers
-    ) -> None:
-        """`caches` has one for each of the step's attention layers, by name."""
+    def __init__(self, shard: ModelShard, capacity: Capacity, transfers: Transfers) -> None:
         self.step = step = shard.step
         self.spec = shard.spec
         self.capacity = capacity
         self.is_last_stage = step.is_last_stage
         self.transfers = transfers
         self.download = transfers.download
-        for name, layer in step.attention.items():
-            layer.cache = caches[name]
+        shard.allocate_caches(capacity)
         model = step.model
         self.buffers = InputBuffers(
             step.ops, transfers, capacity, model.hidden_size, model.position_axes, not step.is_first_stage
@@ -88,7 +83,7 @@ class ModelRunner:
                 try:
                     outputs = self.replay(captured, self._plan, samples)
                 except PieceChanged as error:
-                    # A step only overwrites its own slots, so it can be run again.
+                    # A step overwrites no KV and no state that it reads, so it can be run again.
                     self._abandon_graphs(str(error), "Have that module return tensors of fixed shape.")
                 else:
                     self._steps["replayed"] += 1

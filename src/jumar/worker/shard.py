@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from jumar.errors import ConfigError
 from jumar.layers import PagedAttention
+from jumar.layers.recurrent import RecurrentLayer
 from jumar.loading.model_loader import load_weights, open_checkpoint, refuse_unread_tensors
 from jumar.loading.weights import DummyWeights
 from jumar.models.conversions import Stage, decoder_of
@@ -18,7 +19,7 @@ from jumar.models.mtp import PredictionHead
 from jumar.ops.backend import Backend
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
-from jumar.ops.types import KVCache, SamplingInputs
+from jumar.ops.types import SamplingInputs
 from jumar.steps import Capacity
 from jumar.worker.buffers import StepInputs
 from jumar.worker.spec import DTYPES, WorkerSpec
@@ -80,6 +81,7 @@ class ModelStep:
         self.modules: dict[str, nn.Module] = dict(model.named_modules(prefix=name))
         self.modules |= {f"{name}.{label}".lstrip("."): module for label, module in around.items()}
         self.attention = {name: m for name, m in self.modules.items() if isinstance(m, PagedAttention)}
+        self.recurrent = {name: m for name, m in self.modules.items() if isinstance(m, RecurrentLayer)}
 
     def __call__(self, inputs: StepInputs) -> StepOutputs:
         with self.live_rows(inputs):
@@ -155,13 +157,17 @@ class ModelShard:
             checkpoint, (*model.unused_tensors, *model.context.weight_format.unused_tensors)
         )
 
-    def new_caches(self, capacity: Capacity) -> dict[str, KVCache]:
-        """A KV cache for each attention layer, by name. Any earlier ones are freed first, to make room."""
-        for layer in self.step.attention.values():
+    def allocate_caches(self, capacity: Capacity) -> None:
+        """Give each layer its KV cache or its states. Any earlier ones are freed first, to make room."""
+        ops, attention, recurrent = self.step.ops, self.step.attention.values(), self.step.recurrent.values()
+        for layer in attention:
             vars(layer).pop("cache", None)
-        return {
-            name: self.step.ops.new_cache(
-                layer.spec, capacity.num_blocks, capacity.block_size, self.cache_dtype
+        for stateful in recurrent:
+            vars(stateful).pop("state", None)
+        for layer in attention:
+            blocks = (
+                capacity.num_window_blocks if capacity.window and layer.spec.window else capacity.num_blocks
             )
-            for name, layer in self.step.attention.items()
-        }
+            layer.cache = ops.new_cache(layer.spec, blocks, capacity.block_size, self.cache_dtype)
+        for stateful in recurrent:
+            stateful.state = ops.new_states(capacity.num_states, stateful.state_shape)

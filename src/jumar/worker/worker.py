@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from jumar.config.graphs import GraphSupport
-from jumar.errors import EngineError
+from jumar.errors import ConfigError, EngineError
 from jumar.graph_reports import CaptureFailure
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan
@@ -63,6 +63,11 @@ class Worker:
             group = model.context.group if spec.draft.options.tensor_parallel_size > 1 else Group()
             head_of = model if self._uses_mtp else None
             self.draft = ModelShard(spec.draft, backend, group, name=DRAFT, head_of=head_of)
+            if self.draft.step.recurrent:
+                raise ConfigError(
+                    f"speculative_config: {spec.draft.model.name} has recurrent layers, so it cannot be the draft "
+                    "model. Choose method mtp or ngram, or a draft model with attention only."
+                )
         self._draft_has_graphs = bool(spec.draft and not spec.draft.options.enforce_eager)
 
     def profile_memory(self) -> memory.MemoryProfile:
@@ -105,9 +110,11 @@ class Worker:
 
         def model_runner(shard: ModelShard, capacity: Capacity) -> ModelRunner:
             with self._memory_for("the KV cache", _SMALLER_CACHE):
-                return ModelRunner(shard, shard.new_caches(capacity), capacity, backend.transfers())
+                return ModelRunner(shard, capacity, backend.transfers())
 
-        draft_capacity = replace(capacity, max_samples=capacity.max_num_seqs)
+        draft_capacity = replace(
+            capacity, max_samples=capacity.max_num_seqs, window=0, num_window_blocks=0, num_states=0
+        )
         self._draft_model = model_runner(self.draft, draft_capacity) if self.draft else None
         self._model = model_runner(self.target, capacity)
         self._draft_capturer = Capturer(backend, self._draft_model) if self._draft_model else None
