@@ -14,7 +14,7 @@ from jumar import LLM, ConfigError, EngineError, SamplingParams
 from tests.support import fragile, images
 from tests.support.engine import pool_of, stats_of
 from tests.support.pooling import PROMPTS, pooled
-from tests.support.replicas import slowed
+from tests.support.replicas import bar_that, slowed
 from tests.support.server import HELLO, PATIENCE, eventually, is_gone
 
 pytestmark = pytest.mark.heavy
@@ -32,29 +32,6 @@ def start(model, **options):
 
 def whole(outputs):
     return [(output.prompt_logprobs, output.outputs) for output in outputs]
-
-
-def bar_that(action, at):
-    """A progress bar that does something at one of its updates."""
-
-    class Bar:
-        updates = 0
-
-        def __init__(self, **_): ...
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *_): ...
-
-        def set_postfix_str(self, *_, **__): ...
-
-        def update(self, _):
-            self.updates += 1
-            if self.updates == at:
-                action()
-
-    return Bar
 
 
 def interrupt():

@@ -146,3 +146,26 @@ def slowed(*engines):
     finally:
         over.set()
         thread.join()
+
+
+def bar_that(action, at):
+    """A progress bar that does something at one of its updates."""
+
+    class Bar:
+        updates = 0
+
+        def __init__(self, **_): ...
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_): ...
+
+        def set_postfix_str(self, *_, **__): ...
+
+        def update(self, _):
+            self.updates += 1
+            if self.updates == at:
+                action()
+
+    return Bar

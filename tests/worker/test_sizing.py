@@ -9,7 +9,7 @@ from jumar.backends.cpu.backend import CpuBackend
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, RequestError
 from jumar.ops.backend import Memory
-from jumar.worker.memory import Footprint, fit
+from jumar.worker.memory import Footprint, fit, fit_stages
 from tests.support.sizing import FOOTPRINT, GIB, MIB, MODEL, Uncapped, suggested_length
 
 
@@ -126,3 +126,56 @@ def test_an_engine_serves_the_whole_of_a_shortened_or_suggested_context(unpadded
             assert [len(output.outputs[0].token_ids) for output in outputs] == [55, 1]
             with pytest.raises(RequestError, match="too long"):
                 llm.generate([1] * 65)
+
+
+# Five layers in six slide, as in Gemma 3.
+SLIDING = replace(FOOTPRINT, cache_per_token=6 << 14, window_per_token=5 << 14, window=1024)
+RECURRENT = replace(FOOTPRINT, state=32 * MIB, is_recurrent=True)
+
+
+def test_a_long_context_needs_few_window_blocks():
+    unwindowed = 32_000 * SLIDING.cache_per_token
+    sizing = sized(footprint=SLIDING, max_model_len=32_000, kv_cache_memory_bytes=unwindowed // 4)
+    assert sizing.capacity.max_model_len == 32_000 and sizing.cache_bytes <= unwindowed // 4
+
+
+def test_a_short_context_or_a_number_of_blocks_keeps_one_table():
+    assert sized(footprint=SLIDING).capacity.window == 1024
+    assert not sized(footprint=SLIDING, max_model_len=2048).capacity.is_hybrid
+    assert not sized(footprint=SLIDING, num_gpu_blocks_override=500).capacity.is_hybrid
+
+
+def test_states_that_do_not_fit_lower_the_number_of_sequences():
+    capacity = sized(footprint=RECURRENT).capacity
+    assert (capacity.num_states, capacity.max_num_seqs, capacity.num_blocks) == (128, 48, 4096)
+    assert sized(footprint=RECURRENT, max_num_seqs=4).capacity.max_num_seqs == 4
+    with pytest.raises(ConfigError, match="no room for one block"):
+        sized(footprint=RECURRENT, kv_cache_memory_bytes=90 * MIB)
+
+
+ALL_SLIDE = replace(SLIDING, window_per_token=SLIDING.cache_per_token)
+STATE_ONLY = replace(RECURRENT, cache_per_token=0)
+
+
+@given(
+    footprints=st.lists(
+        st.sampled_from([FOOTPRINT, SLIDING, ALL_SLIDE, RECURRENT, STATE_ONLY]), min_size=1, max_size=3
+    ),
+    spare=st.integers(200 * MIB, 9 * GIB),
+    length=st.sampled_from([None, 100, 3000, 32_768]),
+)
+def test_every_stage_of_a_hybrid_model_fits_its_memory(footprints, spare, length):
+    def fitted(length):
+        options = EngineOptions("model", max_model_len=length, pipeline_parallel_size=len(footprints))
+        stages = [(Memory(64 * GIB, 2 * GIB + spare), footprint) for footprint in footprints]
+        return fit_stages(options, MODEL, CpuBackend, stages, 1).capacity
+
+    try:
+        capacity = fitted(length)
+    except ConfigError as error:
+        capacity = fitted(suggested_length(error))
+    assert all(footprint.cache_bytes(capacity) <= spare for footprint in footprints)
+    assert capacity.num_blocks * capacity.block_size >= capacity.max_model_len
+    assert capacity.num_window_blocks >= capacity.window_claim + capacity.window_reserve
+    assert bool(capacity.num_states) == any(footprint.state for footprint in footprints)
+    assert capacity.max_samples >= capacity.max_num_seqs

@@ -24,7 +24,7 @@ from jumar.ops.group import DeviceSlot
 from jumar.ops.planned import PlannedDevice, find_planned_device
 from jumar.quantization import format_of
 from jumar.steps import Capacity
-from jumar.worker.memory import MemoryProfile
+from jumar.worker.memory import MemoryProfile, with_scratch_cache
 from jumar.worker.spec import WorkerSpec
 
 _SCRATCH_BLOCKS = 16
@@ -178,12 +178,12 @@ def _shrink(spec: WorkerSpec) -> WorkerSpec:
 
 @contextmanager
 def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[StartupSteps]:
-    blocks = min(capacity.num_blocks, _SCRATCH_BLOCKS)
-    length = min(capacity.max_model_len, blocks * capacity.block_size)
+    scratch = with_scratch_cache(capacity, _SCRATCH_BLOCKS)
+    length = min(capacity.max_model_len, scratch.num_blocks * capacity.block_size)
     with closing(_start_here(_shrink(spec))) as steps:
         steps.profile_memory()
         steps.probe()
-        steps.load(None, replace(capacity, num_blocks=blocks, max_model_len=length))
+        steps.load(None, replace(scratch, max_model_len=length))
         yield steps
 
 

@@ -19,6 +19,17 @@ def option_notes(profile: MemoryProfile, sizing: Sizing, compilation: GraphSetti
             f"The context is shortened from {sizing.shortened_from:,} to {sizing.capacity.max_model_len:,} tokens "
             "to fit the KV cache. Set max_model_len or kv_cache_memory_bytes for more."
         )
+    capacity = sizing.capacity
+    if capacity.window:
+        notes.append(
+            f"Sliding-window layers keep the last {capacity.window:,} tokens of a sequence, and have room for "
+            f"{capacity.num_window_blocks * capacity.block_size:,} in all."
+        )
+    if capacity.num_states:
+        notes.append(
+            f"Recurrent state takes {format_bytes(capacity.num_states * sizing.footprint.state)} of the KV cache's "
+            f"memory: {capacity.num_states} slots, for {capacity.max_num_seqs} sequences at a time and their snapshots."
+        )
     if compilation.ignored:
         notes.append(
             f"These keys of compilation_config have no effect: {', '.join(map(str, compilation.ignored))}."

@@ -16,6 +16,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.pooling import Pooling, Projection
 from jumar.errors import ConfigError
 from jumar.layers import LayerContext, Linear, OutputHead, PagedAttention, Weights
+from jumar.layers.recurrent import RecurrentLayer
 from jumar.layers.shared_cache import SharedCache
 from jumar.loading.model_loader import weight_bytes
 from jumar.loading.weights import Checkpoint
@@ -193,7 +194,8 @@ def _layer_stacks(model: nn.Module) -> list[tuple[str, nn.ModuleList]]:
     return [
         (path, module)
         for path, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and any(isinstance(m, PagedAttention) for m in module.modules())
+        if isinstance(module, nn.ModuleList)
+        and any(isinstance(m, PagedAttention | RecurrentLayer) for m in module.modules())
     ]
 
 

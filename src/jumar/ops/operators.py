@@ -138,6 +138,10 @@ class Operators:
     def most_cache_slots(self, spec: CacheSpec) -> int:
         return 2**31 - 1  # slots are int32
 
+    def new_states(self, slots: int, shape: tuple[int, ...]) -> Tensor:
+        """One recurrent layer's states."""
+        return torch.zeros(slots, *shape, dtype=torch.float32, device=self.device)
+
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
         # Padding rows write to one spare slot at the end, as skipping them would take a mask.
         data = tuple(

@@ -144,6 +144,9 @@ class CpuOperators(Operators):
         self._cache_mappings[data.data_ptr()] = memory.obj
         return KVCache((data,), spec, num_blocks, block_size)
 
+    def new_states(self, slots: int, shape: tuple[int, ...]) -> Tensor:
+        return as_tensor(reserve(4 * slots * math.prod(shape)), (slots, *shape), torch.float32)
+
     def _places(self, cache: KVCache) -> Tensor:
         """Where each column of a panel row lies."""
         half, columns = self._panel // 2, torch.arange(self._panel)
