@@ -66,4 +66,4 @@ class Batch:
 
     def for_cache(self, spec: CacheSpec) -> "Batch":
         """The batch whose slots and block tables address such a cache."""
-        return self.windowed if spec.window and self.windowed else self
+        return self.windowed if spec.frees_blocks and self.windowed else self

@@ -145,6 +145,8 @@ class CacheSpec:
     """
     latent: bool = False
     """Whether this is an MLA cache, where a value is the first part of its key and is not stored again."""
+    frees_blocks: bool = False
+    """Whether blocks are freed as the window passes them. The layer must then write through `Batch.for_cache`."""
     plain_softmax: bool = True
     """Whether it is read with no soft cap and no sinks. A vendor's kernel, and so its layout, may need that."""
 

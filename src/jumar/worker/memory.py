@@ -332,8 +332,10 @@ def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -
         image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, VisionTower)),
         work_per_sequence=0 if config.pooling else ROWS_PER_SEQUENCE * 4 * config.vocab_size,
         most_slots=min(map(ops.most_cache_slots, specs), default=Footprint.most_slots),
-        window_per_token=sum(ops.cache_bytes_per_token(spec, cache_dtype) for spec in specs if spec.window),
-        window=max((spec.window or 0 for spec in specs), default=0),
+        window_per_token=sum(
+            ops.cache_bytes_per_token(spec, cache_dtype) for spec in specs if spec.frees_blocks
+        ),
+        window=max((spec.window or 0 for spec in specs if spec.frees_blocks), default=0),
         state=sum(4 * math.prod(layer.state_shape) for layer in step.recurrent.values()),
         is_recurrent=bool(step.recurrent),
     )

@@ -166,7 +166,9 @@ class ModelShard:
             vars(stateful).pop("state", None)
         for layer in attention:
             blocks = (
-                capacity.num_window_blocks if capacity.window and layer.spec.window else capacity.num_blocks
+                capacity.num_window_blocks
+                if capacity.window and layer.spec.frees_blocks
+                else capacity.num_blocks
             )
             layer.cache = ops.new_cache(layer.spec, blocks, capacity.block_size, self.cache_dtype)
         for stateful in recurrent:
