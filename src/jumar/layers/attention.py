@@ -83,7 +83,14 @@ class Attention(nn.Module):
             for _ in "qk"
         )
         plain = not (soft_cap or sinks)
-        spec = CacheSpec(len(keys.own) // head_dim, head_dim, head_dim, window, plain_softmax=plain)
+        spec = CacheSpec(
+            len(keys.own) // head_dim,
+            head_dim,
+            head_dim,
+            window,
+            frees_blocks=bool(window),
+            plain_softmax=plain,
+        )
         self.attn = PagedAttention(context, spec, scale or head_dim**-0.5, soft_cap)
         self.sinks = Sinks(context, num_heads) if sinks else None
         self.o_proj = Linear(context, queries, hidden_size, out_bias)
