@@ -43,6 +43,13 @@ class StateSlots(NamedTuple):
     writes: Tensor  # [rows]: where the state after the row goes; -1 is nowhere
 
 
+class Deepstack(NamedTuple):
+    """What a vision tower adds to the outputs of a model's first layers."""
+
+    rows: Tensor  # [rows]: not 0 where the row is an image's
+    features: tuple[Tensor, ...]  # for each layer, [rows, hidden_size]; the other rows hold anything
+
+
 @dataclass(frozen=True)
 class Batch:
     """Int32 views of buffers that never move, so a graph reads each step's values where it read the last's.
@@ -63,6 +70,7 @@ class Batch:
     """For a model with recurrent layers."""
     windowed: "Batch | None" = None
     """The same rows in the sliding-window layers' own blocks, if they have some."""
+    deepstack: Deepstack | None = None
 
     def for_cache(self, spec: CacheSpec) -> "Batch":
         """The batch whose slots and block tables address such a cache."""

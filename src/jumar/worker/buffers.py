@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jumar.ops.batch import Batch, HostLengths
+from jumar.ops.batch import Batch, Deepstack, HostLengths
 from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
@@ -52,6 +52,7 @@ class InputBuffers:
         hidden_size: int,
         position_axes: int,
         receives: bool = False,
+        deepstack_layers: int = 0,
     ) -> None:
         self._transfers = transfers
         self._capacity = capacity
@@ -90,7 +91,9 @@ class InputBuffers:
         self._row_fields = [self._host[name] for name in _ROW_FIELDS]
         self._sample_fields = [self._host[name] for name in _SAMPLE_FIELDS]
         self._table_rows: list[Any] = [row.data for row in self._tables]
-        self._replacements = torch.empty(rows, hidden_size, dtype=ops.activation_dtype, device=ops.device)
+        self.replacement_width = width = (1 + deepstack_layers) * hidden_size
+        self._replaced_rows = torch.empty(rows, width, dtype=ops.activation_dtype, device=ops.device)
+        self._replacements, *self._features = self._replaced_rows.split(hidden_size, 1)
         self.received = tuple(torch.zeros_like(self._replacements) for _ in range(2 if receives else 0))
         self.tokens = self._device["tokens"]
         self._lengths = HostLengths()
@@ -153,10 +156,10 @@ class InputBuffers:
         self.tokens.index_copy_(0, rows, tokens)
 
     def replace_embeddings(self, first_row: int, embeddings: Tensor) -> None:
-        """After `fill`: feed these rows to the model in place of their tokens."""
+        """After `fill`: feed these rows to the model in place of their tokens, with any deepstack features."""
         rows = slice(first_row, first_row + len(embeddings))
         self._layout = None  # so that the next step starts from blank
-        self._replacements[rows].copy_(embeddings)
+        self._replaced_rows[rows].copy_(embeddings)
         self._host["replaced"][rows] = array("i", [1]) * len(embeddings)
         if not self._shares_memory:
             self._transfers.upload_into(self._placed[0], self._words)
@@ -189,6 +192,7 @@ class InputBuffers:
     def cut(self, rows: int, sequences: int, samples: int, one_row_each: bool) -> StepInputs:
         device = self._device
         positions = device["positions"].view(self._axes, -1)[:, :rows]
+        features = tuple(each[:rows] for each in self._features)
         batch = Batch(
             positions if self._axes > 1 else positions[0],
             device["slots"][:rows],
@@ -198,6 +202,7 @@ class InputBuffers:
             self._lengths,
             one_row_each,
             device["tokens"][:rows],
+            deepstack=Deepstack(device["replaced"][:rows], features) if features else None,
         )
         settings = (device[name][:samples] for name in ("temperature", "top_k", "top_p", "min_p"))
         return StepInputs(

@@ -127,6 +127,9 @@ class DummyBatches:
             for slot, value in dummy.states.items():
                 stateful.state[slot].fill_(value)
         self._buffers.fill(dummy.segments, dummy.samples)
+        if self._step.model.deepstack_layers:  # the first row stands for an image's
+            size, generator = self._buffers.replacement_width, torch.Generator().manual_seed(dummy.seed)
+            self._buffers.replace_embeddings(0, torch.randn(1, size, generator=generator))
         for index, buffer in enumerate(self._buffers.received):
             generator = torch.Generator().manual_seed(2 * dummy.seed + index)
             buffer.zero_()
@@ -157,7 +160,7 @@ class DummyBatches:
         if padding := min(
             len(inputs.tokens) - dummy.rows, _SCRATCH_BLOCKS if self._step.skips_padding else 1 << 31
         ):
-            poison = torch.full((1, 1), torch.nan).expand(padding, inputs.replacements.shape[1])
+            poison = torch.full((1, 1), torch.nan).expand(padding, self._buffers.replacement_width)
             self._buffers.replace_embeddings(dummy.rows, poison)
             for buffer in self._buffers.received:
                 buffer[dummy.rows : dummy.rows + padding].fill_(torch.nan)

@@ -327,7 +327,8 @@ def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -
     return Footprint(
         weights=weight_bytes(model, model.context, model.checkpoint_name),
         cache_per_token=sum(ops.cache_bytes_per_token(spec, cache_dtype) for spec in specs),
-        work_per_row=(widest + 6 * model.hidden_size) * ops.activation_dtype.itemsize,
+        work_per_row=(widest + (6 + model.deepstack_layers) * model.hidden_size)
+        * ops.activation_dtype.itemsize,
         work_per_sample=4 * (model.hidden_size if config.pooling else config.vocab_size),
         image_work=sum(tower.work_bytes() for tower in model.children() if isinstance(tower, VisionTower)),
         work_per_sequence=0 if config.pooling else ROWS_PER_SEQUENCE * 4 * config.vocab_size,

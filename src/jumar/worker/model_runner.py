@@ -48,7 +48,13 @@ class ModelRunner:
         shard.allocate_caches(capacity)
         model = step.model
         self.buffers = InputBuffers(
-            step.ops, transfers, capacity, model.hidden_size, model.position_axes, not step.is_first_stage
+            step.ops,
+            transfers,
+            capacity,
+            model.hidden_size,
+            model.position_axes,
+            not step.is_first_stage,
+            model.deepstack_layers,
         )
         self.sampler = Sampler(model, transfers)
         self._draws = step.samples and step.ops.draws_after_step
