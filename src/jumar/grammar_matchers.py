@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
+from jumar.config.structured import is_marker
 from jumar.errors import RequestError
 from jumar.forks import after_fork
 from jumar.loading.hub import ModelSource
@@ -24,8 +25,8 @@ _LONGEST_PIECE = 32
 _SPECIAL_MARK = b"\xff"  # in no UTF-8, so that no text matches a special token
 # The place of a schema or a pattern in the grammar that was made of it.
 _PLACE = re.compile(r"^at \d+\(\d+\): (?=failed to compile JSON schema|invalid regex)")
-_IGNORABLE = re.compile("Unimplemented keys|Unknown format")
-_LENIENCE = '; remove that, or add "x-guidance": {"lenient": true} to the schema to leave it unenforced'
+_IGNORABLE = re.compile("Unimplemented keys|oneOf constraints|min/maxProperties")
+_LENIENCE = "; remove that, or set strict to false to have the rest enforced"
 
 
 class _StackSize:
@@ -60,8 +61,7 @@ class _Vocabulary(TokenizerWrapper):
         self.special_token_ids = []
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
         for token, added in tokenizer.backend.get_added_tokens_decoder().items():
-            # Markers such as <tool_call> are seldom flagged as special, but grammars name them too.
-            if token < size and (added.special or (added.content[0], added.content[-1]) == ("<", ">")):
+            if token < size and is_marker(added):
                 self.tokens[token] = _SPECIAL_MARK + added.content.encode()
 
     def __call__(self, text: str) -> list[int]:

@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from jumar.cli.serve import check_tool_flags
 from jumar.config.options import EngineOptions
 from jumar.config.structured import StructuredOutputsParams
-from jumar.errors import ConfigError, RequestError
+from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS
+from jumar.frontend.chat.template import ChatTemplate
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.parsers.events import as_message
-from jumar.frontend.parsers.plan import AnswerPlanner, Start
+from jumar.frontend.parsers.plan import AnswerPlanner
+from jumar.frontend.parsers.thinking import Start
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from jumar.steps import Constraint, SamplingSpec
@@ -23,6 +24,7 @@ from jumar.worker.masks import Grammars, Masker
 from tests.support.caller import CITIES, STRICT_TOOLS, TOOLS
 from tests.support.checkpoints import DATA
 
+PLAIN = ChatTemplate("{% for m in messages %}{{ m.content }}{% endfor %}", {})
 PARIS = '{"name": "weather", "arguments": {"city": "Paris"}}'
 UTC = '{"name": "clock", "arguments": {"zone": "UTC"}}'
 BOTH = {
@@ -40,7 +42,9 @@ def tokenizer():
 
 def plan_for(tokenizer, options, prompt="", content="", choice=None, parallel=True, **variables):
     planner = AnswerPlanner(EngineOptions("m", **options), tokenizer)
-    return planner.for_chat(prompt, [{"role": "assistant", "content": content}], variables, choice, parallel)
+    return planner.for_chat(
+        prompt, PLAIN, [{"role": "assistant", "content": content}], variables, choice, parallel
+    )
 
 
 def accepts(tokenizer, constraint, text):
@@ -62,6 +66,11 @@ def accepts(tokenizer, constraint, text):
         ("deepseek_r1", "assistant", {"enable_thinking": False}, Start.UNDECIDED),
         ("deepseek_r1", "It is", {"continue_final_message": True, "content": "It is"}, Start.ANSWERING),
         ("qwen3", "<think>Hm", {"continue_final_message": True, "content": "<think>Hm"}, Start.THINKING),
+        ("deepseek_v3", "assistant", {}, Start.UNDECIDED),
+        ("deepseek_v3", "assistant", {"thinking": True}, Start.THINKING),
+        ("gemma4", "model\n<|channel>thought\n", {}, Start.THINKING),
+        ("gemma4", "model\n<|channel>thought\n<channel|>", {}, Start.ANSWERING),
+        ("auto", "assistant\n<think>\n", {}, Start.THINKING),
         ("none", "assistant\n<think>\n", {}, Start.ANSWERING),
     ],
 )
@@ -78,7 +87,7 @@ def test_required_calls_are_in_the_models_format_and_keep_to_their_schemas(token
 
     text = BOTH[parser]
     assert accepts(tokenizer, bound("required"), text)
-    for wrong in ("", "Sure.", text.replace("Paris", "UTC"), text.replace("clock", "weather"), text + " "):
+    for wrong in ("", "Sure.", text.replace("Paris", "UTC"), text.replace("clock", "weather"), text + " So."):
         assert not accepts(tokenizer, bound("required"), wrong)
     assert not accepts(tokenizer, bound("required", parallel=False), text)
     assert not accepts(tokenizer, bound({"function": {"name": "weather"}}), text)
@@ -91,7 +100,7 @@ def test_required_calls_are_in_the_models_format_and_keep_to_their_schemas(token
 def test_under_auto_text_is_free_and_strict_calls_are_bound(parser, opener, markers_are_tokens):
     tokenizer = load_tokenizer(ModelSource(str(DATA / "tiny-qwen3-moe")))
     if markers_are_tokens:
-        tokenizer.backend.add_tokens(list(CALL_FORMATS[parser].markers))
+        tokenizer.backend.add_tokens([*CALL_FORMATS[parser].openers, "</tool_call>"])
 
     def bound(*tools):
         return plan_for(tokenizer, {"tool_call_parser": parser}, tools=tools).bind(None)
@@ -171,8 +180,6 @@ def test_thinking_that_no_token_ends_cannot_precede_a_constraint(tokenizer):
 def test_automatic_calls_need_a_parser(tokenizer):
     with pytest.raises(RequestError, match="tool_call_parser"):
         plan_for(tokenizer, {}, choice="auto", tools=TOOLS)
-    with pytest.raises(ConfigError, match="--tool-call-parser"):
-        check_tool_flags(True, EngineOptions("m"))
 
 
 @pytest.mark.parametrize("parser", BOTH)

@@ -123,9 +123,11 @@ def test_a_forced_call_follows_the_thinking(ask, extra):
         assert calls_of(choice) in ([("clock", {"zone": "UTC"})], [("clock", {"zone": "CET"})])
         assert getattr(choice.message, "reasoning", None) == (None if extra else THOUGHT)
         assert (choice.message.content or None, choice.finish_reason) == (None, "stop")
-    choices = ask(tools=TOOLS, tool_choice="required", n=16, seed=1, extra=extra).choices
-    assert {choice.finish_reason for choice in choices} == {"tool_calls"}
-    assert {name for choice in choices for name, _ in calls_of(choice)} == {"weather", "clock"}
+    only_clock = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
+    for tool_choice, expected in [("required", "weather"), (only_clock, "clock")]:
+        choices = ask(tools=TOOLS, tool_choice=tool_choice, n=4, seed=1, extra=extra).choices
+        assert {choice.finish_reason for choice in choices} == {"tool_calls"}
+        assert {calls_of(choice)[0][0] for choice in choices} == {expected}
 
 
 def test_strict_tools_bind_the_calls_and_not_the_rest(ask):

@@ -95,7 +95,7 @@ def test_200_sampled_answers_are_valid(llm):
             {"json": json.dumps(record(a=SMALL, b=SMALL)), "disable_any_whitespace": True},
             r'{"a": \S+, "b": \S+}',
         ),
-        ({"json": {**SMALL, "not": {"const": 1}, "x-guidance": {"lenient": True}}}, r"-?\d+"),
+        ({"json": {**SMALL, "not": {"const": 1}}}, r"-?\d+"),
         ({"json": record(a=SMALL), "whitespace_pattern": ""}, r'{"a":-?\d+}'),
         (
             {"json": {"type": "object", "properties": {"a": SMALL}}, "disable_additional_properties": True},
@@ -314,7 +314,7 @@ def chain(length):
         ({"json": "[]"}, "JSON object"),
         ({"json": {"const": float("nan")}}, "not JSON"),
         ({"json": {"type": "text"}}, "text"),
-        ({"json": {"not": {}}}, 'used: failed to compile .*"not".*lenient'),
+        ({"json": {"not": {}}, "strict": True}, '"not" that cannot be enforced.*set strict to false'),
         ({"json": {"$ref": "#"}}, "no text can satisfy"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"title": "a" * 2**20}}, "may have 1048576"),

@@ -85,7 +85,6 @@ def _check(args: argparse.Namespace) -> "CheckReport":
         report.not_checked.append("Whether the server's address is free.")
     try:
         options = EngineOptions(**engine_keywords(args))
-        serve.check_tool_flags(server_flags.get("enable_auto_tool_choice", False), options)
         with open_tracer(options) as tracer:
             if tracer:
                 report.not_checked.append("Whether the collector of traces answers.")

@@ -28,7 +28,6 @@ def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     server = ServerOptions(**keywords(args, SERVER_FLAGS))
     options = EngineOptions(**engine_keywords(args))
-    check_tool_flags(server.enable_auto_tool_choice, options)
     template = chat_template(server)
     with (
         listen(server) as listener,
@@ -38,17 +37,13 @@ def run(args: argparse.Namespace) -> None:
         import asyncio
 
         from jumar.frontend.async_engine import AsyncEngine
+        from jumar.frontend.parsers.detection import log_parsers
         from jumar.server.lifecycle import serve
 
+        if tokenizer and tokenizer.chat_template and not model.pooling:
+            log_parsers(tokenizer.chat_template, options.tool_call_parser, options.reasoning_parser)
         asyncio.run(serve(AsyncEngine(processes, model, tokenizer), server, listener, started, tracer))
         processes.stop(CLOSING_SECONDS)
-
-
-def check_tool_flags(auto_tool_choice: bool, options: EngineOptions) -> None:
-    if auto_tool_choice and not options.tool_call_parser:
-        raise ConfigError(
-            "--enable-auto-tool-choice needs --tool-call-parser, which names the model's format"
-        )
 
 
 def chat_template(server: ServerOptions) -> str | None:

@@ -21,6 +21,17 @@ from jumar.config.vllm_flags import SHAPES, screen
 from jumar.errors import ConfigError
 from jumar.logs import log
 
+# vLLM's names. The formats are in frontend/chat/call_formats.py and frontend/parsers/thinking.py.
+ToolCallParser = Literal[
+    "none", "hermes", "llama3_json", "granite", "qwen3_coder", "qwen3_xml", "glm45", "glm47", "kimi_k2",
+    "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "minimax_m2", "gemma4", "lfm2", "pythonic",
+    "mistral", "openai",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "auto", "qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "minimax_m2",
+    "nemotron_v3", "gemma4", "mistral", "openai_gptoss",
+]  # fmt: skip
+
 _DTYPE_ALIASES = {
     "half": "float16",
     "fp16": "float16",
@@ -134,11 +145,13 @@ class EngineOptions:
     max_logprobs: int = option(
         20, "Most logprobs a request may ask for at a position; -1 for any.", at_least=-1
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = option(
+    reasoning_parser: ReasoningParser | None = option(
         None, "How the model marks its thinking, which no constraint binds.", prepare=_unless_none
     )
-    tool_call_parser: Literal["hermes", "llama3_json", "granite"] | None = option(
-        None, "How the model writes its tool calls.", prepare=_unless_none
+    tool_call_parser: ToolCallParser | None = option(
+        None,
+        "How the model writes its tool calls; by default, as its chat template shows.",
+        prepare=lambda value: None if value == "auto" else value,
     )
     allow_control_tokens: bool = option(
         False, "Encode the text of a control token in a user's or a tool's message as that token."

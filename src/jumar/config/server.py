@@ -76,7 +76,7 @@ class ServerOptions:
     )
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
     enable_auto_tool_choice: bool = option(
-        False, "Let the model decide whether to call a tool; needs --tool-call-parser."
+        False, "Has no effect: the model may always decide to call a tool."
     )
     max_body_bytes: int = option(2**24, "The largest request body.", at_least=1)
     max_n: int = option(128, "The largest n.", at_least=1, at_most=MAX_CHOICES)

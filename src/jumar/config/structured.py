@@ -45,6 +45,7 @@ class StructuredOutputsParams:
     opening_token: int | str | None = option(
         None, "With after_token: only an answer that begins with this token has the free part."
     )
+    strict: bool = option(False, "A schema that cannot be enforced in full is refused.")
     backend: InitVar[str | None] = None
     disable_fallback: InitVar[bool] = False
     """vLLM's callers pass these two. They have no effect, as there is one back end."""
@@ -92,6 +93,11 @@ def engine_defaults(config: Mapping[str, Any] | None) -> dict[str, Any]:
         if name in SWITCHES and not isinstance(value, bool):
             raise ConfigError(f"structured_outputs_config.{name} must be true or false, got {brief(value)}")
     return {name: True for name in SWITCHES if config.get(name)}
+
+
+def is_marker(added: Any) -> bool:
+    """Whether grammars match an added token only by its name or id. `<tool_call>` is seldom flagged as special."""
+    return bool(added.special or (added.content[0], added.content[-1]) == ("<", ">"))
 
 
 def embedded_schema(schema: Mapping[str, Any], whitespace: str | None = BOUNDED_WHITESPACE) -> str:

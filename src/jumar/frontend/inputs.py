@@ -176,16 +176,19 @@ class InputProcessor:
         add_special_tokens: bool = False,  # the template writes BOS itself where the model wants one
         tool_choice: Any = None,
         parallel_tool_calls: bool = True,
+        split_thinking: bool = False,  # even without a reasoning_parser
         mm_processor_kwargs: Any = None,
         truncation: Truncation | None = None,
         **settings: Any,
     ) -> EncodedPrompt:
         text, images = self.render_chat(messages, **settings)
         variables = with_thinking_switches({**settings, **(settings.get("chat_template_kwargs") or {})})
-        plan = self._planner.for_chat(str(text), messages, variables, tool_choice, parallel_tool_calls)
+        template = self._chat_template(settings.get("chat_template"))
+        asked = template, messages, variables, tool_choice, parallel_tool_calls, split_thinking
+        plan = self._planner.for_chat(str(text), *asked)
         prompt = self.encode_text(text, add_special_tokens, images, mm_processor_kwargs, truncation)
         if truncation and prompt.text:  # the start of the thinking may have been cut off
-            plan = self._planner.for_chat(prompt.text, messages, variables, tool_choice, parallel_tool_calls)
+            plan = self._planner.for_chat(prompt.text, *asked)
         return replace(prompt, plan=plan)
 
     def render_chat(
@@ -213,7 +216,8 @@ class InputProcessor:
             **extra,
         }
         template = self._chat_template(chat_template)
-        text = self.require_tokenizer().write_chat(messages, variables, template, self._planner.call_format)
+        call_format = self._planner.written_format(template, messages, variables["tools"])
+        text = self.require_tokenizer().write_chat(messages, variables, template, call_format)
         return text, images
 
     def require_tokenizer(self) -> ChatTokenizer:
@@ -245,8 +249,9 @@ class InputProcessor:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, got {brief(params)}", "sampling_params")
         params = params.clone()
-        if prompt.plan or params.structured_outputs:
-            plan = prompt.plan or self._planner.for_tokens(prompt.token_ids)
+        plan = prompt.plan
+        if plan or params.structured_outputs:
+            plan = plan or self._planner.for_tokens(prompt.token_ids)
             params.structured_outputs = plan.bind(params.structured_outputs)
         room = self.max_model_len - len(prompt.token_ids)
         if room == 0 and params.max_tokens != 0:
@@ -262,7 +267,7 @@ class InputProcessor:
         params.min_tokens = min(params.min_tokens, params.max_tokens)
         if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):
             return CheckedRequest(prompt, params)
-        constraint = self._constraints.begin(params, prompt.salt)
+        constraint = self._constraints.begin(params, prompt.salt, plan.frame() if plan else "")
         if wait:
             constraint.settled()
         return CheckedRequest(prompt, params, constraint=constraint)

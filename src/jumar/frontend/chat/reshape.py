@@ -118,7 +118,8 @@ def _instruct(messages: list[Message], text: str) -> None:
 
 def _describe_tools(tools: list[Json], call_format: CallFormat) -> str:
     functions = "\n".join(_json(function_of(tool)) for tool in tools)
-    example = call_format.write([("FUNCTION_NAME", "ARGUMENTS_AS_A_JSON_OBJECT")])
+    arguments = '{"ARGUMENT_NAME": "VALUE"}' if call_format.arguments else "ARGUMENTS_AS_A_JSON_OBJECT"
+    example = call_format.write([("FUNCTION_NAME", arguments)])
     return (
         f"You can call these functions:\n{functions}\n\n"
         f"To call one, answer in this form, and you will be given its result:\n{example}"
@@ -158,7 +159,7 @@ def _fit_calls(messages: list[Message], takes: Takes, call_format: CallFormat) -
         # Clients list results as they finish, but most templates print no ids, so only the order pairs them.
         results = [result for own_results in answers for result in own_results]
         if Takes.CALLS not in takes:
-            written = [(_json(call["function"]["name"]), call["function"]["arguments"]) for call in calls]
+            written = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
             yield message | {"content": call_format.write(written, text_of(message["content"]))}
             yield from results
             continue

@@ -35,6 +35,8 @@ class GrammarSource(NamedTuple):
     text: str
     salt: bytes = b""
     """Becomes part of the grammar's text, by which every cache of grammars is keyed."""
+    frame: str = ""
+    """Lark in which this grammar is to be the rule `answer`."""
 
 
 class CheckedGrammar(NamedTuple):
@@ -129,8 +131,10 @@ def _check_grammars(options: EngineOptions, model: ModelConfig, connection: Conn
         try:
             index = tokens()
             signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
-            language, text, salt = source
+            language, text, salt, frame = source
             lark = f"start: /{regex_to_lark(text)}/" if language == "regex" else grammar_from(language, text)
+            if frame:
+                lark = f"{frame}\nanswer: %lark {{\n{lark}\n}}"
             # An empty salt is written too, or a user's own comment could pass for another's salt.
             grammar = f"{lark}\n// {salt.hex()}"
             compile_grammar(index, grammar, STACK_BYTES // 2)  # which leaves workers a margin

@@ -19,15 +19,12 @@ from jumar.config.structured import (
 )
 from jumar.errors import RequestError
 from jumar.frontend.grammars.checker import CheckedGrammar, GrammarChecker, GrammarSource
+from jumar.frontend.grammars.lark import BLANKS
+from jumar.frontend.grammars.schemas import enforceable
 from jumar.steps import Constraint
 from jumar.tokenizer import Tokenizer, end_tokens
 
 Spellings = tuple[tuple[int, ...], ...]
-
-# The keywords of JSON Schema that hold schemas: one or a list, and a table by name.
-_NESTING = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_NAMING = ("properties", "patternProperties", "$defs", "definitions")
-_BLANK_LINE = r"/\n{1,2}/?"  # which models write after their thinking
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +53,7 @@ class ConstraintMaker:
         self.close = self._checker.close
         self._last_spelt: tuple[list[str], Spellings] = [], ()  # the prompts of a batch share their words
 
-    def begin(self, params: SamplingParams, salt: bytes) -> PendingConstraint:
+    def begin(self, params: SamplingParams, salt: bytes, frame: str = "") -> PendingConstraint:
         """Make the request's constraint. Its grammar is checked in the background."""
         shape, allowed = params.structured_outputs, params.allowed_token_ids
         constraint = Constraint(
@@ -71,7 +68,7 @@ class ConstraintMaker:
         opening = self._one_token(shape.opening_token, "opening_token")
         constraint = replace(constraint, after_token=after, opening_token=opening, shunned=shunned)
         source = grammar_source(replace(shape, **self._defaults) if self._defaults else shape)
-        return PendingConstraint(constraint, self._checker.check(source._replace(salt=salt)))
+        return PendingConstraint(constraint, self._checker.check(source._replace(salt=salt, frame=frame)))
 
     def _one_token(self, given: int | str | None, name: str) -> int | None:
         if given is None:
@@ -118,13 +115,19 @@ def grammar_source(params: StructuredOutputsParams) -> GrammarSource:
         # As one terminal, which has no limit on its branches.
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
         return GrammarSource("lark", f"start: CHOICE\nCHOICE: {_limited(choices)}")
-    schema = {"type": "object"} if params.json is None else _own_copy(params.json)
-    if params.disable_additional_properties:
-        _close_objects(schema)
+    schema = schema_of(params)
+    assert schema is not None
     gaps = BOUNDED_WHITESPACE if params.whitespace_pattern is None else _limited(params.whitespace_pattern)
     value = embedded_schema(schema, None if params.disable_any_whitespace else gaps)
-    opening = "" if params.after_token is None else _BLANK_LINE
+    opening = "" if params.after_token is None else BLANKS
     return GrammarSource("lark", f"start: {opening} value\nvalue: {value}")
+
+
+def schema_of(params: StructuredOutputsParams) -> dict[str, Any] | None:
+    """The schema to enforce, if the constraint is one of JSON."""
+    if params.json is None:
+        return {"type": "object"} if params.json_object else None
+    return enforceable(_own_copy(params.json), params.strict, params.disable_additional_properties)
 
 
 def _limited(text: str) -> str:
@@ -148,16 +151,3 @@ def _own_copy(given: str | dict[str, Any]) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise RequestError('the schema must be a JSON object, such as {"type": "array"}', FIELD)
     return schema
-
-
-def _close_objects(schema: dict[str, Any]) -> None:
-    unseen: list[Any] = [schema]
-    while unseen:
-        node = unseen.pop()
-        if isinstance(node, list):
-            unseen += node
-        elif isinstance(node, dict):
-            if "properties" in node or "patternProperties" in node:
-                node.setdefault("additionalProperties", False)
-            unseen += [node.get(keyword) for keyword in _NESTING]
-            unseen += [list(node[name].values()) for name in _NAMING if isinstance(node.get(name), dict)]

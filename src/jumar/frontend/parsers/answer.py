@@ -1,9 +1,11 @@
 """From the text of one answer to typed events. A whole answer is a single piece of text."""
 
 from jumar.frontend.parsers.calls import CallReader
-from jumar.frontend.parsers.cursor import Cursor, Reading, Sink, Trimmed
+from jumar.frontend.parsers.cursor import Cursor, Reading
 from jumar.frontend.parsers.events import CallEnd, CallStart, Event, Reasoning, Text, merged
-from jumar.frontend.parsers.plan import END_THINK, THINK, AnswerPlan, Start
+from jumar.frontend.parsers.harmony import read_messages
+from jumar.frontend.parsers.plan import AnswerPlan
+from jumar.frontend.parsers.thinking import CHANNELS
 
 
 class AnswerParser:
@@ -35,7 +37,11 @@ class AnswerParser:
 
     def _read(self) -> Reading[None]:
         plan, cursor = self._plan, self._cursor
-        yield from _read_reasoning(cursor, plan.start, self._think)
+        if plan.thinking is CHANNELS:
+            think = self._think if plan.splits_thinking else self._say
+            return (yield from read_messages(cursor, think, self._say, self._call if plan.tools else None))
+        other_ends = plan.call_format.openers if plan.tools and plan.call_format.ends_thinking else ()
+        yield from plan.thinking.read(cursor, plan.start, self._think, other_ends)
         if plan.tools is None:
             self._say(cursor.release())
             yield from cursor.rest(self._say)
@@ -55,23 +61,3 @@ class AnswerParser:
         if self._calls == 1 or self._plan.tools.parallel:
             self._last_call_ended = isinstance(event, CallEnd)
             self._events.append(event)
-
-
-def _read_reasoning(cursor: Cursor, start: Start, sink: Sink) -> Reading[None]:
-    """Reads up to the answer, less the newlines that templates put around both markers.
-
-    Where there is no thinking, the blanks that were read in search of it stay held.
-    """
-    if start is Start.ANSWERING:
-        return
-    yield from cursor.space()
-    if (yield from cursor.take(THINK)):
-        yield from cursor.newlines()
-        cursor.release()
-    elif start is Start.UNDECIDED:
-        return
-    thought = Trimmed(sink, "\n")
-    thought(cursor.release().lstrip("\n"))
-    yield from cursor.until([END_THINK], thought)
-    yield from cursor.newlines()
-    cursor.release()

@@ -6,6 +6,7 @@ text. It never sees where the text was cut, so its result cannot depend on that.
 
 import re
 from collections.abc import Callable, Generator, Sequence
+from functools import cache
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -19,6 +20,18 @@ _NEWLINES = re.compile(r"\n*")
 _INSIDE_STRING = re.compile(r'[^"\\]*')
 # JSON has no "<" outside a string. One that turns up there begins a marker, after a value left unclosed.
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
+_WORD = re.compile(r"<[^<>\n]*>?|[^<\n]+")
+
+
+@cache
+def words(spelling: str) -> tuple[str, ...]:
+    """The parts of a format's fixed text, between which a model may put blanks."""
+    return tuple(_WORD.findall(spelling))
+
+
+@cache
+def _other_than(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(f"[^{re.escape(''.join(marker[0] for marker in markers))}]*")
 
 
 class Cursor:
@@ -46,35 +59,64 @@ class Cursor:
             yield
         return self._text[self._at : self._at + 1]
 
+    def sees(self, *literals: str) -> Reading[str]:
+        """The first of these that comes next, or nothing. It stays unread."""
+        for literal in literals:
+            while not self._text.startswith(literal, self._at):
+                if self._ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
+                    break
+                yield
+            else:
+                return literal
+        return ""
+
     def take(self, literal: str) -> Reading[bool]:
-        while not self._text.startswith(literal, self._at):
-            if self._ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
-                return False
-            yield
+        if (yield from self.sees(literal)) != literal:
+            return False
         self._advance(len(literal), self.hold)
         return True
 
+    def spelled(self, spelling: str) -> Reading[bool]:
+        """Takes a format's fixed text, with any blanks before each word, or as many words of it as are there."""
+        for word in words(spelling):
+            yield from self.space()
+            if not (yield from self.take(word.strip())):
+                return False
+        return True
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """The longest run of such characters, which is also held."""
+        pieces: list[str] = []
+        yield from self.pass_on(characters, pieces.append)
+        self.hold(text := "".join(pieces))
+        return text
+
     def space(self) -> Reading[None]:
-        return self._run(_SPACE, self.hold)
+        return self.pass_on(_SPACE, self.hold)
 
     def newlines(self) -> Reading[None]:
-        return self._run(_NEWLINES, self.hold)
+        return self.pass_on(_NEWLINES, self.hold)
 
     def rest(self, sink: Sink) -> Reading[None]:
         while (yield from self.peek()):
             self._advance(len(self._text) - self._at, sink)
 
-    def until(self, markers: Sequence[str], sink: Sink) -> Reading[bool]:
-        """Passes text on up to the first marker, which is held. False if none came. Markers begin alike."""
-        other_text = re.compile(f"[^{re.escape(markers[0][0])}]*")
+    def before(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+        """Passes text on up to the first marker, which stays unread. Returns that, or nothing if none came."""
+        other_text = _other_than(tuple(markers))
         while True:
-            yield from self._run(other_text, sink)
+            yield from self.pass_on(other_text, sink)
             if not (yield from self.peek()):
-                return False
-            for marker in markers:
-                if (yield from self.take(marker)):
-                    return True
+                return ""
+            if marker := (yield from self.sees(*markers)):
+                return marker
             self._advance(1, sink)
+
+    def until(self, markers: Sequence[str], sink: Sink) -> Reading[bool]:
+        """Passes text on up to the first marker, which is held. False if none came."""
+        marker = yield from self.before(markers, sink)
+        self._advance(len(marker), self.hold)
+        return bool(marker)
 
     def json_string(self, sink: Sink) -> Reading[bool]:
         """From quote to quote. False if there is no string here, or if it has no end."""
@@ -82,7 +124,7 @@ class Cursor:
             return False
         self._advance(1, sink)
         while True:
-            yield from self._run(_INSIDE_STRING, sink)
+            yield from self.pass_on(_INSIDE_STRING, sink)
             if not (character := (yield from self.peek())):
                 return False
             self._advance(1, sink)
@@ -95,7 +137,7 @@ class Cursor:
         """From the brace at the cursor to its match, valid JSON or not. False if it has none."""
         depth = 0
         while True:
-            yield from self._run(_BETWEEN_STRINGS, sink)
+            yield from self.pass_on(_BETWEEN_STRINGS, sink)
             character = yield from self.peek()
             if character in ("", "<"):
                 return False
@@ -107,7 +149,7 @@ class Cursor:
             if depth == 0:
                 return True
 
-    def _run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+    def pass_on(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
         while True:
             match = characters.match(self._text, self._at)
             assert match
