@@ -208,7 +208,7 @@ def test_the_table_has_each_flag_once_and_none_of_the_engines():
     engine = {member.name for member in fields(EngineOptions)}
     assert len(SHAPES) == sum(len(group.shapes) for group in IGNORED + REFUSED)
     assert not engine & SHAPES.keys()
-    assert set(ALIASES.values()) <= engine | SHAPES.keys()
+    assert set(ALIASES.values()) <= engine | SHAPES.keys() | {"input_file", "output_file"}
 
 
 def test_replicas_on_ray_are_workers_on_ray(caplog):

@@ -8,7 +8,7 @@ from dataclasses import MISSING
 from typing import Any, NamedTuple, NoReturn
 
 from jumar import __version__
-from jumar.cli import bench, bench_serve, chat, check, generate, self_test, serve
+from jumar.cli import bench, bench_serve, chat, check, generate, run_batch, self_test, serve
 from jumar.cli.flags import Flag, flag_for
 from jumar.cli.launch import read_arguments, starts_an_engine
 from jumar.config.vllm_flags import Shape
@@ -29,6 +29,9 @@ COMMANDS = {
     "generate": Command("Answer prompts and exit.", generate.FLAGS, generate.run),
     "chat": Command("Talk to a model in the terminal.", chat.FLAGS, chat.run),
     "serve": Command("Run the OpenAI-compatible server.", serve.FLAGS, serve.run),
+    "run-batch": Command(
+        "Answer a file of requests, and resume if interrupted.", run_batch.FLAGS, run_batch.run
+    ),
     "check": Command("Say whether a model would start, without its weights.", check.FLAGS, check.run),
     "check --self-test": Command(
         "Compare this device's operators and graphs with the reference.", self_test.FLAGS, self_test.run

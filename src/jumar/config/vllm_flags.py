@@ -249,6 +249,8 @@ ALIASES = {
     "-pcp": "prefill_context_parallel_size",
     "-n": "nnodes",
     "-r": "node_rank",
+    "-i": "input_file",
+    "-o": "output_file",
     "-asc": "api_server_count",
     "-sc": "speculative_config",
     "-ac": "attention_config",
