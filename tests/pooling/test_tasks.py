@@ -6,7 +6,15 @@ import shutil
 import pytest
 import torch
 
-from jumar import LLM, EmbeddingRequestOutput, ModelError, PoolerConfig, PoolingParams, RequestError
+from jumar import (
+    LLM,
+    ConfigError,
+    EmbeddingRequestOutput,
+    ModelError,
+    PoolerConfig,
+    PoolingParams,
+    RequestError,
+)
 from jumar.cli.main import main
 from tests.support.checkpoints import save_tiny
 from tests.support.pooling import (
@@ -202,6 +210,17 @@ def test_truncation_keeps_the_start_and_the_closing_token_as_transformers_does(b
 def test_a_wrong_call_says_what_would_do(embedder, call, message):
     with pytest.raises(RequestError, match=message):
         call(embedder)
+
+
+def test_the_config_or_the_parameters_may_name_the_task(embedder, backbone):
+    (rows,) = embedder.encode("Hello", pooling_task="token_embed")
+    assert embedder.encode("Hello", PoolingParams(task="token_embed"))[0].outputs == rows.outputs
+    with pytest.raises(RequestError, match="pooling_params asks for"):
+        embedder.embed("Hello", pooling_params=PoolingParams(task="token_embed"))
+    with LLM(backbone, pooler_config=PoolerConfig(task="token_embed"), **QUICK) as llm:
+        assert llm.encode("Hello")[0].outputs == rows.outputs
+    with pytest.raises(ConfigError, match="asks for classify"):
+        LLM(backbone, pooler_config={"task": "classify"})
 
 
 def test_a_generating_model_does_not_pool_and_a_backbone_does_not_generate(tiny_model, backbone):

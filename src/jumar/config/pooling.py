@@ -15,6 +15,8 @@ from jumar.errors import ConfigError, RequestError
 PoolingTask = Literal["embed", "classify", "reward"]
 Method = Literal["LAST", "CLS", "MEAN", "WEIGHTED_MEAN", "MAX", "ALL", "STEP"]
 PER_TOKEN: tuple[Method, ...] = ("ALL", "STEP")
+PER_TOKEN_TASKS = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
+"""vLLM's names for a value per token, and the tasks that can give it."""
 
 
 def _upper(value: Any) -> Any:
@@ -59,6 +61,9 @@ class PoolingParams(_Choices):
 class PoolerConfig(_Choices):
     """The option `pooler_config`: which positions are pooled, and the defaults of `PoolingParams`."""
 
+    task: Literal["embed", "classify", "token_embed", "token_classify"] | None = option(
+        None, "What a request that names no task pools for."
+    )
     pooling_type: Method | None = option(None, "Which positions make the result.", prepare=_upper)
     seq_pooling_type: Method | None = option(None, "A newer name, for embed and classify.", prepare=_upper)
     tok_pooling_type: Method | None = option(None, "A newer name, for reward.", prepare=_upper)
@@ -128,6 +133,8 @@ class Pooling:
     """A classifier is trained on the last token that is not this one."""
     template_variables: dict[str, Any] | None = None
     """Set for a model that was trained to read each text as a user's message."""
+    default_task: str | None = None
+    """For a request that names none, if `pooler_config` has one."""
 
     def spec(self, choices: _Choices, base: PoolingSpec, vocab_size: int) -> PoolingSpec:
         """`base` with the choices applied. Raises `RequestError` if they do not fit the task or the model."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from jumar.config.declarations import brief
 from jumar.config.model import ModelConfig
-from jumar.config.pooling import PoolingParams, PoolingSpec
+from jumar.config.pooling import PER_TOKEN_TASKS, PoolingParams, PoolingSpec
 from jumar.config.prompts import Prompt
 from jumar.config.sampling import SamplingParams
 from jumar.errors import RequestError
@@ -16,9 +16,7 @@ from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.truncation import Truncation
 from jumar.outputs import PoolingOutput, PoolingRequestOutput
 
-# vLLM's names for a value per token, and the tasks that can give it.
-_PER_TOKEN = {"token_embed": ("embed",), "token_classify": ("classify", "reward")}
-_TASKS = ("embed", "classify", "reward", *_PER_TOKEN, "encode")
+_TASKS = ("embed", "classify", "reward", *PER_TOKEN_TASKS, "encode")
 
 _NO_ANSWER = SamplingParams(detokenize=False)
 _NO_ANSWER.max_tokens = 0
@@ -33,13 +31,14 @@ class PoolingInputs:
                 f"the pooling task must be one of {', '.join(_TASKS)}, got {brief(task)}", "task"
             )
         any_task = ("embed", "classify", "reward")
-        inputs.require_task(*(any_task if task in (None, "encode") else _PER_TOKEN.get(task, (task,))))
+        inputs.require_task(*(any_task if task in (None, "encode") else PER_TOKEN_TASKS.get(task, (task,))))
         assert model.pooling
+        task = task or model.pooling.default_task
         self._inputs = inputs
         self._vocab_size = model.vocab_size
         self.pooling = model.pooling
         self._defaults = defaults = model.pooling.defaults
-        if task in _PER_TOKEN and not defaults.per_token:
+        if task in PER_TOKEN_TASKS and not defaults.per_token:
             self._defaults = replace(defaults, method="ALL")
         elif task == "embed" and defaults.per_token:
             raise RequestError(

@@ -9,6 +9,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import (
     PER_TOKEN,
+    PER_TOKEN_TASKS,
     Method,
     PoolerConfig,
     Pooling,
@@ -200,7 +201,12 @@ def with_task(model: ModelConfig, source: ModelSource, options: EngineOptions) -
             if options.speculation:
                 raise ConfigError(f"The task {task} generates no tokens, so leave speculative_config out.")
             config = PoolerConfig.from_keywords(keywords)
+            if config.task and task not in PER_TOKEN_TASKS.get(config.task, (config.task,)):
+                raise ConfigError(
+                    f"pooler_config asks for {config.task}, but the model's task is {task}. Set task."
+                )
             pooling = _pooling(model, task, headless, modules, config, options.load_format != "dummy")
+            pooling = replace(pooling, default_task=config.task)
             return replace(model, pooling=_configured(pooling, config, model.vocab_size))
     if keywords:
         raise ConfigError(
