@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("forked_ranks")
 WRITTEN = DATA / "quantized"
 NAMES = sorted(path.parent.name for path in WRITTEN.glob("*/expected.json"))
 SAMPLES = Path(__file__).parents[2] / "shared/samples/configs"
-PACKED_ERROR = 0.03
+PACKED_ERROR = 0.001
 """The kernels round their inputs."""
 LAYER = "model.layers.0"
 

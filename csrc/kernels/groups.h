@@ -18,10 +18,15 @@ class Groups {
  public:
   // Group g has output rows starts[g] to starts[g + 1], and output row r reads input row sources[r].
   // Without `starts`, all rows are one group, in order.
-  Groups(Index rows, const int32_t* starts, Index count, const int32_t* sources) : sources_(sources) {
-    if (!starts) groups_.push_back({0, 0, RowTiles(rows)});
+  Groups(Index rows, const int32_t* starts, Index count, const int32_t* sources, Index tile_rows = TILE_ROWS)
+      : sources_(sources) {
+    const auto add = [&](Index matrix, Index first_row, Index height) {
+      groups_.push_back({matrix, first_row, RowTiles(height)});
+      groups_.back().tiles.count = ceil_div(height, tile_rows);
+    };
+    if (!starts) add(0, 0, rows);
     for (Index g = 0; starts && g < count; ++g) {
-      if (starts[g + 1] > starts[g]) groups_.push_back({g, starts[g], RowTiles(starts[g + 1] - starts[g])});
+      if (starts[g + 1] > starts[g]) add(g, starts[g], starts[g + 1] - starts[g]);
     }
   }
 

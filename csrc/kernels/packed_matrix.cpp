@@ -72,16 +72,13 @@ void write_codes(const Packing& packing, const uint8_t* codes, Index depth, Inde
     for (Index k = 0; k < depth; k += 2) std::memcpy(slab + k * PANEL + 2 * lane, codes + k, 2);
     return;
   }
-  with_bits(packing.bits, [&](auto bits) INLINE_LAMBDA {
-    constexpr int BITS = bits;
+  with_codes(packing, [&](auto kind) INLINE_LAMBDA {
+    constexpr int BITS = kind.BITS;
     for (Index k = 0; k < depth; k += CHUNK, slab += BITS * WORD_ROW) {
       uint32_t steps[CHUNK_STEPS], words[BITS] = {};
       std::memcpy(steps, codes + k, sizeof steps);
       Codes<BITS>::write(steps, words);
-      UNROLL for (int i = 0; i < BITS; ++i) {
-        const uint32_t word = BITS == 8 ? words[i] ^ 128 * EACH_BYTE : words[i];
-        std::memcpy(slab + i * WORD_ROW + 4 * lane, &word, sizeof word);
-      }
+      UNROLL for (int i = 0; i < BITS; ++i) std::memcpy(slab + i * WORD_ROW + 4 * lane, words + i, 4);
     }
   });
 }
@@ -146,7 +143,7 @@ void embed_packed(ThreadPool& pool, Index rows, const int32_t* ids, const Packin
                   const uint8_t* matrix, const int32_t* order, Index first_id, Index columns, Index depth,
                   float* out) {
   const PackedLayout layout(*packing, depth);
-  const Unpacker unpacker(*packing, true);
+  const Decoder decoder(*packing);
   const int shift = layout.full.tables[Slab::SCALES].shift;
   pool.for_rows(rows, depth, [&](Index row) {
     const Index column = ids[row] - first_id, lane = column % PANEL;
@@ -157,18 +154,26 @@ void embed_packed(ThreadPool& pool, Index rows, const int32_t* ids, const Packin
     };
     for (Index s = 0; s < layout.slabs; ++s) {
       const uint8_t* slab = matrix + column / PANEL * layout.panel_bytes + s * layout.full.bytes;
-      uint8_t codes[SLAB * PANEL];
-      float scale = 0, offset = 0;
-      unpacker.codes(slab, layout.slab(s).depth, codes);
-      for (Index k = 0, at = s * SLAB; k < SLAB && at < depth; ++k, ++at) {
-        if (k % 16 == 0) {
-          GroupScales group = float_scales(unpacker, layout.slab(s), slab, k >> shift);
-          scale = pick(group.scale), offset = pick(group.offset);
-        }
-        const float value = packing->values == Values::FP8
-                                ? pick(read_fp8(slab, k)) * FP8_SCALE
-                                : int8_t(codes[k / 4 * WORD_ROW + 4 * lane + k % 4]) - unpacker.centre;
-        to[order ? order[at] : at] = value * scale + offset;
+      GroupScales groups[SLAB / LEAST_GROUP];
+      decoder.scales(layout.slab(s), slab, groups);
+      float values[SLAB];
+      const Index count = std::min(SLAB, depth - s * SLAB);
+      if (packing->values == Values::FP8) {
+        for (Index k = 0; k < count; ++k) values[k] = pick(read_fp8(slab, k)) * FP8_SCALE;
+      } else {
+        with_codes(*packing, [&](auto kind) {
+          using Byte = std::conditional_t<SIGNED_BYTES, int8_t, uint8_t>;
+          for (Index k = 0; k < count; k += 4) {
+            const uint8_t* chunk = slab + k / CHUNK * kind.BITS * WORD_ROW + lane / LANES * sizeof(Bits);
+            const uint32_t word = kind.bytes(chunk, k % CHUNK / 4, decoder.table)[lane % LANES];
+            for (int i = 0; i < 4; ++i) values[k + i] = Byte(word >> 8 * i) - decoder.zero;
+          }
+        });
+      }
+      for (Index k = 0, at = s * SLAB; k < count; ++k, ++at) {
+        const GroupScales& group = groups[k >> shift];
+        const float offset = packing->offsets == Offsets::NONE ? 0 : pick(group.offset);
+        to[order ? order[at] : at] = values[k] * pick(group.scale) + offset;
       }
     }
   });

@@ -1,132 +1,122 @@
 // The tile's product with packed weights, and the inputs that it takes.
 //
-// As in tile.h, lanes are output columns and a tile's shape changes no sum's order. Inputs are int8, with a
-// scale for each span of depths. A group's products are summed exactly, and then scaled.
+// As in tile.h, lanes are output columns and a tile's shape changes no sum's order. A group's products are
+// summed, then scaled and added to the row's total. The row's own scale is applied last.
 #pragma once
+
+#include <utility>
 
 #include "kernels/packing.h"
 #include "kernels/tile.h"
 
 namespace jumar {
 
-// Whether a lane's integer sum is two of 16 bits until its group ends.
-constexpr bool SUMS_IN_PAIRS = sizeof(Factor) == 2;
+// An arithmetic writes a row's inputs as words: for each group HEAD words, then PARTS words for each step of
+// DEPTHS depths. `prepare` does that, and returns the row's scale.
 
-// How a group is summed. Sums of 16 bits hold 8 steps of codes up to 15, and when they start from minus the
-// centre times the inputs, 8 steps of 5 bits or 4 steps of 6. On the way they may wrap.
-enum class Sums { PLAIN, CENTRED, WIDE, FP8 };
+// Inputs of 16 bits, and exact sums. With 8 bits, even in groups of 16, logprobs are off by 0.06. Where a
+// Factor is a byte, an input is 256 * high + low, and each part has its own sums.
+struct ExactSums {
+  using Sum = Ints;
+  static constexpr int DEPTHS = INT8_DEPTHS, PARTS = 2 / sizeof(Factor), HEAD = 2;
+  enum { START, TOTAL };  // what takes the codes' zero from a sum, and what an offset multiplies
 
-// A small integer, in the form that `add_scaled` takes.
-INLINE Ints factor(Ints value) {
-  return SUMS_IN_PAIRS ? (Ints)((Bits)value << 16 | ((Bits)value & 0xffff)) : value;
-}
-
-INLINE PanelRow factors(PanelRow values) {
-  return {(Vec)factor((Ints)values.low), (Vec)factor((Ints)values.high)};
-}
-
-INLINE Ints add_scaled(Vec sum, Ints by, Ints total) {
-  return SUMS_IN_PAIRS ? mul_add_factors((Ints)sum, by, total) : total + (Ints)sum * by;
-}
-
-// With INTEGER_SCALES, groups' sums are scaled and added as integers, and become floats once a span.
-template <int GROUP_DEPTH, Sums KIND, bool INTEGER = false>
-struct Method {
-  static constexpr Sums SUMS = KIND;
-  static constexpr bool INTEGER_SCALES = INTEGER;
-  static constexpr int GROUP = GROUP_DEPTH, SPAN = INTEGER ? IntegerScales::SPAN : GROUP,
-                       GROUPS = SPAN / GROUP;
-  static constexpr int STEPS = SUMS == Sums::FP8 ? GROUP : GROUP / 4;
-  static constexpr bool STARTS = SUMS == Sums::CENTRED || (SUMS == Sums::WIDE && WEIGHT_OFFSET);
-  // A group of a row's inputs is a word for each step, then these. A span's scale is its first group's.
-  static constexpr int SCALE = STEPS, TOTAL = STEPS + 1, START = STEPS + 2;
-  static constexpr int WORDS = SUMS == Sums::FP8 ? STEPS : START + STARTS;
-  static constexpr int SPAN_WORDS = GROUPS * WORDS;
-
-  // A few spans with outliers make most of the error. So where a scale is over OUTLIER times its row's mean,
-  // what rounding left is quantized too, and multiplied in a second pass. Such a span's scale is negative.
-  // Every span has room for that remainder, after the row; adding one of zeros changes no sum. With integer
-  // scales a row has too few spans for this to pay.
-  static constexpr bool REFINES = SUMS != Sums::FP8 && !INTEGER;
-  static constexpr float OUTLIER = 3;
-
-  static void quantize_row(const float* x, Index depth, int centre, float* words) {
-    const Index spans = depth / SPAN;
-    float total = 0;
-    for (Index s = 0; s < spans; ++s) {
-      quantize(x + s * SPAN, centre, words + s * SPAN_WORDS);
-      if (REFINES) total += words[s * SPAN_WORDS + SCALE];
-    }
-    if constexpr (REFINES) {
-      float* remainders = words + spans * SPAN_WORDS;
-      std::fill_n(remainders, spans * SPAN_WORDS, 0);
-      for (Index s = 0; s < spans; ++s, x += SPAN, words += SPAN_WORDS, remainders += SPAN_WORDS) {
-        if (!(words[SCALE] > OUTLIER * total / spans)) continue;
-        float values[SPAN];
-        for (int k = 0; k < SPAN; ++k) values[k] = -x[k];
-        quantize(values, centre, words);
-        const float scale = words[SCALE] = -words[SCALE];
-        words[TOTAL] = -words[TOTAL];
-        for (int k = 0; k < SPAN; ++k)
-          values[k] = x[k] - load_as<int8_t>(reinterpret_cast<char*>(words) + k) * scale;
-        quantize(values, centre, remainders);
-      }
-    }
-  }
-
-  // One span. Integers have no NaN, so the scale carries it.
-  static INLINE void quantize(const float* __restrict x, int centre, float* __restrict words) {
-    if constexpr (SUMS == Sums::FP8) {
-      for (int k = 0; k < SPAN; ++k) words[k] = x[k] * FP8_SCALE;
-    } else {
-      int32_t most = 0;
-      _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; ++k) {
-        most = std::max(most, load_as<int32_t>(x + k) & 0x7fffffff);
-      }
-      const float peak = load_as<float>(&most), scale = peak / 127, inverse = peak > 1e-30f ? 127 / peak : 0;
-      int8_t levels[SPAN];
-      for (int k = 0; k < SPAN; ++k) {
-        const float rounded = x[k] * inverse + ROUNDER;
-        levels[k] = int8_t(load_as<int32_t>(&rounded));
-      }
-      for (int g = 0; g < GROUPS; ++g, words += WORDS) {
-        std::memcpy(words, levels + g * GROUP, GROUP);
-        // With 128 added to each level, the two pairs of each word are summed side by side.
-        uint32_t pairs = 0;
-        _Pragma("GCC unroll 1") for (int step = 0; step < STEPS; ++step) {
-          const uint32_t word = load_as<uint32_t>(levels + g * GROUP + 4 * step) ^ 128 * EACH_BYTE;
-          pairs += (word & 0x00ff00ff) + (word >> 8 & 0x00ff00ff);
+  static float prepare(const float* __restrict x, Index depth, Index group, int zero,
+                       float* __restrict words) {
+    // Integers have no NaN, so the scale carries it.
+    const float peak = largest_magnitude(x, depth), inverse = peak > 1e-30f ? MOST_LEVELS / peak : 0;
+    for (Index first = 0; first < depth; first += group) {
+      float* head = std::exchange(words, words + HEAD);
+      int32_t total = 0;
+      for (Index k = first; k < std::min(depth, first + group); k += LEAST_GROUP, words += LEAST_GROUP / 2) {
+        int16_t levels[LEAST_GROUP];
+        _Pragma("GCC unroll 1") for (int i = 0; i < LEAST_GROUP; ++i) {
+          const float rounded = x[k + i] * inverse + ROUNDER;
+          total += levels[i] = int16_t(load_as<int32_t>(&rounded));
         }
-        const int low = int(pairs & 0xffff) - 64 * GROUP, high = int(pairs >> 16) - 64 * GROUP;
-        const int less = SUMS == Sums::WIDE ? -WEIGHT_OFFSET : -centre;
-        const uint32_t start =
-            SUMS_IN_PAIRS ? uint16_t(less * low) | uint32_t(less * high) << 16 : less * (low + high);
-        words[SCALE] = scale;
-        words[TOTAL] = float(low + high) * scale;
-        if (STARTS) std::memcpy(words + START, &start, sizeof start);
+        Factor factors[LEAST_GROUP * PARTS];
+        UNROLL for (int i = 0; i < LEAST_GROUP; ++i) {
+          if (PARTS == 1) factors[i / 4 * 4 + i % 2 * 2 + i / 2 % 2] = levels[i];  // as `weights` pairs them
+          if (PARTS == 2) factors[i / 4 * 8 + i % 4] = Factor(levels[i]);
+          if (PARTS == 2) factors[i / 4 * 8 + i % 4 + 4] = Factor((levels[i] + 128) >> 8);  // low is signed
+        }
+        std::memcpy(words, factors, sizeof factors);
       }
+      const int32_t start = -zero * total;
+      std::memcpy(head + START, &start, sizeof start);
+      head[TOTAL] = float(total);
     }
+    return peak / MOST_LEVELS;
   }
 
-  static INLINE Vec add_product(Vec input, Vec weights, Vec sum) {
-    if constexpr (SUMS == Sums::FP8) {
-      return mul_add(input, weights, sum);
-    } else if constexpr (!SUMS_IN_PAIRS) {
-      // Narrow codes are unsigned already, so the build's offset is undone.
-      const Bits bytes = (Bits)weights ^ (SUMS == Sums::WIDE ? 0 : WEIGHT_OFFSET * EACH_BYTE);
-      return (Vec)mul_add_factors((Ints)input, (Ints)bytes, (Ints)sum);
-    } else {
-      ShortBits pairs = multiply_byte_pairs<SUMS == Sums::WIDE>((Bits)weights, (Bits)input);
-      if (SUMS == Sums::WIDE) return (Vec)mul_add_factors((Ints)pairs, factor(Ints{} + 1), (Ints)sum);
-      pairs += (ShortBits)sum;
-      pin(pairs);
-      return (Vec)pairs;
-    }
+  // A step of a chunk. Factors of 16 bits are a word's even bytes, and then its odd ones.
+  template <class Codes>
+  static INLINE PanelRow weights(const uint8_t* chunk, int step, Bits table) {
+    const auto half = [&](Index lane) INLINE_LAMBDA {
+      const Bits bytes = Codes::bytes(chunk + 4 * lane, step * DEPTHS / 4, table);
+      if (PARTS == 2) return (Vec)bytes;
+      return (Vec)(step % 2 ? (ShortBits)bytes >> 8 : (ShortBits)bytes & 255);
+    };
+    return {half(0), half(LANES)};
   }
 
-  // A group's sum in 32 bits.
-  static INLINE Ints whole(Vec sum) {
-    return SUMS_IN_PAIRS && SUMS != Sums::WIDE ? add_scaled(sum, factor(Ints{} + 1), Ints{}) : (Ints)sum;
+  // The bytes are unsigned already where the build would make them so.
+  static INLINE Ints add_product(Vec input, Vec weights, Ints sum) {
+    return mul_add_factors((Ints)input, (Ints)((Bits)weights ^ WEIGHT_OFFSET * EACH_BYTE), sum);
+  }
+
+  static INLINE Vec join(Ints low, Ints high) {
+    return __builtin_convertvector(PARTS == 1 ? low : (Ints)((Bits)low + ((Bits)high << 8)), Vec);
+  }
+};
+
+struct Fp8Sums {
+  using Sum = Vec;
+  static constexpr int DEPTHS = 1, PARTS = 1, HEAD = 0;
+
+  static float prepare(const float* x, Index depth, Index, int, float* words) {
+    std::copy_n(x, depth, words);
+    return FP8_SCALE;
+  }
+
+  template <class>
+  static INLINE PanelRow weights(const uint8_t* chunk, int step, Bits) {
+    return read_fp8(chunk, step);
+  }
+
+  static INLINE Vec add_product(Vec input, Vec weights, Vec sum) { return mul_add(input, weights, sum); }
+  static INLINE Vec join(Vec sum, Vec) { return sum; }
+};
+
+// A tile reads its weights from a source, DEPTH depths in BYTES bytes at a time. This one is a slab's codes.
+template <class Sums, class Codes>
+struct InPlace {
+  using Arithmetic = Sums;
+  static constexpr int DEPTH = Codes::BITS % 2 ? CHUNK : LEAST_GROUP, BYTES = DEPTH * PANEL * Codes::BITS / 8;
+  static constexpr int STEPS = DEPTH / Sums::DEPTHS;
+  static constexpr int AHEAD_BYTES = BYTES + DEPTH * PANEL / 8;  // with a bit a weight for scales
+
+  static INLINE PanelRow read(const uint8_t* from, int step, Bits table) {
+    return Sums::template weights<Codes>(from, step, table);
+  }
+
+  static void unpack(const uint8_t* from, Index depth, const Bits& entries, PanelRow* __restrict to) {
+    const Bits table = entries;
+    for (Index k = 0; k < depth; k += DEPTH, from += BYTES, to += STEPS) {
+      UNROLL for (int step = 0; step < STEPS; ++step) assign(to[step], read(from, step, table));
+    }
+  }
+};
+
+// What `InPlace::unpack` wrote.
+template <class Sums>
+struct Unpacked {
+  using Arithmetic = Sums;
+  static constexpr int DEPTH = LEAST_GROUP, STEPS = DEPTH / Sums::DEPTHS, BYTES = STEPS * sizeof(PanelRow);
+  static constexpr int AHEAD_BYTES = DEPTH * PANEL;
+
+  static INLINE PanelRow read(const uint8_t* from, int step, Bits) {
+    return Float32::read(reinterpret_cast<const Float32*>(from) + step * PANEL);
   }
 };
 
@@ -135,151 +125,69 @@ constexpr Index STREAMS = 4;
 
 // What a tile reads of a panel, and what it prefetches meanwhile.
 struct PackedPanel {
-  const Unpacker& unpacker;
-  int shift = 0;         // from the method's groups to the scales' own, which may be longer
-  Index remainders = 0;  // where those of a row's inputs begin
-  const uint8_t* codes = nullptr;
+  const Decoder& decoder;
+  Index group;
+  const uint8_t* weights;
+  const GroupScales* scales;
 
-  const Slab* slab = nullptr;           // read directly: the one that begins at `codes`
-  const GroupScales* groups = nullptr;  // unpacked; integer scales are `factors`
-  const PanelRow* blocks = nullptr;     // unpacked, with integer scales: one for each span
-
-  const uint8_t* ahead = nullptr;
-  Index ahead_step = 0;  // for each group
-  Index stream_gap = 0;  // between STREAMS places that are prefetched; 0 if there is only `ahead`
+  const uint8_t* ahead;
+  Index ahead_step;  // for each LEAST_GROUP depths
+  Index stream_gap;  // between STREAMS places that are prefetched
 };
 
-// Adds `depth` depths to `totals`. DIRECT_BITS are those of codes that are read where they lie, or else 0.
-// No structure or closure is `const` here, as GCC would keep it in memory and copy it there in pieces.
-template <class Method, int DIRECT_BITS, int ROWS>
+// Adds `depth` depths to `totals`. No structure or closure is `const` here, as GCC would keep it in memory
+// and copy it there in pieces.
+template <class Source, int ROWS>
 __attribute__((noinline)) void multiply_packed(PanelRow* __restrict totals, const float* __restrict x,
                                                const PackedPanel& panel, Index depth) {
-  constexpr bool DIRECT = DIRECT_BITS > 0, INTEGER = Method::INTEGER_SCALES, FP8 = Method::SUMS == Sums::FP8;
-  constexpr int GROUP = Method::GROUP, GROUPS = Method::GROUPS, WORDS = Method::WORDS,
-                BITS = DIRECT ? DIRECT_BITS : 8;
-  static_assert(GROUP == CHUNK || BITS % 2 == 0, "a group must be whole words");
-  const uint8_t *codes = panel.codes, *ahead = panel.ahead;
-  const Index ahead_step = panel.ahead_step, stream_gap = panel.stream_gap;
-  const int shift = panel.shift;
-  const bool has_offsets = Method::SUMS == Sums::PLAIN || (!FP8 && panel.unpacker.has_offsets);
-  Tile<ROWS, 1> sums;
+  using Sums = typename Source::Arithmetic;
+  using Sum = typename Sums::Sum;
+  constexpr int PARTS = Sums::PARTS;
+  const uint8_t *from = panel.weights, *ahead = panel.ahead;
+  const Index ahead_step = panel.ahead_step * (Source::DEPTH / LEAST_GROUP), stream_gap = panel.stream_gap;
+  const Bits table = panel.decoder.table;
+  const bool has_offsets = Sums::HEAD > 0 && panel.decoder.packing.offsets != Offsets::NONE;
 
-  auto sum_group = [&](const float* inputs) INLINE_LAMBDA {
-    if (DIRECT || stream_gap) {
-      constexpr Index MOST_BYTES = GROUP * PANEL * (BITS + 1) / 8;  // with a bit a weight for scales
-      UNROLL for (Index i = 0; i < MOST_BYTES / STREAMS; i += CACHE_LINE) {
+  const uint8_t* end = from + depth / Source::DEPTH * Source::BYTES;
+  const Index group_bytes = panel.group / Source::DEPTH * Source::BYTES;
+  for (const GroupScales* scales = panel.scales; from < end; ++scales) {
+    const float* head = std::exchange(x, x + Sums::HEAD * ROWS);
+    Sum sums[ROWS][PARTS][2];  // not a Tile: carried as floats, GCC keeps two copies of each and spills
+    UNROLL for (int i = 0; i < ROWS * PARTS; ++i) {
+      const Vec start = splat(Sums::HEAD > 0 && i < ROWS ? head[ExactSums::START * ROWS + i] : 0);
+      UNROLL for (Sum& sum : sums[i % ROWS][i / ROWS]) sum = (Sum)start;
+    }
+    const uint8_t* group_end = from + std::min<Index>(group_bytes, end - from);
+    do {
+      UNROLL for (Index i = 0; i < Source::AHEAD_BYTES / STREAMS; i += CACHE_LINE) {
         UNROLL for (Index s = 0; s < STREAMS; ++s) prefetch_to_l1(ahead + s * stream_gap + i);
       }
-    } else {
-      prefetch_to_l2(ahead);
-      _Pragma("GCC unroll 1") for (Index i = CACHE_LINE; i < ahead_step; i += CACHE_LINE)
-          prefetch_to_l2(ahead + i);
-    }
-    sums.for_each([&](int row, int, PanelRow& sum) INLINE_LAMBDA {
-      const Vec start = splat(Method::STARTS ? inputs[Method::START * ROWS + row] : 0);
-      sum = {start, start};
-    });
-    UNROLL for (int step = 0; step < Method::STEPS; ++step) {
-      auto read = [&](Index half) INLINE_LAMBDA {
-        return (Vec)Codes<BITS>::read(
-            step, [&](int word) INLINE_LAMBDA { return load_as<Bits>(codes + word * WORD_ROW + half); });
-      };
-      PanelRow weights = FP8 ? read_fp8(codes, step) : PanelRow{read(0), read(sizeof(Vec))};
-      sums.for_each([&](int row, int, PanelRow& sum) INLINE_LAMBDA {
-        const Vec input = splat(inputs[step * ROWS + row]);
-        sum = {Method::add_product(input, weights.low, sum.low),
-               Method::add_product(input, weights.high, sum.high)};
-      });
-    }
-  };
-  auto next_group = [&]() INLINE_LAMBDA {
-    codes += GROUP * PANEL * BITS / 8, ahead += ahead_step, x += WORDS * ROWS;
-  };
-
-  // Adds a span to the totals, given its sums as floats. `inputs` are those of its first group.
-  auto add_span = [&](const float* inputs, auto sum_of, const PanelRow& scale, auto offset_of) INLINE_LAMBDA {
-    sums.for_each([&](int row, int, PanelRow& total) INLINE_LAMBDA {
-      PanelRow sum = sum_of(row), by = FP8 ? scale : scale * inputs[Method::SCALE * ROWS + row];
-      total = {mul_add(sum.low, by.low, totals[row].low), mul_add(sum.high, by.high, totals[row].high)};
-    });
-    if (has_offsets) {
-      UNROLL for (int g = 0; g < GROUPS; ++g) {
-        PanelRow offset = offset_of(g);
-        sums.for_each([&](int row, int, PanelRow& total) INLINE_LAMBDA {
-          const Vec sum = splat(inputs[(g * WORDS + Method::TOTAL) * ROWS + row]);
-          total = {mul_add(sum, offset.low, total.low), mul_add(sum, offset.high, total.high)};
-        });
+      UNROLL for (int step = 0; step < Source::STEPS; ++step) {
+        PanelRow weights = Source::read(from, step, table);
+        if (ROWS > 1) pin(weights.low), pin(weights.high);
+        UNROLL for (int i = 0; i < ROWS * PARTS; ++i) {
+          const Vec input = splat(*x++);
+          Sum* own = sums[i % ROWS][i / ROWS];
+          own[0] = Sums::add_product(input, weights.low, own[0]);
+          own[1] = Sums::add_product(input, weights.high, own[1]);
+        }
       }
-    }
-    sums.for_each([&](int row, int, PanelRow& total) INLINE_LAMBDA { assign(totals[row], total); });
-    if (ROWS > 2) asm volatile("" ::: "memory");  // the registers hold only one set of sums
-  };
-  auto floats = [](Ints low, Ints high) INLINE_LAMBDA {
-    return PanelRow{__builtin_convertvector(low, Vec), __builtin_convertvector(high, Vec)};
-  };
+      from += Source::BYTES, ahead += ahead_step;
+      asm("" : "+r"(from));  // or GCC works out the count of turns, which costs more than one or two turns
+    } while (from < group_end);
 
-  auto integer_span = [&](auto factors_of, const PanelRow& block, auto offset_of) INLINE_LAMBDA {
-    const float* inputs = x;
-    Ints exact[ROWS][2];
-    UNROLL for (auto& row : exact) row[0] = row[1] = Ints{};
-    _Pragma("GCC unroll 1") for (int g = 0; g < GROUPS; ++g) {
-      sum_group(x);
-      next_group();
-      PanelRow by = factors_of(g);
-      sums.for_each([&](int row, int, PanelRow& sum) INLINE_LAMBDA {
-        exact[row][0] = add_scaled(sum.low, (Ints)by.low, exact[row][0]);
-        exact[row][1] = add_scaled(sum.high, (Ints)by.high, exact[row][1]);
-      });
-      if (ROWS > 2) asm("" : "+m"(exact));
-    }
-    add_span(
-        inputs, [&](int row) INLINE_LAMBDA { return floats(exact[row][0], exact[row][1]); }, block,
-        offset_of);
-  };
-
-  // One pass over the group, and another over its remainders if any row has one.
-  auto float_group = [&](const GroupScales& group) INLINE_LAMBDA {
-    uint64_t signs = Method::REFINES && ROWS % 2 ? load_as<uint32_t>(x + Method::SCALE * ROWS) : 0;
-    UNROLL for (int row = ROWS % 2; row < ROWS * Method::REFINES; row += 2) {
-      signs |= load_as<uint64_t>(x + Method::SCALE * ROWS + row);
-    }
-    for (const float* inputs = x;; inputs += panel.remainders * ROWS, signs = 0) {
-      if (Method::REFINES) asm("" : "+r"(signs));  // or the compiler makes a second copy of the pass
-      sum_group(inputs);
-      auto sum_of = [&](int row) INLINE_LAMBDA {
-        PanelRow sum = sums.sums[row][0];
-        return FP8 ? sum : floats(Method::whole(sum.low), Method::whole(sum.high));
-      };
-      add_span(inputs, sum_of, group.scale, [&](int) INLINE_LAMBDA { return group.offset; });
-      if (__builtin_expect(!(signs & 0x8000000080000000), 1)) break;
-    }
-    next_group();
-  };
-
-  const Index spans = depth / Method::SPAN;
-  if constexpr (INTEGER && DIRECT) {
-    IntegerScales own(panel.unpacker, *panel.slab, panel.codes);
-    if (Method::SUMS == Sums::PLAIN) own.has_minimums = true, own.zero = 0;  // so, but now as constants
-    for (Index span = 0; span < spans; ++span) {
-      auto offset = own.offsets(span);
-      integer_span([&](int g) INLINE_LAMBDA { return factors(own.scale(span * GROUPS + g)); },
-                   own.block(span), [&](int g) INLINE_LAMBDA { return offset(span * GROUPS + g); });
-    }
-  } else if constexpr (INTEGER) {
-    const GroupScales* own = panel.groups;
-    for (Index span = 0; span < spans; ++span, own += GROUPS) {
-      integer_span([&](int g) INLINE_LAMBDA { return PanelRow{own[g].scale.low, own[g].scale.high}; },
-                   panel.blocks[span],
-                   [&](int g) INLINE_LAMBDA { return PanelRow{own[g].offset.low, own[g].offset.high}; });
-    }
-  } else if constexpr (DIRECT) {
-    for (Index span = 0; span < spans;) {
-      GroupScales own = float_scales(panel.unpacker, *panel.slab, panel.codes, span >> shift);
-      do float_group(own);
-      while (++span & ((1 << shift) - 1) && span < spans);
-    }
-  } else {
-    for (Index span = 0; span < spans; ++span) float_group(panel.groups[span >> shift]);
+    const auto add_group = [&](bool with_offsets) INLINE_LAMBDA {
+      UNROLL for (int row = 0; row < ROWS; ++row) {
+        if (ROWS > 2) asm volatile("" ::: "memory");  // the registers have room for one row's totals
+        const auto half = [&](int i, Vec scale, const Vec& offset, Vec& total) INLINE_LAMBDA {
+          const Vec sum = mul_add(Sums::join(sums[row][0][i], sums[row][PARTS - 1][i]), scale, total);
+          total = with_offsets ? mul_add(splat(head[ExactSums::TOTAL * ROWS + row]), offset, sum) : sum;
+        };
+        half(0, scales->scale.low, scales->offset.low, totals[row].low);
+        half(1, scales->scale.high, scales->offset.high, totals[row].high);
+      }
+    };
+    has_offsets ? add_group(true) : add_group(false);
   }
 }
 

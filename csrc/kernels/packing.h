@@ -12,6 +12,7 @@
 namespace jumar {
 
 constexpr Index SLAB = 256;
+constexpr Index LEAST_GROUP = 16;         // every group and every row is a multiple of it
 constexpr Index CHUNK = 32;               // depths whose codes fill whole words, whatever their bits
 constexpr Index WORD_ROW = PANEL * 4;     // the bytes of one word of each column
 constexpr Index CHUNK_STEPS = CHUNK / 4;  // a step is four depths: one word, once each code has a byte
@@ -39,20 +40,30 @@ struct Table {
   Index start;              // in the slab
   int shift;                // log2(span)
 
-  INLINE const uint8_t* row(const uint8_t* slab, Index index) const {
-    return slab + start + index * PANEL * size_of(type);
-  }
-
-  INLINE PanelRow read(const uint8_t* slab, Index index) const {
-    const uint8_t* from = row(slab, index);
-    const auto half = [&](Index lane) INLINE_LAMBDA {
-      if (type == Number::FLOAT16) return load_half(from + 2 * lane);
-      if (type == Number::FLOAT32) return load_as<Vec>(from + 4 * lane);
-      if (type == Number::BFLOAT16) return (Vec)((Bits)load_narrow<uint16_t>(from + 2 * lane) << 16);
-      return __builtin_convertvector(
-          type == Number::INT8 ? load_narrow<int8_t>(from + lane) : load_narrow<uint8_t>(from + lane), Vec);
+  // Calls body with a function that reads an entry of this table, in the slab at `slab`, as floats.
+  template <class Body>
+  INLINE void with_reader(const uint8_t* slab, Body body) const {
+    const auto reader = [&](Index size, auto half) INLINE_LAMBDA {
+      body([=, from = slab + start](Index index) INLINE_LAMBDA {
+        return PanelRow{half(from + index * PANEL * size), half(from + (index * PANEL + LANES) * size)};
+      });
     };
-    return {half(0), half(LANES)};
+    using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+    switch (type) {
+      case Number::FLOAT32:
+        return reader(4, [](const void* from) { return load_as<Vec>(from); });
+      case Number::FLOAT16:
+        return reader(2, [](const void* from) { return load_half(from); });
+      case Number::BFLOAT16:
+        return reader(2, [](const void* from) {
+          return (Vec)(__builtin_convertvector(load_as<Halves>(from), Bits) << 16);
+        });
+      case Number::INT8:
+        return reader(1, [](const void* from) { return __builtin_convertvector(load_bytes(from), Vec); });
+      case Number::UINT8:
+        return reader(1,
+                      [](const void* from) { return __builtin_convertvector(load_bytes(from) & 255, Vec); });
+    }
   }
 };
 
@@ -93,15 +104,24 @@ struct PackedLayout {
   const Slab& slab(Index index) const { return index + 1 < slabs ? full : last; }
 };
 
+// Whether the build multiplies signed bytes of weights. Otherwise they are unsigned.
+constexpr bool SIGNED_BYTES = sizeof(Factor) == 1 && !WEIGHT_OFFSET;
+
 // A column's chunk is BITS words. Each byte of a word has fields of several steps, so that one shift and one
 // mask give four depths.
-template <int BITS>
+template <int WIDTH, bool TABLE = false>
 struct Codes {
-  static constexpr int LOW = BITS == 3 ? 2 : BITS == 5 ? 4 : BITS, HIGH = BITS - LOW;
+  static constexpr int BITS = WIDTH, LOW = BITS == 3 ? 2 : BITS == 5 ? 4 : BITS, HIGH = BITS - LOW;
   static constexpr uint32_t mask(int bits) { return ((1u << bits) - 1) * EACH_BYTE; }
 
-  template <class Load>
-  static INLINE Bits read(int step, Load word) {
+  // A step of LANES columns, whose first words are at `chunk`. A byte is a value plus `Decoder::zero`.
+  static INLINE Bits bytes(const uint8_t* chunk, int step, Bits table) {
+    const Bits codes = read(chunk, step);
+    return TABLE ? look_up(table, codes) : SIGNED_BYTES && BITS == 8 ? codes ^ 128 * EACH_BYTE : codes;
+  }
+
+  static INLINE Bits read(const uint8_t* chunk, int step) {
+    const auto word = [&](int index) INLINE_LAMBDA { return load_as<Bits>(chunk + index * WORD_ROW); };
     if constexpr (BITS == 6) {  // three steps lie low in three words, and the fourth in their top bits
       const int first = step / 4 * 3;
       if (step % 4 < 3) return word(first + step % 4) & mask(6);
@@ -129,14 +149,16 @@ struct Codes {
   }
 };
 
+// Calls body with a value of the packing's `Codes`.
 template <class Body>
-INLINE void with_bits(Index bits, Body body) {
-  if (bits == 8) return body(std::integral_constant<int, 8>{});
-  with_constant<5>(bits - 1, [&](auto less) INLINE_LAMBDA { body(std::integral_constant<int, less + 1>{}); });
+INLINE void with_codes(const Packing& packing, Body body) {
+  if (packing.values == Values::TABLE) return body(Codes<4, true>{});
+  if (packing.bits == 8) return body(Codes<8>{});
+  with_constant<5>(packing.bits - 1, [&](auto less) INLINE_LAMBDA { body(Codes<less + 1>{}); });
 }
 
-// Integers of eight bits are stored less 128, as signed bytes. FP8 lies two depths to a column's 16 bits, and
-// is read as fp16 with a narrower exponent, which makes it FP8_SCALE too small.
+// FP8 lies two depths to a column's 16 bits, and is read as fp16 with a narrower exponent, which makes it
+// FP8_SCALE too small.
 constexpr float FP8_SCALE = 256;
 
 INLINE PanelRow read_fp8(const uint8_t* codes, Index k) {
@@ -145,115 +167,58 @@ INLINE PanelRow read_fp8(const uint8_t* codes, Index k) {
   return {load_half(&halves), load_half(reinterpret_cast<const char*>(&halves) + 2 * LANES)};
 }
 
-// Makes a slab's parts ready for a tile, as weight = (code - centre) * scale - offset, where a code is a
-// byte. Wide codes, which are signed, have no centre.
-struct Unpacker {
-  const Packing& packing;
-  bool wide, has_offsets;
-  int centre;
-  int zero;  // the code that stands for 0, less the centre
-  Bits table{};
-
-  // Centring halves the products, so that twice as many fit a 16-bit sum.
-  Unpacker(const Packing& packing, bool centred) : packing(packing), wide(packing.bits == 8) {
-    const bool is_table = packing.values == Values::TABLE;
-    for (Index value : packing.table) wide |= is_table && (value < -16 || value > 15);
-    const int middle = is_table ? 16 : 1 << (packing.bits - 1);
-    centre = wide || !centred ? 0 : middle;
-    zero = packing.values != Values::INTEGERS ? 0 : packing.zero - (wide ? middle : centre);
-    has_offsets = packing.offsets != Offsets::NONE || zero != 0;
-    for (int i = 0; i < 4 * LANES; ++i)
-      table[i / 4] |= uint32_t(uint8_t(packing.table[i % 16] + centre)) << i % 4 * 8;
-  }
-
-  // [depth / 4][PANEL] words
-  void codes(const uint8_t* from, Index depth, uint8_t* to) const {
-    const auto unpack = [&](auto bits, auto value_of) INLINE_LAMBDA {
-      constexpr int BITS = bits;
-      for (Index k = 0; k < depth; k += CHUNK, from += BITS * WORD_ROW, to += CHUNK_STEPS * WORD_ROW) {
-        UNROLL for (Index half = 0; half < WORD_ROW; half += sizeof(Bits)) {
-          Bits words[BITS];
-          UNROLL for (int i = 0; i < BITS; ++i) words[i] = load_as<Bits>(from + i * WORD_ROW + half);
-          UNROLL for (int step = 0; step < CHUNK_STEPS; ++step) {
-            const Bits bytes =
-                value_of(Codes<BITS>::read(step, [&](int i) INLINE_LAMBDA { return words[i]; }));
-            std::memcpy(to + step * WORD_ROW + half, &bytes, sizeof bytes);
-          }
-        }
-      }
-    };
-    if (packing.values == Values::TABLE) {
-      return unpack(std::integral_constant<int, 4>{},
-                    [entries = table](Bits codes) INLINE_LAMBDA { return look_up(entries, codes); });
-    }
-    with_bits(packing.bits, [&](auto bits) INLINE_LAMBDA { unpack(bits, [](Bits codes) { return codes; }); });
-  }
-};
-
 INLINE PanelRow operator*(PanelRow a, PanelRow b) { return {a.low * b.low, a.high * b.high}; }
-INLINE PanelRow operator*(PanelRow a, float b) { return {a.low * b, a.high * b}; }
-INLINE PanelRow operator-(PanelRow a, PanelRow b) { return {a.low - b.low, a.high - b.high}; }
+INLINE PanelRow operator-(PanelRow a) { return {-a.low, -a.high}; }
 
 // GCC copies a structure in halves of vectors, and a load of a whole one then waits for both.
 INLINE void assign(PanelRow& to, PanelRow from) { to.low = from.low, to.high = from.high; }
 
-// A group's scale, and its offset with the sign turned.
 struct GroupScales {
   PanelRow scale, offset;
 };
 
-// Of group `g` of the slab at `from`, as floats.
-INLINE GroupScales float_scales(const Unpacker& unpacker, const Slab& slab, const uint8_t* from, Index g) {
-  const auto scaled = [&](int inner, int outer) INLINE_LAMBDA {
-    const Table &groups = slab.tables[inner], &blocks = slab.tables[outer];
-    PanelRow own = groups.read(from, g);
-    return blocks.span ? own * blocks.read(from, g << groups.shift >> blocks.shift) : own;
-  };
-  PanelRow scale = scaled(Slab::SCALES, Slab::BLOCK_SCALES);
-  if (!unpacker.has_offsets) return {scale, PanelRow{}};
-  PanelRow own = slab.tables[Slab::OFFSETS].span ? scaled(Slab::OFFSETS, Slab::BLOCK_OFFSETS) : PanelRow{};
-  return {scale, scale * -unpacker.zero - (unpacker.packing.offsets == Offsets::ZEROS ? own * scale : own)};
-}
-
-// The scales of a slab where a group's are int8 and a block's fp16. Products take them a span at a time.
-struct IntegerScales {
-  static constexpr Index SPAN = 128;
-  const uint8_t *scales, *minimums;
-  const Float16 *blocks, *block_minimums;
-  int block_shift;
-  bool has_minimums;
+// Reads a packing as weight = (byte - zero) * scale + offset.
+struct Decoder {
+  const Packing& packing;
   int zero;
+  Bits table{};
 
-  INLINE IntegerScales(const Unpacker& unpacker, const Slab& slab, const uint8_t* from)
-      : scales(from + slab.tables[Slab::SCALES].start),
-        minimums(from + slab.tables[Slab::OFFSETS].start),
-        blocks(reinterpret_cast<const Float16*>(from + slab.tables[Slab::BLOCK_SCALES].start)),
-        block_minimums(reinterpret_cast<const Float16*>(from + slab.tables[Slab::BLOCK_OFFSETS].start)),
-        block_shift(slab.tables[Slab::BLOCK_SCALES].span > SPAN),
-        has_minimums(slab.tables[Slab::OFFSETS].span),
-        zero(unpacker.zero) {}
-
-  INLINE PanelRow block(Index span) const { return Float16::read(blocks + (span >> block_shift) * PANEL); }
-
-  // Each lane is an integer.
-  INLINE PanelRow scale(Index g) const {
-    return {(Vec)load_narrow<int8_t>(scales + g * PANEL),
-            (Vec)load_narrow<int8_t>(scales + g * PANEL + LANES)};
+  explicit Decoder(const Packing& packing) : packing(packing) {
+    const bool is_table = packing.values == Values::TABLE;
+    zero = (is_table ? 128 : packing.zero) - (SIGNED_BYTES && (is_table || packing.bits == 8) ? 128 : 0);
+    for (int i = 0; i < 4 * LANES; ++i)
+      table[i / 4] |= uint32_t(uint8_t(packing.table[i % 16] + zero)) << i % 4 * 8;
   }
 
-  // Returns a function that gives the offset of a group of the span, with the sign turned.
-  INLINE auto offsets(Index span) const {
-    PanelRow by_minimum =
-        has_minimums ? Float16::read(block_minimums + (span >> block_shift) * PANEL) * -1 : PanelRow{};
-    PanelRow by_scale = block(span) * zero;
-    return [this, by_minimum, by_scale](Index g) INLINE_LAMBDA {
-      const auto floats = [&](const uint8_t* table) INLINE_LAMBDA {
-        return PanelRow{__builtin_convertvector(load_narrow<int8_t>(table + g * PANEL), Vec),
-                        __builtin_convertvector(load_narrow<int8_t>(table + g * PANEL + LANES), Vec)};
+  // Of each group of the slab at `from`. Offsets are left unwritten if the packing has none.
+  void scales(const Slab& slab, const uint8_t* from, GroupScales* __restrict to) const {
+    const Table *tables = slab.tables, &blocks = tables[Slab::BLOCK_SCALES];
+    const int shift = tables[Slab::SCALES].shift;
+    const Index groups = ((slab.depth - 1) >> shift) + 1,
+                length = blocks.span ? blocks.span >> shift : groups;
+    for (Index block = 0, first = 0; first < groups; ++block, first += length) {
+      const auto of_block = [&](const Table& table) INLINE_LAMBDA {
+        PanelRow value{splat(1), splat(1)};
+        if (table.span) table.with_reader(from, [&](auto read) INLINE_LAMBDA { value = read(block); });
+        return value;
       };
-      PanelRow own = has_minimums ? floats(minimums) * by_minimum : PanelRow{};
-      return zero ? own - floats(scales) * by_scale : own;
-    };
+      const auto for_groups = [&](const Table& table, auto body) INLINE_LAMBDA {
+        table.with_reader(from, [&](auto read) INLINE_LAMBDA {
+          for (Index g = first, end = std::min(groups, first + length); g < end; ++g) body(to[g], read(g));
+        });
+      };
+      PanelRow by = of_block(blocks);
+      for_groups(tables[Slab::SCALES],
+                 [&](GroupScales& group, PanelRow scale) INLINE_LAMBDA { assign(group.scale, scale * by); });
+      if (packing.offsets == Offsets::MINIMUMS) {
+        by = -of_block(tables[Slab::BLOCK_OFFSETS]);
+        for_groups(tables[Slab::OFFSETS], [&](GroupScales& group, PanelRow least)
+                                              INLINE_LAMBDA { assign(group.offset, least * by); });
+      } else if (packing.offsets == Offsets::ZEROS) {
+        for_groups(tables[Slab::OFFSETS], [](GroupScales& group, PanelRow point)
+                                              INLINE_LAMBDA { assign(group.offset, -point * group.scale); });
+      }
+    }
   }
 };
 

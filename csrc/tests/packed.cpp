@@ -108,16 +108,13 @@ void check(const Kernels& kernels, const Packing& packing, Index depth) {
     expect_near(found[i], column >= 0 && column < columns ? weights[column * depth + i % depth] : 0, 0);
   }
 
-  // Every 16 inputs have a level of 127, so none rounds.
-  constexpr Index ROWS = 27;
-  const Ints levels = random_ints(ROWS * depth, -127, 127);
+  // Every row reaches the largest level, so no input rounds.
+  constexpr Index ROWS = 27, PEAK = 32639;
+  const Ints levels = random_ints(ROWS * depth, -PEAK, PEAK);
   Floats x(levels.begin(), levels.end()), whole(ROWS * columns, NAN);
   for (Index i = 0; i < ROWS * depth; ++i)
-    x[i] = i < depth ? -127 : i < 2 * depth || i % 16 == 3 ? 127 : x[i];
-  // Where scales are floats, an outlier's neighbours are multiplied in a second pass, so these round no more.
-  const bool has_outliers = !integer && depth > 256;
-  for (Index row = 3; has_outliers && row < ROWS; row += 4) x[row * depth + row * 9 / 16 * 16] = 127 * 256;
-  const Floats bias = random_floats(columns, 1e4);
+    x[i] = i < depth ? -PEAK : i < 2 * depth || i % depth == i / depth ? PEAK : x[i];
+  const Floats bias = random_floats(columns, 1e6);
   const auto multiply = [&](Index rows, Floats& out) {
     kernels.run("linear_packed", rows,
                 {x, depth, Ints{}, 1, Ints{}, matrix, bias, columns, depth, out, columns, &packing, Ints{}});
@@ -126,7 +123,7 @@ void check(const Kernels& kernels, const Packing& packing, Index depth) {
   for (Index i = 0; i < ROWS * columns; ++i) {
     double sum = bias[i % columns];
     for (Index k = 0; k < depth; ++k) sum += x[i / columns * depth + k] * weights[i % columns * depth + k];
-    expect_near(whole[i], sum, 2 * std::sqrt(depth) * ROUNDING * (depth * 127 * largest + 1e4));
+    expect_near(whole[i], sum, 2 * std::sqrt(depth) * ROUNDING * (depth * PEAK * largest + 1e6));
   }
   for (Index rows = 1; rows <= 13; ++rows) {
     Floats out(rows * columns, NAN);
@@ -138,12 +135,14 @@ void check(const Kernels& kernels, const Packing& packing, Index depth) {
 }  // namespace
 
 void check_packed(const Kernels& kernels) {
-  check(kernels, {4, 32, 256, 0, SCALES_INT8, INTEGERS, MINIMUMS}, 2304);
+  check(kernels, {4, 32, 256, 0, SCALES_INT8, INTEGERS, MINIMUMS}, 4352);
   check(kernels, {5, 32, 128, 0, SCALES_INT8, INTEGERS, MINIMUMS}, 384);
   check(kernels, {6, 16, 256, 32, SCALES_INT8, INTEGERS, NONE}, 256);
   check(kernels, {3, 16, 64, 4, SCALES_INT8, INTEGERS, NONE}, 320);
   check(kernels, {2, 16, 256, 0, SCALES_INT8, INTEGERS, MINIMUMS}, 256);
   check(kernels, {4, 128, 0, 0, SCALES_BFLOAT16, INTEGERS, ZEROS}, 384);
+  check(kernels, {5, 16, 0, 16, SCALES_FLOAT16, INTEGERS, NONE}, 48);
+  check(kernels, {8, 528, 0, 0, SCALES_FLOAT32, INTEGERS, ZEROS}, 528);
   check(kernels, {5, 32, 0, 16, SCALES_FLOAT16, INTEGERS, NONE}, 288);
   check(kernels, {8, 32, 0, 128, SCALES_FLOAT16, INTEGERS, NONE}, 96);
   check(kernels, {8, 16, 0, 0, SCALES_FLOAT32, INTEGERS, ZEROS}, 48);

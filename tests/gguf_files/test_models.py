@@ -20,7 +20,7 @@ from tests.support.parity import LINEAR, LLAMA3, YARN, assert_parity, load_oracl
 
 pytestmark = pytest.mark.usefixtures("serial_oracle")
 
-QUANTIZED_ERROR = 0.06
+QUANTIZED_ERROR = 0.01
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 EQUAL_GAINS = {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
 MODELS = {
@@ -111,11 +111,12 @@ def test_check_counts_packed_weights(mixed, capsys):
 
 @pytest.mark.parametrize("legacy", [False, True])
 def test_quantized_latent_attention(tmp_path, monkeypatch, legacy):
-    """Expanded, which is exact: rounded inputs could hide a misread weight."""
-    expand_on_all_ranks(monkeypatch)
     oracle = oracle_of(tmp_path, "deepseek v3", **WIDE_LATENT, moe_intermediate_size=32)
     path = write(tmp_path / "m.gguf", oracle, "Q5_0", legacy=legacy)
-    assert_parity(load_dequantized(oracle, path, legacy), scored(path, dtype="float32"))
+    oracle = load_dequantized(oracle, path, legacy)
+    assert_parity(oracle, scored(path), QUANTIZED_ERROR)
+    expand_on_all_ranks(monkeypatch)  # which is exact
+    assert_parity(oracle, scored(path, dtype="float32"))
 
 
 def test_a_prediction_layer_drafts_or_goes_unused(tmp_path):

@@ -1,4 +1,4 @@
-"""Products and lookups with packed matrices. A back end may round inputs to int8, in spans of up to 128."""
+"""Products and lookups with packed matrices. A back end may round inputs to 16 bits, with a scale for each row."""
 
 import pytest
 import torch
@@ -20,16 +20,16 @@ from tests.support.packed import PACKING_NAMES, packings, random_packed
 
 every_packing = pytest.mark.parametrize("name", PACKING_NAMES)
 # Half a chunk of 32 over, less than a slab of 256, blocks cut in two, and several blocks of depth.
-DEPTHS = [48, 96, 384, 2304]
+DEPTHS = [48, 96, 384, 4352]
+LEVELS = 32639
 COLUMNS = 83
 
 
-def whole_levels(rows, depth, order=None):
-    """Inputs that int8 holds exactly: every 16 have a level of 127, and every 128 their own power of two."""
-    levels = torch.randint(-127, 128, (rows, depth)).float()
-    levels[:, 5::16] = 127 * (torch.randint(2, (rows, depth // 16)) * 2 - 1)
-    x = levels * (2.0 ** torch.randint(-9, -4, (rows, -(-depth // 128)))).repeat_interleave(128, 1)[:, :depth]
-    return x if order is None else x[:, order.argsort()]
+def whole_levels(rows, depth):
+    """Inputs that do not round: each row reaches the largest level, and has its own power of two."""
+    levels = torch.randint(-LEVELS, LEVELS + 1, (rows, depth)).float()
+    levels[:, 5] = LEVELS * (torch.randint(2, (rows,)) * 2 - 1)
+    return levels * 2.0 ** torch.randint(-17, -12, (rows, 1))
 
 
 def rounding_error(x, weight, bias=0):
@@ -48,27 +48,16 @@ def plain(ops, name, depth, columns=COLUMNS):
 def test_packed_product(ops, name, depth):
     (matrix, weight), bias = plain(ops, name, depth), torch.randn(COLUMNS)
     for rows in (1, 5, 29):
-        x = whole_levels(rows, depth, matrix.order)
+        x = whole_levels(rows, depth)
         expected = x.double() @ weight.double().T + bias
         assert_within(ops.linear(strided(x), matrix, bias), expected, rounding_error(x, weight, bias))
 
 
 @every_packing
-def test_an_outlier_coarsens_only_its_span(ops, name):
-    matrix, weight = plain(ops, name, 512)
-    order = torch.arange(512) if matrix.order is None else matrix.order.long()
-    x, span = torch.randn(7, 512), 128 if matrix.packing.scale_dtype == "int8" else 32
-    x[:, order[70]], x[1, order[128:256]] = 500, 0
-    steps = x[:, order].abs().unflatten(1, (-1, span)).amax(-1).repeat_interleave(span, 1) / 127
-    bound = steps / 2 @ weight[:, order].abs().T + rounding_error(x, weight)
-    assert_within(ops.linear(x, matrix), x.double() @ weight.double().T, bound)
-
-
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q8_0", "NVFP4", "AWQ", "GPTQ-8"])
 def test_the_neighbours_of_an_outlier_are_not_lost(ops, name):
-    (matrix, weight), x = plain(ops, name, 1280), torch.randn(9, 1280) / 1000
-    x[::2, 1216:1232], x[::2, 1220] = 1, -500  # in steps of 500 / 127, the ones would be zeros
-    bound = (32 * 1 / 254 + 1280 * 0.005 / 254) * weight.abs().max() + rounding_error(x, weight)
+    (matrix, weight), x = plain(ops, name, 512), torch.randn(7, 512)
+    x[::2, 70], x[1] = 500, 0  # in steps of 500 / 127, most inputs would be zeros
+    bound = x.abs().amax(-1, keepdim=True) / LEVELS / 2 * weight.abs().sum(-1) + rounding_error(x, weight)
     assert_within(ops.linear(x, matrix), x.double() @ weight.double().T, bound)
 
 
@@ -90,7 +79,7 @@ def test_the_largest_sums_do_not_overflow(ops, name):
         assert_within(ops.linear(x, matrix), x.double() @ weight.double().T, bound)
 
 
-@pytest.mark.parametrize("depth", [96, 2304])
+@pytest.mark.parametrize("depth", [96, 4352])
 @every_packing
 def test_a_rows_bits_do_not_depend_on_its_batch(ops, twin, name, depth):
     (matrix, _), x, bias = plain(ops, name, depth), torch.randn(150, depth) ** 5, torch.randn(COLUMNS)

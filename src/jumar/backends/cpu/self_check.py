@@ -127,7 +127,7 @@ def _integer_products(kernels: Kernels) -> bool:
 
 def _packed_products(kernels: Kernels) -> bool:
     depth, table = 128, np.arange(16) * 17 - 128
-    x = np.tile(_integers(_ROWS, 16, 127), depth // 16)  # every group reaches 127, so no input rounds
+    x = _integers(_ROWS, depth, 32639)  # every row reaches the largest level, so no input rounds
     scales, ones = _integers(_COLUMNS, depth // 16, 5).astype(np.int8), np.ones((_COLUMNS, 1), np.float16)
     # As Q6_K and IQ4_XS, in the words of csrc/kernels/packing.h.
     for bits, zero, is_table in ((6, 32, False), (4, 0, True)):
@@ -142,7 +142,8 @@ def _packed_products(kernels: Kernels) -> bool:
             out = np.zeros((rows, _COLUMNS), np.float32)
             inputs, outputs = (x, depth, 0, 1, 0, matrix, 0), (_COLUMNS, depth, out, _COLUMNS)
             _launch(kernels, "linear_packed", rows, *inputs, *outputs, packing, 0)
-            if not np.array_equal(out, _exact_product(x[:rows], weights)):
+            bound = 16 * _ROUNDING * _exact_product(abs(x[:rows]), abs(weights))
+            if not (abs(out - _exact_product(x[:rows], weights)) <= bound).all():
                 return False
     return True
 
