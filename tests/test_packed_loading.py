@@ -8,7 +8,8 @@ import torch
 from jumar.config.quantization import Packing, Quantization, Scheme
 from jumar.errors import ConfigError, ModelError
 from jumar.layers.base import LayerContext
-from jumar.layers.linear import as_share, load_matrices, matrix_bytes
+from jumar.layers.linear import as_share
+from jumar.layers.matrices import load_matrices, matrix_bytes
 from jumar.loading.weights import DummyWeights
 from jumar.ops.group import Share
 from jumar.ops.operators import Operators
@@ -93,6 +94,15 @@ def test_a_rank_holds_its_slice_and_plans_for_it(kind, name):
     assert planned == sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
+def test_groups_that_are_scattered_among_ranks_are_expanded():
+    packing, rows = layer("GPTQ-desc_act")
+    stack, columns = [[shard("a", range(8, 24))]], Share(DEPTH, range(96, 192))
+    values, matrices, planned = load(PackedOperators, {"a": (packing, rows)}, stack, columns)
+    assert torch.equal(values[:12], dequantize(packing, rows)[8:, ORDER.argsort()[96:192]])
+    assert not values[12:].any()
+    assert planned == matrices.data.nbytes
+
+
 def test_mixed_types_are_expanded_into_one_matrix():
     """A back end without packed kernels knows no `MixedMatrix` either."""
     layers = {"q": layer("Q4_K"), "k": layer("GPTQ-desc_act"), "v": layer("Q6_K")}
@@ -123,7 +133,6 @@ def test_refusals():
             load(PackedOperators, layers, stack or [[shard("a")]], columns)
 
     packing, rows = layer("AWQ")
-    refused("desc_act", {"a": (replace(packing, permuted=True), rows)}, columns=Share(DEPTH, range(384)))
     refused("multiples of 16", {"a": (packing, rows)}, columns=Share(DEPTH, range(24)))
     refused("not whole groups", {"a": (replace(packing, group_size=512), rows)})
     refused("do not fit", {"a": (replace(packing, group_size=64), rows)})

@@ -54,8 +54,7 @@ def test_what_its_own_tool_wrote(name, record_property):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_no_weight_is_changed_on_any_rank(name, expanded):
-    ranks = 1 if "desc-act" in name else 2
-    assert error_of(WRITTEN / name, tensor_parallel_size=ranks) < MEAN_ERROR_IN_FP32
+    assert error_of(WRITTEN / name, tensor_parallel_size=2) < MEAN_ERROR_IN_FP32
 
 
 @pytest.mark.parametrize("name", ["awq", "modelopt-mixed"])
@@ -336,9 +335,9 @@ def test_check_names_the_format(capsys):
     assert (found["weight_format"], found["problems"]) == ("FP8, NVFP4 (modelopt) and float32", [])
 
 
-def test_check_refuses_ranks_that_activation_order_cannot_have(capsys):
-    found = verdict(capsys, WRITTEN / "gptq-v2-desc-act", "--skip-tokenizer-init", "-tp", "2")
-    assert "desc_act" in found["problems"][0]
+def test_activation_order_on_two_ranks(caplog):
+    assert error_of(WRITTEN / "gptq-v2-desc-act", tensor_parallel_size=2) < PACKED_ERROR
+    assert "expanded to float32: desc_act" in caplog.text
 
 
 @pytest.mark.heavy

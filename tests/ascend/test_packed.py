@@ -8,7 +8,8 @@ import torch
 from jumar import SamplingParams
 from jumar.config.quantization import Quantization
 from jumar.layers.base import LayerContext
-from jumar.layers.linear import as_share, load_matrices, matrix_bytes
+from jumar.layers.linear import as_share
+from jumar.layers.matrices import load_matrices, matrix_bytes
 from jumar.loading.weights import DummyWeights
 from jumar.ops.backend import find_backend
 from jumar.ops.packed import PackedOperators

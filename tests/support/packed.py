@@ -64,7 +64,7 @@ def random_packed(ops, packing, out_features, in_features, experts=1):
 
 
 def _expand(patch):
-    patch.setattr("jumar.layers.linear.PackedOperators", type(None))
+    patch.setattr("jumar.layers.matrices.PackedOperators", type(None))
     patch.setattr("jumar.quantization.stored_layer._VALUES_AT_ONCE", 1600)
     patch.setattr("jumar.loading.weights._CHUNK_BYTES", 700)
 

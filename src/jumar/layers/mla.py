@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from jumar.layers.attention import PagedAttention
 from jumar.layers.base import Layer, LayerContext
-from jumar.layers.linear import Linear, as_share, load_matrix
+from jumar.layers.linear import Linear, as_share
+from jumar.layers.matrices import load_matrix
 from jumar.layers.norm import RMSNorm
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from jumar.layers.base import Layer, LayerContext
-from jumar.layers.linear import Linear, Stack, as_share, block_rows, load_matrices, matrix_bytes
+from jumar.layers.linear import Linear, as_share, block_rows
+from jumar.layers.matrices import Stack, load_matrices, matrix_bytes
 from jumar.layers.mlp import GatedMLP
 from jumar.ops.group import Share
 from jumar.ops.types import SILU, Activation, ExpertWeights, Routing, RoutingRule

@@ -144,8 +144,13 @@ class PackedOperators(Operators):
     """The operators of a back end that keeps such weights packed. For any other, they are expanded as they load."""
 
     expansions: tuple[str, ...] = ()
-    """Why `packed_bytes` has answered 0, for the start-up log."""
+    """Why some weights are expanded all the same, for the start-up log."""
     _code_values: dict[Packing, Tensor]
+
+    def expand(self, why: str) -> int:
+        """Note a reason to expand a matrix, and give `packed_bytes` its answer."""
+        self.expansions = tuple(dict.fromkeys([*self.expansions, why]))
+        return 0
 
     def packed_bytes(self, packing: Packing, out_features: int, in_features: int) -> int:
         """What such a matrix takes, or 0 to have it expanded as it loads."""

@@ -141,6 +141,9 @@ class EncodedFormat(WeightFormat):
     def has_packed_layers(self) -> bool:
         return bool(self.rules.encodings())
 
+    def has_matrix(self, weights: Weights, tensor: str) -> bool:
+        return any(map(weights.has, (tensor, f"{tensor}_packed", f"{tensor.removesuffix('weight')}qweight")))
+
     def _names(self, shard: Shard) -> list[str]:
         return [rename(shard.layer) for rename in self.quantization.namings]
 

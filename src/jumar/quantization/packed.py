@@ -18,16 +18,18 @@ from jumar.quantization.shards import Shard, ShardLoader, require_finite
 _VALUES_AT_ONCE = 2**21
 
 
+def is_scattered(packing: Packing, columns: Share) -> bool:
+    """Whether this rank's columns are a few of every group. They must then be expanded."""
+    return packing.permuted and len(columns.own) < columns.total
+
+
 def own_packing(packing: Packing, shard: Shard, columns: Share) -> Packing:
     """How this rank holds its columns. Where they cut a group or a block, each piece repeats its scale."""
     (total, own), size = columns, packing.group_size
     if total % size or total % (packing.block_size or size):
         raise ModelError(f"The {total} inputs of {shard.layer} are not whole groups of {packing}.")
-    if packing.permuted and len(own) < total:
-        raise ModelError(
-            f"{shard.layer} was quantized in the order of its activations (desc_act), so its groups cannot be "
-            "divided among ranks. Use pipeline_parallel_size in place of tensor_parallel_size."
-        )
+    if is_scattered(packing, columns):
+        return packing
     cut = packing.cut(math.gcd(own.start, len(own)))
     if cut.group_size % 16:
         remedy = "a smaller tensor_parallel_size" if len(own) < total else "another quantization of the model"
@@ -101,7 +103,9 @@ def load_packed(format: WeightFormat, loader: ShardLoader, packing: Packing) -> 
     """Write a shard into its matrix, which is packed, or of floats where the back end must expand it."""
     ops, matrix, shard, (total, own) = loader.ops, loader.matrix, loader.shard, loader.columns
     cut = own_packing(packing, shard, loader.columns)
-    order = None
+    order, wanted = None, slice(None)
+    if is_scattered(packing, loader.columns):  # so whole rows are expanded, and then cut
+        own, wanted = range(total), slice(own.start, own.stop)
     if loader.weights.is_random:
         chunks = _random_chunks(cut, shard, len(own))
         order = torch.arange(total).flip(0) if packing.permuted else None
@@ -120,7 +124,7 @@ def load_packed(format: WeightFormat, loader: ShardLoader, packing: Packing) -> 
         for first in range(0, len(rows.scales), step):
             weights = dequantize(cut, rows.select(slice(first, first + step)))
             require_finite(shard.tensor, weights, loader.dtype)
-            loader.write(weights if order is None else weights[:, order.argsort()])
+            loader.write(weights if order is None else weights[:, order.argsort()[wanted]])
 
     for rows in chunks:
         _check(shard, cut, rows, len(own))

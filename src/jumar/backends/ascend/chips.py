@@ -182,8 +182,7 @@ class ChipOperators(PackedOperators):
 
     def packed_bytes(self, packing: Packing, out_features: int, in_features: int) -> int:
         if obstacle := self._chip.packing_obstacle(packing, out_features, in_features, self.activation_dtype):
-            self.expansions = tuple(dict.fromkeys([*self.expansions, obstacle]))
-            return 0
+            return self.expand(obstacle)
         return out_features * (in_features // 2 + 4 * in_features // packing.group_size)
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
