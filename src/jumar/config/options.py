@@ -168,6 +168,7 @@ class EngineOptions:
     limit_mm_per_prompt: dict[str, Any] | None = option(
         None, 'Most images in a prompt, as in {"image": 4}; 0 leaves the vision tower unloaded.'
     )
+    language_model_only: bool = option(False, "Take no images, and leave the vision tower unloaded.")
     mm_processor_kwargs: dict[str, Any] | None = option(
         None, "min_pixels and max_pixels, between which images are scaled."
     )
@@ -203,6 +204,8 @@ class EngineOptions:
                 self, "structured_outputs_config", older | (self.structured_outputs_config or {})
             )
         image_limit(self.limit_mm_per_prompt)
+        if self.language_model_only:
+            object.__setattr__(self, "limit_mm_per_prompt", {"image": 0})
         if not self.reasoning_parser and (
             parser := (self.structured_outputs_config or {}).get("reasoning_parser")
         ):

@@ -131,7 +131,7 @@ IGNORED = (
     ),
     FlagGroup(
         "Jumar has one way to read, cache and encode images",
-        switches="disable_mm_preprocessor_cache disable_chunked_mm_input skip_mm_profiling language_model_only",
+        switches="disable_mm_preprocessor_cache disable_chunked_mm_input skip_mm_profiling",
         values="mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode",
         json="media_io_kwargs",
     ),
