@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.checkpoints import TINY, save_tiny
+from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import rewrite
 from tests.support.parity import ODD
 
@@ -39,17 +39,15 @@ def save(folder, name="qwen3.5", **changes):
     return save_tiny(folder, model_type, **own | changes)
 
 
-def save_with_head(folder, name="qwen3.5", **changes):
+def add_head(tensors):
     """The head's decoder layer is a copy of the model's attention layer, and the rest of it is random."""
+    own = {key.partition(".layers.1.")[2]: values for key, values in tensors.items() if ".layers.1." in key}
+    generator, width = torch.Generator().manual_seed(0), len(own["input_layernorm.weight"])
+    tensors |= {f"mtp.layers.0.{key}": values for key, values in own.items()}
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        tensors[f"mtp.{norm}.weight"] = 0.3 * torch.randn(width, generator=generator)
+    tensors["mtp.fc.weight"] = 0.1 * torch.randn(width, 2 * width, generator=generator)
 
-    def add_head(tensors):
-        generator, width = torch.Generator().manual_seed(0), changes.get("hidden_size", TINY["hidden_size"])
-        own = {
-            key.partition(".layers.1.")[2]: values for key, values in tensors.items() if ".layers.1." in key
-        }
-        tensors |= {f"mtp.layers.0.{key}": values for key, values in own.items()}
-        for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-            tensors[f"mtp.{norm}.weight"] = 0.3 * torch.randn(width, generator=generator)
-        tensors["mtp.fc.weight"] = 0.1 * torch.randn(width, 2 * width, generator=generator)
 
+def save_with_head(folder, name="qwen3.5", **changes):
     return rewrite(save(folder, name, **changes), add_head)
