@@ -1,39 +1,30 @@
-"""Qwen2-VL and Qwen2.5-VL against transformers, in each form that their checkpoints take."""
+"""Each tower against transformers on each kind of device, and the forms that Qwen2.5-VL's checkpoints take."""
 
 import json
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from jumar import LLM, ModelError, RequestError
 from tests.support import ascend
 from tests.support.cli import modules_after, verdict
-from tests.support.images import ANSWERED, MARKER, PROMPTS, SCORED, TOWERS, Oracle, noise, prompt, save_vl
+from tests.support.images import (
+    ANSWERED,
+    MARKER,
+    PROMPTS,
+    SCORED,
+    TOWERS,
+    Oracle,
+    copy_with,
+    generate,
+    noise,
+    prompt,
+    save_vl,
+)
 from tests.support.modelslim import WRITERS, Int8Linear
 from tests.support.parity import MEAN_ERROR, MEAN_ERROR_IN_FP32
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-
-
-def generate(folder, prompts=PROMPTS, params=SCORED, **options):
-    with LLM(folder, **options) as llm:
-        outputs = llm.generate(prompts, params, use_tqdm=False)
-        report = llm.graph_report()
-    assert (report["verified"], report["fallbacks"], report["steps"]["eager"]) == (True, [], 0)
-    return outputs
-
-
-def copy_with(folder, target, config=None, tensors=None):
-    shutil.copytree(folder, target, dirs_exist_ok=True)
-    if config:
-        (target / "config.json").write_text(
-            json.dumps(config(json.loads((folder / "config.json").read_text())))
-        )
-    if tensors:
-        save_file(tensors(load_file(folder / "model.safetensors")), target / "model.safetensors")
-    return target
 
 
 def as_on_the_hub(config):
@@ -158,8 +149,9 @@ def test_the_last_block_may_overflow_fp16(device_process, folder, tmp_path):
 @pytest.mark.heavy
 @pytest.mark.parametrize("model_type", TOWERS)
 def test_on_the_npu_stand_in(npu_host, tmp_path, model_type):
-    """Within twice transformers' own error in bfloat16."""
-    save_vl(tmp_path, model_type, torch.bfloat16)
+    """Within twice transformers' own error in bfloat16. Every expert runs, as rounding can tip a choice."""
+    experts = {"num_experts_per_tok": 4} if "moe" in model_type else {}
+    save_vl(tmp_path, model_type, torch.bfloat16, **experts)
     outcome = npu_host.call(ascend.run_engine, tmp_path, PROMPTS[:2], SCORED, npu={"asynchronous": True})
     assert outcome.report["verified"]
     oracles, own = (Oracle(tmp_path), Oracle(tmp_path, torch.bfloat16)), []
@@ -185,6 +177,13 @@ def test_the_towers_tensors_are_checked_unless_no_image_is_allowed(folder, oracl
         oracle.assert_parity(PROMPTS[2:], llm.generate(PROMPTS[2:], SCORED, use_tqdm=False))
         with pytest.raises(RequestError, match="allows no images"):
             llm.generate(prompt(MARKER, noise(9, 9)))
+
+
+def test_a_checkpoint_without_its_tower_runs_on_text(folder, oracle, tmp_path):
+    copy_with(folder, tmp_path, tensors=lambda whole: {k: v for k, v in whole.items() if "visual." not in k})
+    with pytest.raises(ModelError, match=r"no vision tower\. Set language_model_only"):
+        LLM(tmp_path)
+    oracle.assert_parity(PROMPTS[2:], generate(tmp_path, PROMPTS[2:], language_model_only=True))
 
 
 def test_check_counts_the_tower(capsys, folder, oracle):

@@ -5,8 +5,33 @@ from dataclasses import replace
 import pytest
 
 from jumar import LLM
+from tests.support.deepseek import rewrite
 from tests.support.engine import engine_of, stats_of
-from tests.support.images import ANSWERED, PROMPTS, noise, prompt
+from tests.support.images import ANSWERED, PROMPTS, noise, prompt, save_vl
+from tests.support.recurrent import add_head
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("qwen2_5_vl", marks=pytest.mark.heavy),
+        "qwen3_vl",
+        pytest.param("qwen3_5", marks=pytest.mark.heavy),
+    ],
+)
+def folder(request, tmp_path_factory):
+    folder = save_vl(tmp_path_factory.mktemp(request.param), request.param)
+    return rewrite(folder, add_head) if is_recurrent(folder) else folder
+
+
+def is_recurrent(folder):
+    return folder.name.startswith("qwen3_5")
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, max_model_len=512) as llm:
+        yield llm
 
 
 def answers(llm, prompts=PROMPTS, params=ANSWERED):
@@ -45,23 +70,26 @@ def test_preemption(folder, llm):
 
 @pytest.mark.parametrize("method", ["ngram", "draft"])
 def test_speculation(folder, llm, method):
-    config = {"method": "ngram", "prompt_lookup_min": 1} if method == "ngram" else {"model": str(folder)}
+    drafter = {"method": "mtp"} if is_recurrent(folder) else {"model": str(folder)}
+    config = {"method": "ngram", "prompt_lookup_min": 1} if method == "ngram" else drafter
     long = replace(ANSWERED, max_tokens=40, top_k=2)
     with LLM(folder, speculative_config=config | {"num_speculative_tokens": 3}) as guessing:
         assert answers(guessing, params=long) == alone(llm, params=long)
         assert stats_of(guessing).drafts.tokens
 
 
-def test_the_cache_tells_images_apart_and_may_end_inside_one(llm, tower_runs):
+def test_the_cache_tells_images_apart_and_may_end_inside_one(folder, llm, tower_runs):
     def cached(given):
         return llm.generate(given, ANSWERED, use_tqdm=False)[0].num_cached_tokens
 
-    image, other = noise(224, 196), noise(224, 196, 1)  # 56 tokens, at positions 21 to 76
-    first, second = (prompt("twenty letters first#?", each) for each in (image, other))
-    follow_up = prompt("twenty letters first#, and a longer question", image)
+    side = 2 * engine_of(llm).model.images.patch_size
+    image, other = (noise(8 * side, 6 * side, seed) for seed in (0, 1))  # 48 tokens, at positions 29 to 76
+    first, second = (prompt("twenty-eight letters go here#?", each) for each in (image, other))
+    follow_up = prompt("twenty-eight letters go here#, and a longer question", image)
     expected = alone(llm, [first, second, follow_up])
     llm.reset_prefix_cache()
-    assert [cached(first), cached(second), cached(first), cached(follow_up)] == [0, 16, 64, 64]
+    text = 0 if is_recurrent(folder) else 16  # no snapshot is taken there until a second prompt branches off
+    assert [cached(first), cached(second), cached(first), cached(follow_up)] == [0, text, 64, 64]
     assert answers(llm, [first, second, follow_up]) == expected
 
     cached(second)  # leaves the worker with the other image's embeddings

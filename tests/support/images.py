@@ -3,28 +3,45 @@
 import base64
 import io
 import json
+import shutil
 from copy import deepcopy
 from statistics import fmean
 
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
-from jumar import SamplingParams
+from jumar import LLM, SamplingParams
 from tests.support.checkpoints import DATA, TINY
 from tests.support.parity import MEAN_ERROR_IN_FP32, assert_small
+from tests.support.recurrent import DELTA, EXPERTS
 
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 SPECIAL = {"<|vision_start|>": 259, "<|vision_end|>": 260, "<|image_pad|>": 261, "<|video_pad|>": 262}
 PAD = SPECIAL["<|image_pad|>"]
 MAX_PIXELS = 28 * 28 * 64
 
+QWEN3_TOWER = {"depth": 3, "hidden_size": 32, "out_hidden_size": 64, "intermediate_size": 48, "num_heads": 2}
+QWEN3_TOWER |= {"num_position_embeddings": 49}
 TOWERS = {
     "qwen2_vl": {"depth": 2, "embed_dim": 32, "hidden_size": 64, "mlp_ratio": 2, "num_heads": 2},
     # Two ranks cannot split this MLP.
     "qwen2_5_vl": {"depth": 3, "hidden_size": 32, "out_hidden_size": 64, "intermediate_size": 45}
     | {"num_heads": 2, "window_size": 84, "fullatt_block_indexes": [1]},
+    "qwen3_vl": QWEN3_TOWER | {"deepstack_visual_indexes": [0, 2]},
+    "qwen3_vl_moe": QWEN3_TOWER | {"deepstack_visual_indexes": [1]},
+    "qwen3_5": QWEN3_TOWER,
+    "qwen3_5_moe": QWEN3_TOWER,
 }
+LANGUAGE_MODELS = {
+    "qwen3_vl": {"num_hidden_layers": 4, "head_dim": 32},
+    # The stack of gates and ups is square, so that only the other's shape tells how it lies.
+    "qwen3_vl_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5": DELTA | {"head_dim": 64},
+    "qwen3_5_moe": DELTA | EXPERTS | {"head_dim": 64, "num_experts": 4},
+}
+SECTIONS = {"qwen3_5": [3, 3, 2], "qwen3_5_moe": [3, 3, 2], "qwen3_vl": [7, 5, 4], "qwen3_vl_moe": [4, 2, 2]}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{% if part.type == 'image' %}"
@@ -67,11 +84,13 @@ PROMPTS = [
 ]
 
 
-def save_vl(folder, model_type, dtype=torch.float32, tied=False):
+def save_vl(folder, model_type, dtype=torch.float32, tied=False, **changes):
     from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
     text = {key: value for key, value in TINY.items() if key != "head_dim"}
-    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    text |= LANGUAGE_MODELS.get(model_type, {}) | changes
+    sections = SECTIONS.get(model_type, [2, 3, 3])
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
     config = AutoConfig.for_model(
         model_type,
         text_config=text,
@@ -87,13 +106,16 @@ def save_vl(folder, model_type, dtype=torch.float32, tied=False):
         model = AutoModelForImageTextToText.from_config(config)
         for name, parameter in model.named_parameters():
             if parameter.dim() > 1:
-                parameter.normal_(0, 1.2 * parameter[0].numel() ** -0.5)
-            else:
-                parameter.normal_(1 if name.endswith("weight") else 0, 0.3)
+                parameter.normal_(0, 1.2 * parameter[(0, 0) if ".experts." in name else 0].numel() ** -0.5)
+            elif name.endswith("A_log"):  # so that a delta rule's heads remember an image
+                parameter.copy_(torch.linspace(-6, -1, len(parameter)))
+            else:  # a norm that multiplies by 1 + w starts at zero
+                parameter.normal_(int(name.endswith("weight") and parameter.any()), 0.3)
         model.lm_head.weight[[PAD, PAD + 1]] = 0
     model.to(dtype).save_pretrained(folder)
+    patch = config.vision_config.patch_size
     size = {"shortest_edge": 56 * 56, "longest_edge": MAX_PIXELS}
-    Qwen2VLImageProcessorPil(size=size, image_mean=[0.4, 0.5, 0.6]).save_pretrained(folder)
+    Qwen2VLImageProcessorPil(size=size, image_mean=[0.4, 0.5, 0.6], patch_size=patch).save_pretrained(folder)
 
     tokenizer = json.loads((DATA / "tiny-qwen3-moe" / "tokenizer.json").read_text())
     like = tokenizer["added_tokens"][-1]
@@ -106,6 +128,25 @@ def save_vl(folder, model_type, dtype=torch.float32, tied=False):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     return folder
+
+
+def generate(folder, prompts=PROMPTS, params=SCORED, **options):
+    with LLM(folder, **options) as llm:
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        report = llm.graph_report()
+    assert (report["verified"], report["fallbacks"], report["steps"]["eager"]) == (True, [], 0)
+    return outputs
+
+
+def copy_with(folder, target, config=None, tensors=None):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    if config:
+        (target / "config.json").write_text(
+            json.dumps(config(json.loads((folder / "config.json").read_text())))
+        )
+    if tensors:
+        save_file(tensors(load_file(folder / "model.safetensors")), target / "model.safetensors")
+    return target
 
 
 class Oracle:

@@ -32,9 +32,15 @@ class _Family(NamedTuple):
 
 
 _QWEN2 = _Family(151655, 14, {})
+_QWEN3 = _Family(151655, 16, {"min_pixels": 2**16, "max_pixels": 2**24, "image_mean": 0.5, "image_std": 0.5})
+_QWEN3_5 = _QWEN3._replace(image_token_id=248056)
 _FAMILIES = {
     "qwen2_5_vl": _QWEN2,
     "qwen2_vl": _QWEN2,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_vl": _QWEN3,
+    "qwen3_vl_moe": _QWEN3,
 }
 
 

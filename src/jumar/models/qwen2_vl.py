@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from jumar.config.images import ImageSettings
+from jumar.errors import ModelError
 from jumar.layers import LayerContext, Linear, Rotary
 from jumar.layers.vision import (
     ACTIVATIONS,
@@ -24,6 +25,7 @@ from jumar.layers.vision import (
     Windows,
     in_slices,
 )
+from jumar.loading.weights import Checkpoint
 from jumar.models.decoder import DecoderConfig, DecoderLM, VisionTower
 from jumar.models.qwen2 import Qwen2ForCausalLM
 from jumar.steps import PlacedImage
@@ -207,6 +209,11 @@ class QwenVL(DecoderLM):
 
     def add_tower(self, images: ImageSettings) -> None:
         self.visual = self.build_tower(DecoderConfig(self.config.get("vision_config", {})), images)
+
+    def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if hasattr(self, "visual") and not any(name.startswith("visual.") for name in checkpoint.unread()):
+            raise ModelError("The checkpoint has no vision tower. Set language_model_only to run it on text.")
+        super().load_checkpoint(checkpoint)
 
 
 class Qwen2VLForConditionalGeneration(QwenVL, Qwen2ForCausalLM):
