@@ -46,6 +46,7 @@ def test_keywords_that_ask_for_nothing_are_accepted():
     assert SamplingParams(best_of=1, logits_processors=[], use_beam_search=False) == SamplingParams()
     assert SamplingParams(n=3, best_of=3, extra_args=None, skip_clone=True) == SamplingParams(n=3)
     assert PoolingParams(requires_token_ids=False) == PoolingParams()
+    assert jumar.StructuredOutputsParams("{}", structural_tag=None).json == "{}"
     defaults = {"offload_group_size": 0, "return_sampling_mask": False, "spec_model": None, "hf_token": None}
     assert EngineOptions.from_keywords({"model": "m", **defaults}) == EngineOptions("m")
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import InitVar, dataclass, fields, replace
 from typing import Any
 
-from jumar.config.declarations import brief, normalize_fields, option, suggestion
+from jumar.config.declarations import also_accepts, brief, normalize_fields, option, suggestion
+from jumar.config.vllm_keywords import STRUCTURED
 from jumar.errors import ConfigError, RequestError
 
 FIELD = "structured_outputs"
@@ -27,6 +28,7 @@ def _as_schema(value: Any) -> Any:
     return value.model_json_schema() if hasattr(value, "model_json_schema") else value
 
 
+@also_accepts(STRUCTURED)
 @dataclass(slots=True)
 class StructuredOutputsParams:
     """A constraint on an answer, with vLLM's names. Exactly one of the first five fields is set."""
