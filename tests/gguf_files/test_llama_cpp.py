@@ -1,13 +1,5 @@
 """Real models as llama.cpp's quantizer writes them, beside llama.cpp itself. Its programs come from PATH."""
 
-import json
-import os
-import socket
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
-
 import numpy as np
 import pytest
 
@@ -15,7 +7,7 @@ from jumar import LLM, SamplingParams
 from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from tests.support.checkpoints import SMOLLM
-from tests.support.gguf_files import llama_cpp, load_dequantized, run_llama_cpp, write
+from tests.support.gguf_files import llama_cpp, llama_server, load_dequantized, run_llama_cpp, write
 from tests.support.parity import load_oracle, logits_of
 
 pytestmark = pytest.mark.heavy
@@ -49,32 +41,6 @@ def quantize(tmp_path_factory):
         return path, oracle
 
     return quantize
-
-
-@contextmanager
-def llama_server(path):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    # One thread, as several would wait for each other on a busy machine.
-    flags = "-m", path, "--host", "127.0.0.1", "--port", port, "--offline", "-c", 512, "-np", 1, "-t", 1
-
-    def ask(route, body=None):
-        with opener.open(f"http://127.0.0.1:{port}/{route}", body and json.dumps(body).encode()) as answer:
-            return json.load(answer)
-
-    command = [llama_cpp("llama-server"), *map(str, flags)]
-    quiet, environment = subprocess.DEVNULL, os.environ | {"MKL_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment) as process:
-        try:
-            while process.poll() is None:
-                with suppress(OSError):
-                    ask("health")
-                    break
-                time.sleep(0.2)
-            yield ask
-        finally:
-            process.kill()
 
 
 def mean_errors(path, oracle):

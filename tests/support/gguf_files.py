@@ -4,7 +4,11 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 
 import gguf
 import numpy as np
@@ -198,3 +202,29 @@ def run_llama_cpp(program, *arguments):
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+@contextmanager
+def llama_server(path):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    # One thread, as several would wait for each other on a busy machine.
+    flags = "-m", path, "--host", "127.0.0.1", "--port", port, "--offline", "-c", 512, "-np", 1, "-t", 1
+
+    def ask(route, body=None):
+        with opener.open(f"http://127.0.0.1:{port}/{route}", body and json.dumps(body).encode()) as answer:
+            return json.load(answer)
+
+    command = [llama_cpp("llama-server"), *map(str, flags)]
+    quiet, environment = subprocess.DEVNULL, os.environ | {"MKL_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.2)
+            yield ask
+        finally:
+            process.kill()

@@ -108,9 +108,9 @@ def generate(model, prompts=PROMPTS, params=SCORED, **options):
         return llm.generate(prompts, params, use_tqdm=False)
 
 
-def assert_as_close_as_transformers(folder, outputs, dtype):
+def assert_as_close_as_transformers(folder, outputs, dtype, load=load_oracle):
     """Twice its own mean error in that type, over the same positions."""
-    oracle, narrow, own_errors = load_oracle(folder), load_oracle(folder).to(dtype), []
+    oracle, narrow, own_errors = load(folder), load(folder).to(dtype), []
     for output in outputs:
         tokens = output.prompt_token_ids + output.outputs[0].token_ids
         exact, rounded = (logits_of(model, tokens).log_softmax(-1) for model in (oracle, narrow))

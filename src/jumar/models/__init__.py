@@ -5,6 +5,7 @@ _BUILTIN = {
     "DeepseekV3ForCausalLM": "deepseek",
     "Gemma2ForCausalLM": "gemma2",
     "Gemma3ForCausalLM": "gemma3",
+    "Gemma4ForCausalLM": "gemma4",
     "GptOssForCausalLM": "gpt_oss",
     "GraniteMoeForCausalLM": "granite_moe",
     "Lfm2ForCausalLM": "lfm2",

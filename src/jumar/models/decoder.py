@@ -127,8 +127,10 @@ class CausalLM(nn.Module, ABC):
     order, and that only attention mixes them. Our operators then skip padding between torch's too."""
     unused_tensors: tuple[str, ...] = (r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$",)
     """Patterns of the tensors that a checkpoint may hold although no layer reads them."""
+    default_dtype = "float32"
+    """What its checkpoints are taken to be stored in if config.json does not say."""
     overflows_float16 = False
-    """Whether its hidden states grow too large for float16, so that no device may compute in that."""
+    """Whether its hidden states grow too large for float16, which `dtype="auto"` then avoids."""
     pipeline_obstacle = ""
     """What it does that keeps its layers from being divided among stages, if anything."""
     other_stages: tuple[str, ...] = ()

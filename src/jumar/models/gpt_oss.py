@@ -12,6 +12,9 @@ _DEFAULTS = {"head_dim": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 
 
 class GptOssForCausalLM(DecoderLM):
+    default_dtype = "bfloat16"
+    overflows_float16 = True
+
     def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         self.kinds = config.attention_kinds(period=2)
         super().__init__(config.with_defaults(_DEFAULTS), context)

@@ -108,6 +108,15 @@ class ModelStep:
         return (self._decoder.norm(x, residual)[0], None) if self.is_last_stage else (x, residual)
 
 
+def _default_dtype(spec: WorkerSpec, backend: Backend) -> torch.dtype:
+    """The checkpoint's as the device holds it, unless the model would then overflow. A CPU computes in fp32."""
+    dtype = backend.storage_dtype(spec.stored_as)
+    at_risk = dtype == torch.float16 and spec.model_class.overflows_float16
+    if at_risk and backend.operators(dtype).activation_dtype == dtype:
+        return torch.bfloat16 if backend.storage_dtype(torch.bfloat16) == torch.bfloat16 else torch.float32
+    return dtype
+
+
 class ModelShard:
     """The layers and slices of a model that one rank holds. It has no weights until `load`."""
 
@@ -121,7 +130,7 @@ class ModelShard:
         head_of: CausalLM | None = None,
     ) -> None:
         """With `head_of`, this is that model's multi-token prediction head."""
-        dtype = DTYPES.get(spec.options.dtype) or backend.storage_dtype(spec.stored_as)
+        dtype = DTYPES.get(spec.options.dtype) or _default_dtype(spec, backend)
         self.spec = spec
         self.model = (
             PredictionHead(head_of) if head_of else spec.build(backend.operators(dtype), dtype, group, stage)

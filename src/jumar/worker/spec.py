@@ -32,7 +32,7 @@ class WorkerSpec:
 
     @property
     def stored_as(self) -> torch.dtype:
-        return DTYPES.get(self.model.hf["dtype"], torch.float32)
+        return DTYPES.get(self.model.hf["dtype"] or self.model_class.default_dtype, torch.float32)
 
     def untied(self) -> "WorkerSpec":
         """The same model with an output head of its own."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jumar.config.reader import ConfigReader
+from jumar.loading.gguf import gemma
 from jumar.loading.gguf.model import Contents
 from jumar.quantization.gguf import EXPERT
 
@@ -71,6 +72,14 @@ def _deepseek(settings: ConfigReader, contents: Contents) -> Config:
     }
 
 
+def _gpt_oss(settings: ConfigReader, contents: Contents) -> Config:
+    return {
+        "layer_types": gemma.layer_types(settings, 2),
+        "intermediate_size": settings.size("expert_feed_forward_length"),
+        "rope_parameters": {"truncate": settings.flag("rope.scaling.yarn_truncate")},
+    }
+
+
 ARCHITECTURES = {
     "llama": Architecture("llama", "Llama", interleaved=True),
     "qwen2": Architecture("qwen2", "Qwen2"),
@@ -78,6 +87,20 @@ ARCHITECTURES = {
     "qwen3moe": Architecture("qwen3_moe", "Qwen3Moe", {"expert_count": "num_experts"}, derived=_qwen3_moe),
     "qwen3vl": Architecture("qwen3", "Qwen3", derived=_qwen3_vl),
     "qwen3vlmoe": Architecture("qwen3_moe", "Qwen3Moe", {"expert_count": "num_experts"}, derived=_qwen3_vl),
+    "gemma2": Architecture("gemma2", "Gemma2", gemma.SETTINGS, gemma.TENSORS, derived=gemma.gemma2),
+    "gemma3": Architecture("gemma3_text", "Gemma3", gemma.SETTINGS, gemma.TENSORS, derived=gemma.gemma3),
+    "gemma4": Architecture("gemma4_text", "Gemma4", gemma.SETTINGS_4, gemma.TENSORS_4, derived=gemma.gemma4),
+    "gpt-oss": Architecture(
+        "gpt_oss",
+        "GptOss",
+        settings={"expert_count": "num_local_experts", "attention.sliding_window": "sliding_window"},
+        tensors={
+            "post_attention_norm": "post_attention_layernorm",
+            "attn_sinks.weight": "self_attn.sinks",
+            "ffn_gate_inp": "mlp.router",
+        },
+        derived=_gpt_oss,
+    ),
     "granitemoe": Architecture(
         "granitemoe",
         "GraniteMoe",

@@ -33,6 +33,7 @@ _STOP_TEXTS = {
     "[EOS]",
 }
 _STOP_TEXTS |= {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>"}
+_STOP_TEXTS |= {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SAMPLING |= {"penalty_repeat": "repetition_penalty"}
 
@@ -113,9 +114,11 @@ PRE_TOKENIZERS = {name: rules for names, rules in _PRE_TOKENIZERS.items() for na
 
 def read_tokenizer(contents: Contents) -> Tokenizer:
     settings, model = contents.settings, contents.text(f"{_KEY}model", "none")
-    if model not in ("gpt2", "llama"):
+    if model not in ("gpt2", "llama", "gemma4"):
         found = "no tokenizer" if model in ("none", "no_vocab") else f"a tokenizer of the kind {brief(model)}"
-        raise ModelError(f"{contents.origin} has {found}, and Jumar reads gpt2 and llama. {_OTHER_TOKENIZER}")
+        raise ModelError(
+            f"{contents.origin} has {found}, and Jumar reads gpt2, llama and gemma4. {_OTHER_TOKENIZER}"
+        )
     tokens, kinds = _tokens(contents)
     size = len(tokens)
     while size and kinds[size - 1] == _Kind.UNUSED:  # padding, which is to decode to nothing
@@ -132,8 +135,11 @@ def read_tokenizer(contents: Contents) -> Tokenizer:
         ) in range(size):
             ids[role] = id_
 
-    if model == "llama":
-        backend, adds_bos = _sentencepiece(contents, vocab, kinds, ids.get("unknown")), True
+    if model != "gpt2":
+        merges = (
+            _scored_merges(contents, vocab, kinds) if model == "llama" else _listed_merges(contents, vocab)
+        )
+        backend, adds_bos = _sentencepiece(contents, vocab, merges, ids.get("unknown")), True
     else:
         backend, adds_bos = _byte_level(contents, vocab, kinds)
     backend.add_tokens(
@@ -170,6 +176,13 @@ def _bpe(contents: Contents, vocab: dict[str, int], merges: list[Any], **options
         ) from error
 
 
+def _listed_merges(contents: Contents, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [merge.partition(" ")[::2] for merge in contents.array(f"{_KEY}merges", str)]
+    if not all(left + right in vocab for left, right in merges):  # on which the library may panic
+        raise damaged(contents.origin, "has merges that do not fit its tokens")
+    return merges
+
+
 def _byte_level(contents: Contents, vocab: dict[str, int], kinds: list[int]) -> tuple[Backend, bool]:
     """Also whether a text starts with BOS, unless the file says."""
     name = contents.text(f"{_KEY}pre", "default")
@@ -178,10 +191,7 @@ def _byte_level(contents: Contents, vocab: dict[str, int], kinds: list[int]) -> 
         raise ModelError(
             f"{contents.origin} {found}, so Jumar cannot tell how to split text. {_OTHER_TOKENIZER}"
         )
-    merges = [merge.partition(" ")[::2] for merge in contents.array(f"{_KEY}merges", str)]
-    if not all(left + right in vocab for left, right in merges):  # on which the library may panic
-        raise damaged(contents.origin, "has merges that do not fit its tokens")
-    backend = _bpe(contents, vocab, merges, ignore_merges=rules.ignore_merges)
+    backend = _bpe(contents, vocab, _listed_merges(contents, vocab), ignore_merges=rules.ignore_merges)
     if contents.settings.flag(f"{_KEY}normalizer.nfc", rules.nfc):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
@@ -201,20 +211,23 @@ def _byte_level(contents: Contents, vocab: dict[str, int], kinds: list[int]) -> 
     return backend, rules.adds_bos
 
 
-def _sentencepiece(
-    contents: Contents, vocab: dict[str, int], kinds: list[int], unknown: int | None
-) -> Backend:
+def _scored_merges(contents: Contents, vocab: dict[str, int], kinds: list[int]) -> list[tuple[str, str]]:
     """SentencePiece's BPE joins the neighbours that make the piece of highest score, which orders the merges."""
     scores = contents.array(f"{_KEY}scores", float, len(kinds))
     pieces = {token: id_ for token, id_ in vocab.items() if kinds[id_] == _Kind.NORMAL}
     if max(map(len, pieces), default=0) > _LONGEST_PIECE:
         raise damaged(contents.origin, f"has a token of more than {_LONGEST_PIECE} characters")
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
+
+
+def _sentencepiece(
+    contents: Contents, vocab: dict[str, int], merges: list[tuple[str, str]], unknown: int | None
+) -> Backend:
     unk_token = None if unknown is None else list(vocab)[unknown]
     backend = _bpe(contents, vocab, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True)
     spaced = contents.settings.flag(f"{_KEY}add_space_prefix", True)
@@ -241,7 +254,9 @@ def read_generation_config(contents: Contents) -> dict[str, Any]:
     if settings.has(f"{_KEY}tokens"):
         markers = _Kind.CONTROL, _Kind.USER_DEFINED  # to Qwen, </s> is ordinary text
         tokens, kinds = _tokens(contents)
-        stops += [id_ for id_, token in enumerate(tokens) if token in _STOP_TEXTS and kinds[id_] in markers]
+        # In gpt-oss, <|end|> closes one message of an answer that goes on.
+        texts = _STOP_TEXTS - {"<|end|>"} if "<|return|>" in tokens else _STOP_TEXTS
+        stops += [id_ for id_, token in enumerate(tokens) if token in texts and kinds[id_] in markers]
     config = {name: settings.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     # Stored in fp32, 0.6 would come back as 0.6000000238.
     config = {name: round(value, 6) if isinstance(value, float) else value for name, value in config.items()}

@@ -63,7 +63,7 @@ _LAYER_TENSORS = {
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in PROJECTIONS},
     **{f"ffn_{part}_exps": f"mlp.experts.{EXPERT}.{part}_proj" for part in PROJECTIONS},
 }
-_LAYER_TENSOR = re.compile(r"blk\.(\d{1,6})\.(.+)\.(weight|bias)", re.ASCII)
+_LAYER_TENSOR = re.compile(r"blk\.(\d{1,6})\.(.+)\.(weight|bias|scale)", re.ASCII)
 
 
 def architecture_of(contents: Contents) -> Architecture:
@@ -186,8 +186,8 @@ def place_tensors(contents: Contents, config: Config) -> dict[str, Placed]:
         for stored, whole in header.tensors.items():
             misshapen = damaged(header.origin, f"gives {brief(stored)} the shape {whole.shape}")
             matrix, experts = whole, 1
-            if "_exps." in stored:
-                if len(whole.shape) != 3 or whole.shape[0] != config.get(
+            if "_exps." in stored and not stored.endswith(".scale"):  # which has one number for each
+                if len(whole.shape) != (2 if stored.endswith(".bias") else 3) or whole.shape[0] != config.get(
                     architecture.settings.get("expert_count", "")
                 ):
                     raise misshapen

@@ -1,0 +1,43 @@
+"""Gemma and gpt-oss on accelerators."""
+
+import pytest
+import torch
+
+from jumar import LLM, SamplingParams
+from jumar.backends.cpu.backend import CpuBackend
+from tests.support import ascend
+from tests.support.gemma import load_eager, save
+from tests.support.parity import PROMPTS, assert_as_close_as_transformers, assert_parity
+
+pytestmark = pytest.mark.heavy
+
+FAMILIES = ["gemma 2", "gemma 3", "gemma 4 mixture", "gemma 4 edge", "gpt-oss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"), [*((name, "a2") for name in FAMILIES), ("gemma 4 mixture", "310p"), ("gpt-oss", "310p")]
+)
+def test_on_the_npu_stand_in(npu_host, tmp_path, name, chip):
+    """The checkpoint is in float16, which the default must not keep."""
+    folder, prompts = save(tmp_path, name, torch.float16), [*ascend.PROMPTS[:2], PROMPTS[2][:150]]
+    outcome = npu_host.call(ascend.run_engine, folder, prompts, ascend.SCORED, npu={"chip": chip})
+    is_fused = chip == "a2" and name not in ("gemma 2", "gpt-oss")
+    ascend.assert_served_by(outcome.report, "FULL_AND_PIECEWISE" if is_fused else "PIECEWISE")
+    assert ("Attention runs in plain torch" in outcome.log) != is_fused
+    assert f"in {'bfloat16' if chip == 'a2' else 'float32'}" in outcome.log
+    if chip == "a2":
+        assert_as_close_as_transformers(folder, outcome.outputs, torch.bfloat16, load_eager)
+    else:
+        assert_parity(load_eager(folder), outcome.outputs)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_among_the_triton_kernels(tmp_path, name, monkeypatch):
+    pytest.importorskip("triton")
+    from tests.support.triton_interpreter import interpreted_operators
+
+    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
+    with LLM(save(tmp_path, name), enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm:
+        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
+    assert_parity(load_eager(tmp_path), outputs)
