@@ -48,6 +48,25 @@ def test_every_kind_of_url_gives_the_offline_answer(server, site, llm, folder):
 
 
 @pytest.mark.heavy
+def test_responses_and_messages_see_what_chat_sees(server):
+    url, text = data_url(CONTENT), {"type": "text", "text": "What is this?"}
+    parts = [{"type": "image_url", "image_url": {"url": url}}, text]
+    chat = server.chat([{"role": "user", "content": parts}], **SETTINGS)
+    expected = chat.choices[0].message.content
+
+    parts = [{"type": "input_image", "image_url": url}, text]
+    response = server.client.responses.create(input=[{"role": "user", "content": parts}], extra_body=SETTINGS)
+    assert (response.output_text, response.usage.input_tokens) == (expected, chat.usage.prompt_tokens)
+
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    body = {"messages": [{"role": "user", "content": [{"type": "image", "source": source}, text]}]}
+    assert server.request("/v1/messages", body | SETTINGS).json()["content"][0]["text"] == expected
+    assert server.request("/v1/messages/count_tokens", body).json() == {
+        "input_tokens": chat.usage.prompt_tokens
+    }
+
+
+@pytest.mark.heavy
 def test_a_prompt_with_images_is_never_cut(server):
     messages = asking(data_url(CONTENT))
     whole = server.chat(messages, **SETTINGS)

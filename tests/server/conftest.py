@@ -1,6 +1,7 @@
 import pytest
 
 from jumar import LLM
+from tests.support.agent import agent_server, save_agent
 from tests.support.checkpoints import save_babbler
 from tests.support.server import Server
 
@@ -36,5 +37,13 @@ def guarded(tmp_path_factory):
         *("--max-body-bytes", 10000, "--max-n", 8, "--max-num-queued-reqs", 10, "--send-timeout", 1),
     ]
     with Server(folder, *flags, key="first-key") as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A scripted agent's model, with no parser flags."""
+    with agent_server(save_agent(tmp_path_factory.mktemp("agent"))) as server:
         yield server
         assert "Traceback" not in server.log

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from jumar import SamplingParams
 from jumar.errors import RequestError
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
-from jumar.server import bodies
+from jumar.server import answers, bodies
 from jumar.server.errors import ApiError
-from jumar.server.openai import answers
 from jumar.steps import ScoreArray, TokenScores
 from tests.support.server import HELLO, events_of
 

@@ -3,22 +3,29 @@
 import logging
 
 import pytest
+from anthropic.types import MessageCountTokensParams
+from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming as MessageParams
 from openai.types import EmbeddingCreateParams, shared_params
 from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
+from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as ResponseParams
 
 from jumar import PoolingParams, RequestError, SamplingParams, StructuredOutputsParams
+from jumar.server import fields
+from jumar.server.anthropic.reader import CountTokensBody, MessagesBody
 from jumar.server.errors import ApiError
-from jumar.server.openai import fields
-from jumar.server.openai.fields import CHAT, COMPLETIONS, HARMLESS, OTHER_NAMES, REFUSALS, REFUSED
+from jumar.server.fields import CHAT, COMPLETIONS, CONVERSING, HARMLESS, OTHER_NAMES, REFUSALS, REFUSED
 from jumar.server.openai.pooling import ClassifyBody, EmbeddingBody, PoolingBody
 from jumar.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, StreamOptions, TokenizeBody
+from jumar.server.responses.reader import ResponsesBody
 from tests.support.server import HELLO, events_of
 
 GOOD = {
     ChatBody: {"messages": HELLO},
     CompletionBody: {"prompt": "a"},
+    ResponsesBody: {"input": "a"},
+    **{body: {"messages": HELLO} for body in (MessagesBody, CountTokensBody)},
     TokenizeBody: {"prompt": "a"},
     DetokenizeBody: {"tokens": [1]},
     **{body: {"input": "a"} for body in (EmbeddingBody, ClassifyBody, PoolingBody)},
@@ -33,6 +40,9 @@ VLLM_GENERATING = f"""{VLLM_RUNNING} use_beam_search top_k min_p repetition_pena
     stream_interval"""
 VLLM_TEMPLATE = """messages add_generation_prompt continue_final_message chat_template chat_template_kwargs
     media_io_kwargs mm_processor_kwargs"""
+VLLM_AGENTIC = (
+    "top_k seed stop ignore_eos request_id priority cache_salt structured_outputs chat_template_kwargs"
+)
 VLLM_POOLING = f"{VLLM_RUNNING} {VLLM_TEMPLATE} model user input padding use_activation"
 VLLM_ENCODED = f"{VLLM_POOLING} encoding_format embed_dtype endianness dimensions"
 
@@ -57,6 +67,9 @@ def names(*types):
             f"{VLLM_GENERATING} {VLLM_TEMPLATE} documents include_reasoning return_prompt_text",
         ),
         (CompletionBody, [CompletionParams], f"{VLLM_GENERATING} prompt_embeds"),
+        (ResponsesBody, [ResponseParams], VLLM_AGENTIC),
+        (MessagesBody, [MessageParams], VLLM_AGENTIC),
+        (CountTokensBody, [MessageCountTokensParams], ""),
         (EmbeddingBody, [EmbeddingCreateParams], VLLM_ENCODED),
         (PoolingBody, [], f"{VLLM_ENCODED} task"),
         (ClassifyBody, [], VLLM_POOLING),
@@ -65,9 +78,13 @@ def names(*types):
     ],
     ids=lambda value: getattr(value, "route", ""),
 )
-def test_every_field_of_openai_and_vllm_has_an_outcome(body, openai, vllm):
+def test_every_field_of_openai_anthropic_and_vllm_has_an_outcome(body, openai, vllm):
     refused = {name for route, name in REFUSED if route == body.route}
-    assert {*names(*openai), *vllm.split()} - body.model_fields.keys() - refused - HARMLESS == set()
+    applied = {
+        *body.model_fields,
+        *(other for other, name in OTHER_NAMES.items() if name in body.model_fields),
+    }
+    assert {*names(*openai), *vllm.split()} - applied - refused - HARMLESS == set()
 
 
 def test_so_has_every_field_of_openais_nested_objects(logged):
@@ -89,7 +106,7 @@ def test_a_refused_field_is_named_with_its_remedy_unless_it_asks_for_nothing(bod
     plain = body(**GOOD[body])
     penalty = {"presence_penalty": 1} if "presence_penalty" in body.model_fields else {}
     for (route, name), row in REFUSED.items():
-        if route != body.route or (body is ChatBody and name in body.model_fields):
+        if route != body.route or (route in CONVERSING and name in body.model_fields):
             continue
         with pytest.raises(ApiError) as refusal:
             body(**GOOD[body], **penalty, **{name: 7})

@@ -238,7 +238,7 @@ def test_refusals(caller, fields, param, words):
 
 
 def test_a_server_without_a_parser_enforces_calls_but_leaves_none_to_the_model(server):
-    with pytest.raises(openai.BadRequestError, match="--enable-auto-tool-choice"):
+    with pytest.raises(openai.BadRequestError, match="tool_call_parser"):
         server.chat(tools=TOOLS)
     (choice,) = server.chat(tools=TOOLS, tool_choice=CLOCK, seed=1).choices
     assert [name for name, _ in calls_of(choice)] == ["clock"]

@@ -54,9 +54,9 @@ TOOLS = [tool("weather", city={"enum": CITIES}), tool("clock", zone={"enum": ["U
 STRICT_TOOLS = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 
 
-def save_caller(folder):
+def save_caller(folder, scripts=SCRIPTS, template=TEMPLATE, markers=MARKERS, **changes):
     """The layers add nothing, so the logits depend on the last token alone."""
-    save_tiny(folder, tie_word_embeddings=False, vocab_size=288)
+    save_tiny(folder, tie_word_embeddings=False, **{"vocab_size": 288} | changes)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
     vocabulary.update({token["content"]: token["id"] for token in added})
@@ -65,10 +65,10 @@ def save_caller(folder):
     def token_id(piece):
         return vocabulary.setdefault(bytewise.pre_tokenize_str(piece)[0][0], len(vocabulary))
 
-    added += [added[0] | {"content": marker, "id": token_id(marker)} for marker in MARKERS]
-    steps = [step for script in SCRIPTS for step in pairwise(map(token_id, script))]
+    added += [added[0] | {"content": marker, "id": token_id(marker)} for marker in markers]
+    steps = [step for script in scripts for step in pairwise(map(token_id, script))]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "chat_template.jinja").write_text(template)
 
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():

@@ -68,7 +68,7 @@ class ServerOptions:
         None, "The names that requests may call the model, if not MODEL.", prepare=_as_list
     )
     api_key: list[str] | None = option(
-        None, "Require one of these bearer tokens; by default VLLM_API_KEY.", prepare=_keys_or_environment
+        None, "Require one of these keys; by default VLLM_API_KEY.", prepare=_keys_or_environment
     )
     chat_template: str | None = option(None, "A Jinja file or text, in place of the model's chat template.")
     default_chat_template_kwargs: dict[str, Any] | None = option(
@@ -79,6 +79,9 @@ class ServerOptions:
         False, "Has no effect: the model may always decide to call a tool."
     )
     max_body_bytes: int = option(2**24, "The largest request body.", at_least=1)
+    max_stored_response_bytes: int = option(
+        2**28, "Memory for the responses that previous_response_id can name; 0 stores none.", at_least=0
+    )
     max_n: int = option(128, "The largest n.", at_least=1, at_most=MAX_CHOICES)
     max_num_queued_reqs: int = option(
         2048, "Most answers that may be running or waiting; each choice counts.", at_least=1

@@ -65,7 +65,7 @@ IGNORED = (
         "disable_log_stats disable_log_requests enable_log_requests disable_uvicorn_access_log",
         values="host port shutdown_timeout send_timeout max_body_bytes max_n max_num_queued_reqs read_timeout "
         "uds root_path ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers uvicorn_log_level "
-        "disable_access_log_for_endpoints allowed_origins allowed_methods allowed_headers",
+        "disable_access_log_for_endpoints allowed_origins allowed_methods allowed_headers max_stored_response_bytes",
         lists="served_model_name api_key",
     ),
     FlagGroup("`reasoning_parser` needs no switch", switches="enable_reasoning"),

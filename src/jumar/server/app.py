@@ -8,15 +8,20 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from jumar import __version__
 from jumar.errors import EngineError, RequestError
+from jumar.server.anthropic import errors as anthropic_errors
+from jumar.server.anthropic import routes as messages
 from jumar.server.auth import RequireApiKey
-from jumar.server.bodies import Json, JsonResponse, error_response
-from jumar.server.errors import ApiError, ErrorBody
+from jumar.server.bodies import Json, JsonResponse
+from jumar.server.errors import ApiError, ErrorBody, as_api_error
 from jumar.server.exchanges import OTHER, WatchExchanges, exchange_of
+from jumar.server.fields import MESSAGES
 from jumar.server.openai import chat, completions, pooling, tokens
+from jumar.server.responses import routes as responses
+from jumar.server.responses.store import ResponseStore
 from jumar.server.served import Served, ServedModel
 from jumar.server.traces import TraceRequests
 
@@ -45,9 +50,10 @@ def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> ASGIApp:
         },
     )
     app.state.served = served
+    app.state.response_store = ResponseStore(served.options.max_stored_response_bytes)
     own = list(app.routes)
-    running = [chat.router, completions.router, pooling.router]
-    for router in (*running, tokens.router, status):
+    running = [chat.router, completions.router, pooling.router, responses.router, messages.router]
+    for router in (*running, responses.stored, messages.counting, tokens.router, status):
         app.include_router(router)
         own += router.routes
     app.state.routes = routes = [route for route in own if isinstance(route, Route)]
@@ -58,7 +64,7 @@ def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> ASGIApp:
         app.add_middleware(TraceRequests, tracer=tracer, paths=paths, model_name=served.names[0])
     options = served.options
     if options.api_key:
-        app.add_middleware(RequireApiKey, keys=options.api_key)
+        app.add_middleware(RequireApiKey, keys=options.api_key, refuse=_error_response)
     outer: ASGIApp = app
     if (
         options.allowed_origins
@@ -78,8 +84,16 @@ async def _respond_to_error(request: Request, error: Exception) -> Response:
     exchange = exchange_of(request.scope)
     if isinstance(error, HTTPException) and (exchange.route == OTHER or error.status_code == 405):
         error = _no_route(request, error)
-    exchange.note_failure(error)
-    return error_response(error)
+    return _error_response(request.scope, error)
+
+
+def _error_response(scope: Scope, error: Exception) -> Response:
+    """An error in the shape of the protocol to which the path belongs."""
+    exchange, failure = exchange_of(scope), as_api_error(error)
+    exchange.note_failure(failure)
+    is_anthropic = scope["path"].removeprefix(scope["root_path"]).startswith(MESSAGES)
+    body = anthropic_errors.error_body(failure, exchange.id) if is_anthropic else failure.body()
+    return JsonResponse(body, failure.status_code, failure.headers)
 
 
 def _no_route(request: Request, error: HTTPException) -> ApiError:

@@ -3,13 +3,12 @@
 import hashlib
 import hmac
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jumar.server.bodies import error_response
 from jumar.server.errors import ApiError
 from jumar.server.exchanges import exchange_of
 
@@ -18,8 +17,11 @@ _TENANT = "jumar.tenant"
 
 
 class RequireApiKey:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Sequence[str], refuse: Callable[[Scope, ApiError], ASGIApp]
+    ) -> None:
         self._app = app
+        self._refuse = refuse
         self._digests = [_digest(os.fsencode(key)) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,16 +31,19 @@ class RequireApiKey:
         if (index := self._key_index(scope)) is not None:
             scope[_TENANT] = index
             return await self._app(scope, receive, send)
-        message = "The API key is missing or wrong; send it as Authorization: Bearer KEY."
+        message = "The API key is missing or wrong; send it as Authorization: Bearer KEY, or as X-Api-Key."
         refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        exchange.note_failure(refusal)
-        return await error_response(refusal)(scope, receive, send)
+        return await self._refuse(scope, refusal)(scope, receive, send)
 
     def _key_index(self, scope: Scope) -> int | None:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        offered = _digest(token)
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        return matches.index(True) if scheme.lower() == b"bearer" and any(matches) else None
+        """Anthropic's clients may send both headers, of which only one is meant for this server."""
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        for key in (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")):
+            offered = _digest(key)
+            if any(matches := [hmac.compare_digest(offered, digest) for digest in self._digests]):
+                return matches.index(True)
+        return None
 
 
 async def _tenant(request: Request) -> int:

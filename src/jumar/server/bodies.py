@@ -13,7 +13,7 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.types import Send
 
-from jumar.server.errors import ApiError, as_api_error
+from jumar.server.errors import ApiError
 
 Json = dict[str, Any]
 
@@ -154,9 +154,9 @@ def encode_lazily(content: Any) -> Iterator[bytes]:
     yield b"}" if is_object else b"]"
 
 
-def event(content: Json) -> Iterator[bytes]:
-    """A server-sent event, in fragments."""
-    yield b"data: "
+def event(content: Json, named: bool = False) -> Iterator[bytes]:
+    """A server-sent event, in fragments. It may be `named` after its member `type`."""
+    yield b"event: %b\ndata: " % content["type"].encode() if named else b"data: "
     for fragment in encode_lazily(content):
         if not fragment.isascii():
             for line_break, escaped in _LINE_BREAKS.items():
@@ -210,8 +210,3 @@ class JsonResponse(Response):
 
     def render(self, content: Any) -> bytes:
         return encode(content)
-
-
-def error_response(error: Exception) -> Response:
-    failure = as_api_error(error)
-    return JsonResponse(failure.body(), failure.status_code, failure.headers)

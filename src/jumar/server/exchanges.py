@@ -37,7 +37,8 @@ class Exchange:
         self.route = route
         offered = dict(scope["headers"]).get(b"x-request-id", b"").decode("latin-1")
         self._has_clients_id = bool(_USABLE_ID.fullmatch(offered))
-        self.id = offered if self._has_clients_id else uuid.uuid4().hex
+        self._random_id = uuid.uuid4().hex
+        self.id = offered if self._has_clients_id else self._random_id
         self.response_id: str | None = None
         self.generation: AsyncGeneration | None = None
         self.sent_status = 0
@@ -47,12 +48,12 @@ class Exchange:
         self._send = send
         self._answered = self._abandoned = False
 
-    def name_response(self, prefix: str, asked: str | None) -> str:
+    def name_response(self, prefix: str, asked: str | None, unique: bool = False) -> str:
         """The id for the response's body. As in vLLM, X-Request-Id overrules the id that the body has `asked` for."""
         ending = asked if asked and not self._has_clients_id else self.id
         if _USABLE_ID.fullmatch(ending):
             self.id = ending
-        self.response_id = f"{prefix}-{ending}"
+        self.response_id = f"{prefix}_{self._random_id}" if unique else f"{prefix}-{ending}"
         return self.response_id
 
     def note_failure(self, error: Exception) -> int:

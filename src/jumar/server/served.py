@@ -14,6 +14,7 @@ from jumar.config.server import ServerOptions
 from jumar.errors import RequestError
 from jumar.frontend.async_engine import AsyncEngine, AsyncGeneration
 from jumar.frontend.chat.messages import has_images
+from jumar.frontend.chat.tokenizer import ChatText
 from jumar.frontend.inputs import CheckedRequest, PromptTooLongError
 from jumar.server.errors import ApiError
 from jumar.server.exchanges import exchange_of
@@ -23,6 +24,8 @@ MAX_READING = 256
 """The most requests whose images are being read, or wait for a thread."""
 MAX_QUEUED_BYTES = 2**32
 """The most bytes of image patches in unfinished requests. A file of a kilobyte can become tens of megabytes."""
+MAX_CHARACTERS = 2**21
+"""Of a text that is only counted. It may exceed the context, but a megabyte takes about a second."""
 
 _IMAGE_THREADS = 8
 _LONG_CHAT_THREADS = 4
@@ -72,6 +75,15 @@ class ServedModel:
                 f"min_tokens must be at most {cap}, this server's max_new_tokens", "min_tokens"
             )
         return cap if max_tokens is None else min(max_tokens, cap)
+
+    def tokenize(
+        self, text: str | ChatText, add_special_tokens: bool, images: Sequence[Any], mm_processor_kwargs: Any
+    ) -> list[int]:
+        """A prompt's tokens, whether or not its text fits the context."""
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(f"the text has more than {MAX_CHARACTERS} characters; split it", "prompt")
+        tokens = self.inputs.tokenize_unchecked(text, add_special_tokens)
+        return self.inputs.images.place(tokens, images, mm_processor_kwargs)[0] if images else tokens
 
     async def await_grammars(self, requests: Sequence[CheckedRequest]) -> None:
         """Wait until each grammar has been checked, without holding a thread, which other requests may need."""

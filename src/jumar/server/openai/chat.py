@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
 
 from fastapi import APIRouter, Response
 
@@ -12,13 +11,14 @@ from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.frontend.outputs import ChoiceDelta, OutputAssembler
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.parsers.events import MessageDeltas, as_message
+from jumar.server.answers import AnswerResponse
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute
-from jumar.server.openai.answers import AnswerResponse, Writer, check_generation, make_requests
+from jumar.server.chat import ChatRequest, check_chat
+from jumar.server.openai.choices import ChoicesWriter
 from jumar.server.openai.logprobs import LogprobWriter, prompt_logprobs
 from jumar.server.openai.schemas import ChatBody
-from jumar.server.served import Served, ServedModel, fields_named
-from jumar.tokenizer import Tokenizer
+from jumar.server.served import Served, ServedModel
 
 _ROLE = "assistant"
 
@@ -29,44 +29,33 @@ router = APIRouter(route_class=StrictRoute)
 async def create_chat_completion(body: ChatBody, served: Served, tenant: Tenant) -> Response:
     """Answer a conversation, written out by the chat template."""
     arrived = time.monotonic()
-    check_generation(served, body, prompts=1)
-    requests = await served.readers.run(body.messages, partial(_read_messages, served, body, tenant))
-    writer = _ChatWriter(body, requests[0].prompt, served.engine.tokenizer)
-    return AnswerResponse(served, body, requests, writer, arrived)
+    body.check_early(served)
+
+    def read() -> tuple[ChatRequest, CheckedRequest]:
+        chat = _chat_request(served, body, tenant)
+        return chat, check_chat(served, chat)
+
+    chat, checked = await served.readers.run(body.messages, read)
+    return AnswerResponse(served, chat.answer, [checked], _ChatWriter(served, body, checked.prompt), arrived)
 
 
-def _read_messages(served: ServedModel, body: ChatBody, tenant: int) -> list[CheckedRequest]:
+def _chat_request(served: ServedModel, body: ChatBody, tenant: int) -> ChatRequest:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    may_call = isinstance(body.tools, list) and body.tools and body.tool_choice in (None, "auto")
-    if may_call and not served.options.enable_auto_tool_choice:
-        raise RequestError(
-            'tool_choice "auto", the default with tools, needs a server started with --enable-auto-tool-choice '
-            'and --tool-call-parser; here it can be "none", "required" or a function',
-            "tool_choice",
-        )
-    names = {"prompt": "messages", "logprobs": "top_logprobs"}
-    with fields_named(names):
-        prompt = served.inputs.encode_chat(
-            body.messages,
-            add_special_tokens=body.add_special_tokens,
-            tool_choice=body.tool_choice,
-            parallel_tool_calls=body.parallel_tool_calls,
-            mm_processor_kwargs=body.mm_processor_kwargs,
-            truncation=body.truncation(served, default_max_tokens=1),
-            **body.template_settings(served.options),
-        )
-        if prompt.plan and prompt.plan.tools and (prompt.plan.tools.forced or not body.constraint_field()):
-            names["structured_outputs"] = "tools"
-        return make_requests(
-            served,
-            body,
-            [prompt],
-            tenant,
-            served.engine.model.sampling_defaults.get("max_tokens"),
-            logprobs=body.top_logprobs if body.logprobs else None,
-            prompt_logprobs=body.prompt_logprobs,
-        )
+    logprobs = body.top_logprobs if body.logprobs else None
+    return ChatRequest(
+        messages=body.messages,
+        template=body.template_settings(served.options),
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        add_special_tokens=body.add_special_tokens,
+        mm_processor_kwargs=body.mm_processor_kwargs,
+        truncation=body.truncation(served, default_max_tokens=1),
+        answer=body.answer_settings(
+            tenant, body.limit_field(), logprobs=logprobs, prompt_logprobs=body.prompt_logprobs
+        ),
+        field_names={"prompt": "messages", "logprobs": "top_logprobs"},
+    )
 
 
 def _unfinished_text(body: ChatBody) -> str:
@@ -75,22 +64,22 @@ def _unfinished_text(body: ChatBody) -> str:
     return message_text(last) if last["role"] == _ROLE else ""
 
 
-class _ChatWriter(Writer):
+class _ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, prompt: EncodedPrompt, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, served: ServedModel, body: ChatBody, prompt: EncodedPrompt) -> None:
+        super().__init__(served, body)
         assert prompt.plan
         self._plan = prompt.plan
         self._prompt_text = {"prompt_text": prompt.text} if body.return_prompt_text else {}
         self._body = body
-        self._tokenizer = tokenizer
         self._echo = _unfinished_text(body) if body.echo else ""
         self._parsers: list[tuple[AnswerParser, MessageDeltas]] = []
         """One for each choice whose stream has begun."""
 
-    def whole(self, assemblers: Sequence[OutputAssembler]) -> Json:
+    def choices(self, assemblers: Sequence[OutputAssembler]) -> Json:
         (assembler,) = assemblers
         whole: Json = {"choices": map(self._whole_choice, assembler.answers()), **self._prompt_text}
         if (count := self._body.prompt_logprobs) is not None:

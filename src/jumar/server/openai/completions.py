@@ -12,13 +12,13 @@ from jumar.errors import RequestError
 from jumar.frontend.detokenizer import Detokenizer
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt
 from jumar.frontend.outputs import ChoiceDelta, OutputAssembler
+from jumar.server.answers import AnswerResponse, AnswerSettings, make_requests
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute
-from jumar.server.openai.answers import AnswerResponse, Writer, check_generation, make_requests
+from jumar.server.openai.choices import ChoicesWriter
 from jumar.server.openai.logprobs import AnswerOffsets, LogprobWriter, prompt_logprobs, prompt_offsets
 from jumar.server.openai.schemas import CompletionBody
 from jumar.server.served import Served, ServedModel
-from jumar.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -30,9 +30,9 @@ async def create_completion(body: CompletionBody, served: Served, tenant: Tenant
     """Continue one prompt or several, each given as text or as token ids."""
     arrived = time.monotonic()
     prompts = _as_list(body.prompt)
-    check_generation(served, body, len(prompts))
-    requests = await asyncio.to_thread(_read_prompts, served, body, prompts, tenant)
-    return AnswerResponse(served, body, requests, _CompletionWriter(body, served.engine.tokenizer), arrived)
+    body.check_early(served, len(prompts))
+    settings, requests = await asyncio.to_thread(_read_prompts, served, body, prompts, tenant)
+    return AnswerResponse(served, settings, requests, _CompletionWriter(served, body), arrived)
 
 
 def _as_list(prompt: Any) -> list[Any]:
@@ -42,7 +42,7 @@ def _as_list(prompt: Any) -> list[Any]:
 
 def _read_prompts(
     served: ServedModel, body: CompletionBody, prompts: list[Any], tenant: int
-) -> list[CheckedRequest]:
+) -> tuple[AnswerSettings, list[CheckedRequest]]:
     truncation = body.truncation(served, _DEFAULT_MAX_TOKENS)
 
     def encode(prompt: Any) -> EncodedPrompt:
@@ -57,24 +57,25 @@ def _read_prompts(
     if body.echo and (body.logprobs is not None or getattr(body, body.limit_field()) == 0):
         scored = max(scored or 0, body.logprobs or 0)
     encoded = [encode(prompt) for prompt in prompts]
-    return make_requests(
-        served, body, encoded, tenant, _DEFAULT_MAX_TOKENS, logprobs=body.logprobs, prompt_logprobs=scored
+    settings = body.answer_settings(
+        tenant, body.limit_field(), logprobs=body.logprobs, prompt_logprobs=scored
     )
+    return settings, make_requests(served, settings, encoded, _DEFAULT_MAX_TOKENS)
 
 
-class _CompletionWriter(Writer):
+class _CompletionWriter(ChoicesWriter):
     """Writes completions. A whole choice is a stream of one delta, so the two forms cannot disagree."""
 
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, served: ServedModel, body: CompletionBody) -> None:
+        super().__init__(served, body)
         self._body = body
-        self._tokenizer = tokenizer
-        self._logprobs = LogprobWriter(tokenizer, body.logprobs or 0, body.return_tokens_as_token_ids)
+        self._logprobs = LogprobWriter(self._tokenizer, body.logprobs or 0, body.return_tokens_as_token_ids)
         self._started: dict[int, AnswerOffsets] = {}
 
-    def whole(self, assemblers: Sequence[OutputAssembler]) -> Json:
+    def choices(self, assemblers: Sequence[OutputAssembler]) -> Json:
         answers = ((answer, assembler) for assembler in assemblers for answer in assembler.answers())
         return {"choices": (self._choice(index, *answer) for index, answer in enumerate(answers))}
 

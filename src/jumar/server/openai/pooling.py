@@ -22,8 +22,9 @@ from jumar.frontend.pooling import PoolingInputs
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, StrictRoute, encode, send_json
 from jumar.server.exchanges import exchange_of
-from jumar.server.openai.fields import CLASSIFY, EMBEDDINGS, POOLING
-from jumar.server.openai.schemas import Message, RunFields, TemplateFields
+from jumar.server.fields import CLASSIFY, EMBEDDINGS, POOLING
+from jumar.server.openai.schemas import Message
+from jumar.server.schemas import RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
 from jumar.steps import Pooled
 
@@ -162,7 +163,7 @@ def _make_requests(
     params = PoolingParams(**given)
     is_chat = body.messages is not None
     special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
-    requests, values = [], 0
+    requests, values, salt = [], 0, body.salt(tenant)
     with fields_named({"prompt": "messages" if is_chat else "input"}):
         if is_chat:
             text, images = body.render(body.messages, served)
@@ -180,9 +181,8 @@ def _make_requests(
                 raise RequestError(
                     f"the response would hold more than {MAX_VALUES} numbers; send less at a time", "prompt"
                 )
-            requests.append(
-                replace(checked, prompt=body.salted(checked.prompt, tenant), priority=body.priority)
-            )
+            salted = checked.prompt.salted(salt) if salt else checked.prompt
+            requests.append(replace(checked, prompt=salted, priority=body.priority))
     return requests
 
 

@@ -9,10 +9,7 @@ from jumar.config.declarations import brief
 from jumar.errors import RequestError
 from jumar.server.bodies import JsonResponse, StrictRoute
 from jumar.server.openai.schemas import DetokenizeBody, TokenizeBody
-from jumar.server.served import Served, ServedModel, fields_named
-
-# Counting a text that exceeds the context is what /tokenize is for, but a megabyte takes about a second.
-MAX_CHARACTERS = 2**21
+from jumar.server.served import MAX_CHARACTERS, Served, ServedModel, fields_named
 
 router = APIRouter(route_class=StrictRoute)
 
@@ -31,12 +28,8 @@ def _tokenize(body: TokenizeBody, served: ServedModel) -> Response:
     with fields_named({"prompt": "messages"} if is_chat else {}):
         tokenizer = served.inputs.require_tokenizer()
         text, images = body.render(body.messages, served) if body.prompt is None else (body.prompt, [])
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(f"the text has more than {MAX_CHARACTERS} characters; split it", "prompt")
         special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
-        tokens = served.inputs.tokenize_unchecked(text, special)
-        if images:
-            tokens, _ = served.inputs.images.place(tokens, images, body.mm_processor_kwargs)
+        tokens = served.tokenize(text, special, images, body.mm_processor_kwargs)
     names = [tokenizer.backend.id_to_token(token) for token in tokens] if body.return_token_strs else None
     context = served.inputs.max_model_len
     content = {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}

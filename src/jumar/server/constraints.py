@@ -44,7 +44,8 @@ def format_fields(given: Any) -> dict[str, Any]:
         case {"type": "json_object" | "json_schema"}, [
             ("json_schema", {"schema": dict(schema)}) | ("schema" | "value", dict(schema))
         ]:
-            return {"json": schema}
+            holders = given, given.get("json_schema") or {}
+            return {"json": schema, "strict": any(holder.get("strict") is True for holder in holders)}
         case {"type": "text" | "json_object" | "json_schema"}, _:
             problem = (
                 'takes one schema, as {"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}'

@@ -1,7 +1,7 @@
 """What becomes of each request field that a route's body does not declare, and so does not apply.
 
 It is another name of one that is applied, or harmless, or refused, or unknown. The names are those of OpenAI,
-vLLM, llama.cpp and SGLang, and a few of other servers.
+Anthropic, vLLM, llama.cpp and SGLang, and a few of other servers.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,10 +14,14 @@ from jumar.logs import log
 from jumar.server.errors import ApiError
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES, COUNT_TOKENS = "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
 EMBEDDINGS, CLASSIFY, POOLING = "/v1/embeddings", "/classify", "/pooling"
 TOKENIZE, DETOKENIZE = "/tokenize", "/detokenize"
 
-_GENERATING = (CHAT, COMPLETIONS)
+_ANTHROPIC = (MESSAGES, COUNT_TOKENS)
+_AGENTIC = (RESPONSES, *_ANTHROPIC)
+CONVERSING = (CHAT, *_AGENTIC)
+_GENERATING = (*CONVERSING, COMPLETIONS)
 _POOLING = (EMBEDDINGS, CLASSIFY, POOLING)
 _RUNNING = (*_GENERATING, *_POOLING)
 _PROMPTED = (*_RUNNING, TOKENIZE)
@@ -29,6 +33,7 @@ OTHER_NAMES = {
     "n_predict": "max_tokens",
     "max_new_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
+    "max_tokens": "max_output_tokens",
     "min_new_tokens": "min_tokens",
     "n_cmpl": "n",
     "random_seed": "seed",
@@ -43,17 +48,20 @@ OTHER_NAMES = {
 _HARMLESS = (
     # Labels, and what is stored.
     "user safety_identifier metadata store session_id rid",
+    "client_metadata storage_routing access_programs user_profile_id workspace_id diagnostics betas",
     # When an answer comes, and how fast.
     "service_tier prediction stream_interval sse_ping_interval stream_options.include_obfuscation",
     "prompt_cache_key prompt_cache_options prompt_cache_retention cache_prompt n_cache_reuse id_slot keep_alive",
     "guided_decoding_backend timings_per_token return_progress",
+    "cache_control prompt_cache_breakpoint speed inference_geo server_timeout_minutes billing_policy",
     # Settings of something that is refused, or that has no route here.
     "length_penalty early_stopping n_keep mirostat_tau mirostat_eta dynatemp_exponent",
     "dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_threshold adaptive_decay",
     "post_sampling_probs routed_experts_prompt_start return_token_offsets return_mm_kwargs",
-    # No space is ever added between tokens, a schema is always enforced, and the model never sees it.
+    "max_tool_calls background_options fallbacks fallback_credit_token",
+    # No space is ever added between tokens, and the model never sees a schema.
     "spaces_between_special_tokens",
-    "response_format.name response_format.description response_format.strict",
+    "response_format.name response_format.description",
 )
 HARMLESS = frozenset(" ".join(_HARMLESS).split())
 
@@ -75,12 +83,15 @@ _MEDIA = "Jumar reads only text and images, and writes only text"
 _SAMPLERS = "Jumar lacks this sampler; use temperature, top_k, top_p and min_p"
 _PENALTIES = "use repetition_penalty, presence_penalty or frequency_penalty"
 _THINKING = "use reasoning_effort, enable_thinking or max_tokens"
+_SHORTEN = "Jumar never shortens a conversation here; drop or summarize old turns in the client"
 _TEMPLATE = "tools documents chat_template chat_template_kwargs continue_final_message"
 
 REFUSALS = (
     # Tools and thinking
     Refusal("functions", "use tools", routes=_PROMPTED),
     Refusal("function_call", "use tool_choice", (*_EMPTY, "none", "auto")),
+    Refusal("mcp_servers container", "Jumar runs no tools; offer your own in tools", routes=_ANTHROPIC),
+    Refusal("parallel_tool_calls", "use tool_choice.disable_parallel_tool_use", (True,), _ANTHROPIC),
     Refusal("web_search_options", "Jumar runs no tools; offer your own in tools", (False, "", [])),
     Refusal(
         "thinking_token_budget thinking_budget thinking_budget_tokens reasoning_budget", _THINKING, (-1,)
@@ -98,6 +109,24 @@ REFUSALS = (
     Refusal("input_ids prompt_token_ids", f"send token ids as the prompt of {COMPLETIONS}"),
     Refusal("prompt", f"put it into messages, or use {COMPLETIONS}", routes=(CHAT,)),
     Refusal("messages mm_processor_kwargs", f"use {CHAT}", routes=(COMPLETIONS,)),
+    Refusal("messages", f"put them into input, or use {CHAT}", routes=(RESPONSES,)),
+    Refusal("prompt", "there are no stored prompts; send the text in the conversation", routes=_AGENTIC),
+    Refusal("conversation", "use previous_response_id, or send the whole history", routes=(RESPONSES,)),
+    Refusal("thread resumption", "send the whole history", routes=_ANTHROPIC),
+    Refusal("truncation", _SHORTEN, ("disabled",), (RESPONSES,)),
+    Refusal(
+        "image", _SHORTEN, ({}, *({"context_compression": w} for w in ("auto", "disabled"))), (RESPONSES,)
+    ),
+    Refusal("truncate_prompt_tokens compaction", _SHORTEN, routes=_AGENTIC),
+    Refusal(
+        "context_management",
+        _SHORTEN,
+        routes=_AGENTIC,
+        # Anthropic's other edits allow old thinking and results to be left out, and none is.
+        unless=lambda body: (
+            isinstance(given := body["context_management"], dict) and "compact" not in str(given)
+        ),
+    ),
     Refusal("tool_choice", f"use {CHAT}", ("none", "auto"), (COMPLETIONS,)),
     Refusal(_TEMPLATE, "it goes to the chat template, so it needs messages", routes=_PROMPTED),
     Refusal("reasoning_effort enable_thinking", "it needs messages", ("",), _PROMPTED),
@@ -151,7 +180,14 @@ REFUSALS = (
     Refusal(
         "logprob_token_ids", "ask for the likeliest tokens' logprobs, or score each with prompt_logprobs"
     ),
-    Refusal("n_probs top_logprobs", "use logprobs"),
+    Refusal("n_probs top_logprobs", "use logprobs", routes=(CHAT, COMPLETIONS)),
+    Refusal(
+        "logprobs top_logprobs n_probs prompt_logprobs return_token_ids return_tokens return_prompt_text echo",
+        f"use {CHAT}",
+        routes=_AGENTIC,
+    ),
+    Refusal("include_reasoning", "ignore the reasoning in the answer", (True,), _AGENTIC),
+    Refusal("background", "stream the response, or wait for it", routes=(RESPONSES,)),
     Refusal("return_prompt_text", "use echo", routes=(COMPLETIONS,)),
     Refusal("return_prompt_token_ids", "use return_token_ids"),
     Refusal("detokenize", "use return_token_ids, and ignore the text", (True,)),
@@ -207,8 +243,23 @@ def log_unknown(names: Iterable[str], place: str, applied: Collection[str]) -> N
     unknown = (name for name in names if name not in applied and not HARMLESS & {name, f"{place}.{name}"})
     for name in islice(unknown, MAX_LOGGED_NAMES):
         name = name[:_LONGEST_NAME]
-        if (place, name) not in _logged and len(_logged) < MAX_LOGGED_NAMES:
-            _logged.add((place, name))
-            log.warning("%s ignores the unknown field %a%s", place, name, suggestion(name, applied))
-            if len(_logged) == MAX_LOGGED_NAMES:
-                log.warning("further unknown fields are not logged")
+        if _is_first(place, name):
+            _warn("%s ignores the unknown field %a%s", place, name, suggestion(name, applied))
+
+
+def log_hosted_tool(route: str, kind: str) -> None:
+    """Says once that a type of tool is left out. Agents offer some unasked, so a refusal would fail every request."""
+    if _is_first(f"{route} tools", kind := kind[:_LONGEST_NAME]):
+        _warn("%s leaves tools of type %a out of the prompt: Jumar has no built-in tools", route, kind)
+
+
+def _is_first(place: str, name: str) -> bool:
+    if is_first := (place, name) not in _logged and len(_logged) < MAX_LOGGED_NAMES:
+        _logged.add((place, name))
+    return is_first
+
+
+def _warn(message: str, *values: str) -> None:
+    log.warning(message, *values)
+    if len(_logged) == MAX_LOGGED_NAMES:
+        log.warning("further unknown fields are not logged")
