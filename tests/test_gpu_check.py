@@ -17,7 +17,7 @@ from tests.support.sim.harness import SITE
 ROOT = Path(__file__).parents[1]
 FIGURES = {
     f"{engine}: {workload}"
-    for engine in ("graphs", "eager", "transformers", "4B AWQ", "30B W8A8")
+    for engine in ("graphs", "eager", "transformers", "4B AWQ", "30B W8A8", "Qwen3.5")
     for workload in ("one stream", "batch")
 }
 
@@ -53,6 +53,7 @@ def test_every_stage_passes_on_a_cpu(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     checks = "self-test: tiny model", "parity", "planted bincount", "failed capture", "two ranks"
     assert [rows[name]["verdict"] for name in checks] == ["ok"] * 5
+    assert rows["Qwen3.5: parity"]["verdict"] == "ok"
     assert all(rows[name]["value"] > 0 for name in FIGURES)
     assert "target" not in done.stdout
 

@@ -23,11 +23,13 @@ def random_model(workload: Workload, folder: Path) -> nn.Module:
     torch.manual_seed(0)
     with torch.device("cuda" if workload.device == "cuda" else "cpu"), torch.no_grad():
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.dim() > 1:
                 parameter.normal_(0, 1.2 * parameter.shape[-1] ** -0.5)
-            else:
-                parameter.normal_(1, 0.1)
+            elif name.endswith("A_log"):  # a delta rule's heads remember from a few tokens to hundreds
+                parameter.uniform_(-6, -1)
+            else:  # a norm that multiplies by 1 + w starts at zero
+                parameter.normal_(int(parameter.any()), 0.1)
     return model.eval()
 
 
@@ -97,6 +99,11 @@ def _around_bincount(report: dict) -> bool:
 
 def _recovered(report: dict) -> bool:
     return report["fallbacks"] or report["pieces"]
+
+
+def qwen3_5(workload: Workload) -> Row:
+    folder = workload.folder("qwen3.5-0.8b", "hybrid", num_hidden_layers=2 if workload.rehearsal else 8)
+    return _Checkpoint(workload, folder).check("Qwen3.5: parity", _sound, **_FEW_SIZES)
 
 
 def check(workload: Workload) -> Iterator[Row]:

@@ -66,6 +66,10 @@ def with_graphs(workload: Workload) -> Iterator[Row]:
     return _measure("graphs", workload, workload.folder("qwen3-0.6b"), vary=True, graph_fallback="error")
 
 
+def qwen3_5(workload: Workload) -> Iterator[Row]:
+    return _measure("Qwen3.5", workload, workload.folder("qwen3.5-0.8b"), vary=True, graph_fallback="error")
+
+
 def eager(workload: Workload) -> Iterator[Row]:
     return _measure("eager", workload, workload.folder("qwen3-0.6b"), enforce_eager=True)
 

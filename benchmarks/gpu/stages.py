@@ -28,6 +28,13 @@ def operators(workload: Workload) -> Iterator[Row]:
         yield Row(f"self-test: {result.name}", "ok" if result.passed else "FAILED", result.detail)
 
 
+def qwen3_5(workload: Workload) -> Iterator[Row]:
+    from gpu import answers, speed
+
+    yield from speed.qwen3_5(workload)
+    yield answers.qwen3_5(workload)
+
+
 # By name, as a stage whose start is timed must not import what the others need.
 _STAGES = {
     "device": f"{__name__}:device",
@@ -40,6 +47,7 @@ _STAGES = {
     "transformers": "gpu.speed:with_transformers",
     "int4": "gpu.speed:int4",
     "w8a8": "gpu.speed:large_w8a8",
+    "qwen3.5": f"{__name__}:qwen3_5",
 }
 
 

@@ -17,6 +17,7 @@ STAGES = {
     "transformers": 90,
     "int4": 120,
     "w8a8": 180,
+    "qwen3.5": 240,
 }
 """In order, each with the most seconds that it may take. `answers` leaves the caches warm for `graphs`."""
 
@@ -31,6 +32,8 @@ _TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_TINY_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "full_attention_interval": 2}
+_TINY_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
@@ -47,6 +50,7 @@ class Workload:
         config = json.loads((SHAPES / shape / "config.json").read_text())
         if self.rehearsal:
             config |= _TINY | (_TINY_EXPERTS if "num_experts" in config else {})
+            config |= _TINY_DELTA if "linear_num_key_heads" in config else {}
         folder = Path(self.scratch, name or shape)
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config | changes))

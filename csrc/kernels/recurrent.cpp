@@ -167,8 +167,8 @@ void delta_rule(ThreadPool& pool, Index rows, const float* qkv, Index qkv_stride
                 Index z_stride, const float* ba, Index ba_stride, const int32_t* starts, Index sequences,
                 const int32_t* reads, const int32_t* writes, float* state, Index slots,
                 const int32_t* key_heads, const float* rate, const float* dt_bias, const float* weight,
-                double eps, double l2_eps, Index key_head_count, Index heads, Index key_dim, Index value_dim,
-                float* out) {
+                const float* bias, double eps, double l2_eps, Index key_head_count, Index heads,
+                Index key_dim, Index value_dim, float* out) {
   sequences = check_slots(rows, starts, sequences, reads, writes, slots);
   if (std::any_of(key_heads, key_heads + heads, [&](int32_t h) { return h < 0 || h >= key_head_count; })) {
     throw Failure("delta_rule was given a key head that does not exist.");
@@ -237,8 +237,9 @@ void delta_rule(ThreadPool& pool, Index rows, const float* qkv, Index qkv_stride
 
   pool.for_rows(live, 2 * width, [&](Index row) {
     float* const results = out + row * width;
-    for (Index i = 0; i < width; i += value_dim)
-      normalize(results + i, weight, nullptr, eps, value_dim, results + i);
+    for (Index i = 0; i < width; i += value_dim) {
+      normalize(results + i, weight, bias, eps, value_dim, results + i);
+    }
     for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
       store(results + i, load(results + i, n) * silu(load(z + row * z_stride + i, n)), n);
     });

@@ -56,15 +56,16 @@ void check_delta_rule(const Kernels& kernels, Index key_dim, Index value_dim) {
   const Floats ba = random_floats(ROWS * 2 * heads), dt_bias = random_floats(heads);
   const Floats weight = random_floats(value_dim), rates{-0.1f, -2.0f};
   const Ints key_heads{0, 0};
+  const float* no_bias = nullptr;
   const double eps = 1, l2_eps = 1e-6;  // so that the norm enlarges no error
   Floats memory(SLOTS * width * key_dim + 16, NAN), out(ROWS * width, NAN), again = out;
   // On a cache line, as only then is a slot written with streaming stores.
   const float* state = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % 64) / sizeof(float);
   const auto run = [&](const Ints& starts, const Ints& reads, const Ints& writes, Floats& to) {
     kernels.run("delta_rule", ROWS,
-                {qkv,   stride, z,     width, ba,        2 * heads, starts,  Index(reads.size()),
-                 reads, writes, state, SLOTS, key_heads, rates,     dt_bias, weight,
-                 eps,   l2_eps, 1,     heads, key_dim,   value_dim, to});
+                {qkv,     stride, z,      width, ba,        2 * heads, starts,    Index(reads.size()),
+                 reads,   writes, state,  SLOTS, key_heads, rates,     dt_bias,   weight,
+                 no_bias, eps,    l2_eps, 1,     heads,     key_dim,   value_dim, to});
   };
   run(WHOLE, FROM_ZEROS, WRITE_AT_CUT, out);
 

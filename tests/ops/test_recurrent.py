@@ -39,7 +39,9 @@ class Delta:
         self.width, self.state_shape = sum(self.sizes), (heads, key_dim, value_dim)
         # From a head that forgets at once to one that keeps nearly all.
         rates = -torch.logspace(2, -2, heads)
-        self.rule = DeltaRule(ints(key_heads), rates, torch.randn(heads), random_norm(value_dim, eps=1e-2))
+        self.rule = DeltaRule(
+            ints(key_heads), rates, torch.randn(heads), random_norm(value_dim, bias=value_dim % 2, eps=1e-2)
+        )
 
     def run(self, ops, x, state, batch):
         return ops.delta_rule(*x.split(self.sizes, -1), self.rule, state, batch)
@@ -60,10 +62,11 @@ class Delta:
             sizes.append(matrix.norm(dim=1).amax(-1, keepdim=True) / key_dim**0.5)
         raw = torch.stack(results)
         gain = (raw.square().mean(-1, keepdim=True) + rule.norm.eps).rsqrt() * rule.norm.weight
-        gain = gain * F.silu(z).view_as(raw)
+        gate, bias = F.silu(z).view_as(raw), 0 if rule.norm.bias is None else rule.norm.bias
         # A token's two sums over the key add their roundings to a column of S, which no later token enlarges.
         error = 2 * (key_dim**0.5 + 8) * len(x) ** 0.5 * ROUNDING * torch.stack(sizes).cummax(0).values
-        return (raw * gain).flatten(1), (error * gain.abs()).flatten(1)
+        error = error * gain.abs() + 8 * ROUNDING * abs(bias)
+        return ((raw * gain + bias) * gate).flatten(1), (error * gate.abs()).flatten(1)
 
 
 LAYERS = {

@@ -1,10 +1,15 @@
 """Tiny checkpoints of the models with recurrent layers, and Qwen's prediction head, which transformers drops."""
 
+from contextlib import contextmanager
+
+import pytest
 import torch
 
+from jumar.worker.speculation.draft_model import HeadProposer
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import rewrite
 from tests.support.parity import ODD
+from tests.support.speculation import whimsical_drafts
 
 LINEAR, FULL = "linear_attention", "full_attention"
 DELTA = {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]}
@@ -51,3 +56,18 @@ def add_head(tensors):
 
 def save_with_head(folder, name="qwen3.5", **changes):
     return rewrite(save(folder, name, **changes), add_head)
+
+
+@contextmanager
+def head_drafts():
+    """Collects each draft that a head makes, after the tokens that it follows."""
+    made, propose = [], HeadProposer.propose
+
+    def recording(self, advances, hidden):
+        drafts = propose(self, advances, hidden)
+        made.extend((a.tokens[: a.confirmed + 1], drafts[a.seq_id]) for a in advances if a.seq_id in drafts)
+        return drafts
+
+    with pytest.MonkeyPatch.context() as patch, whimsical_drafts():
+        patch.setattr(HeadProposer, "propose", recording)
+        yield made

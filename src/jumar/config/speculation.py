@@ -80,7 +80,7 @@ def parse_speculative_config(given: Mapping[str, Any] | None) -> SpeculativeConf
     if keys.get("model") in ("ngram", "[ngram]"):
         del keys["model"]
         keys.setdefault("method", "ngram")
-    if keys.get("method") == "deepseek_mtp":
+    if keys.get("method") in ("deepseek_mtp", "qwen3_5_mtp", "qwen3_next_mtp"):
         keys["method"] = "mtp"
     if "num_speculative_tokens" not in keys:
         raise _error("num_speculative_tokens is missing; give the longest draft, such as 4")

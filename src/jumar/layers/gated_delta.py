@@ -87,6 +87,10 @@ class DeltaLayout(NamedTuple):
 class GatedDeltaNet(RecurrentLayer):
     """Projections, a convolution of q, k and v, and the gated delta rule. Ranks divide the value heads."""
 
+    in_proj_qkvz: Linear
+    qkvz_order: Deinterleave | None
+    ba_order: Deinterleave | None
+
     def __init__(
         self, context: LayerContext, hidden_size: int, shape: DeltaShape, layout: DeltaLayout, eps: float
     ) -> None:

@@ -133,4 +133,5 @@ def delta_rule(qkv: Tensor, z: Tensor, ba: Tensor, rule: DeltaRule, state: Tenso
 
     out = torch.cat(results) * key_dim**-0.5
     out = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + rule.norm.eps) * rule.norm.weight
+    out = out if rule.norm.bias is None else out + rule.norm.bias
     return (out.flatten(1) * F.silu(z.float())).masked_fill(padding[:, None], 0).to(qkv.dtype)

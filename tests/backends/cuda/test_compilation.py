@@ -1,14 +1,18 @@
 """Every launch of real models compiles for real GPUs, and fits them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 from jumar.backends.cuda.operators import CudaOperators
+from jumar.ops.batch import StateSlots
+from jumar.ops.recurrent import Convolution, DeltaRule
 from jumar.ops.types import Activation, AttentionSpec, CacheSpec, Norm
 from tests.support.cuda import META, RecordingLauncher, hollow_step, registers_and_spills, run_steps
-from tests.support.ops import batch_of
+from tests.support.ops import batch_of, ints, random_norm
 from tests.support.packed import packings
 
 BATCHES = [(1, True), (256, True), (1024, False), (8192, False)]
@@ -106,6 +110,24 @@ def test_packed_products_compile_and_fit(capability, name):
     for rows in (1, 64, 1024):
         x = torch.empty(rows, 2048, dtype=torch.bfloat16, device=META)
         ops.linear(x, ops.new_packed(packings(2048)[name], 4096, 2048))
+    check(launcher, list(launcher.variants))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_recurrent_kernels_compile_and_fit(capability):
+    launcher = RecordingLauncher(capability)
+    ops = CudaOperators(META, torch.bfloat16, launcher)
+    with META:
+        batch = replace(batch_of([range(40)], [[0]], 64), states=StateSlots(ints([0]), ints([0] * 40)))
+        qkv, z, ba = torch.empty(40, 8192 + 4096 + 64, dtype=torch.bfloat16).split([8192, 4096, 64], 1)
+        for bias in (None, torch.empty(8192)):
+            conv = Convolution(torch.empty(4, 8192), bias, bias is None)
+            ops.causal_conv(qkv, conv, torch.empty(2, 3, 8192), batch)
+        rule = DeltaRule(ints([0] * 32), *torch.empty(2, 32), random_norm(128))
+        ops.delta_rule(qkv, z, ba, rule, torch.empty(2, 32, 128, 128), batch)
+        ops.mul(z, z)
+        ops.mul(z, ba[:, :1], sigmoid=True)
     check(launcher, list(launcher.variants))
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jumar.backends.cpu.launcher import as_dense, as_rows
+from jumar.backends.cpu.launcher import as_dense, as_norm, as_rows
 from jumar.backends.cpu.operators import CpuOperators
 from jumar.ops.batch import Batch
 from jumar.ops.recurrent import L2_EPS, Convolution, DeltaRule, count_key_heads, slots_of
@@ -57,7 +57,7 @@ class RecurrentCpuOperators(CpuOperators):
             *(*as_rows(z, heads * value_dim, count), *as_rows(ba, 2 * heads, count)),
             *_as_slots(state, batch, count),
             *(as_dense(rule.key_heads, heads, torch.int32), as_dense(rule.rate, heads)),
-            *(as_dense(rule.dt_bias, heads), as_dense(rule.norm.weight, value_dim), rule.norm.eps, L2_EPS),
+            *(as_dense(rule.dt_bias, heads), *as_norm(rule.norm, value_dim), L2_EPS),
             *(count_key_heads(qkv, state), *state.shape[1:], out),
         )
         return out

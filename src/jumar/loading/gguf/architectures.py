@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jumar.config.reader import ConfigReader
-from jumar.loading.gguf import gemma
+from jumar.loading.gguf import gemma, recurrent
 from jumar.loading.gguf.model import Contents
 from jumar.quantization.gguf import EXPERT
 
@@ -31,6 +31,10 @@ class Architecture:
     """Whether the model reads `partial_rotary_factor`."""
     derived: Callable[[ConfigReader, Contents], Config] = lambda settings, contents: {}
     """The keys of config.json that are no copy of one setting. Its `rope_parameters` join the usual ones."""
+    runs: Callable[[str, int, ConfigReader], dict[str, int]] = lambda name, rows, config: {}
+    """For a tensor whose name does not tell all, the tensors that it stands for, with the rows of each."""
+    moved: Callable[[str, Config], str] = lambda name, config: name
+    """Corrects transformers' name for a tensor that it keeps outside the layers, and llama.cpp within."""
 
 
 def has_tensor(contents: Contents, ending: str) -> bool:
@@ -78,6 +82,40 @@ def _gpt_oss(settings: ConfigReader, contents: Contents) -> Config:
         "intermediate_size": settings.size("expert_feed_forward_length"),
         "rope_parameters": {"truncate": settings.flag("rope.scaling.yarn_truncate")},
     }
+
+
+def _qwen3_5(model_type: str, family: str, **experts: str) -> Architecture:
+    return Architecture(
+        model_type,
+        family,
+        settings={
+            "ssm.conv_kernel": "linear_conv_kernel_dim",
+            "ssm.state_size": "linear_key_head_dim",
+            "ssm.group_count": "linear_num_key_heads",
+            "ssm.time_step_rank": "linear_num_value_heads",
+            **experts,
+        },
+        tensors={
+            **{stored: f"linear_attn.{own}" for stored, own in recurrent.DELTA_NET_TENSORS.items()},
+            "post_attention_norm": "post_attention_layernorm",
+            "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+            **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in PROJECTIONS},
+            "nextn.eh_proj": "mtp.fc",
+            "nextn.enorm": "mtp.pre_fc_norm_embedding",
+            "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+            "nextn.shared_head_norm": "mtp.norm",
+        },
+        partial_rotary=True,
+        derived=recurrent.delta_nets,
+        runs=recurrent.delta_net_runs,
+        moved=recurrent.into_mtp,
+    )
+
+
+_QWEN3_5_EXPERTS = {
+    "expert_count": "num_experts",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
 
 
 ARCHITECTURES = {
@@ -142,6 +180,24 @@ ARCHITECTURES = {
             "nextn.shared_head_head": "shared_head.head",
         },
         derived=_deepseek,
+    ),
+    "qwen35": _qwen3_5("qwen3_5_text", "Qwen3_5"),
+    "qwen35moe": _qwen3_5("qwen3_5_moe_text", "Qwen3_5Moe", **_QWEN3_5_EXPERTS),
+    "qwen3next": _qwen3_5("qwen3_next", "Qwen3Next", **_QWEN3_5_EXPERTS),
+    "lfm2": Architecture(
+        "lfm2",
+        "Lfm2",
+        settings={"shortconv.l_cache": "conv_L_cache"},
+        tensors={
+            "token_embd_norm.weight": "model.embedding_norm.weight",
+            "attn_norm": "operator_norm",
+            "ffn_norm": "ffn_norm",
+            "attn_output": "self_attn.out_proj",
+            **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"},
+            **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+            **{f"ffn_{part}": f"feed_forward.w{n}" for part, n in zip(PROJECTIONS, "132", strict=True)},
+        },
+        derived=recurrent.lfm2,
     ),
 }
 """By `general.architecture`."""

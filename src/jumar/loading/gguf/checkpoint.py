@@ -52,6 +52,9 @@ class GGUFCheckpoint(Checkpoint):
         at, origin = self._placed.get(name), str(self._files[0])
         if at is None:
             raise damaged(origin, f"lacks the tensor that transformers calls {name!r}")
+        if shape and at.info.shape == (*(size for size in shape[:-1] if size != 1), shape[-1]):
+            # llama.cpp drops the axis of length 1 from a convolution, and from a matrix of one row.
+            at = at._replace(info=at.info._replace(shape=shape))
         if shape not in (None, at.info.shape):
             raise ModelError(
                 f"The tensor of {origin} that transformers calls {name!r} has shape {at.info.shape}, but the "
@@ -80,6 +83,8 @@ class GGUFCheckpoint(Checkpoint):
         chunks = self._blocks(at, range(math.prod(at.info.shape[:-1])))
         values = torch.cat([at.info.type.floats(chunk).clone() for chunk in chunks]).view(at.info.shape)
         require_finite(name, values)
+        if name.endswith(".A_log"):  # stored as -exp(A_log)
+            return values.float().neg().log()
         if at.interleaved_by and values.dim() == 1:
             return torch.from_numpy(_by_halves(values.float().numpy(), at.interleaved_by))
         return values

@@ -82,7 +82,7 @@ def _cased_words(digits: str, ending: str = "") -> tuple[str]:
 _PRE_TOKENIZERS = {
     "gpt-2 phi-2 mpt olmo gigachat": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((r"\p{N}", _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(_words(r"\p{N}{1,3}"), True, True),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(_words(r"\p{N}{1,3}"), True, True),
     "dbrx smaug-bpe glm4 chatglm-bpe": PreTokenizer(_words(r"\p{N}{1,3}")),
     "qwen2 deepseek-r1-qwen": PreTokenizer(_words(r"\p{N}"), nfc=True),
     "qwen35": PreTokenizer(_words(r"\p{N}", r"\p{L}\p{M}"), nfc=True),

@@ -192,12 +192,14 @@ def place_tensors(contents: Contents, config: Config) -> dict[str, Placed]:
                 ):
                     raise misshapen
                 matrix, experts = whole._replace(shape=whole.shape[1:]), whole.shape[0]
-            runs = _runs(stored, matrix.shape[0], ConfigReader(config, contents.origin))
+            sizes = stored, matrix.shape[0], ConfigReader(config, contents.origin)
+            runs = architecture.runs(*sizes) or _runs(*sizes)
             if sum(runs.values()) != matrix.shape[0]:
                 raise misshapen
             start = matrix.start
             for name, rows in runs.items():
-                if (target := _target(name, modules)) is None or target in placed:
+                target = architecture.moved(_target(name, modules) or "", config)
+                if not target or target in placed:
                     raise ModelError(
                         f"{header.origin} has the tensor {brief(stored)}, which is no part of "
                         f"{architecture.family} as Jumar runs it. Try the model's safetensors release."

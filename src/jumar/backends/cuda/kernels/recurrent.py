@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, dense, padded, row_tile
-from jumar.backends.cuda.kernels.rowwise import tile_grid, tile_of
+from jumar.backends.cuda.kernels.rowwise import tile_grid, tile_of, weighted
 from jumar.ops.batch import Batch
 from jumar.ops.recurrent import L2_EPS, Convolution, DeltaRule, count_key_heads, slots_of
 
@@ -163,8 +163,9 @@ def _delta_scan(
 
 @triton.jit(do_not_specialize=["live_rows", "rows"])
 def _gated_norm(
-    x, z, z_stride, live_rows, weight, eps, out, rows, heads, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
+    x, z, z_stride, live_rows, weight, bias, eps, out, rows, heads, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """Here a row is one head of a token."""
     row, column, mask = tile_of(rows, width, ROWS, COLUMNS)
     live = mask & (row // heads < tl.load(live_rows))
@@ -173,9 +174,7 @@ def _gated_norm(
         tl.float32
     )
     values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
-    values *= tl.load(weight + column, column < width, other=0.0).to(tl.float32) * _times_sigmoid(
-        gates, gates
-    )
+    values = weighted(values, weight, bias, column, column < width) * _times_sigmoid(gates, gates)
     tl.store(out + row * width + column, tl.where(live, values, 0.0), mask)
 
 
@@ -200,8 +199,8 @@ def delta_rule(
     launcher.launch(
         _gated_norm,
         tile_grid(rows, value_dim, tile),
-        *(raw, z, z.stride(0), batch.query_starts[-1:], dense(rule.norm.weight), float(rule.norm.eps)),
-        *(out, rows, heads, value_dim),
+        *(raw, z, z.stride(0), batch.query_starts[-1:], dense(rule.norm.weight), dense(rule.norm.bias)),
+        *(float(rule.norm.eps), out, rows, heads, value_dim),
         **tile,
     )
     return out
