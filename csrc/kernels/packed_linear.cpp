@@ -14,7 +14,7 @@ using Multiply = void (*)(PanelRow* totals, const float* x, const PackedPanel& p
 constexpr int DIRECT_ROWS = 2;
 constexpr Index BLOCK_STEPS = L2_BYTES / 8 / sizeof(PanelRow);  // unpacked at a time
 constexpr Index BLOCK_ROWS = 60;                                // that share the cost of unpacking
-constexpr Index LINES_AHEAD = 4;  // a stream is prefetched a slab and this much ahead
+constexpr Index LINES_AHEAD = 12;  // a stream is prefetched a slab and this much ahead
 
 // A packing's arithmetic, as plain values and functions, so that the code around the tiles is compiled once.
 struct Kernels {

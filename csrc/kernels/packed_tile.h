@@ -53,6 +53,10 @@ struct ExactSums {
   template <class Codes>
   static INLINE PanelRow weights(const uint8_t* chunk, int step, Bits table) {
     const auto half = [&](Index lane) INLINE_LAMBDA {
+      if (PARTS == 1 && std::is_same_v<Codes, jumar::Codes<4>>) {  // which saves one operation in seven
+        const ShortBits word = load_as<ShortBits>(chunk + 4 * lane + step / 4 * WORD_ROW);
+        return (Vec)(word >> (step % 2 * 8 + step / 2 % 2 * 4) & 15);
+      }
       const Bits bytes = Codes::bytes(chunk + 4 * lane, step * DEPTHS / 4, table);
       if (PARTS == 2) return (Vec)bytes;
       return (Vec)(step % 2 ? (ShortBits)bytes >> 8 : (ShortBits)bytes & 255);
