@@ -249,13 +249,16 @@ def test_weights_stay_packed_and_random_ones_are_planned_alike(name, option, att
 
 
 def test_a_quantized_output_head(edited):
+    """The config ties it to the embedding, as a quantizer may leave it."""
+
     def add_head(tensors):
         for suffix in ("qweight", "qzeros", "scales"):
             tensors[f"lm_head.{suffix}"] = tensors[f"{LAYER}.self_attn.q_proj.{suffix}"]
 
     folder, untied = rewrite(edited("gptq", {"lm_head": True}), add_head), {"tie_word_embeddings": False}
-    for load_format in ("auto", "dummy"):
-        with LLM(folder, skip_tokenizer_init=True, hf_overrides=untied, load_format=load_format) as llm:
+    assert json.loads((folder / "config.json").read_text())["tie_word_embeddings"]
+    for options in ({}, {"load_format": "dummy", "hf_overrides": untied}):
+        with LLM(folder, skip_tokenizer_init=True, **options) as llm:
             assert packed_layers(llm)["lm_head"] == 4
 
 

@@ -270,8 +270,10 @@ class DecoderLM(CausalLM):
 
     def must_untie(self, checkpoint: Checkpoint) -> bool:
         embedding = self.names_in(checkpoint)("model.embed_tokens")
-        return self.config.flag("tie_word_embeddings") and checkpoint.differ(
-            f"{embedding}.weight", "lm_head.weight"
+        head, format = "lm_head.weight", self.context.weight_format
+        is_packed = format.has_matrix(checkpoint, head) and not checkpoint.has(head)
+        return self.config.flag("tie_word_embeddings") and (
+            is_packed or checkpoint.differ(f"{embedding}.weight", head)
         )
 
     def embed(self, ids: Tensor) -> Tensor:

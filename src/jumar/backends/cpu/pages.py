@@ -81,7 +81,10 @@ prefaulted = ContextVar("prefaulted", default=PrefaultedMemory())  # noqa: B039 
 
 @contextlib.contextmanager
 def prefaulting(size: int) -> Iterator[None]:
-    """Inside, weights are placed in `size` bytes that are being faulted in from now on."""
+    """Inside, weights are placed in `size` bytes that are being faulted in from now on.
+
+    The exit gives back what is left of them, and the holes that start-up has made in the heap.
+    """
     try:
         memory = PrefaultedMemory(size)
     except (MemoryError, RuntimeError):  # no room, or no thread: the model may still fit without a head start
@@ -92,3 +95,5 @@ def prefaulting(size: int) -> Iterator[None]:
     finally:
         prefaulted.reset(outer)
         memory.close()
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)
