@@ -8,13 +8,19 @@ from pathlib import Path
 
 import pytest
 
+from jumar.config.options import EngineOptions
 from jumar.config.structured import StructuredOutputsParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.chat.messages import check_chat
 from jumar.frontend.chat.template import ChatTemplate
+from jumar.frontend.grammars.checker import GrammarChecker
+from jumar.frontend.grammars.constraints import grammar_source
 from jumar.frontend.parsers.detection import reasoning_parser, tool_call_parser
+from jumar.loading.hub import ModelSource
+from jumar.loading.model_config import load_model_config
 from tests.support.call_grammars import function, model, read
+from tests.support.checkpoints import DATA
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "templates"
 PARSERS = list({form: name for name, form in reversed(CALL_FORMATS.items())}.values())
@@ -304,3 +310,21 @@ def test_an_answer_in_json_may_stand_for_a_call_in_any_format(parser):
     assert own.accepts(grammar, text) and own.accepts(grammar, header + "[1]")
     assert not own.accepts(grammar, header + "[1.5]")
     assert read(plan, header + "[1]")["content"] == "[1]"
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_constraint_binds_only_gpt_osss_final_message(split):
+    own, folder = model(False), str(DATA / "tiny-qwen3-moe")
+    template = template_of("", macros="{# <|channel|>analysis #}")
+    plan = own.plan(None, None, template, "<|start|>assistant", split)
+    source = grammar_source(plan.bind(StructuredOutputsParams(regex="4|5")))._replace(frame=plan.frame())
+    checker = GrammarChecker(EngineOptions(folder), load_model_config(ModelSource(folder)))
+    grammar, problem = checker.check(source).result()
+    checker.close()
+    thought, final = (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+        "<|channel|>final<|message|>",
+    )
+    assert not problem and own.accepts(grammar, final + "4") and not own.accepts(grammar, final + "6")
+    assert own.accepts(grammar, thought + final + "5") == split  # Otherwise it would be part of the content.
+    assert read(plan, final + "4")["content"] == "4"

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import AnyUrl, BaseModel, ConfigDict, Field, Json, SecretStr, create_model
+from pydantic import AnyUrl, BaseModel, ConfigDict, Field, HttpUrl, Json, SecretStr, create_model
 
 from jumar.config.structured import StructuredOutputsParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.call_formats import CALL_FORMATS
 from jumar.frontend.grammars.constraints import grammar_source
-from tests.support.call_grammars import function, model, read
+from tests.support.call_grammars import Model, function, model, read
+from tests.support.checkpoints import SMOLLM
 
 NOTATIONS = ["hermes", "qwen3_xml", "glm45", "deepseek_v4", "gemma4", "lfm2"]
 
@@ -152,3 +153,40 @@ def test_a_malformed_schema_is_at_worst_refused(parser):
         except RequestError:
             outcomes.add(RequestError)
     assert StructuredOutputsParams in outcomes
+
+
+def test_a_schema_whose_grammar_would_be_huge_is_refused():
+    members = {
+        f"p{i}": {"type": "array", "items": {"$ref": "#/$defs/Long"}, "maxItems": i} for i in range(300)
+    }
+    schema = {"properties": members, "$defs": {"Long": {"const": "x" * 10_000}}}
+    with pytest.raises(RequestError, match="too large to enforce"):
+        model(True).plan([function("f", schema)], tool_call_parser="glm47").bind(None)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("parser", NOTATIONS)
+def test_long_strings_and_free_keys_stay_within_the_lexers_limits_on_a_real_vocabulary(parser):
+    own = Model(special=False, source=SMOLLM)
+    fields = {
+        "a_page": (Annotated[str, Field(min_length=1, max_length=5000)], "<p>Some </para> text.</p>\n" * 3),
+        "b_url": (HttpUrl, "https://example.org/a/long/path?with=1"),
+        "c_tags": (dict[Colour, str], {"reddish": "a b"}),
+    }
+    kinds = {name: (kind, ...) for name, (kind, _) in fields.items()}
+    schema = create_model("Arguments", __config__=ConfigDict(extra="allow"), **kinds).model_json_schema()
+    arguments = {name: value for name, (_, value) in fields.items()} | {"c_tags_too": "more"}
+    grammar = (
+        own.plan([function("f", schema, strict=True)], "auto", tool_call_parser=parser).bind(None).grammar
+    )
+    assert own.accepts(grammar, CALL_FORMATS[parser].write([("f", json.dumps(arguments))], "Let me see."))
+
+
+@pytest.mark.parametrize("parser", ["qwen3_xml", "glm47", "gemma4"])
+def test_a_bounded_string_cannot_hold_the_marker_that_ends_it(parser):
+    form, own = CALL_FORMATS[parser], model(False)
+    closer = getattr(form.arguments, "quote", None) or form.arguments.after_value
+    schema = {"properties": {"a": {"type": "string", "minLength": 20}}}
+    grammar = own.plan([function("f", schema)], tool_call_parser=parser).bind(None).grammar
+    for inner, fits in [(closer, False), (f"<{closer}", False), (closer[:-1] * 2, True)]:
+        assert own.accepts(grammar, form.write([("f", json.dumps({"a": inner + "x" * 20}))])) == fits

@@ -16,7 +16,6 @@ from jumar.loading.hub import ModelSource
 from jumar.loading.tokenizer import load_tokenizer
 from tests.support.checkpoints import DATA
 
-END = 258
 PLAIN = ChatTemplate("{% for m in messages %}{{ m.content }}{% endfor %}", {})
 MARKERS = re.findall(
     r"\S+",
@@ -32,13 +31,14 @@ MARKERS = re.findall(
 class Model:
     """With `special`, every family's markers are special tokens. Otherwise they are spelled in bytes."""
 
-    def __init__(self, special):
-        self.tokenizer = tokenizer = load_tokenizer(ModelSource(str(DATA / "tiny-qwen3-moe")))
+    def __init__(self, special, source=DATA / "tiny-qwen3-moe"):
+        self.tokenizer = tokenizer = load_tokenizer(ModelSource(str(source)))
         if special:
             tokenizer.backend.add_special_tokens(MARKERS)
             self.tokenizer = tokenizer = type(tokenizer)(tokenizer.backend, tokenizer.special_tokens)
+        self.end = tokenizer.eos_token_id
         self.tokens = LLTokenizer(
-            _Vocabulary(tokenizer, tokenizer.backend.get_vocab_size(), END), eos_token=END
+            _Vocabulary(tokenizer, tokenizer.backend.get_vocab_size(), self.end), eos_token=self.end
         )
 
     def plan(
@@ -55,7 +55,7 @@ class Model:
     def accepts(self, grammar, text):
         """Whether the masks let it be written, and end there."""
         matcher = self.matcher(grammar)
-        tokens = [*self.tokenizer.encode(text, add_special_tokens=False), END]
+        tokens = [*self.tokenizer.encode(text, add_special_tokens=False), self.end]
         return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)
 
     def walk(self, grammar, rng):
@@ -63,9 +63,9 @@ class Model:
         matcher, drawn = self.matcher(grammar), []
         closing = {
             *self.tokenizer.encode("\"')]},<\n", add_special_tokens=False),
-            *range(END, self.tokens.vocab_size),
+            *range(self.end, self.tokens.vocab_size),
         }
-        while drawn[-1:] != [END]:
+        while drawn[-1:] != [self.end]:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             favoured = closing.intersection(allowed) if rng.random() < 0.5 else None
             drawn.append(rng.choice(sorted(favoured or allowed)))

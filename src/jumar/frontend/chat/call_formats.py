@@ -5,7 +5,7 @@ takes any blanks there.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -46,8 +46,12 @@ class Literals:
     """What stands around a string, which has no escapes. Without it, values are Python's."""
 
     def write(self, arguments: dict[str, Any]) -> str:
-        members = (f"{key}{self.assign}{self._value(value)}" for key, value in arguments.items())
+        members = (f"{key}{self.assign}{self._value(arguments[key])}" for key in self.in_order(arguments))
         return self.brackets[0] + ("," if self.quote else ", ").join(members) + self.brackets[1]
+
+    def in_order(self, keys: Iterable[str]) -> list[str]:
+        """Gemma's template sorts the keys, both of a schema and of a call."""
+        return sorted(keys, key=str.lower) if self.quote else list(keys)
 
     def _value(self, value: Any) -> str:
         if not self.quote:

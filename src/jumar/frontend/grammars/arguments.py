@@ -18,7 +18,6 @@ from jumar.frontend.grammars.schemas import FORMATS, Schema, branches, enforceab
 
 # Templates print these as Python does, or as JSON does, and their models have learned the same.
 _CONSTANTS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
-_NUMBER_KEYWORDS = ("type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _BARE_KEY = r"[\w$@][\w$@. -]*"
 _ESCAPE = r"""\\([\\'"nrtbf]|u[0-9a-cA-C][0-9a-fA-F]{3})"""
 # LFM2's template escapes nothing, so an apostrophe may stand inside single quotes.
@@ -52,6 +51,7 @@ class ArgumentRules:
         return either(self._object(notation, kind, notation.brackets, notation.assign) for kind in objects)
 
     def _branches(self, schema: Any) -> list[Schema]:
+        self._grammar.check_size()
         return branches(schema, self._root, self._lose)
 
     def _json(self, schema: Schema) -> str:
@@ -65,7 +65,7 @@ class ArgumentRules:
         }
         return self._grammar.rule(embedded_schema(schema, whitespace=None))
 
-    def _members(self, schema: Schema, member: Member, comma: str, sort: bool = False) -> str:
+    def _members(self, schema: Schema, member: Member, comma: str) -> str:
         """An object's properties in order, and then any others that it allows."""
         listed = _keyword(schema, "properties", dict) or {}
         patterns = _keyword(schema, "patternProperties", dict) or {}
@@ -86,7 +86,8 @@ class ArgumentRules:
             extra = either(filter(None, extras))
             rest = self._grammar.rule(f"({comma} {extra})*")
             first = f"({extra} {rest})?"
-        for key in reversed(sorted(listed, key=str.lower) if sort else listed):
+        notation = self._notation
+        for key in reversed(notation.in_order(listed) if isinstance(notation, Literals) else listed):
             if own := member(key, "", listed[key]):
                 first = self._grammar.rule(f"{own} {rest}" + ("" if key in required else f" | {first}"))
                 rest = self._grammar.rule(f"({comma} {own}){'' if key in required else '?'} {rest}")
@@ -140,8 +141,7 @@ class ArgumentRules:
                 named = self._key("", key, keys, assign)
             return self._grammar.rule(f"""{named} {'" "?' if in_python_dict else ""} {value}""")
 
-        # Gemma's template sorts the keys, both of a schema and of a call.
-        members = self._members(schema, member, _comma(literals), sort=literals.quote is not None)
+        members = self._members(schema, member, _comma(literals))
         return f"{quoted(brackets[0])} {members} {quoted(brackets[1])}"
 
     def _literal(self, literals: Literals, schema: Any) -> str | None:
@@ -158,8 +158,13 @@ class ArgumentRules:
                 return self._constant(schema)
             case "string", list(values):
                 return either(self._listed_string(literals, value) for value in values)
-            case "string", _:
+            case "string", _ if literals.quote or _text(schema) is None:
                 return self._string(literals, _text(schema))
+            case (
+                "string",
+                _,
+            ):  # JSON's strings are Python's too, and only they can both be bound and have escapes.
+                return either([self._json(schema), self._string(literals, _text(schema))])
             case "object" | "array", list(values):
                 return either(self._literal_of_type(literals, _only(value)) for value in values)
             case "object", _:
@@ -168,7 +173,7 @@ class ArgumentRules:
                 return self._array(literals, schema)
             case _, list(values):
                 return either(quoted(json.dumps(value)) for value in values)
-        return self._json({keyword: schema[keyword] for keyword in _NUMBER_KEYWORDS if keyword in schema})
+        return self._json(schema)
 
     def _array(self, literals: Literals, schema: Schema) -> str:
         prefix, others = _keyword(schema, "prefixItems", list) or [], schema.get("items", True)

@@ -115,10 +115,10 @@ class CallGrammar:
     def _call_or(self, answer: Schema) -> dict[str, Any]:
         """One schema for a single call or the answer. Each part has an `$id`, which keeps its references its own."""
         key = self._form.head.split('"')[-2]
-        parts = {
-            name: enforceable(schema, name in self._functions.strict)
-            for name, schema in self._functions.schemas.items()
-        }
+        parts = {}
+        for name, schema in self._functions.schemas.items():
+            self._grammar.check_size()
+            parts[name] = enforceable(schema, name in self._functions.strict)
         calls = [
             {
                 "type": "object",

@@ -5,8 +5,14 @@ llguidance's lexer is greedy and never goes back. So free text is always one ter
 
 import json
 import re
+import time
 from collections.abc import Iterable, Mapping
 
+from jumar.config.structured import FIELD, MAX_CONSTRAINT_LENGTH
+from jumar.errors import RequestError
+
+WRITE_SECONDS = 2.0
+"""Of processor time for one grammar."""
 ANY_TEXT = "/(?s:.*)/"
 # Models put a space or an empty line between their thinking and what follows, and some end calls with one.
 BLANKS = r"/ |\n{1,2}/?"
@@ -22,6 +28,14 @@ class Grammar:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._reserved = 0
+        self._length = 0
+        self._deadline = time.thread_time() + WRITE_SECONDS
+
+    def check_size(self) -> None:
+        if self._length > MAX_CONSTRAINT_LENGTH or time.thread_time() > self._deadline:
+            raise RequestError(
+                "the tools' schemas are too large to enforce; send fewer, or simpler ones", FIELD
+            )
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -39,6 +53,8 @@ class Grammar:
 
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
+        self._length += len(body)
+        self.check_size()
 
     def exactly(self, text: str) -> str:
         return " ".join(map(self._piece, filter(None, self._markers.split(text))))
@@ -51,11 +67,8 @@ class Grammar:
         """Text that matches the terminal `pattern`, with exact text on both sides."""
         *opening, lead = self._markers.split(before)
         trail, *closing = self._markers.split(after)
-        middle = self.terminal(
-            " ".join(
-                [*map(quoted, filter(None, [lead])), f"({pattern})", *map(quoted, filter(None, [trail]))]
-            )
-        )
+        parts = (quoted(lead) if lead else "", f"({pattern})", quoted(trail) if trail else "")
+        middle = self.terminal(" ".join(parts).strip())
         return f"{self.exactly(''.join(opening))} {middle} {self.exactly(''.join(closing))}"
 
     def until(self, closer: str, pattern: str = ANY_TEXT) -> str:
@@ -78,9 +91,16 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(options))})"
 
 
-def lacking(text: str) -> str:
-    """For a terminal: all that does not contain the text."""
-    return f"~({ANY_TEXT} {quoted(text)} {ANY_TEXT})"
+def lacking(marker: str) -> str:
+    """A terminal for all text without the marker, whose first character occurs only once in it.
+
+    Lark's negation would be shorter, but together with a limit on length it exhausts llguidance's lexer.
+    """
+    first, *rest = map(re.escape, marker)
+    after_first = f"([^{first}{rest[-1]}][^{first}]*)?"
+    for character in reversed(rest[:-1]):
+        after_first = f"([^{first}{character}][^{first}]*|{character}{after_first})?"
+    return regex(f"[^{first}]*({first}{after_first})*")
 
 
 def regex(pattern: str) -> str:

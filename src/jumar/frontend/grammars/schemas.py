@@ -50,7 +50,11 @@ _BEYOND_GRAMMARS = {
 }
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_BOUND = 2**62  # llguidance makes its patterns for numbers from 64-bit integers
-_MOST_STEPS = 2000
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+# References let a small schema stand for a huge one, so the work on each is bounded.
+_MOST_WORK = 50_000
+_WORK_A_STEP = 50
+_MOST_LISTED_KEYS = 64
 
 _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?", re.DOTALL)
 _LOOKS_AROUND = re.compile(r"\(\?(<?[=!]|P=|>)|\\[1-9bBZk<>]|\{,")
@@ -67,13 +71,17 @@ def enforceable(schema: Schema, strict: bool, closed: bool = False) -> dict[str,
     options = own if isinstance(own, dict) else {}
     strict = strict and not options.get("lenient")
 
+    listings = iter(range(_MOST_LISTED_KEYS))
+
     def copy(node: Any) -> Any:
         if isinstance(node, list):
             return [copy(item) for item in node]
         if not isinstance(node, dict):
             return node
+        if "propertyNames" in node and next(listings, None) is not None:
+            node = _with_listed_keys(node, schema)
         kept = {}
-        for keyword, value in _with_listed_keys(node, schema).items():
+        for keyword, value in node.items():
             if keyword in _NESTING:
                 kept[keyword] = copy(value)
             elif _is_beyond_grammars(keyword, value):
@@ -139,24 +147,23 @@ def _is_regular(pattern: str) -> bool:
 
 
 def _with_listed_keys(node: dict[str, Any], root: Schema) -> dict[str, Any]:
-    """A dict whose keys are an enumeration, as an object with those properties."""
-    if "propertyNames" not in node or node.keys() & {"properties", "patternProperties"}:
-        return node
+    """A dict whose keys are an enumeration, as an object with a pattern for those."""
     kinds = [kind for kind in branches(node["propertyNames"], root) if kind["type"] == "string"]
-    if not kinds or not all("enum" in kind for kind in kinds):
+    if (
+        not kinds
+        or not all("enum" in kind for kind in kinds)
+        or node.keys() & {"properties", "patternProperties"}
+    ):
         return node
-    values = node.get("additionalProperties", {})
-    if isinstance(values, dict) and "propertyNames" in repr(values):  # each level would multiply the size
-        return node
+    keys = "|".join(re.escape(key) for kind in kinds for key in kind["enum"])
     rest = {keyword: value for keyword, value in node.items() if keyword != "propertyNames"}
-    keys = (key for kind in kinds for key in kind["enum"])
-    return rest | {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
+    values = node.get("additionalProperties", {})
+    return rest | {"patternProperties": {f"^({keys})$": values}, "additionalProperties": False}
 
 
 def type_of(value: Any) -> str:
     """JSON Schema's name for the type of a value."""
-    names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-    return names.get(type(value), "null")
+    return _TYPE_NAMES.get(type(value), "null")
 
 
 def branches(schema: Any, root: Schema, lose: Callable[[str], None] = lambda keyword: None) -> list[Schema]:
@@ -164,12 +171,17 @@ def branches(schema: Any, root: Schema, lose: Callable[[str], None] = lambda key
 
     `lose` is told of each keyword that could not be kept. A malformed one counts as absent.
     """
-    steps = iter(range(_MOST_STEPS))
+    work = 0
+
+    def charge(node: dict[str, Any]) -> None:
+        nonlocal work
+        work += _WORK_A_STEP + len(node) + sum(len(v) for v in node.values() if isinstance(v, list | dict))
+        if work > _MOST_WORK:
+            raise RecursionError
 
     def expand(node: dict[str, Any], others: tuple[Any, ...]) -> Iterator[Schema]:
         """The alternatives that fit `node`, which is flat, and all the others."""
-        if next(steps, None) is None:
-            raise RecursionError
+        charge(node)
         if not others:
             yield from _by_type(node)
             return
@@ -177,6 +189,7 @@ def branches(schema: Any, root: Schema, lose: Callable[[str], None] = lambda key
         if not isinstance(first, dict):
             yield from () if first is False else expand(node, rest)
             return
+        charge(first)
         own = dict(first)
         if isinstance(reference := own.pop("$ref", None), str):
             rest += (_referred(reference, root, lose),)
@@ -198,9 +211,14 @@ def branches(schema: Any, root: Schema, lose: Callable[[str], None] = lambda key
 
 def _referred(reference: str, root: Schema, lose: Callable[[str], None]) -> Any:
     found: Any = root if reference.partition("/")[0] == "#" else None
-    for step in unquote(reference).split("/")[1:]:
-        table = {str(i): item for i, item in enumerate(found)} if isinstance(found, list) else found
-        found = table.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(table, dict) else None
+    for step in unquote(reference[:1024]).split("/")[1:]:
+        try:
+            found = found[
+                int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
+            ]
+        except (LookupError, TypeError, ValueError):
+            found = None
+            break
     if found is None:
         lose("$ref")
     return found

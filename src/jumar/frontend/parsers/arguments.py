@@ -12,6 +12,7 @@ from jumar.frontend.grammars.schemas import Schema, branches, type_of
 from jumar.frontend.parsers.cursor import Cursor, Reading, Sink
 
 MAX_DEPTH = 64
+_MOST_BRANCHES = 4  # of the arguments as a whole, which seldom have more than one
 
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -175,7 +176,7 @@ def _escaped(text: str) -> str:
 def _types(schema: Schema, key: str) -> set[str]:
     """Those that the function's schema allows for an argument."""
     types = set()
-    for arguments in branches(schema, schema):
+    for arguments in branches(schema, schema)[:_MOST_BRANCHES]:
         listed = arguments.get("properties")
         if isinstance(listed, dict) and key in listed:
             return {kind["type"] for kind in branches(listed[key], schema)}
