@@ -13,7 +13,7 @@ from jumar.sampling_params import StructuredOutputsParams
 from jumar import LLM, ConfigError, SamplingParams
 from jumar.errors import GraphError
 from jumar.ops.batch import StateSlots
-from jumar.worker.hybrid_buffers import HybridBuffers
+from jumar.worker.buffers import InputBuffers
 from jumar.worker.model_runner import ModelRunner
 from tests.support import gemma, recurrent
 from tests.support.batch_invariance import answers
@@ -191,13 +191,13 @@ def test_a_recurrent_draft_model_is_refused(qwen):
 
 
 def test_verification_sees_a_state_written_to_the_wrong_slot(qwen, monkeypatch):
-    add_to = HybridBuffers.add_to
+    add_to = InputBuffers._with_hybrid_slots
 
     def with_one_slot(self, batch):
         reads, writes = add_to(self, batch).states
         return replace(batch, states=StateSlots(reads, writes * 0))
 
-    monkeypatch.setattr(HybridBuffers, "add_to", with_one_slot)
+    monkeypatch.setattr(InputBuffers, "_with_hybrid_slots", with_one_slot)
     with pytest.raises(GraphError, match="wrote to a slot of recurrent state"):
         qwen.start(graph_fallback="error")
 

@@ -20,7 +20,7 @@ from jumar.models.qwen3 import Qwen3ForCausalLM
 from jumar.ops.backend import Memory
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
-from jumar.worker.memory import fit_stages
+from jumar.worker.sizing import fit_stages
 from tests.support.checkpoints import save_tiny
 from tests.support.cli import SHAPE, verdict
 from tests.support.sizing import FOOTPRINT, GIB, MODEL, Uncapped, suggested_length

@@ -4,7 +4,7 @@ import re
 
 from jumar.backends.cpu.backend import CpuBackend
 from jumar.config.model import ModelConfig
-from jumar.worker.memory import Footprint
+from jumar.worker.sizing import Footprint
 
 MIB, GIB = 1 << 20, 1 << 30
 MODEL = ModelConfig("model", (), {}, vocab_size=1000, max_model_len=32_768)

@@ -9,7 +9,7 @@ from jumar.backends.cpu.backend import CpuBackend
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, RequestError
 from jumar.ops.backend import Memory
-from jumar.worker.memory import Footprint, fit, fit_stages
+from jumar.worker.sizing import Footprint, fit, fit_stages
 from tests.support.sizing import FOOTPRINT, GIB, MIB, MODEL, Uncapped, suggested_length
 
 

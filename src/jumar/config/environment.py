@@ -1,7 +1,9 @@
-"""vLLM's environment variables: how long one process waits for another, and those that mean nothing here."""
+"""Environment variables: how long one process waits for another, the cache, and vLLM's that mean nothing here."""
 
 import os
+import re
 from functools import cache
+from pathlib import Path
 
 from jumar.errors import ConfigError
 from jumar.logs import log
@@ -54,6 +56,19 @@ def _duration(name: str, default: float, unit: str, unit_seconds: float) -> floa
     if not 0 < seconds < _LONGEST_SECONDS:
         raise ConfigError(f"{name} must be a positive number of {unit}, not {os.environ[name]!r}.")
     return seconds
+
+
+def cache_dir() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("JUMAR_CACHE_DIR") or f"{caches}/jumar").expanduser().absolute()
+
+
+def cache_cap() -> int:
+    """The most bytes that saved starts may take."""
+    given = os.environ.get("JUMAR_CACHE_GIB") or "20"
+    if not re.fullmatch(r"\d{1,9}(\.\d+)?", given):
+        raise ConfigError(f"JUMAR_CACHE_GIB must be a number of GiB, or 0 for no cache, not {given!r}.")
+    return int(float(given) * 2**30)
 
 
 def allows_any_length() -> bool:

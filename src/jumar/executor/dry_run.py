@@ -24,7 +24,8 @@ from jumar.ops.group import DeviceSlot
 from jumar.ops.planned import PlannedDevice, find_planned_device
 from jumar.quantization import format_of
 from jumar.steps import Capacity
-from jumar.worker.memory import MemoryProfile, with_scratch_cache
+from jumar.worker.memory import with_scratch_cache
+from jumar.worker.sizing import MemoryProfile
 from jumar.worker.spec import WorkerSpec
 
 _SCRATCH_BLOCKS = 16

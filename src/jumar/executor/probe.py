@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from contextlib import suppress
 from functools import partial
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from jumar.config.environment import cache_dir
 from jumar.executor.placement import Placement
 from jumar.graph_reports import Fallback
 from jumar.graphs.recorder import Recorder
@@ -51,10 +51,9 @@ def _ask_device(backend: type[Backend], placement: Placement) -> list[str] | Non
 
 
 def _record_path(backend: type[Backend]) -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     stack = f"{backend.__module__} {backend.fingerprint()} {torch.__version__}"
     name = hashlib.sha256(stack.encode()).hexdigest()[:16]
-    return Path(os.environ.get("JUMAR_CACHE_DIR") or caches / "jumar") / "probes" / f"{name}.json"
+    return cache_dir() / "probes" / f"{name}.json"
 
 
 def probe(backend: type[Backend], placement: Placement | None = None) -> Fallback | None:

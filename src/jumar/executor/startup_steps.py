@@ -15,7 +15,7 @@ from jumar.errors import GraphError
 from jumar.executor.placement import Placement
 from jumar.executor.probe import probe
 from jumar.executor.spec import draft_source
-from jumar.executor.summary import log_memory
+from jumar.executor.summary import describe_stages, log_memory
 from jumar.executor.workers import WorkerGroup, WorkerHung, WorkerLost
 from jumar.graph_reports import CaptureFailure, Fallback
 from jumar.graphs.findings import Findings, merge_findings
@@ -24,7 +24,8 @@ from jumar.logs import log
 from jumar.ops.backend import Memory
 from jumar.ops.group import DeviceSlot
 from jumar.steps import Capacity
-from jumar.worker.memory import MemoryProfile, Sizing, fit_stages, with_scratch_cache
+from jumar.worker.memory import with_scratch_cache
+from jumar.worker.sizing import MemoryProfile, Sizing, fit_stages
 from jumar.worker.spec import WorkerSpec
 
 
@@ -86,8 +87,16 @@ class StartupSteps:
         profiles = self.profile_memory(restart)
         sizing = self.fit(profiles)
         if not self.measures_memory:
-            log_memory(profiles[sizing.stage], sizing, self.spec, self.compilation)
+            self._log_memory(profiles, sizing)
         return profiles, sizing
+
+    def _log_memory(self, profiles: list[MemoryProfile], sizing: Sizing) -> None:
+        spec = self.spec
+        log_memory(profiles[sizing.stage], sizing, spec.options, spec.model, self.compilation)
+        if spec.stages:
+            log.info("pipeline: %s", describe_stages(spec, sizing))
+        if spec.draft:
+            log.info("draft model: %s, counted in the weights and the KV cache", spec.draft.model.name)
 
     def probe(self) -> None:
         """Find out whether the driver can capture graphs at all."""
@@ -150,7 +159,7 @@ class StartupSteps:
         sizing = self.fit(measured)
         self._capacity = sizing.capacity
         self.workers.call("allocate", sizing.capacity, timeout=self._deadline)
-        log_memory(profiles[sizing.stage], sizing, self.spec, self.compilation)
+        self._log_memory(profiles, sizing)
         return sizing
 
     def capture(self, amend: Callable[[Findings], Findings] = lambda findings: findings) -> GraphPlan:

@@ -1,12 +1,20 @@
 """The start-up log."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from jumar.config.compilation import GraphSettings
 from jumar.config.graphs import GraphMode
-from jumar.graphs.plan import GraphPlan
+from jumar.config.model import ModelConfig
+from jumar.config.options import EngineOptions
 from jumar.logs import format_bytes, log
 from jumar.quantization import format_of
-from jumar.worker.memory import MemoryProfile, Sizing
-from jumar.worker.spec import WorkerSpec
+from jumar.worker.sizing import MemoryProfile, Sizing
+
+if TYPE_CHECKING:  # these import torch, which a cached start does not
+    from jumar.graphs.plan import GraphPlan
+    from jumar.worker.spec import WorkerSpec
 
 _SHOWN_HAZARDS = 5
 
@@ -42,18 +50,20 @@ def describe_stages(spec: WorkerSpec, sizing: Sizing) -> str:
     return f"{len(spec.stages)} stages with {counts} layers; sizes are those of stage {sizing.stage}, the tightest"
 
 
-def log_memory(profile: MemoryProfile, sizing: Sizing, spec: WorkerSpec, compilation: GraphSettings) -> None:
+def log_memory(
+    profile: MemoryProfile,
+    sizing: Sizing,
+    options: EngineOptions,
+    model: ModelConfig,
+    compilation: GraphSettings,
+) -> None:
     length = sizing.capacity.max_model_len
-    ranks = spec.options.ranks
+    ranks = options.ranks
     log.info(
         "device: %s%s", profile.device, f" for each of {ranks} ranks; sizes below are per rank" * (ranks > 1)
     )
-    if spec.stages:
-        log.info("pipeline: %s", describe_stages(spec, sizing))
-    stored = format_of(spec.model.quantization).describe(profile.dtype)
+    stored = format_of(model.quantization).describe(profile.dtype)
     log.info("weights: %s in %s", format_bytes(sizing.footprint.weights), stored)
-    if spec.draft:
-        log.info("draft model: %s, counted in the weights and the KV cache", spec.draft.model.name)
     log.info(
         "KV cache: %s tokens (%s in %s), enough for %.1f requests of %s tokens",
         *(f"{sizing.cache_tokens:,}", format_bytes(sizing.cache_bytes), profile.cache_dtype),

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 
@@ -11,6 +11,8 @@ from jumar.errors import ConfigError
 from jumar.graph_reports import CaptureFailure
 from jumar.ops.graph import GraphPool
 from jumar.ops.group import Group, Rendezvous
+from jumar.ops.limits import Defaults
+from jumar.ops.limits import Memory as Memory
 from jumar.ops.link import Link
 from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
@@ -22,12 +24,7 @@ class TooFewDevices(ConfigError):
     """This host has no device for a worker's device slot."""
 
 
-class Memory(NamedTuple):
-    total: int
-    free: int
-
-
-class Backend(ABC):
+class Backend(Defaults, ABC):
     """One rank's device. Making an instance may initialize the device; class members must not."""
 
     device_type: ClassVar[str]
@@ -36,15 +33,8 @@ class Backend(ABC):
     """Whether a failed capture can break the process. If so, capture is first probed in a throwaway
     process, and workers are children that can be replaced."""
 
-    default_block_size: ClassVar[int] = 16
-    default_max_num_seqs: ClassVar[int] = 256
-    default_max_num_batched_tokens: ClassVar[int] = 8192
-    default_cache_limit: ClassVar[int | None] = None
-    """The most KV memory that this host's ranks take together unless told a size."""
     has_int8_cache: ClassVar[bool] = False
     """Whether its operators take `kv_cache_dtype="int8"`."""
-    steps_in_flight: ClassVar[int] = 1
-    """With 2, a step is prepared and launched while the one before it runs. That needs `transfers` that queue."""
     measures_memory: ClassVar[bool] = False
     """Whether the KV cache is sized with `peak_memory` once the weights are in, or from an estimate alone."""
     shares_memory: ClassVar[bool] = False

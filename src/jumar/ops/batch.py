@@ -1,13 +1,16 @@
 """Where a step's tokens sit in their sequences and in the cache."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
 from jumar.ops.types import CacheSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 host_value_observer: ContextVar[Callable[[str], None] | None] = ContextVar(
     "host_value_observer", default=None
@@ -68,10 +71,10 @@ class Batch:
     tokens: Tensor | None = None  # [rows]: the ids, for layers that look them up again
     states: StateSlots | None = None
     """For a model with recurrent layers."""
-    windowed: "Batch | None" = None
+    windowed: Batch | None = None
     """The same rows in the sliding-window layers' own blocks, if they have some."""
     deepstack: Deepstack | None = None
 
-    def for_cache(self, spec: CacheSpec) -> "Batch":
+    def for_cache(self, spec: CacheSpec) -> Batch:
         """The batch whose slots and block tables address such a cache."""
         return self.windowed if spec.frees_blocks and self.windowed else self

@@ -16,6 +16,7 @@ from jumar.ops import int8, penalties, recurrent, sampling
 from jumar.ops.batch import Batch
 from jumar.ops.recurrent import Convolution, DeltaRule
 from jumar.ops.types import (
+    NO_TOKEN,
     SILU,
     Activation,
     AttentionSpec,
@@ -433,6 +434,19 @@ class Operators:
     def greedy(self, logits: Tensor) -> Tensor:
         """The same at a temperature of 0."""
         return sampling.greedy(logits)
+
+    def as_float(self, logits: Tensor) -> Tensor:
+        return logits.float()
+
+    def take_tokens(self, tokens: Tensor, rows: Tensor) -> Tensor:
+        """Those rows' tokens, with 0 in place of `NO_TOKEN`, which has no logit."""
+        return tokens.index_select(0, rows).clamp(min=0)
+
+    def put_tokens(self, tokens: Tensor, rows: Tensor, new: Tensor, keep_broken: bool = False) -> None:
+        """Overwrite those rows' tokens. With `keep_broken`, `NO_TOKEN` stays."""
+        if keep_broken:
+            new = new.masked_fill(tokens.index_select(0, rows) == NO_TOKEN, NO_TOKEN)
+        tokens.index_copy_(0, rows.long(), new)
 
     def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
         """The logprob of one given token a row, and the k best. A back end chooses the order of ties."""

@@ -1,19 +1,14 @@
 """The reference for biases and penalties, and the table that they are read from.
 
 The table is fp32, with a column for each token. A row holds either a `logit_bias` or one sequence's marks, which
-are whole numbers: a token's is the sum of the constants below that apply to it. Row 0 is all zeros.
+are whole numbers: a token's is the sum of IN_PROMPT, STOP and GENERATED, as they apply. Row 0 is all zeros.
 """
 
 import torch
 from torch import Tensor
 
-from jumar.ops.types import PenaltyInputs
+from jumar.ops.types import GENERATED, IN_PROMPT, STOP, PenaltyInputs
 from jumar.steps import HUGE
-
-IN_PROMPT = 1
-STOP = 2
-GENERATED = 4
-"""Added once for each time that the answer has the token."""
 
 
 def penalize(logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:

@@ -5,10 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from jumar.ops.types import SamplingInputs
-
-NO_TOKEN = -1
-"""What is sampled from a row that is no distribution: it holds NaN or +inf, or nothing but -inf."""
+from jumar.ops.types import NO_TOKEN, SamplingInputs
 
 _WORD = 0xFFFFFFFF
 

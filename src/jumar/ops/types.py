@@ -1,15 +1,27 @@
-"""The values that operators take, besides plain tensors."""
+"""The values that operators take, besides plain tensors. No torch, as a cached start samples without it."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MOST_INPUT_LEVELS = 256 * 127 + 127
 """The largest input that splits into two int8, as hardware with only eight-bit products needs it to."""
 
 HADAMARD_SIZE = 64
+
+NO_TOKEN = -1
+"""What is sampled from a row that is no distribution: it holds NaN or +inf, or nothing but -inf."""
+
+# The marks in the table of `ops/penalties.py`.
+IN_PROMPT = 1
+STOP = 2
+GENERATED = 4
+"""Added once for each time that the answer has the token."""
 
 
 class StaticInt8(NamedTuple):
@@ -43,7 +55,7 @@ Int8Scaling = StaticInt8 | DynamicInt8 | WeightInt8
 def join_scalings(scalings: Sequence[Int8Scaling], join: Callable[[list[Tensor]], Tensor]) -> Int8Scaling:
     """One scaling from several of a kind, with each tensor made by `join` from its counterparts."""
     fields: list[Any] = [
-        join(list(f)) if isinstance(f[0], Tensor) else f[0] for f in zip(*scalings, strict=True)
+        f[0] if isinstance(f[0], int | float) else join(list(f)) for f in zip(*scalings, strict=True)
     ]
     return type(scalings[0])(*fields)
 
@@ -59,7 +71,7 @@ class Matrix(NamedTuple):
     in_features: int
     scaling: Int8Scaling | None = None
 
-    def expert(self, index: int) -> "Matrix":
+    def expert(self, index: int) -> Matrix:
         scaling = self.scaling and join_scalings([self.scaling], lambda tensors: tensors[0][index])
         return self._replace(data=self.data[index], scaling=scaling)
 

@@ -31,12 +31,7 @@ class CapturedStep(NamedTuple):
 
 
 class ModelRunner:
-    """A model with its KV caches, input buffers and graphs. A draft model has a second one.
-
-    The runner uses only `is_last_stage`, `run`, `download`, `probe_rows`, `copy_hidden`, `new_penalties` and
-    `sampler`. They take and give host values, apart from the `StepOutputs` that it hands back, and leave waiting
-    to the downloads.
-    """
+    """A model with its KV caches, input buffers and graphs: a `StepRunner`. A draft model has a second one."""
 
     def __init__(self, shard: ModelShard, capacity: Capacity, transfers: Transfers) -> None:
         self.step = step = shard.step
@@ -56,7 +51,7 @@ class ModelRunner:
             not step.is_first_stage,
             model.deepstack_layers,
         )
-        self.sampler = Sampler(model, transfers)
+        self.sampler = Sampler(step.ops, transfers, model.logits, model.context.group)
         self._draws = step.samples and step.ops.draws_after_step
         self._steps = {"replayed": 0, "eager": 0}
         self.install(GraphPlan(), {}, Guard({}), verified=False)
@@ -133,6 +128,9 @@ class ModelRunner:
             with self.step.live_rows(captured.inputs):
                 outputs = captured.graph.replay()
         return self.sampler.draw(outputs, samples) if self._draws else outputs
+
+    def graph_for_any_batch(self) -> CapturedStep | None:
+        return self._find(self.capacity.max_num_batched_tokens, one_row_each=False)
 
     def report(self) -> dict[str, Any]:
         plan = self._plan

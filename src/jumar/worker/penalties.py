@@ -4,20 +4,24 @@ The table holds only tokens that the host knows to be final, so nothing is ever 
 those, a token carried over on the device or the drafts before a row, `penalize` reads among the step's inputs.
 """
 
+from __future__ import annotations
+
 from functools import lru_cache
 from itertools import chain, count
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
 
-from jumar.ops.operators import Operators
-from jumar.ops.penalties import GENERATED, IN_PROMPT, STOP
-from jumar.ops.transfers import Transfers
-from jumar.ops.types import PenaltyInputs
+from jumar.ops.types import GENERATED, IN_PROMPT, STOP, PenaltyInputs
 from jumar.steps import HUGE, LogitBias, StepPlan
 from jumar.worker.host_inputs import Edits, SequenceState
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jumar.ops.operators import Operators
+    from jumar.ops.transfers import Transfers
 
 ROWS_PER_SEQUENCE = 2
 """Its marks and its biases."""

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch import Tensor
+
 from jumar.errors import EngineError
 from jumar.ops.backend import Backend
 from jumar.ops.group import Group, PeerLost, Rendezvous
 from jumar.ops.link import Link
-from jumar.worker.model_runner import ModelRunner
 from jumar.worker.shard import ModelStep, StepOutputs
 from jumar.worker.spec import WorkerSpec
 
@@ -34,19 +35,21 @@ class StageLinks:
         own = range(self._number * ranks, (self._number + 1) * ranks)
         self.group = backend.join(rendezvous.among(own, f"stage {self._number}")) if ranks > 1 else Group()
         """The stage's tensor-parallel ranks."""
+        self.received: tuple[Tensor, ...] = ()
+        """The model's buffers for the earlier stage's rows. The worker sets them."""
 
     def bytes_per_row(self, step: ModelStep) -> int:
         """The memory for one row's hidden state and residual, in the buffers and in the sends under way."""
         pairs = 1 if self.stage.is_last else 1 + self._num_stages
         return 2 * pairs * step.model.hidden_size * step.ops.activation_dtype.itemsize
 
-    def receive(self, model: ModelRunner, rows: int) -> None:
+    def receive(self, rows: int) -> None:
         """Begin a plan, by putting the earlier stage's rows where the model reads them."""
         if self._failure:
             raise self._failure
         if self._inlet and rows:
             with self._depending_on(self._number - 1):
-                self._inlet.receive([buffer[:rows] for buffer in model.buffers.received])
+                self._inlet.receive([buffer[:rows] for buffer in self.received])
 
     def send(self, outputs: StepOutputs, rows: int) -> None:
         assert self._outlet and outputs.residual is not None

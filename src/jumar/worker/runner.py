@@ -1,6 +1,6 @@
 """Turns the scheduler's plans into results, and keeps each sequence's tokens and blocks.
 
-It works on host values and imports no torch: all device work is asked of the `ModelRunner` and the other parts.
+It works on host values and imports no torch: all device work is asked of a `StepRunner` and the other parts.
 
 A step is launched, and its results are read later. In between, the next step may be launched too. Its input
 tokens are then not on the host yet, so they are carried over from the earlier step's samples on the device.
@@ -11,11 +11,11 @@ from __future__ import annotations
 import math
 import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -28,16 +28,43 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from jumar.ops.transfers import Download
+    from jumar.worker.buffers import InputBuffers
     from jumar.worker.images import ImageFeed
-    from jumar.worker.model_runner import ModelRunner
     from jumar.worker.penalties import Penalties
     from jumar.worker.pipeline import StageLinks
     from jumar.worker.pooler import PendingPools, Pooler
-    from jumar.worker.sampler import PendingScores
+    from jumar.worker.sampler import PendingScores, Sampler
     from jumar.worker.shard import StepOutputs
 
 _UINT64 = 2**64 - 1
 _SETTINGS = struct.Struct("Qfiff")  # the key so far, temperature, top_k, top_p and min_p
+
+
+class StepRunner(Protocol):
+    """The device's side of a step. It takes and gives host values, apart from the outputs that it is handed back,
+    and leaves waiting to the downloads."""
+
+    is_last_stage: bool
+    sampler: Sampler
+
+    def run(
+        self,
+        segments: Sequence[Segment],
+        samples: Sequence[Sample],
+        carried: Carried | None,
+        admits: bool,
+        amend: Callable[[InputBuffers], None] | None,
+        /,
+    ) -> StepOutputs: ...
+
+    @property
+    def download(self) -> Callable[[DeviceArray], Download]: ...
+
+    def probe_rows(self, outputs: StepOutputs, rows: int) -> Download: ...
+
+    def copy_hidden(self, outputs: StepOutputs, rows: int) -> DeviceArray: ...
+
+    def new_penalties(self, outputs: StepOutputs) -> Penalties: ...
 
 
 class PlanRunner:
@@ -45,7 +72,7 @@ class PlanRunner:
 
     def __init__(
         self,
-        model: ModelRunner,
+        model: StepRunner,
         proposer: Proposer | None = None,
         grammars: Grammars | None = None,
         pooler: Pooler | None = None,
@@ -90,7 +117,7 @@ class PlanRunner:
         model, chunks = self._model, plan.chunks
         rows = sum([chunk.count for chunk in chunks])
         if self._links:
-            self._links.receive(model, rows)
+            self._links.receive(rows)
         self._awaited = plan.grammars
         if plan.released or plan.admitted or plan.grammars:
             self._follow(plan)

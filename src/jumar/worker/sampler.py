@@ -1,23 +1,28 @@
 """Sampling work outside the graph, for the requests that ask for it: biases, penalties, masks and logprobs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from jumar.models.decoder import CausalLM
-from jumar.ops.sampling import NO_TOKEN
-from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
 from jumar.steps import TokenScores
 from jumar.worker.host_inputs import Edits, Sample
 from jumar.worker.masks import LATE, Mask
-from jumar.worker.penalties import Penalties
-from jumar.worker.shard import StepOutputs
 
-_PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
+if TYPE_CHECKING:  # a cached start passes numpy's counterparts of these, and never imports torch
+    from torch import Tensor
+
+    from jumar.ops.group import Group
+    from jumar.ops.operators import Operators
+    from jumar.ops.transfers import Transfers
+    from jumar.worker.penalties import Penalties
+    from jumar.worker.shard import StepOutputs
+
+PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
 
 
 def _as_words(masks: Sequence[Mask | None], vocab_size: int) -> NDArray[np.int32]:
@@ -34,10 +39,18 @@ PendingScores = Callable[[], list[TokenScores]]
 class Sampler:
     """Further work on a step's logits. None of it waits for the device."""
 
-    def __init__(self, model: CausalLM, transfers: Transfers) -> None:
-        self._model = model
-        self._ops = model.context.ops
+    def __init__(
+        self,
+        ops: Operators,
+        transfers: Transfers,
+        logits: Callable[[Tensor], Tensor],
+        group: Group | None = None,
+    ) -> None:
+        """`logits` is the model's output head."""
+        self._ops = ops
         self._transfers = transfers
+        self._logits = logits
+        self._group = group
 
     def draw(self, outputs: StepOutputs, samples: Sequence[Sample]) -> StepOutputs:
         """Where the operators draw after the step: replace the greedy tokens of the samples with a temperature."""
@@ -49,7 +62,7 @@ class Sampler:
                 np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
             )
             tokens = self._ops.sample(self._ops.take_rows(outputs.logits, rows), SamplingInputs(*uploaded))
-            outputs.tokens.index_copy_(0, rows.long(), tokens)
+            self._ops.put_tokens(outputs.tokens, rows, tokens)
         return outputs
 
     def resample(
@@ -69,7 +82,7 @@ class Sampler:
             edited = logits[samples[0] : samples[-1] + 1]
         else:
             edited = self._ops.take_rows(logits, rows)
-        edited = penalties.apply(edited, edits) if penalties else edited.float()
+        edited = penalties.apply(edited, edits) if penalties else self._ops.as_float(edited)
         if masks:
             allowed = _as_words([masks.get(sample) for sample in samples], logits.shape[1])
             edited = self._ops.mask_logits(edited, self._transfers.upload(allowed))
@@ -77,17 +90,17 @@ class Sampler:
             tokens = self._ops.greedy(edited)
         else:
             tokens = self._ops.sample(edited, SamplingInputs(*uploaded))
-        if masks:
-            tokens = tokens.masked_fill(sampled.index_select(0, rows) == NO_TOKEN, NO_TOKEN)
-        sampled.index_copy_(0, rows.long(), tokens)
+        self._ops.put_tokens(sampled, rows, tokens, keep_broken=bool(masks))
 
     def settle(self, outputs: StepOutputs, late: Sequence[int]) -> None:
         """Mark the samples whose masks were late, and give every rank the first one's tokens."""
-        tokens, group = outputs.tokens, self._model.context.group
+        tokens, group = outputs.tokens, self._group
         if late:
-            rows = self._transfers.upload(np.array(late, np.int64))
-            tokens.index_copy_(0, rows, tokens.new_full(rows.shape, LATE))  # an Ascend 310P has no index_fill
-        if group.size > 1:
+            rows, marks = self._transfers.upload_all(
+                np.array(late, np.int32), np.full(len(late), LATE, np.int32)
+            )
+            self._ops.put_tokens(tokens, rows, marks)
+        if group and group.size > 1:
             tokens.copy_(group.all_gather(tokens.float()[None], len(tokens))[0])  # fp32 holds any token id
 
     def score_prompt(
@@ -95,9 +108,9 @@ class Sampler:
     ) -> list[PendingScores]:
         """The logprobs of the prompt tokens that follow the rows from `first_row` on."""
         parts = []
-        for done in range(0, len(following), _PROMPT_ROWS_AT_ONCE):
-            tokens = self._transfers.upload(np.array(following[done : done + _PROMPT_ROWS_AT_ONCE], np.int32))
-            logits = self._model.logits(outputs.hidden[first_row + done : first_row + done + len(tokens)])
+        for done in range(0, len(following), PROMPT_ROWS_AT_ONCE):
+            tokens = self._transfers.upload(np.array(following[done : done + PROMPT_ROWS_AT_ONCE], np.int32))
+            logits = self._logits(outputs.hidden[first_row + done : first_row + done + len(tokens)])
             parts.append(self._score(logits, tokens, [count] * len(tokens)))
         return parts
 
@@ -106,7 +119,7 @@ class Sampler:
     ) -> PendingScores:
         """The logprobs of some of the step's sampled tokens."""
         rows = self._transfers.upload(np.array(samples, np.int32))
-        tokens = outputs.tokens.index_select(0, rows).clamp(min=0)  # NO_TOKEN has no logit
+        tokens = self._ops.take_tokens(outputs.tokens, rows)
         return self._score(self._ops.take_rows(outputs.logits, rows), tokens, counts)
 
     def _score(self, logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> PendingScores:

@@ -26,6 +26,7 @@ from jumar.worker.pipeline import StageLinks
 from jumar.worker.pooler import Pooler
 from jumar.worker.runner import PlanRunner
 from jumar.worker.shard import ModelShard
+from jumar.worker.sizing import MemoryProfile
 from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.draft_model import DraftModelProposer, HeadProposer
 from jumar.worker.speculation.ngram import NgramProposer
@@ -50,7 +51,7 @@ class Worker:
 
     def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
         self._spec = spec
-        self._backend = backend = spec.backend(*spec.slot)
+        self.backend = backend = spec.backend(*spec.slot)
         self._links = StageLinks(spec, backend, rendezvous) if spec.stages and rendezvous else None
         if self._links:
             self.target = ModelShard(spec, backend, self._links.group, self._links.stage)
@@ -70,13 +71,14 @@ class Worker:
                 )
         self._draft_has_graphs = bool(spec.draft and not spec.draft.options.enforce_eager)
 
-    def profile_memory(self) -> memory.MemoryProfile:
+    def profile_memory(self) -> MemoryProfile:
         """What this rank has and will need, before it has any weights."""
-        profile = memory.profile_shard(self.target, self._backend)
+        profile = memory.profile_shard(self.target, self.backend)
         if self.draft:
-            profile = profile.with_draft(memory.profile_shard(self.draft, self._backend))
+            profile = profile.with_draft(memory.profile_shard(self.draft, self.backend))
         if self._links:
-            profile = profile.as_stage(self.target.step, self._links.bytes_per_row(self.target.step))
+            step = self.target.step
+            profile = profile.as_stage(step.modules, step.is_last_stage, self._links.bytes_per_row(step))
         self.memory_profile = profile
         return profile
 
@@ -106,7 +108,7 @@ class Worker:
     @torch.no_grad()
     def allocate(self, capacity: Capacity) -> None:
         """Make the KV caches and all that runs on them, in place of any earlier ones."""
-        spec, backend = self._spec, self._backend
+        spec, backend = self._spec, self.backend
 
         def model_runner(shard: ModelShard, capacity: Capacity) -> ModelRunner:
             with self._memory_for("the KV cache", _SMALLER_CACHE):
@@ -116,22 +118,24 @@ class Worker:
             capacity, max_samples=capacity.max_num_seqs, window=0, num_window_blocks=0, num_states=0
         )
         self._draft_model = model_runner(self.draft, draft_capacity) if self.draft else None
-        self._model = model_runner(self.target, capacity)
+        self.model_runner = model_runner(self.target, capacity)
+        if self._links:
+            self._links.received = self.model_runner.buffers.received
         self._draft_capturer = Capturer(backend, self._draft_model) if self._draft_model else None
-        self._capturer = Capturer(backend, self._model)
-        last = self._model.is_last_stage
+        self._capturer = Capturer(backend, self.model_runner)
+        last = self.model_runner.is_last_stage
         leads = self.target.model.context.group.rank == 0
         self._grammars = Grammars(spec.options, spec.model, capacity.max_num_seqs, leads) if last else None
         self._runner = self._make_runner(self._links)
 
     def _make_runner(self, links: StageLinks | None) -> PlanRunner:
-        config, model, last = self._spec.model, self.target.model, self._model.is_last_stage
+        config, model, last = self._spec.model, self.target.model, self.model_runner.is_last_stage
         pools = config.pooling and last and model.context.group.rank == 0  # all have the same hidden states
         return PlanRunner(
-            self._model,
+            self.model_runner,
             proposer=self._make_proposer() if last else None,
             grammars=self._grammars,
-            pooler=Pooler(model, self._model.transfers) if pools else None,
+            pooler=Pooler(model, self.model_runner.transfers) if pools else None,
             images=ImageFeed(model) if config.images else None,
             links=links,
         )
@@ -150,7 +154,7 @@ class Worker:
     @torch.no_grad()
     def measure(self, graph_rows: int) -> int:
         """Measure `Footprint.measured_work`, for graphs of up to that many rows. `allocate` must follow."""
-        backend, capacity = self._backend, self._model.capacity
+        backend, capacity = self.backend, self.model_runner.capacity
         with self._memory_for("the largest step", _SMALLER_STEPS):
             alone = self._make_runner(links=None)
             work = memory.peak_work(backend, alone.execute, self._spec.model, capacity, graph_rows)
@@ -174,8 +178,8 @@ class Worker:
             return findings
 
     def graph_support(self, findings: Findings) -> GraphSupport:
-        support = self._backend.graph_support(not findings.operators and not findings.hazards)
-        if self.target.model.keeps_rows_apart and self._backend.graph_support(True).skips_padding:
+        support = self.backend.graph_support(not findings.operators and not findings.hazards)
+        if self.target.model.keeps_rows_apart and self.backend.graph_support(True).skips_padding:
             return replace(
                 support, max_default_sizes=min(support.max_default_sizes or _FEW_SIZES, _FEW_SIZES)
             )
@@ -223,14 +227,14 @@ class Worker:
         self._runner.abandon()
 
     def graph_report(self) -> dict[str, Any]:
-        report = self._model.report()
+        report = self.model_runner.report()
         if self._draft_model:
             draft = self._draft_model.report()
             report[DRAFT] = {key: draft[key] for key in ("mode", "verified", "steps")}
         return report
 
     def profile(self, keep_measuring: bool) -> dict[str, float]:
-        return self._backend.profile(keep_measuring)
+        return self.backend.profile(keep_measuring)
 
     @contextmanager
     def _memory_for(self, what: str, remedy: str) -> Iterator[None]:
@@ -243,9 +247,9 @@ class Worker:
 
     def _out_of_memory(self, error: Exception, what: str, remedy: str) -> EngineError | None:
         """The same error with a remedy, if it says that the device is out of memory."""
-        if not self._backend.is_out_of_memory(error):
+        if not self.backend.is_out_of_memory(error):
             return None
         return EngineError(
-            f"The {self._backend.device} device ran out of memory for {what}. {remedy}. "
+            f"The {self.backend.device} device ran out of memory for {what}. {remedy}. "
             f"Another process may have taken some since start-up began. ({str(error).partition('. If ')[0]})"
         )

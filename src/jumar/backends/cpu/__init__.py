@@ -7,10 +7,17 @@ from jumar.backends.cpu.pages import prefaulting
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.host import host_memory, usable_cores
+from jumar.ops.limits import Defaults
 from jumar.plugins import platform_attributes
 from jumar.quantization import FORMATS
 
 _MAX_PREFAULTED = 2 << 30
+
+
+class CpuDefaults(Defaults):
+    # Matrix products reach their peak within a hundred rows; longer steps only keep decodes waiting.
+    default_max_num_batched_tokens = 1024
+    default_cache_limit = 4 << 30
 
 
 def plugin() -> str:

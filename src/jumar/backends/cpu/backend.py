@@ -2,6 +2,7 @@
 
 import torch
 
+from jumar.backends.cpu import CpuDefaults
 from jumar.backends.cpu.group import join_group, link_over_gloo
 from jumar.backends.cpu.launcher import CpuLauncher
 from jumar.backends.cpu.native import Kernels
@@ -19,12 +20,9 @@ from jumar.ops.link import Link
 from jumar.ops.operators import Operators
 
 
-class CpuBackend(Backend):
+class CpuBackend(CpuDefaults, Backend):
     device_type = "cpu"
     isolated = False
-    # Matrix products reach their peak within a hundred rows; longer steps only keep decodes waiting.
-    default_max_num_batched_tokens = 1024
-    default_cache_limit = 4 << 30
     shares_memory = True
     has_int8_cache = True
     cluster_resource = "CPU"
@@ -43,8 +41,7 @@ class CpuBackend(Backend):
         return chosen_threads()
 
     def describe(self) -> str:
-        kernels = self._launcher.kernels
-        return f"cpu ({kernels.build}, {kernels.threads} thread{'s' * (kernels.threads > 1)})"
+        return self._launcher.kernels.describe()
 
     def memory(self) -> Memory:
         total, free = host_memory()

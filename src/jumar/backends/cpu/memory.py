@@ -63,6 +63,10 @@ class Arena:
             return as_tensor(owner, shape, dtype)
         return torch.frombuffer(owner, dtype=dtype).as_strided(tuple(shape), tuple(strides))
 
+    def spans(self) -> list[tuple[int, int]]:
+        """The address and size of each of its mappings."""
+        return [(address(segment), len(segment)) for segment in self._segments]
+
     def owns(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._live
 

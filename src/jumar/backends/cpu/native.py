@@ -5,9 +5,14 @@ import os
 import struct
 import threading
 import weakref
+from collections.abc import Iterator
 from functools import cache
 from importlib import resources
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jumar.errors import EngineError, StallError
 
@@ -68,6 +73,9 @@ class Kernels:
         self._lock = threading.Lock()
         self._pool = self._pool_pid = 0
 
+    def describe(self) -> str:
+        return f"cpu ({self.build}, {self.threads} thread{'s' * (self.threads > 1)})"
+
     def encode(self, name: str, live: int, rows: int, arguments: list[int | float]) -> bytes:
         """Encode one launch for a tape. `live` is the address of an int32 that multiplies `rows`, or 0."""
         if name not in self._encoders:
@@ -78,6 +86,20 @@ class Kernels:
             self._encoders[name] = kernel, struct.Struct(f"QQq{signature}")
         kernel, layout = self._encoders[name]
         return layout.pack(kernel, live, rows, *arguments)
+
+    def decode(self, tape: bytes) -> Iterator[tuple[str, str, tuple[int | float, ...]]]:
+        """Each launch's kernel, and its words after that with their signature, in which Q is an address."""
+        layouts = {kernel: (name, layout) for name, (kernel, layout) in self._encoders.items()}
+        offset = 0
+        while offset < len(tape):
+            name, layout = layouts[struct.unpack_from("Q", tape, offset)[0]]
+            yield name, layout.format[1:], layout.unpack_from(tape, offset)[1:]
+            offset += layout.size
+
+    def launch(self, name: str, rows: int, *arguments: NDArray[Any] | float) -> None:
+        """Run one kernel on numpy arrays."""
+        words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
+        self.run(self.encode(name, 0, rows, words))
 
     def run(self, tape: bytes) -> None:
         """Run a tape in one native call, with the GIL released."""

@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from jumar.backends.cpu.launcher import STORAGE_CODES, CpuLauncher, as_dense, as_heads, as_norm, as_rows
 from jumar.backends.cpu.memory import WeightHeap, as_tensor
 from jumar.backends.cpu.pages import reserve
+from jumar.backends.cpu.sampling import CpuSampling
 from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
 from jumar.ops.types import (
@@ -28,11 +28,8 @@ from jumar.ops.types import (
     Latent,
     Matrix,
     Norm,
-    PenaltyInputs,
     Routing,
     RoutingRule,
-    SamplingInputs,
-    Scores,
     StaticInt8,
 )
 
@@ -53,9 +50,7 @@ def _scale_bytes(dtype: torch.dtype) -> int:
     return 8 if dtype == torch.int8 else 0
 
 
-class CpuOperators(Operators):
-    widest_float = np.float64
-
+class CpuOperators(CpuSampling, Operators):
     def __init__(self, launcher: CpuLauncher) -> None:
         super().__init__(torch.device("cpu"))
         self._launcher = launcher
@@ -344,12 +339,6 @@ class CpuOperators(Operators):
         self._launch("soft_cap", x.shape[:-1], x, stride, cap, x.shape[-1])
         return x
 
-    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
-        (count, width), dense = x.shape, as_dense(index, len(index), torch.int32)
-        out = self._empty((len(index), width))
-        self._launch("take_rows", index.shape, *as_rows(x, width), count, dense, width, out)
-        return out
-
     def replace_rows(self, x: Tensor, mask: Tensor, replacements: Tensor) -> Tensor:
         count, width = x.shape
         (x, stride), dense = as_rows(x, width), as_dense(mask, count, torch.int32)
@@ -454,50 +443,11 @@ class CpuOperators(Operators):
     def clear_row(self, table: Tensor, row: int) -> None:
         table.numpy()[row] = 0  # torch would wake its threads
 
-    def add_at(self, table: Tensor, rows: Tensor, columns: Tensor, amounts: Tensor) -> None:
-        count = len(amounts)
-        places = as_dense(rows, count, torch.int32), as_dense(columns, count, torch.int32)
-        self._launch("add_at", (count,), table, *table.shape, *places, as_dense(amounts, count))
+    def _as_rows(self, x: Tensor, width: int) -> tuple[Tensor, int]:
+        return as_rows(x, width)
 
-    def penalize(self, logits: Tensor, table: Tensor, inputs: PenaltyInputs) -> Tensor:
-        count, vocab_size = len(logits), table.shape[1]
-        logits, stride = as_rows(logits, vocab_size)
-        self._launch(
-            "penalize",
-            (count,),
-            *(logits, stride, vocab_size, table),
-            *(as_dense(column, count, torch.int32) for column in inputs[:3]),
-            *(as_dense(column, count, torch.float64) for column in inputs[3:6]),
-            as_dense(inputs.tokens, len(inputs.tokens), torch.int32),
-            *(as_dense(column, count, torch.int32) for column in inputs[7:9]),
-        )
-        return logits
+    def _as_dense(self, x: Tensor, count: int, dtype: str = "float32") -> Tensor | None:
+        return as_dense(x, count, getattr(torch, dtype))
 
-    def mask_logits(self, logits: Tensor, allowed: Tensor) -> Tensor:
-        count, vocab_size = logits.shape
-        logits, stride = as_rows(logits, vocab_size)
-        words = as_dense(allowed, count * -(-vocab_size // 32), torch.int32)
-        self._launch("mask_logits", (count,), logits, stride, vocab_size, words)
-        return logits
-
-    def sample(self, logits: Tensor, inputs: SamplingInputs) -> Tensor:
-        count, vocab_size = logits.shape
-        out = self._empty((count,), torch.int32)
-        self._launch(
-            "sample",
-            (count,),
-            *(*as_rows(logits, vocab_size), vocab_size),
-            *(as_dense(inputs.temperature, count), as_dense(inputs.top_k, count, torch.int32)),
-            *(as_dense(inputs.top_p, count), as_dense(inputs.min_p, count)),
-            *(as_dense(inputs.key, 2 * count, torch.int32), out),
-        )
-        return out
-
-    def score(self, logits: Tensor, tokens: Tensor, k: int) -> Scores:
-        count, vocab_size = logits.shape
-        empty, dense = self._empty, as_dense(tokens, count, torch.int32)
-        out = Scores(
-            empty([count]), empty([count], torch.int32), empty([count, k], torch.int32), empty([count, k])
-        )
-        self._launch("score", (count,), *as_rows(logits, vocab_size), vocab_size, dense, k, *out)
-        return out
+    def _new(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
+        return self._empty(shape, getattr(torch, dtype))

@@ -1,6 +1,6 @@
 """Graphs on a CPU: tapes of kernel launches, with torch's own operators as Python entries between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
@@ -49,16 +49,26 @@ class Tape(Run):
     so the launches before it are run first, and it sees real values."""
 
     def __init__(self, arena: Arena) -> None:
-        self._arena = arena
+        self.arena = arena
         self._entries: list[Callable[[], None]] = []
         self._settled = 0  # entries that have already run
         self._launches: list[bytes] = []
         self._kernels: Kernels | None = None
-        self._held: list[Tensor] = []  # the tape has only their addresses
+        self._sealed: list[bytes] = []
+        self.held: list[Tensor] = []  # the tape has only their addresses
 
     def replay(self) -> None:
         for entry in self._entries:
             entry()
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is one native call, with no Python entry."""
+        return len(self._entries) == len(self._sealed) == 1
+
+    def launches(self) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+        assert self._kernels
+        return self._kernels.decode(b"".join(self._sealed))
 
     def settle(self) -> None:
         self.seal()
@@ -69,12 +79,13 @@ class Tape(Run):
     def seal(self) -> None:
         """Join the latest launches into one native call."""
         if self._launches and self._kernels:
-            self._entries.append(partial(self._kernels.run, b"".join(self._launches)))
+            self._sealed.append(b"".join(self._launches))
+            self._entries.append(partial(self._kernels.run, self._sealed[-1]))
             self._launches = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         with unobserved():
-            return self._arena.empty(shape, dtype)
+            return self.arena.empty(shape, dtype)
 
     def add_launch(self, kernels: Kernels, launch: bytes, tensors: list[Tensor]) -> None:
         if kernels is not self._kernels:
@@ -82,11 +93,11 @@ class Tape(Run):
             self._kernels = kernels
         self._launches.append(launch)
         with unobserved():
-            self._held += [tensor.detach() for tensor in tensors if not self._arena.owns(tensor)]
+            self.held += [tensor.detach() for tensor in tensors if not self.arena.owns(tensor)]
 
     def add_call(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
         self.seal()
-        self._entries.append(partial(function, *map(self._arena.alias, tensors)))
+        self._entries.append(partial(function, *map(self.arena.alias, tensors)))
 
     def add_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.aten.lift_fresh.default:
@@ -101,12 +112,12 @@ class Tape(Run):
         def move_to_arena(value: Tensor) -> Tensor:
             if value.untyped_storage().data_ptr() in inputs:
                 return value
-            moved[id(value)] = self._arena.empty(value.shape, value.dtype, value.stride()).copy_(value)
+            moved[id(value)] = self.arena.empty(value.shape, value.dtype, value.stride()).copy_(value)
             return moved[id(value)]
 
         placed = tree_map_only(Tensor, move_to_arena, result)
         if moved or op._schema.is_mutable:
-            alias = self._arena.alias
+            alias = self.arena.alias
             targets = [alias(moved[id(leaf)]) if id(leaf) in moved else None for leaf in tree_leaves(result)]
             args, kwargs = tree_map_only(Tensor, alias, (args, kwargs))
             if isinstance(result, Tensor) and (direct := _with_out(op)):

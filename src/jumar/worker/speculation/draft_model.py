@@ -11,8 +11,8 @@ from itertools import accumulate, takewhile
 import numpy as np
 from torch import Tensor
 
-from jumar.ops.sampling import NO_TOKEN
 from jumar.ops.transfers import Download
+from jumar.ops.types import NO_TOKEN
 from jumar.worker.buffers import InputBuffers
 from jumar.worker.host_inputs import Carried, Segment
 from jumar.worker.model_runner import ModelRunner

@@ -12,8 +12,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded
-from jumar.ops.sampling import NO_TOKEN
-from jumar.ops.types import SamplingInputs, Scores
+from jumar.ops.types import NO_TOKEN, SamplingInputs, Scores
 
 _CHUNK = 4096
 _BEST_AT_ONCE = tl.constexpr(128)
