@@ -18,6 +18,9 @@ if not os.environ.get("JUMAR_TEST_GPU"):
 # Ray reaches for addresses outside the machine. Jumar refuses this one, and only tests/cluster's hosts replace it.
 os.environ["RAY_ADDRESS"] = "ray://only-inside-a-network-namespace"
 
+# Tests reach into workers and patch their code, so only those of the start-up cache turn it on.
+os.environ["JUMAR_CACHE_GIB"] = "0"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jumar import origin as origin
 from jumar.config.pooling import PoolerConfig, PoolingParams
 from jumar.config.prompts import PromptType, TextPrompt, TokensPrompt
 from jumar.config.sampling import RequestOutputKind, SamplingParams

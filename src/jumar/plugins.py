@@ -49,6 +49,11 @@ def load_plugins(group: str) -> dict[str, Callable[[], Any]]:
     return {entry.name: partial(_call, entry) for entry in _allowed(group)}
 
 
+def outside_plugins() -> list[str]:
+    entries = (entry for group in (PLATFORM_GROUP, GENERAL_GROUP) for entry in _allowed(group))
+    return [entry.name for entry in entries if not _is_builtin(entry)]
+
+
 def platform_attributes(name: str) -> list[Any]:
     """What the platform plugins' modules define under this name, whether or not their devices are present."""
     modules = [_guarded(entry, partial(import_module, entry.module)) for entry in _allowed(PLATFORM_GROUP)]

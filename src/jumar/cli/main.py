@@ -8,7 +8,7 @@ from dataclasses import MISSING
 from typing import Any, NamedTuple, NoReturn
 
 from jumar import __version__
-from jumar.cli import bench, bench_serve, chat, check, generate, run_batch, self_test, serve
+from jumar.cli import bench, bench_serve, cache, chat, check, generate, run_batch, self_test, serve
 from jumar.cli.flags import Flag, flag_for
 from jumar.cli.launch import read_arguments, starts_an_engine
 from jumar.config.vllm_flags import Shape
@@ -38,6 +38,8 @@ COMMANDS = {
     ),
     "bench": Command("Measure speed, start-up time and memory.", bench.FLAGS, bench.run),
     "bench serve": Command("Measure a running server.", bench_serve.FLAGS, bench_serve.run),
+    "cache": Command("List the saved starts.", cache.FLAGS, cache.show),
+    "cache clear": Command("Delete the saved starts.", cache.FLAGS, cache.clear),
 }
 
 

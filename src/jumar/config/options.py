@@ -191,6 +191,7 @@ class EngineOptions:
         "auto", "When graphs fail: step down to what works, or refuse to start."
     )
     verify_graphs: bool = option(True, "Check graphs against eager execution before serving.")
+    enable_startup_cache: bool = option(True, "On a CPU, save a start, and reuse it for the next.")
     speculative_config: dict[str, Any] | None = option(
         None, "Speculative decoding: method ngram or mtp, or a draft model, and num_speculative_tokens."
     )

@@ -18,6 +18,7 @@ from jumar.config.options import EngineOptions
 from jumar.config.reader import noting_reads
 from jumar.errors import ConfigError
 from jumar.executor.executor import Executor, PipelineExecutor, ReplicaExecutor
+from jumar.executor.startup_cache.cache import StartupCache
 from jumar.host import host_memory
 from jumar.loading.hub import ModelSource
 from jumar.loading.image_config import with_images
@@ -65,13 +66,19 @@ def start_executor(
     options: EngineOptions, model: ModelConfig, source: ModelSource, replica: int = 0, restart: bool = False
 ) -> Executor:
     """Check the model against the machine, fetch and load its weights, and capture its graphs."""
+    step_deadline()  # refuses a wrong value now, rather than after the weights
+
+    # An earlier start may have saved all that follows.
+    cache = StartupCache(options, model)
+    if cached := cache.load(source, restart):
+        return cached
+
     with torch_imported(options, model), ExitStack() as unless_started:
         from jumar.executor.spec import make_spec
         from jumar.executor.startup_steps import StartupSteps
         from jumar.executor.summary import log_graphs
 
         # Check the options against the model's layers, and start the workers.
-        step_deadline()  # refuses a wrong value now, rather than after the weights
         steps = StartupSteps(make_spec(options, model), replica)
         unless_started.callback(steps.close)
 
@@ -81,6 +88,7 @@ def start_executor(
 
         # Fetch the weights. Their output head may turn out to need memory of its own.
         files = None if options.load_format == "dummy" else steps.placement.weight_files(options, source)
+        cache.note_files(files)
         if files is not None and steps.untie(files, steps.draft_files):
             profiles, sizing = steps.estimate(restart)
 
@@ -93,17 +101,14 @@ def start_executor(
         # Audit, capture and verify the graphs.
         log_graphs(steps.capture(), options.verify_graphs, sizing.capacity.max_num_seqs)
 
+        capacity = sizing.reported([profile.footprint for profile in profiles] * options.tensor_parallel_size)
+        saving = cache.saving(steps, capacity)
         unless_started.pop_all()
-    footprints = [profile.footprint for profile in profiles] * options.tensor_parallel_size
-    capacity = replace(
-        sizing.capacity,
-        weight_bytes=sum(rank.weights for rank in footprints),
-        kv_bytes_per_token=sum(rank.cache_bytes(sizing.capacity) for rank in footprints)
-        // sizing.cache_tokens,
-    )
     if (stages := options.pipeline_parallel_size) > 1:
         return PipelineExecutor(steps.workers, steps.placement, capacity, stages)
-    return ReplicaExecutor(steps.workers, steps.placement, capacity, steps.spec.backend.steps_in_flight)
+    return saving or ReplicaExecutor(
+        steps.workers, steps.placement, capacity, steps.spec.backend.steps_in_flight
+    )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The engine behind `LLM` and the commands, which the caller's own thread steps."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from jumar.executor.startup import (
     torch_imported,
     with_stack_room,
 )
+from jumar.executor.startup_cache.cache import StartupCache
 from jumar.forks import after_fork
 from jumar.frontend.chat.tokenizer import ChatTokenizer, load_chosen_tokenizer
 from jumar.frontend.inputs import CheckedRequest, InputProcessor, Request
@@ -175,7 +177,8 @@ def _prepare(
     """The part of start-up that runs while the hub is asked for newer commits."""
     source = model_source(options)
     model, tokenizer = load_chosen_config(options, source), load_chosen_tokenizer(options, source)
-    with torch_imported(options, model) if options.data_parallel_size == 1 else nullcontext():
+    needs_torch = options.data_parallel_size == 1 and not StartupCache(options, model).has_entry()
+    with torch_imported(options, model) if needs_torch else nullcontext():
         yield options, source, model, tokenizer
 
 
@@ -183,6 +186,8 @@ def _is_self_contained(options: EngineOptions) -> bool:
     """Whether the model is in this process's own memory, so that a fork makes a whole copy of the engine."""
     if options.data_parallel_size > 1 or options.workers_are_children:
         return False
+    if "torch" not in sys.modules:  # so it is a saved start, on a CPU
+        return True
     from jumar.ops.backend import find_backend
 
     return not find_backend(options.device).isolated

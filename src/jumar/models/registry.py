@@ -43,6 +43,13 @@ class _ModelRegistry:
         """What a child process must register to agree with this one. No plugin is run: it may import torch."""
         return dict(self._models)
 
+    def has_outside_models(self) -> bool:
+        """Whether anything but the built-in classes, under their own names, has been registered."""
+        return not all(
+            isinstance(target, str) and target.startswith(f"{__package__}.") and target.endswith(f":{name}")
+            for name, target in self._models.items()
+        )
+
     def get_supported_archs(self) -> list[str]:
         self.run_plugins()
         return sorted(self._models)
