@@ -26,8 +26,8 @@ def on_a_loop(test):
 
 @pytest.fixture(autouse=True)
 def _hurried(monkeypatch):
-    monkeypatch.setattr("jumar.replicas.pool._TICK_SECONDS", 0.01)
-    monkeypatch.setattr("jumar.replicas.pool._LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("jumar.replicas.replica._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("jumar.replicas.replica._LONGEST_PAUSE_SECONDS", 0.01)
 
 
 async def restart(client, engines, index=0):
@@ -233,7 +233,7 @@ async def test_a_question_ends_with_its_replica():
 @on_a_loop
 async def test_an_engine_that_stays_up_ends_its_outage_and_is_never_found_silent(monkeypatch):
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "0.1")  # counted in ticks, like the probation
-    monkeypatch.setattr("jumar.replicas.pool._PROBATION_SECONDS", 0.3)
+    monkeypatch.setattr("jumar.replicas.replica._PROBATION_SECONDS", 0.3)
     async with serving() as (client, engines):
         await restart(client, engines)
         outage = client.pool._outage
@@ -248,7 +248,7 @@ async def test_an_engine_that_stays_up_ends_its_outage_and_is_never_found_silent
 
 @on_a_loop
 async def test_a_control_call_needs_every_replica_and_brings_back_a_refusal(monkeypatch):
-    monkeypatch.setattr("jumar.replicas.pool._TICK_SECONDS", PATIENCE)  # no heartbeat among the calls
+    monkeypatch.setattr("jumar.replicas.replica._TICK_SECONDS", PATIENCE)  # no heartbeat among the calls
 
     async def call(*results):
         calling = asyncio.create_task(client.pool.control("anything", 1))

@@ -10,8 +10,8 @@ from jumar.engine.core import EngineCore
 from jumar.engine.messages import SequenceUpdate
 from jumar.replicas.channel import Add, Admitted, Alone
 from jumar.replicas.isolation import IsolatingExecutor
-from jumar.replicas.pool import pause_before_restart
 from jumar.replicas.quarantine import MOST_LOSSES, FatalRequestError, Loss
+from jumar.replicas.replica import pause_before_restart
 from jumar.replicas.request_table import RequestTable
 from tests.support.fake_worker import VOCAB, Answer, FakeExecutor, capacity, reference, request
 
