@@ -10,7 +10,7 @@ from torch import Tensor
 from jumar.backends.cuda.kernels import (
     attention,
     experts,
-    packed,
+    linear,
     penalties,
     recurrent,
     rotary,
@@ -57,7 +57,7 @@ class CudaOperators(PackedOperators):
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if matrix.scaling is None and not isinstance(matrix, PackedMatrix | MixedMatrix):
             return super().linear(x, matrix, bias)
-        out = packed.multiply(self._launcher, as_rows(x), matrix, bias)
+        out = linear.linear(self._launcher, as_rows(x), matrix, bias)
         return out.view(*x.shape[:-1], matrix.out_features)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:

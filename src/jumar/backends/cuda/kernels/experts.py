@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded, row_tile
+from jumar.backends.cuda.kernels.linear import linear
 from jumar.backends.cuda.kernels.matmul import Choices
-from jumar.backends.cuda.kernels.packed import multiply
 from jumar.backends.cuda.kernels.rowwise import act_mul, tile_grid, tile_of
 from jumar.ops.types import SILU, ExpertWeights, Routing
 
@@ -96,10 +96,10 @@ def experts(launcher: Launcher, x: Tensor, routing: Routing, stacks: ExpertWeigh
     lists = [launcher.empty(size, dtype=torch.int32) for size in (rows * top_k, held, held)]
     launcher.launch(_sort, (held,), ids, rows * top_k, stacks.first, *lists, CHOICES=2048, num_warps=8)
     choices = Choices(ids, stacks.first, *lists)
-    inner = multiply(launcher, as_rows(x), stacks.gate_up, stacks.gate_up_bias, choices)
+    inner = linear(launcher, as_rows(x), stacks.gate_up, stacks.gate_up_bias, choices)
     if not (fused := stacks.activation == SILU):
         inner = act_mul(launcher, inner, stacks.activation)
-    results = multiply(launcher, inner, stacks.down, stacks.down_bias, choices, gated=fused)
+    results = linear(launcher, inner, stacks.down, stacks.down_bias, choices, gated=fused)
     out, tile = launcher.empty(rows, width, dtype=x.dtype), row_tile(width, 1024)
     arguments = results, weights, ids, stacks.first, held, out, rows, width
     launcher.launch(_combine, tile_grid(rows, width, tile), *arguments, TOP_K=top_k, **tile)

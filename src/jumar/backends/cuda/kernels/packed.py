@@ -6,17 +6,14 @@ side, which tensor cores can take from registers.
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from jumar.backends.cuda.kernels import matmul
 from jumar.backends.cuda.kernels.launcher import Launcher, cdiv, dense, padded
 from jumar.backends.cuda.kernels.matmul import Choices, count_tiles, find_rows, find_tile
 from jumar.backends.cuda.kernels.rowwise import silu_mul
-from jumar.ops.packed import MixedMatrix, PackedMatrix
-from jumar.ops.types import Matrix
+from jumar.ops.packed import PackedMatrix
 
 
 @triton.jit
@@ -122,20 +119,12 @@ def _table_words(table: tuple[int, ...]) -> tuple[int, ...]:
 def multiply(
     launcher: Launcher,
     x: Tensor,
-    matrix: Matrix,
+    matrix: PackedMatrix,
     bias: Tensor | None,
     choices: Choices | None = None,
     gated: bool = False,
 ) -> Tensor:
-    """Like `matmul.multiply`, for a matrix of any kind."""
-    if isinstance(matrix, MixedMatrix):
-        widths = [part.out_features for part in matrix.parts]
-        biases = [None] * len(widths) if bias is None else bias.split(widths, -1)
-        parts = zip(matrix.parts, biases, strict=True)
-        return torch.cat([multiply(launcher, x, *part, choices, gated) for part in parts], -1)
-    if not isinstance(matrix, PackedMatrix):
-        return matmul.multiply(launcher, x, matrix, bias, choices, gated)
-
+    """Like `matmul.multiply`, for a packed matrix."""
     packing, permutation = matrix.packing, matrix.order
     if gated:
         x = silu_mul(launcher, x)
