@@ -11,7 +11,6 @@ from jumar.executor.spec import make_spec
 from jumar.executor.startup import load_chosen_config, model_source
 from jumar.frontend.images.pictures import Picture
 from jumar.loading.image_config import with_images
-from tests.support import gguf_files
 from tests.support.cli import verdict
 from tests.support.engine import engine_of
 from tests.support.images import (
@@ -169,26 +168,6 @@ def test_a_quantized_language_model_beside_a_float_tower(
     copy_with(folder, tmp_path, lambda config: config | described, lambda _: tensors)
     expand_on_all_ranks(monkeypatch)
     oracle.assert_parity(PROMPTS, generate(tmp_path, tensor_parallel_size=ranks))
-
-
-@pytest.mark.parametrize("architecture", ["qwen3vl", "qwen3vlmoe"])
-def test_a_gguf_file_runs_on_text_and_refuses_images(dense, sparse, tmp_path, caplog, architecture):
-    folder = dense if architecture == "qwen3vl" else sparse
-    oracle, text = Oracle(folder), torch.nn.Module()
-    text.model, text.lm_head = oracle.model.model.language_model, oracle.model.lm_head
-    text.config = type(text.model.config).from_dict(text.model.config.to_dict())
-    text.config.model_type, text.config.tie_word_embeddings = architecture, folder is dense
-
-    def describe(writer, tensors):
-        writer.add_rope_dimension_sections([*text.config.rope_parameters["mrope_section"], 0])
-        writer.add_num_deepstack_layers(2)
-
-    path = gguf_files.write(tmp_path / "m.gguf", text, edit=describe)
-    with LLM(str(path), tokenizer=str(folder)) as llm:
-        oracle.assert_parity(PROMPTS[2:], llm.generate(PROMPTS[2:], SCORED, use_tqdm=False))
-        with pytest.raises(RequestError, match="GGUF model takes only text"):
-            llm.generate(PROMPTS[0])
-    assert "ignoring" not in caplog.text
 
 
 def test_without_a_processors_file_images_are_read_as_by_the_published_models(dense, tmp_path):

@@ -45,11 +45,15 @@ def _qwen3_moe(settings: ConfigReader, contents: Contents) -> Config:
     return {"norm_topk_prob": True}
 
 
-def _qwen3_vl(settings: ConfigReader, contents: Contents) -> Config:
-    """On text it is Qwen3, whatever M-RoPE's axes and deepstack are. So those settings count as read."""
+def _text_only(settings: ConfigReader, contents: Contents) -> Config:
+    """On text, a Qwen with a vision tower is its language model, whatever M-RoPE's axes and deepstack are."""
     for key in ("rope.dimension_sections", "n_deepstack_layers"):
-        settings.get(key)
-    return _qwen3_moe(settings, contents)
+        settings.get(key)  # so that it counts as read
+    return {}
+
+
+def _qwen3_vl_moe(settings: ConfigReader, contents: Contents) -> Config:
+    return _text_only(settings, contents) | _qwen3_moe(settings, contents)
 
 
 def _deepseek(settings: ConfigReader, contents: Contents) -> Config:
@@ -121,10 +125,13 @@ _QWEN3_5_EXPERTS = {
 ARCHITECTURES = {
     "llama": Architecture("llama", "Llama", interleaved=True),
     "qwen2": Architecture("qwen2", "Qwen2"),
+    "qwen2vl": Architecture("qwen2", "Qwen2", derived=_text_only),
     "qwen3": Architecture("qwen3", "Qwen3"),
     "qwen3moe": Architecture("qwen3_moe", "Qwen3Moe", {"expert_count": "num_experts"}, derived=_qwen3_moe),
-    "qwen3vl": Architecture("qwen3", "Qwen3", derived=_qwen3_vl),
-    "qwen3vlmoe": Architecture("qwen3_moe", "Qwen3Moe", {"expert_count": "num_experts"}, derived=_qwen3_vl),
+    "qwen3vl": Architecture("qwen3", "Qwen3", derived=_text_only),
+    "qwen3vlmoe": Architecture(
+        "qwen3_moe", "Qwen3Moe", {"expert_count": "num_experts"}, derived=_qwen3_vl_moe
+    ),
     "gemma2": Architecture("gemma2", "Gemma2", gemma.SETTINGS, gemma.TENSORS, derived=gemma.gemma2),
     "gemma3": Architecture("gemma3_text", "Gemma3", gemma.SETTINGS, gemma.TENSORS, derived=gemma.gemma3),
     "gemma4": Architecture("gemma4_text", "Gemma4", gemma.SETTINGS_4, gemma.TENSORS_4, derived=gemma.gemma4),
