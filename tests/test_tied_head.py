@@ -36,7 +36,7 @@ def logprobs(folder, **options):
     ("model_type", "options"),
     [
         ("qwen3", {}),
-        ("mistral", {}),
+        ("olmo2", {}),
         pytest.param("qwen3", {"tensor_parallel_size": 2}, marks=pytest.mark.heavy),
         pytest.param("qwen3", {"pipeline_parallel_size": 2}, marks=pytest.mark.heavy),
     ],
@@ -61,7 +61,7 @@ def test_a_draft_model_is_untied_too(tmp_path, tiny_model):
         assert draft_model_of(llm).lm_head is not None
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "mistral"])
+@pytest.mark.parametrize("model_type", ["qwen3", "olmo2"])
 def test_only_a_different_head_takes_memory(tmp_path, model_type):
     def weight_bytes(change):
         folder = save_with_head(tmp_path / str(change), model_type, change)

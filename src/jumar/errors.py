@@ -13,6 +13,10 @@ class ModelError(JumarError, ValueError):
     """The model cannot be found, read or run."""
 
 
+class MissingFeature(ModelError):
+    """A native model lacks one of the config's settings, which transformers may have."""
+
+
 class RequestError(JumarError, ValueError):
     """One request is wrong. The engine and all other requests are unharmed."""
 

@@ -21,6 +21,7 @@ from tests.support.parity import (
     load_oracle,
 )
 
+GENERAL = {"model_impl": "transformers"}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
 
 ARCHITECTURES = {
@@ -67,7 +68,7 @@ def mistral(tmp_path_factory):
 
 
 def assert_matches(folder, oracle=None, bound=MEAN_ERROR_IN_FP32, **options):
-    outputs, report = run(folder, **options)
+    outputs, report = run(folder, **GENERAL | options)
     assert (report["verified"], report["fallbacks"], report["steps"]["eager"]) == (True, [], 0)
     assert_parity(oracle or load_oracle(folder), outputs, bound)
     return report
@@ -113,7 +114,7 @@ def test_a_checkpoint_that_disagrees_with_its_config(tmp_path, mistral):
     )
     assert_matches(tmp_path, load_oracle(tmp_path), skip_tokenizer_init=True)
     with pytest.raises(ModelError, match=r"unexpected tensors: model\.layers\.1\."):
-        LLM(mistral, hf_overrides={"num_hidden_layers": 1})
+        LLM(mistral, hf_overrides={"num_hidden_layers": 1}, **GENERAL)
 
 
 @pytest.mark.heavy
@@ -135,7 +136,7 @@ def test_as_a_draft_model(mistral):
     greedy = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     answers = []
     for config in (None, {"model": str(mistral), "num_speculative_tokens": 3}):
-        with LLM(mistral, speculative_config=config, **QUICK) as llm:
+        with LLM(mistral, speculative_config=config, **QUICK | GENERAL) as llm:
             answers.append([o.outputs[0].token_ids for o in llm.generate(PROMPTS, greedy, use_tqdm=False)])
     assert answers[0] == answers[1]
 
@@ -144,7 +145,7 @@ def test_as_a_draft_model(mistral):
 @pytest.mark.parametrize("kind", ["gpt2", "mistral"])
 def test_conversion_to_int8(tmp_path, kind):
     folder = save(tmp_path, kind)
-    outputs, _ = run(folder, quantization="int8")
+    outputs, _ = run(folder, quantization="int8", **GENERAL)
     assert assert_parity(load_oracle(folder), outputs, 0.05) > 10 * MEAN_ERROR_IN_FP32
 
 
@@ -152,7 +153,7 @@ def test_conversion_to_int8(tmp_path, kind):
 def test_a_model_saved_without_its_head_embeds(tmp_path):
     body = load_oracle(save(tmp_path / "whole", "mistral")).model
     body.save_pretrained(tmp_path)
-    with LLM(tmp_path, skip_tokenizer_init=True, **QUICK) as llm:
+    with LLM(tmp_path, skip_tokenizer_init=True, **QUICK | GENERAL) as llm:
         (output,) = llm.embed([{"prompt_token_ids": PROMPTS[1]}], use_tqdm=False)
     expected = torch.nn.functional.normalize(body(torch.tensor([PROMPTS[1]]))[0][0, -1], dim=0)
     torch.testing.assert_close(torch.tensor(output.outputs.embedding), expected)
@@ -162,7 +163,7 @@ def test_a_model_saved_without_its_head_embeds(tmp_path):
 def test_jumar_check(mistral, capsys):
     from jumar.cli.main import main
 
-    main(["check", str(mistral), "--json"])
+    main(["check", str(mistral), "--model-impl", "transformers", "--json"])
     verdict = json.loads(capsys.readouterr().out)
     assert (verdict["architecture"], verdict["problems"]) == ("MistralForCausalLM", [])
     assert verdict["graphs"]["verified"]
@@ -172,7 +173,7 @@ def test_jumar_check(mistral, capsys):
 @pytest.mark.parametrize("kind", ["mistral", "mixtral"])
 def test_on_the_ascend_stand_in(npu_host, tmp_path, kind):
     folder = save(tmp_path, kind, dtype=torch.bfloat16, head_dim=128, **EXPERTS, sliding_window=None)
-    outcome = npu_host.call(run_engine, folder, PROMPTS, SCORED, npu={"chip": "a2"}, **graphs())
+    outcome = npu_host.call(run_engine, folder, PROMPTS, SCORED, npu={"chip": "a2"}, **graphs() | GENERAL)
     assert (outcome.report["verified"], outcome.report["fallbacks"]) == (True, [])
     assert_as_close_as_transformers(folder, outcome.outputs, torch.bfloat16)
 
@@ -186,7 +187,7 @@ def test_real_weights(name):
         "The capital of France is",
         "A jumar is a clamp that slides up a rope and never slips back. " * 6,
     ]
-    outputs, report = run(name, prompts, model_impl="transformers")
+    outputs, report = run(name, prompts, **GENERAL)
     assert (report["mode"], report["verified"]) == ("FULL", True)
     assert [output.prompt_token_ids for output in outputs] == AutoTokenizer.from_pretrained(name)(
         prompts

@@ -71,13 +71,13 @@ def test_a_module_that_only_looks_like_ours_stays(tmp_path, monkeypatch):
     plain = modeling_mistral.MistralMLP.forward
     monkeypatch.setattr(modeling_mistral.MistralMLP, "forward", lambda mlp, x: plain(mlp, x).clamp(-1, 1))
     folder = save(tmp_path, "mistral")
-    assert_parity(load_oracle(folder), run(folder, enforce_eager=True)[0])
+    assert_parity(load_oracle(folder), run(folder, enforce_eager=True, model_impl="transformers")[0])
 
 
 @pytest.mark.parametrize("model_impl", ["jumar", "vllm"])
 def test_only_our_own_models_if_asked(tmp_path, model_impl):
     with pytest.raises(ModelError, match=r"is not supported\. Jumar runs.*model_impl set to transformers"):
-        start(describe(tmp_path, "mistral"), model_impl=model_impl)
+        start(describe(tmp_path, "olmo2"), model_impl=model_impl)
 
 
 def test_ranks_and_quantized_checkpoints(tmp_path):

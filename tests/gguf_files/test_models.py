@@ -202,7 +202,7 @@ def tensor(name, values):
         (setting("qwen3.attention.causal", False), "both directions"),
         (setting("qwen3.attention.temperature_scale", 0.5), "temperature_scale to 0.5"),
         (setting("qwen3.rope.dimension_count", 8), "dimension_count to 8, and Jumar runs only 16"),
-        (setting("qwen3.rope.scaling.type", "longrope"), "'longrope' is not supported"),
+        (setting("qwen3.rope.scaling.type", "dynamic"), "'dynamic' is not supported.*safetensors"),
         (setting("qwen3.pooling_type", 4), "pooling_type to 4"),
         (
             setting("qwen3.feed_forward_length", 95),

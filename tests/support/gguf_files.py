@@ -18,6 +18,7 @@ from gguf import GGMLQuantizationType as Type
 
 FUZZ_ROUNDS = int(os.environ.get("JUMAR_FUZZ_ROUNDS", 150))
 ARCHITECTURES = {"qwen3_moe": "qwen3moe", "deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2"}
+ARCHITECTURES |= {"mixtral": "llama", "ministral3": "mistral3", "glm4_moe": "glm4moe"}
 QUANTIZED = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
 # The package cannot quantize to these. Where a block has fp16 scales, and how large its values are with 1 there.
 _SCALES = {"Q2_K": ((80, 82), 15), "Q3_K": ((108,), 45), "Q4_K": ((0, 2), 300), "Q5_K": ((0, 2), 600)}
@@ -56,6 +57,8 @@ def views(model, legacy=False):
                 yield f"{block}ffn_{part}_exps.weight", half.shape, half
         elif name.endswith("experts.down_proj"):
             yield f"{block}ffn_down_exps.weight", values.shape, values
+        elif architecture == "glm4moe" and "post_attention_layernorm" in name:
+            yield f"{block}post_attention_norm.weight", values.shape, values
         elif name.endswith("router.weight"):
             yield f"{block}ffn_gate_inp.weight", values.shape, values
         elif name.endswith("kv_b_proj.weight") and not legacy:
@@ -66,7 +69,7 @@ def views(model, legacy=False):
         else:
             stored = names.get_name(name.replace("correction_bias", "correction.bias"), (".weight", ".bias"))
             shape = values.shape
-            if architecture in ("llama", "granitemoe") and re.search(r"attn_[qk]\.", stored):
+            if architecture in ("llama", "granitemoe", "mistral3") and re.search(r"attn_[qk]\.", stored):
                 values = values.unflatten(0, (-1, 2, head_dim(config) // 2)).transpose(1, 2)
             yield stored, shape, values
 
@@ -92,6 +95,21 @@ def describe(writer, model, legacy):
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(torch.arange(0, head_dim(config), 2) / head_dim(config))
         writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+    if "partial_rotary_factor" in rope and config.model_type in ("phi3", "glm4_moe"):
+        writer.add_rope_dimension_count(int(head_dim(config) * rope["partial_rotary_factor"]))
+    if config.model_type == "phi3":
+        writer.add_rope_scaling_orig_ctx_len(config.original_max_position_embeddings)
+        writer.add_sliding_window(config.sliding_window or 0)
+    if rope["rope_type"] == "longrope":
+        writer.add_rope_scaling_attn_factors(model.model.rotary_emb.attention_scaling)
+        for kind in ("long", "short"):
+            writer.add_tensor(f"rope_factors_{kind}.weight", np.float32(rope[f"{kind}_factor"]))
+    if config.model_type == "ministral3":
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
+    if config.model_type == "glm4_moe":
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+        writer.add_expert_weights_norm(config.norm_topk_prob)
     optional = {
         "num_local_experts": writer.add_expert_count,
         "num_experts_per_tok": writer.add_expert_used_count,

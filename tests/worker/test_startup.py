@@ -40,7 +40,7 @@ def test_a_sound_model_reaches_its_weights(start):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, r"\(MambaForCausalLM\) is not supported.*Qwen3ForCausalLM"),
+        ({"architectures": ["MambaForCausalLM"]}, r"\(MambaForCausalLM\) is not supported.*docs/models.md"),
         ({"architectures": None}, "not named in config.json"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
         ({"hidden_size": None}, "hidden_size in config.json must be a whole number"),
@@ -53,7 +53,7 @@ def test_a_sound_model_reaches_its_weights(start):
         ({"head_dim": 10**12}, "head_dim .* but is 1000000000000"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps .* but is 'small'"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps .* but is -1.0"),
-        ({"hidden_act": "gelu"}, "hidden_act .* silu, but is 'gelu'"),
+        ({"hidden_act": "gleu"}, "hidden_act is 'gleu', .* only silu.* through transformers"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings .* true or false"),
         (WINDOW | {"layer_types": ["sliding_attention"]}, "layer_types .* each layer"),
         (WINDOW | {"layer_types": "sliding_attention"}, "layer_types .* each layer"),
@@ -63,7 +63,7 @@ def test_a_sound_model_reaches_its_weights(start):
             WINDOW | {"layer_types": None, "max_window_layers": 0, "sliding_window": 0},
             "sliding_window .* is 0",
         ),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' needs 'short_factor'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs 'low_freq_factor'"),
         ({"rope_scaling": YARN | {"beta_fast": 0}}, "rope settings .* are not usable"),
         ({"rope_scaling": YARN | {"attention_factor": "high"}}, "rope settings .* are not usable"),

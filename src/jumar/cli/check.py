@@ -27,6 +27,7 @@ from jumar.server.listener import tls_context
 if TYPE_CHECKING:
     from jumar.executor.dry_run import CheckReport
 
+_CONFIGS = {"config.json", "generation_config.json", "hf_quant_config.json"}
 _UNITS = {
     "": 1,
     "M": 2**20,
@@ -102,7 +103,7 @@ def _check(args: argparse.Namespace) -> "CheckReport":
         load_chosen_tokenizer(options, source)
     except JumarError as error:
         # A lone config.json asks about a shape, whose tokenizer will come with its weights.
-        if source.filenames() == ["config.json"] and not options.tokenizer:
+        if not source.gguf and _CONFIGS.issuperset(source.filenames()) and not options.tokenizer:
             report.not_checked.append("The tokenizer: there is only a config.json.")
         else:
             report.problems.append(str(error))
@@ -132,7 +133,7 @@ def _describe(report: "CheckReport") -> str:
     if graphs["sizes"]:
         verified = "verified on a shrunken model" if graphs["verified"] else "not verified"
         rows.append(("graphs", f"{graphs['mode']}, {describe_sizes(graphs['sizes'])}, {verified}"))
-    elif not report.problems:
+    elif graphs["mode"] and not report.problems:
         rows.append(("graphs", graphs["mode"]))
     rows += [("hazard", str(Hazard(**hazard))) for hazard in graphs["hazards"]]
     rows += [("eager piece", piece) for piece in graphs["pieces"]]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jumar.config.declarations import brief
-from jumar.errors import ModelError
+from jumar.errors import MissingFeature, ModelError
 
 Key = tuple[str, ...]
 """The names that lead to a value, such as `("rope_parameters", "factor")`."""
@@ -67,6 +67,14 @@ class ConfigReader:
     def refuse(self, key: str, wanted: str) -> Exception:
         found = brief(self.values[key]) if key in self.values else "missing"
         return self.error(f"{key} in {self.origin} must be {wanted}, but is {found}. {self.remedy}".rstrip())
+
+    def lacks(self, key: str, implemented: str) -> Exception:
+        """For a choice that may be sound, but that Jumar's own class for the model does not implement."""
+        if not isinstance(value := self.values.get(key), str):
+            return self.refuse(key, implemented)
+        return MissingFeature(
+            f"{key} is {brief(value)}, and Jumar's own class for this model has only {implemented}."
+        )
 
 
 def _is_number(value: Any) -> bool:

@@ -18,6 +18,7 @@ from jumar.executor.summary import describe_stages, option_notes
 from jumar.graph_reports import graph_report, merge_stage_reports
 from jumar.graphs.findings import Findings
 from jumar.loading.hub import ModelSource
+from jumar.logs import format_bytes
 from jumar.models.conversions import shrink
 from jumar.ops.backend import Memory, TooFewDevices, find_backend
 from jumar.ops.group import DeviceSlot
@@ -29,6 +30,7 @@ from jumar.worker.sizing import MemoryProfile
 from jumar.worker.spec import WorkerSpec
 
 _SCRATCH_BLOCKS = 16
+_MOST_SHRUNKEN_BYTES = 2**30
 _AMPLE = Memory(2**62, 2**62)
 
 
@@ -78,9 +80,11 @@ def dry_run(
                 whole.untie(files)
             capacity, kinds = _measure(whole, report)
             if planned:
-                _plan_shrunken(whole, capacity, kinds, report)
+                with _if_it_shrinks(report):
+                    _plan_shrunken(whole, capacity, kinds, report)
         if not planned:
-            _capture_shrunken(whole.spec, capacity, kinds, report)
+            with _if_it_shrinks(report):
+                _capture_shrunken(whole.spec, capacity, kinds, report)
     except JumarError as error:
         if on_cluster and isinstance(error, TooFewDevices):
             report.not_checked.append(
@@ -173,8 +177,18 @@ def _at_full_depth(kinds: dict[str, int], findings: Findings) -> Findings:
 
 
 def _shrink(spec: WorkerSpec) -> WorkerSpec:
-    model, model_class = shrink(spec.model, spec.model_class, spec.stages)
+    model, model_class = shrink(spec.model, spec.model_class, spec.stages, spec.options.tensor_parallel_size)
     return replace(spec, model=model, model_class=model_class, draft=spec.draft and _shrink(spec.draft))
+
+
+@contextmanager
+def _if_it_shrinks(report: CheckReport) -> Iterator[None]:
+    """The real model has been laid out, so what is wrong with the shrunken one would not stop a start."""
+    try:
+        yield
+    except ModelError as error:
+        report.not_checked.append(f"The graphs, which need a shrunken model: {error}")
+        report.graphs["mode"] = None
 
 
 @contextmanager
@@ -182,7 +196,9 @@ def _shrunken(spec: WorkerSpec, capacity: Capacity) -> Iterator[StartupSteps]:
     scratch = with_scratch_cache(capacity, _SCRATCH_BLOCKS)
     length = min(capacity.max_model_len, scratch.num_blocks * capacity.block_size)
     with closing(_start_here(_shrink(spec))) as steps:
-        steps.profile_memory()
+        size = sum(profile.footprint.weights for profile in steps.profile_memory())
+        if size > _MOST_SHRUNKEN_BYTES:
+            raise ModelError(f"It would still take {format_bytes(size)}.")
         steps.probe()
         steps.load(None, replace(scratch, max_model_len=length))
         yield steps

@@ -12,11 +12,12 @@ from jumar.config.declarations import suggestion
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.reader import Key, noting_reads
-from jumar.errors import ConfigError, ModelError
+from jumar.errors import ConfigError, MissingFeature, ModelError
 from jumar.loading.hub import ModelSource
-from jumar.loading.model_config import load_model_config
+from jumar.loading.model_config import load_model_config, with_longrope
+from jumar.models import is_builtin
 from jumar.models.conversions import balanced_counts, layer_costs, stages_of
-from jumar.models.registry import choose_model_class
+from jumar.models.registry import choose_model_class, transformers_class
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators
@@ -37,9 +38,11 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
     )
     # The overrides are already in `model`, and a function among them might not reach a child.
     options, model = replace(options, hf_overrides=None), replace(model, quantization=quantization)
+    model = with_longrope(model, options.max_model_len)
     spec = WorkerSpec(
         options, model, choose_model_class(options, model), backend or find_backend(options.device)
     )
+    spec = _with_capable_class(spec)
     if options.ranks > 1 and options.distributed_executor_backend == "uni":
         raise ConfigError("distributed_executor_backend='uni' runs one rank. Leave it out, or choose mp.")
     if options.pipeline_parallel_size > 1:
@@ -48,6 +51,17 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
         _check_ranks(spec, options.tensor_parallel_size)
     _check_overrides(spec)
     return _with_draft(spec)
+
+
+def _with_capable_class(spec: WorkerSpec) -> WorkerSpec:
+    """Go through transformers where a built-in class lacks one of the config's settings."""
+    if spec.options.model_impl != "auto" or not is_builtin(spec.model_class):
+        return spec
+    try:
+        spec.build(Operators(torch.device("cpu")), torch.float32, Group())
+    except MissingFeature as error:
+        return replace(spec, model_class=transformers_class(spec.options, spec.model, f"{error} "))
+    return spec
 
 
 def _with_draft(spec: WorkerSpec) -> WorkerSpec:

@@ -23,6 +23,8 @@ class Experts(Layer):
     """
 
     weight: ExpertWeights
+    projections = "gate_proj", "up_proj", "down_proj"
+    """What checkpoints call an expert's matrices."""
 
     def __init__(
         self,
@@ -46,11 +48,11 @@ class Experts(Layer):
 
     def _separate(self, name: str) -> tuple[Stack, Stack]:
         """The gate-and-up and the down shards, where each expert has tensors of its own."""
-        intermediate, hidden, halves = self.intermediate, self.hidden, ("gate_proj", "up_proj")
+        intermediate, hidden, (*halves, down) = self.intermediate, self.hidden, self.projections
         experts = [f"{name}.{expert}" for expert in self.experts.own]
         return (
             [[Shard.of(f"{e}.{half}", intermediate, hidden.total) for half in halves] for e in experts],
-            [[Shard.of(f"{e}.down_proj", hidden, intermediate.total)] for e in experts],
+            [[Shard.of(f"{e}.{down}", hidden, intermediate.total)] for e in experts],
         )
 
     def _stacked(self, name: str, gate_up: str, down: str) -> tuple[Stack, Stack]:

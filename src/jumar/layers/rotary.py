@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from jumar.config.reader import ConfigReader
-from jumar.errors import ModelError
+from jumar.errors import MissingFeature, ModelError
 from jumar.layers.base import Layer, LayerContext
 from jumar.quantization.shards import Weights, require_finite
 
@@ -54,11 +54,25 @@ def _proportional(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]
     return frequencies * turning / rope.get("factor", 1), 1.0
 
 
+def _longrope(frequencies: Tensor, rope: Parameters) -> tuple[Tensor, float]:
+    """LongRoPE: a divisor for each frequency, from the long list or the short one, and a gain on attention."""
+    trained = rope["original_max_position_embeddings"]
+    factor = max(rope.get("factor") or rope["max_position_embeddings"] / trained, 1)
+    scale = rope.get("attention_factor", math.sqrt(1 + math.log(factor) / math.log(trained)))
+    if rope.get("stored_divisors"):
+        return frequencies, scale
+    key = "long_factor" if rope.get("is_long") else "short_factor"
+    if len(rope[key]) != len(frequencies):
+        raise ValueError(f"{key} must list {len(frequencies)} numbers")
+    return frequencies / torch.tensor(rope[key]), scale
+
+
 _SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
     "default": lambda frequencies, rope: (frequencies, 1.0),
     "linear": _linear,
     "llama3": _llama3,
     "proportional": _proportional,
+    "longrope": _longrope,
     "yarn": _yarn,
 }
 
@@ -70,9 +84,8 @@ class Rotary(Layer):
         super().__init__(context)
         kind = rope["rope_type"]
         if kind not in _SCALINGS:
-            raise ModelError(
-                f"Rotary scaling {kind!r} is not supported; Jumar has {', '.join(_SCALINGS)}. "
-                "Choose one of those with hf_overrides."
+            raise MissingFeature(
+                f"Rotary scaling {kind!r} is not supported; Jumar has {', '.join(_SCALINGS)}."
             )
         try:
             unscaled = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim - 1, 2).float() / rotary_dim)
@@ -86,6 +99,7 @@ class Rotary(Layer):
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"config.json's rope settings {rope} are not usable: {error}.") from None
         self.stored_divisors = bool(rope.get("stored_divisors"))
+        self.divisors = "long_divisors" if kind == "longrope" and rope.get("is_long") else "divisors"
         self.axes = torch.zeros(len(self.frequencies), dtype=torch.int32)
 
     def split_among_axes(self, rope: Parameters, interleaved: bool) -> None:
@@ -107,14 +121,15 @@ class Rotary(Layer):
         return 0
 
     def load(self, weights: Weights, name: str) -> None:
-        # GGUF has Llama 3's scaling only as its result. An override of the method replaces it.
-        divisors = f"{name}.divisors"
+        # GGUF has Llama 3's scaling and LongRoPE only as their results. An override of the method replaces it.
+        divisors = f"{name}.{self.divisors}"
         if self.stored_divisors and weights.has(divisors):
             self.frequencies = (
                 self.frequencies / weights.read(divisors, tuple(self.frequencies.shape)).float()
             )
             require_finite(divisors, self.frequencies)
-        weights.discard(divisors)
+        weights.discard(f"{name}.divisors")
+        weights.discard(f"{name}.long_divisors")
         self.frequencies, self.axes = self.frequencies.to(self.ops.device), self.axes.to(self.ops.device)
 
     def forward(self, positions: Tensor) -> Tensor:

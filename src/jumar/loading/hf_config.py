@@ -94,6 +94,7 @@ def _merge_rope(rope: Config, changes: Any, origin: str) -> Config:
     given = {key: copy.deepcopy(value) for key, value in changes.items() if value is not None}
     old_spelling = given.pop("type", None)
     if method := given.get("rope_type", old_spelling):
+        method = "longrope" if method == "su" else method  # its first name
         return {key: rope[key] for key in _ROPE_BASE if key in rope} | given | {"rope_type": method}
     if "factor" in given and rope["rope_type"] == "default":
         raise ModelError(f'{origin} has a factor but no method. Add one, such as "rope_type": "yarn".')

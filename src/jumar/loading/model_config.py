@@ -10,7 +10,7 @@ from jumar.config.model import ModelConfig
 from jumar.config.quantization import Quantization
 from jumar.config.reader import ConfigReader, Key, Watched
 from jumar.config.sampling import SamplingParams
-from jumar.errors import ConfigError, RequestError
+from jumar.errors import ConfigError, ModelError, RequestError
 from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, changed_keys, normalize
 from jumar.loading.hub import ModelSource
@@ -76,9 +76,15 @@ def load_model_config(
     chosen_defaults = _checked_defaults(chosen)
     quantization = quantization or detect_quantization(source, hf)
 
+    architectures = tuple(config.list_of("architectures", str, "a list of class names"))
+    if "vocab_size" not in text.values | hf and (text is not config or "auto_map" in hf):
+        raise ModelError(
+            f"The architecture of {source.name} ({', '.join(architectures)}) is not supported: its config does not "
+            "have the form of a language model in transformers. docs/models.md lists the models that run."
+        )
     return ModelConfig(
         name=source.name,
-        architectures=tuple(config.list_of("architectures", str, "a list of class names")),
+        architectures=architectures,
         hf=hf,
         vocab_size=(text if text.has("vocab_size") else config).size("vocab_size"),
         max_model_len=_max_model_len(text),
@@ -90,6 +96,19 @@ def load_model_config(
         quantization=replace(quantization, namings=NAMINGS) if wrapped else quantization,
         overridden=overridden,
     )
+
+
+def with_longrope(model: ModelConfig, asked_length: int | None) -> ModelConfig:
+    """The model with LongRoPE's long factors, if more than its original context is asked for.
+
+    transformers switches as a sequence grows, which voids its cache. One set for all keeps results independent
+    of chunks and prefix hits.
+    """
+    rope = model.hf["rope_parameters"]
+    if rope["rope_type"] != "longrope" or (asked_length or 0) <= model.max_model_len:
+        return model
+    longest = ConfigReader(model.hf).size("max_position_embeddings", model.max_model_len)
+    return replace(model, hf=model.hf | {"uses_long_factor": True}, max_model_len=longest)
 
 
 def _whole(config: ConfigReader, key: str, least: int = 1) -> int | None:
@@ -114,9 +133,10 @@ def _max_model_len(config: ConfigReader) -> int:
     method, factor = rope.values["rope_type"], _number(rope, "factor")
     if not isinstance(method, str):
         raise rope.refuse("rope_type", "a name")
-    if method in ("longrope", "su"):
+    if method == "longrope":
         # Beyond the original length these switch frequencies, which harms short prompts.
-        return _whole(config, "original_max_position_embeddings") or length
+        key = "original_max_position_embeddings"
+        return _whole(config, key) or _whole(rope, key) or length
     is_gemma3 = str(config.values.get("model_type")).startswith("gemma3")
     if factor is None or method in ("default", "llama3") or (is_gemma3 and method == "linear"):
         # Llama 3 and Gemma 3 state the length after scaling.

@@ -11,6 +11,7 @@ from jumar.loading.hf_config import Config, Overrides, apply_overrides
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "internvl": "qwen2",
     "kimi_k25": "deepseek_v3",
     "lfm2_vl": "lfm2",
     "llava": "llama",
@@ -120,6 +121,7 @@ def flat_config(hf: Config, overrides: Overrides | None = None) -> Config:
 
 def flat_name(name: str) -> str:
     """A tensor's or a layer's name with the language model under `model` and `lm_head`, and towers beside those."""
+    name = name.replace("language_model.model.blocks.", "model.layers.")  # as transformers saves Kimi K2.5
     name = _LANGUAGE_MODEL.sub(lambda match: "" if match[3] else "model", name)
     return _NESTED_TOWER.sub("", name)
 

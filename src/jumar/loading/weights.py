@@ -98,7 +98,7 @@ class Checkpoint(Weights):
         self._unread.discard(name)
 
     def discard_under(self, prefix: str) -> None:
-        first, end = (bisect.bisect(self._names, prefix + tail) for tail in ("", "\U0010ffff"))
+        first, end = (bisect.bisect_left(self._names, prefix + tail) for tail in ("", "\U0010ffff"))
         self._unread.difference_update(self._names[first:end])
 
     def _take(self, name: str, shape: tuple[int, ...] | None) -> tuple[_StoredTensor, torch.dtype]:

@@ -7,9 +7,15 @@ _BUILTIN = {
     "Gemma3ForCausalLM": "gemma3",
     "Gemma4ForCausalLM": "gemma4",
     "GptOssForCausalLM": "gpt_oss",
+    "Glm4MoeForCausalLM": "glm4_moe",
     "GraniteMoeForCausalLM": "granite_moe",
     "Lfm2ForCausalLM": "lfm2",
     "LlamaForCausalLM": "llama",
+    "Ministral3ForCausalLM": "mistral",
+    "MinistralForCausalLM": "mistral",
+    "MistralForCausalLM": "mistral",
+    "MixtralForCausalLM": "mixtral",
+    "Phi3ForCausalLM": "phi3",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen2VLForConditionalGeneration": "qwen2_vl",
     "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
@@ -30,3 +36,7 @@ def register_builtin_models() -> None:
 
     for architecture, module in _BUILTIN.items():
         ModelRegistry.register_model(architecture, f"{__name__}.{module}:{architecture}")
+
+
+def is_builtin(model_class: type) -> bool:
+    return model_class.__module__ == f"{__name__}.{_BUILTIN.get(model_class.__name__)}"

@@ -200,9 +200,9 @@ def _layer_stacks(model: nn.Module) -> list[tuple[str, nn.ModuleList]]:
 
 
 def shrink(
-    model: ModelConfig, model_class: type[CausalLM], stages: Sequence[Stage] = ()
+    model: ModelConfig, model_class: type[CausalLM], stages: Sequence[Stage] = (), ranks: int = 1
 ) -> tuple[ModelConfig, type[CausalLM]]:
-    """The model with one layer of each kind, for a dry run of start-up without its weights or its memory."""
+    """The model with one narrow layer of each kind, for a dry run of start-up without its weights or its memory."""
 
     def build(self: CausalLM, config: DecoderConfig, context: LayerContext) -> None:
         model_class.__init__(self, config, context)
@@ -212,7 +212,11 @@ def shrink(
             for index in [index for index in stack._modules if f"{path}.{index}" not in kept]:
                 del stack._modules[index]
 
-    smaller = {key: most for key, most in model_class.shrinkable.items() if (model.hf.get(key) or 0) > most}
+    smaller = model_class.narrowed(DecoderConfig(model.hf), ranks)
     config = replace(model, hf=model.hf | smaller, vocab_size=smaller.get("vocab_size", model.vocab_size))
+    if pooling := model.pooling:  # its own files have the full width
+        head = tuple(replace(layer, file=None) for layer in pooling.head)
+        size = pooling.out_features if head else smaller.get("hidden_size", pooling.out_features)
+        config = replace(config, pooling=replace(pooling, head=head, out_features=size))
     config = replace(config, images=None)  # a tower runs outside the graphs
     return config, type(model_class.__name__, (model_class,), {"__init__": build})

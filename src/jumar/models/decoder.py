@@ -1,5 +1,6 @@
 """What a worker expects of a model, and the pre-norm decoder that most architectures are."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +28,10 @@ class DecoderConfig(ConfigReader):
         """`rope_parameters`, with transformers' defaults."""
         stated = {key: value for key, value in self.values["rope_parameters"].items() if value is not None}
         trained = self.get("original_max_position_embeddings", self.get("max_position_embeddings"))
-        defaults = {"rope_theta": 10000.0, "original_max_position_embeddings": trained}
+        defaults = {"rope_theta": self.get("rope_theta", 1e4), "original_max_position_embeddings": trained}
+        if stated["rope_type"] == "longrope":
+            defaults["max_position_embeddings"] = self.get("max_position_embeddings")
+            defaults["is_long"] = self.flag("uses_long_factor")
         return Watched(defaults | stated, ("rope_parameters",))
 
     def rope_of(self, kind: str, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -135,13 +139,29 @@ class CausalLM(nn.Module, ABC):
     """What it does that keeps its layers from being divided among stages, if anything."""
     other_stages: tuple[str, ...] = ()
     """In a pipeline, the paths of the modules that this stage has left to others."""
-    shrinkable: ClassVar[dict[str, int]] = {"vocab_size": 2048}
+    shrinkable: ClassVar[dict[str, int]] = {
+        "vocab_size": 2048,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 256,
+    }
     """Sizes in config.json that `jumar check` may lower this far without changing what code runs."""
 
     def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         super().__init__()
         self.config = config
         self.context = context
+
+    @classmethod
+    def narrowed(cls, config: DecoderConfig, ranks: int) -> dict[str, Any]:
+        """The changes to config.json that apply `shrinkable`. Each rank's share stays whole groups of weights."""
+        least = {key: math.lcm(size, 32 * ranks) for key, size in cls.shrinkable.items()}
+        return {
+            key: size
+            for key, size in least.items()
+            if type(config.get(key)) is int and config.get(key) > size
+        }
 
     def checkpoint_name(self, path: str) -> str:
         """What checkpoints call the module at `path`."""
@@ -215,6 +235,8 @@ class Decoder(nn.Module):
 class DecoderLM(CausalLM):
     """A pre-norm decoder like Llama. An architecture overrides the `build_` methods in which it differs."""
 
+    defaults: ClassVar[dict[str, Any]] = {}
+    """transformers' values for the keys that config.json may omit, where they are not Llama's."""
     default_head_dim: int | None = None
     activation_key = "hidden_act"
     activations: tuple[str, ...] = ("silu", "swish")
@@ -223,16 +245,17 @@ class DecoderLM(CausalLM):
     """The index at which checkpoints keep a multi-token prediction head."""
 
     def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
+        config = config.with_defaults(self.defaults)
         super().__init__(config, context)
         self.hidden_size = config.size("hidden_size")
         self.num_heads = config.size("num_attention_heads")
         self.num_kv_heads = config.size("num_key_value_heads", self.num_heads)
-        self.head_dim = config.size("head_dim", self.default_head_dim or self.hidden_size // self.num_heads)
+        self.head_dim = self._head_dim(config)
         self.eps = config.number("rms_norm_eps", 1e-6)
         if self.num_heads % self.num_kv_heads:
             raise config.refuse("num_key_value_heads", f"a divisor of the {self.num_heads} attention heads")
         if config.get(self.activation_key, self.activations[0]) not in self.activations:
-            raise config.refuse(self.activation_key, self.activations[0])
+            raise config.lacks(self.activation_key, self.activations[0])
 
         vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
         self.model = Decoder(
@@ -244,6 +267,17 @@ class DecoderLM(CausalLM):
         self.lm_head = None if tied else OutputHead(context, self.hidden_size, vocab_size)
         if tied:
             self.unused_tensors = (*self.unused_tensors, r"^lm_head\.weight$")
+
+    @classmethod
+    def _head_dim(cls, config: DecoderConfig) -> int:
+        whole = config.size("hidden_size") // config.size("num_attention_heads")
+        return config.size("head_dim", cls.default_head_dim or whole)
+
+    @classmethod
+    def narrowed(cls, config: DecoderConfig, ranks: int) -> dict[str, Any]:
+        return super().narrowed(config, ranks) | {
+            "head_dim": cls._head_dim(config.with_defaults(cls.defaults))
+        }
 
     def build_rotary(self) -> Rotary:
         return Rotary(self.context, self.head_dim, self.config.rope())

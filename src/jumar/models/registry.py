@@ -105,11 +105,16 @@ def choose_model_class(options: EngineOptions, model: ModelConfig) -> "type[Caus
         except UnknownArchitecture:
             if options.model_impl != "auto" or not model.architectures:
                 raise
+    return transformers_class(options, model)
+
+
+def transformers_class(options: EngineOptions, model: ModelConfig, cause: str = "") -> "type[CausalLM]":
+    """`cause` says why the registered class, if there is one, does not serve."""
     from jumar.models.transformers import find_definition
 
-    definition = find_definition(options, model, ModelRegistry.get_supported_archs())
+    definition = find_definition(options, model, cause)
     from jumar.models.transformers.model import TransformersLM  # now that transformers is known to be there
 
     name = next(iter(model.architectures), TransformersLM.__name__)
-    log.info("%s runs as transformers' modules around Jumar's kernels", name)
+    log.info("%s%s runs as transformers' modules around Jumar's kernels", cause, name)
     return type(name, (TransformersLM,), {"definition": definition})

@@ -122,8 +122,68 @@ _QWEN3_5_EXPERTS = {
 }
 
 
+def _mistral3(settings: ConfigReader, contents: Contents) -> Config:
+    # Unlike DeepSeek's, this gain is stored as it is.
+    gains = {"mscale": 1, "mscale_all_dim": settings.number("rope.scaling.yarn_log_multiplier", 0)}
+    beta = settings.number("attention.temperature_scale", 0)
+    return {"rope_parameters": gains | {"llama_4_scaling_beta": beta}}
+
+
+def _phi3(settings: ConfigReader, contents: Contents) -> Config:
+    settings.get("rope.scaling.original_context_length")  # also written where nothing is scaled
+    return {"sliding_window": settings.get("attention.sliding_window") or None}
+
+
+def _glm4_moe(settings: ConfigReader, contents: Contents) -> Config:
+    settings.size("expert_gating_func", _SIGMOID_GATING, least=_SIGMOID_GATING, most=_SIGMOID_GATING)
+    return {
+        "attention_bias": has_tensor(contents, "attn_q.bias") or has_tensor(contents, "attn_qkv.bias"),
+        "use_qk_norm": has_tensor(contents, "attn_q_norm.weight"),
+        "first_k_dense_replace": settings.get("leading_dense_block_count", 0),
+        "norm_topk_prob": settings.flag("expert_weights_norm"),
+        "n_group": settings.get("expert_group_count") or 1,
+        "topk_group": settings.get("expert_group_used_count") or 1,
+    }
+
+
+_DEEPSEEK_MOE_SETTINGS = {
+    "expert_count": "n_routed_experts",
+    "expert_shared_count": "n_shared_experts",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "leading_dense_block_count": "first_k_dense_replace",
+}
+_DEEPSEEK_MOE_TENSORS = {
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in PROJECTIONS},
+    **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    "nextn.shared_head_norm": "shared_head.norm",
+    "nextn.shared_head_head": "shared_head.head",
+}
+
 ARCHITECTURES = {
     "llama": Architecture("llama", "Llama", interleaved=True),
+    "llama with experts": Architecture(
+        "mixtral",
+        "Mixtral",
+        settings={"expert_count": "num_local_experts"},
+        tensors={
+            "ffn_gate_inp": "block_sparse_moe.gate",
+            **{
+                f"ffn_{part}_exps": f"block_sparse_moe.experts.{EXPERT}.{name}"
+                for part, name in zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True)
+            },
+        },
+        interleaved=True,
+    ),
+    "mistral3": Architecture("ministral3", "Ministral3", interleaved=True, derived=_mistral3),
+    "phi3": Architecture(
+        "phi3",
+        "Phi3",
+        tensors={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+        partial_rotary=True,
+        derived=_phi3,
+    ),
     "qwen2": Architecture("qwen2", "Qwen2"),
     "qwen2vl": Architecture("qwen2", "Qwen2", derived=_text_only),
     "qwen3": Architecture("qwen3", "Qwen3"),
@@ -165,14 +225,7 @@ ARCHITECTURES = {
     "deepseek2": Architecture(
         "deepseek_v2",
         "DeepseekV2",  # the class runs V3 too, given its settings
-        settings={
-            "expert_count": "n_routed_experts",
-            "expert_shared_count": "n_shared_experts",
-            "expert_weights_scale": "routed_scaling_factor",
-            "expert_weights_norm": "norm_topk_prob",
-            "leading_dense_block_count": "first_k_dense_replace",
-            "attention.kv_lora_rank": "kv_lora_rank",
-        },
+        settings=_DEEPSEEK_MOE_SETTINGS | {"attention.kv_lora_rank": "kv_lora_rank"},
         tensors={
             "attn_q_a": "self_attn.q_a_proj",
             "attn_q_a_norm": "self_attn.q_a_layernorm",
@@ -180,11 +233,7 @@ ARCHITECTURES = {
             "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
             "attn_kv_a_norm": "self_attn.kv_a_layernorm",
             **{f"attn_{part}_b": f"self_attn.{part}_b_proj" for part in ("kv", "k", "v")},
-            "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-            **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in PROJECTIONS},
-            **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
-            "nextn.shared_head_norm": "shared_head.norm",
-            "nextn.shared_head_head": "shared_head.head",
+            **_DEEPSEEK_MOE_TENSORS,
         },
         derived=_deepseek,
     ),
@@ -205,6 +254,14 @@ ARCHITECTURES = {
             **{f"ffn_{part}": f"feed_forward.w{n}" for part, n in zip(PROJECTIONS, "132", strict=True)},
         },
         derived=recurrent.lfm2,
+    ),
+    "glm4moe": Architecture(
+        "glm4_moe",
+        "Glm4Moe",
+        settings=_DEEPSEEK_MOE_SETTINGS,
+        tensors=_DEEPSEEK_MOE_TENSORS | {"post_attention_norm": "post_attention_layernorm"},
+        partial_rotary=True,
+        derived=_glm4_moe,
     ),
 }
 """By `general.architecture`."""

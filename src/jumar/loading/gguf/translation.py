@@ -51,6 +51,8 @@ _MODEL_TENSORS = {
     "output_norm.weight": "model.norm.weight",
     "output.weight": "lm_head.weight",
     "rope_freqs.weight": "model.rotary_emb.divisors",
+    "rope_factors_short.weight": "model.rotary_emb.divisors",
+    "rope_factors_long.weight": "model.rotary_emb.long_divisors",
 }
 _LAYER_TENSORS = {
     "attn_norm": "input_layernorm",
@@ -159,7 +161,10 @@ def _rope(settings: ConfigReader, contents: Contents) -> Config:
     # DeepSeek's two gains are equal, and stored as one, times 0.1.
     if gain := 10 * settings.number("rope.scaling.yarn_log_multiplier", 0):
         rope |= {"mscale": gain, "mscale_all_dim": gain}
-    if "rope_freqs.weight" in contents.tensors:
+    if "rope_factors_long.weight" in contents.tensors:
+        method = "longrope"
+        rope |= _copied(settings, _ROPE) | {"attention_factor": settings.get("rope.scaling.attn_factor", 1)}
+    if contents.tensors.keys() & {"rope_freqs.weight", "rope_factors_long.weight"}:
         rope["stored_divisors"] = True
     return rope | {"rope_type": method}
 
@@ -180,7 +185,8 @@ class Placed(NamedTuple):
 
 def place_tensors(contents: Contents, config: Config) -> dict[str, Placed]:
     """Every tensor by transformers' name, with `EXPERT` for an expert's number. An unknown one is refused."""
-    architecture, placed = architecture_of(contents), {}
+    architecture = architecture_of(contents)
+    placed: dict[str, Placed] = {}
     modules = {**_LAYER_TENSORS, **architecture.tensors}
     for part, header in enumerate(contents.headers):
         for stored, whole in header.tensors.items():
@@ -192,8 +198,10 @@ def place_tensors(contents: Contents, config: Config) -> dict[str, Placed]:
                 ):
                     raise misshapen
                 matrix, experts = whole._replace(shape=whole.shape[1:]), whole.shape[0]
-            sizes = stored, matrix.shape[0], ConfigReader(config, contents.origin)
-            runs = architecture.runs(*sizes) or _runs(*sizes)
+            runs = {stored: matrix.shape[0]}
+            if not _target(stored, modules):
+                sizes = stored, matrix.shape[0], ConfigReader(config, contents.origin)
+                runs = architecture.runs(*sizes) or _runs(*sizes)
             if sum(runs.values()) != matrix.shape[0]:
                 raise misshapen
             start = matrix.start

@@ -11,12 +11,17 @@ from typing import Any
 from jumar.config.environment import allows_any_length
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.errors import ConfigError, ModelError
+from jumar.errors import ModelError
 from jumar.loading.files import read_json
 from jumar.loading.hub import ModelSource
-from jumar.quantization import format_of
 
 _OLDEST_TRANSFORMERS = (5, 27)
+# By a key that only such models have. The general check would refuse them too, but could not name the cause.
+_LACKING = {
+    "index_topk": "a sparse attention indexer",
+    "mamba_num_heads": "Mamba-2 layers",
+    "mamba_n_heads": "Mamba-2 layers",
+}
 
 
 class Unsupported(Exception):
@@ -36,15 +41,16 @@ class ModelDefinition:
     max_len: int
     """The most positions that a sequence will have."""
     generates: bool
-    registered: tuple[str, ...]
-    """The architectures that run without transformers."""
+    wrapper_keys: frozenset[str]
+    """If `config` is the language model of a multimodal one: the keys of the outer config that are not for it."""
+    cause: str
+    """Sentences on why Jumar's own class does not serve, if it has one."""
 
     def refusal(self, reason: object) -> ModelError:
         named = ", ".join(self.architectures) or "not named in config.json"
         return ModelError(
-            f"The architecture of {self.name} ({named}) is not supported through transformers: {reason}. "
-            f"Jumar's own models are {', '.join(self.registered)}; add another with "
-            "ModelRegistry.register_model."
+            f"{self.cause}The architecture of {self.name} ({named}) is not supported through transformers: "
+            f"{reason}. docs/models.md lists Jumar's own models; add another with ModelRegistry.register_model."
         )
 
 
@@ -58,12 +64,13 @@ def _missing_transformers() -> str | None:
     return None
 
 
-def find_definition(options: EngineOptions, model: ModelConfig, registered: list[str]) -> ModelDefinition:
-    """Refuses the model if transformers is missing, or cannot read its weights."""
+def find_definition(options: EngineOptions, model: ModelConfig, cause: str) -> ModelDefinition:
+    """Refuses the model if transformers is missing, or if it has a layer that Jumar is known to lack."""
     source = ModelSource(options.model, options.revision, options.download_dir)
     if source.gguf:
         raise ModelError(
-            f"{model.name} is in GGUF, which only Jumar's own models read. Leave model_impl out."
+            f"{cause}{model.name} is in GGUF, which only Jumar's own models read. "
+            + ("Try its safetensors release." if cause else "Leave model_impl out.")
         )
     path = source.file("config.json")
     assert path, "the model's config was read from it"
@@ -74,20 +81,17 @@ def find_definition(options: EngineOptions, model: ModelConfig, registered: list
     asked = options.max_model_len or model.max_model_len
     max_len = asked if allows_any_length() else min(asked, model.max_model_len)
     folder = path.parent if has_code else None
+    config, wrapper_keys = read_json(path), frozenset[str]()
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    if model.text_type:
+        wrapper_keys = frozenset(config.keys() - text.keys() - {"tie_word_embeddings"} | {"model_type"})
+        config, folder = text | {"model_type": model.text_type}, None
     definition = ModelDefinition(
-        model.name,
-        model.architectures,
-        read_json(path),
-        folder,
-        max_len,
-        not model.pooling,
-        tuple(registered),
+        model.name, model.architectures, config, folder, max_len, not model.pooling, wrapper_keys, cause
     )
+    for key, feature in _LACKING.items():
+        if text.get(key):
+            raise definition.refusal(f"it has {feature}, which Jumar lacks")
     if problem := _missing_transformers():
         raise definition.refusal(f"{problem}. Install Jumar's extra with pip install '.[transformers]'")
-    if format_of(model.quantization).prequantized:
-        raise ConfigError(
-            f"{model.name} is quantized in the {model.quantization.format} format, which "
-            "model_impl='transformers' does not read. Use a float checkpoint, with quantization='int8' if you wish."
-        )
     return definition

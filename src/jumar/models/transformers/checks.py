@@ -44,6 +44,21 @@ MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _rule_of_mask: ContextVar[dict[Tensor, MaskRule]] = ContextVar("rule_of_mask")
 
 _TOKENS = 5
+_LARGE = 2**24
+_MATMULS = torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul__
+
+
+class UnallocatedWeights(TorchFunctionMode):
+    """Makes the large tensors that become parameters without memory. One stack of experts may exceed the host's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros, torch.randn):
+            empty = func(*args, **kwargs | {"device": "meta"})
+            # A table that the model fills itself, such as one of positions, has at most two axes.
+            if empty.numel() > _LARGE and (func is torch.empty or empty.dim() > 2):
+                return empty
+        return func(*args, **kwargs)
 
 
 def fake_parameters(model: nn.Module) -> None:
@@ -65,10 +80,16 @@ def fake_parameters(model: nn.Module) -> None:
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Linear, with each output depending on every input, in the time of one row of the matrix."""
-    outputs, inputs = weight.shape
-    own = x[..., torch.arange(outputs) % inputs] * weight[:, 0]
-    out = (own + (x * weight[0]).sum(-1, keepdim=True) * weight[:, -1] / 2) * inputs**0.5
+    *stack, outputs, inputs = weight.shape
+    edges = weight[..., 0], weight[..., 0, :], weight[..., -1]
+    first_column, first_row, last_column = (edge.unsqueeze(-2) if stack else edge for edge in edges)
+    own = x[..., torch.arange(outputs) % inputs] * first_column
+    out = (own + (x * first_row).sum(-1, keepdim=True) * last_column / 2) * inputs**0.5
     return out if bias is None else out + bias
+
+
+def _is_fake(matrix: Tensor) -> bool:
+    return matrix.stride()[-2:] == (1, 1) and min(matrix.shape[-2:]) > 1
 
 
 class FakeProducts(TorchFunctionMode):
@@ -80,6 +101,8 @@ class FakeProducts(TorchFunctionMode):
             return _product(*args, **kwargs)
         if func is torch.addmm and not kwargs:
             return _product(args[1], args[2].T, args[0])
+        if func in _MATMULS and not kwargs and args[0].dim() > 1 and _is_fake(args[1]):
+            return _product(args[0], args[1].mT)
         if func is F.embedding and kwargs.get("max_norm") is None:
             return args[1][args[0]]  # torch's own would first make the table dense
         return func(*args, **kwargs)
@@ -122,9 +145,11 @@ def _window(rule: MaskRule, max_len: int) -> int | None:
     window = int(_allowed(rule, torch.tensor([max_len - 1]), max_len).sum())
     queries = torch.tensor([0, 1, window - 1, window, max_len // 2, max_len - 2, max_len - 1])
     queries = queries.clamp(0, max_len - 1)
-    distance = queries.unsqueeze(1) - torch.arange(max_len)
-    if not torch.equal(_allowed(rule, queries, max_len), (distance >= 0) & (distance < window)):
-        raise Unsupported("its attention mask is neither causal nor a causal sliding window")
+    for query in queries.unsqueeze(1):  # one at a time, as a context may have millions of positions
+        expected = torch.zeros(1, max_len, dtype=torch.bool)
+        expected[:, max(0, int(query) + 1 - window) : int(query) + 1] = True
+        if not torch.equal(_allowed(rule, query, max_len), expected):
+            raise Unsupported("its attention mask is neither causal nor a causal sliding window")
     return window if window < max_len else None
 
 

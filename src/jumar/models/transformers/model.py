@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from jumar.config.reader import Watched, holds_settings, is_noting, note_read
-from jumar.errors import JumarError, ModelError
+from jumar.errors import ConfigError, JumarError, ModelError
 from jumar.layers import LayerContext, PagedAttention, Rotary
 from jumar.layers.moe import Experts
 from jumar.loading.hf_config import Config, normalize
 from jumar.loading.model_loader import load_weights
+from jumar.loading.multimodal import TOWERS
 from jumar.loading.weights import Checkpoint
 from jumar.models.decoder import CausalLM, DecoderConfig
 from jumar.models.transformers import ModelDefinition, Unsupported
-from jumar.models.transformers.checks import check_model, fake_parameters
+from jumar.models.transformers.checks import UnallocatedWeights, check_model, fake_parameters
 from jumar.models.transformers.forward import run_body, run_head
 from jumar.models.transformers.layers import Replacer
 from jumar.models.transformers.weights import StoredWeights, WeightLayout
@@ -37,7 +38,20 @@ _PLAIN_OUTPUTS = {"output_attentions": False, "output_hidden_states": False, "ou
 class TransformersLM(CausalLM):
     definition: ClassVar[ModelDefinition]
     """Set by the subclass that `choose_model_class` makes for each model."""
-    shrinkable: ClassVar[dict[str, int]] = {}
+
+    @classmethod
+    def narrowed(cls, config: DecoderConfig, ranks: int) -> dict[str, Any]:
+        """Many models take a head's size from `hidden_size`, so that shrinks with the number of heads."""
+        changes = super().narrowed(config, ranks)
+        if "vocab_size" in changes and config.has("pad_token_id"):
+            changes["pad_token_id"] = 0
+        if (least := changes.pop("hidden_size", None)) and config.has("num_attention_heads"):
+            heads, hidden_size = config.size("num_attention_heads"), config.size("hidden_size")
+            parts = math.gcd(heads, config.size("num_key_value_heads", heads), hidden_size)
+            cut = max(n for n in range(1, parts + 1) if not parts % n and hidden_size // n >= least)
+            sizes = "hidden_size", "num_attention_heads", "num_key_value_heads"
+            changes |= {key: config.size(key) // cut for key in sizes if config.has(key)}
+        return changes
 
     def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         super().__init__(config, context)
@@ -59,6 +73,13 @@ class TransformersLM(CausalLM):
                 f"building it and running it row by row failed with {detail}"
             ) from error
 
+        if context.weight_format.prequantized:  # only now is it known that floats would do
+            raise ConfigError(
+                f"{self.definition.cause}{self.definition.name} is quantized in the {context.quantization.format} "
+                "format, and runs through transformers, which here takes only floats. Use a float checkpoint, "
+                "with quantization='int8' if you wish."
+            )
+
         self._layout = WeightLayout.of(model)
         replaced = Replacer(model, context, found.usage).replace()
         for module, call in found.attention.items():
@@ -76,7 +97,8 @@ class TransformersLM(CausalLM):
         )
         self._output_class = found.output_class
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        self.unused_tensors = (*self.unused_tensors, _OLD_MASK_BUFFERS, *ignored)
+        towers = (f"^{tower}" for tower in TOWERS if self.definition.wrapper_keys)
+        self.unused_tensors = (*self.unused_tensors, _OLD_MASK_BUFFERS, *ignored, *towers)
 
     def checkpoint_name(self, path: str) -> str:
         return path.partition(".")[2] if path.startswith("transformers") else path
@@ -131,6 +153,7 @@ class TransformersLM(CausalLM):
 
 def _build(definition: ModelDefinition, settings: Config) -> Any:
     """transformers' own model, under `empty_parameters`. `settings` is the config with the user's overrides."""
+    settings = {key: value for key, value in settings.items() if key not in definition.wrapper_keys}
     values = _overridden(definition.config, settings)
     if values.get("is_encoder_decoder"):
         raise Unsupported("it is an encoder-decoder")
@@ -144,7 +167,7 @@ def _build(definition: ModelDefinition, settings: Config) -> Any:
     config.return_dict = True
     if is_noting():
         _watch(config, values, _changes(definition.config, settings))
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), UnallocatedWeights():
         model = model_class._from_config(
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
@@ -185,7 +208,9 @@ def _classes(definition: ModelDefinition, values: Config) -> tuple[Any, Any]:
         config_class = transformers.CONFIG_MAPPING[kind]
         model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
         # A pooling model runs on the language model that has the same body.
-        any_name = not (definition.architectures and (definition.generates or remote))
+        any_name = definition.wrapper_keys or not (
+            definition.architectures and (definition.generates or remote)
+        )
         if model_class and (any_name or model_class.__name__ in definition.architectures):
             return config_class, model_class
     if "AutoModelForCausalLM" not in remote:
