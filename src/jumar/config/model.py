@@ -20,9 +20,6 @@ class ModelConfig:
     vocab_size: int
     max_model_len: int
     """The longest context that the model was made for, rotary scaling included."""
-    text_type: str | None = None
-    """For a multimodal model, the `model_type` of its language model, whose settings are at the top of `hf`."""
-    is_gguf: bool = False
     eos_token_ids: tuple[int, ...] = ()
     """From config.json and generation_config.json together."""
     sampling_defaults: dict[str, Any] = field(default_factory=dict)
@@ -30,6 +27,9 @@ class ModelConfig:
     max_tokens_cap: int | None = None
     """A `max_new_tokens` that the operator chose, which no served answer exceeds. The model's own is only a default."""
     quantization: Quantization = field(default_factory=Quantization)
+    is_gguf: bool = False
+    text_type: str | None = None
+    """For a multimodal model, the `model_type` of its language model, whose settings are at the top of `hf`."""
     pooling: Pooling | None = None
     """None for a model that generates."""
     images: ImageSettings | None = None

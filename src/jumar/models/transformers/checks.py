@@ -223,9 +223,14 @@ class AttentionCalls:
                 expected = own(module, sharp, key, value, mask, **options)[0]
                 if not all_close([expected], [_plain_attention(sharp, key, value, mask, softmax)]):
                     raise Unsupported(f"{name} computes something other than softmax attention")
-        plain = not cap and sinks is None
+        plain, window = not cap and sinks is None, self._windows[rule]
         spec = CacheSpec(
-            key.shape[1], key.shape[-1], value.shape[-1], self._windows[rule], plain_softmax=plain
+            key.shape[1],
+            key.shape[-1],
+            value.shape[-1],
+            window,
+            frees_blocks=bool(window),
+            plain_softmax=plain,
         )
         inputs = [as_rows(x).clone() for x in (query, key, value)]
         self.by_module[module] = AttentionCall(spec, scale, cap, inputs, output[0].clone())

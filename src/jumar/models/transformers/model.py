@@ -141,6 +141,7 @@ class TransformersLM(CausalLM):
     ) -> Tensor:
         ops, layer = self.context.ops, module.paged_attention
         q, k, v = (x.flatten(1).to(ops.activation_dtype) for x in (query, key, value))
+        batch = batch.for_cache(layer.spec)
         q = ops.rotate_and_cache(q, k, v, angles[layer.spec.head_dim], None, None, layer.cache, batch)
         sinks = options.get("s_aux")
         return layer(q, batch, None if sinks is None else sinks.float()).view(
