@@ -91,7 +91,7 @@ def read_config(contents: Contents, quietly: bool = False) -> Config:
     own = {k.removeprefix(prefix): v for k, v in contents.settings.values.items() if k.startswith(prefix)}
     with noting_reads() as reads:
         settings = ConfigReader(Watched(own), contents.origin, contents.settings.remedy)
-        config = {"hidden_act": "silu"} | _copied(settings, {**_SETTINGS, **architecture.settings})
+        config: Config = {"hidden_act": "silu"} | _copied(settings, {**_SETTINGS, **architecture.settings})
         config |= _from_tensors(settings, contents) | {"model_type": architecture.model_type}
         rope = _rope(settings, contents)
         config |= architecture.derived(settings, contents)

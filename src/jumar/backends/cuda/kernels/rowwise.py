@@ -148,7 +148,7 @@ def _soft_cap(x, stride, cap, rows, width, ROWS: tl.constexpr, COLUMNS: tl.const
 
 def soft_cap(launcher: Launcher, x: Tensor, cap: float) -> Tensor:
     flat, tile = as_rows(x), row_tile(x.shape[-1], 1024)
-    launcher.launch(
-        _soft_cap, tile_grid(*flat.shape, tile), flat, flat.stride(0), float(cap), *flat.shape, **tile
-    )
+    rows, width = flat.shape
+    arguments = flat, flat.stride(0), float(cap), rows, width
+    launcher.launch(_soft_cap, tile_grid(rows, width, tile), *arguments, **tile)
     return flat.view(x.shape)
