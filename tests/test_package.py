@@ -1,3 +1,4 @@
+import ast
 import re
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -28,6 +29,22 @@ def test_every_exported_name_resolves():
 def test_the_version_is_the_distributions():
     project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
     assert re.search(r'^version = "(.*)"', project, re.MULTILINE)[1] == jumar.__version__
+
+
+def test_no_pattern_needs_python_3_11():
+    """Python 3.10 has no possessive quantifiers or atomic groups, and no linter looks for them."""
+    patterns = [
+        call.args[0].value
+        for path in Path(jumar.__file__).parent.rglob("*.py")
+        for call in ast.walk(ast.parse(path.read_text()))
+        if isinstance(call, ast.Call) and getattr(getattr(call.func, "value", None), "id", None) == "re"
+        if call.args and isinstance(call.args[0], ast.Constant) and isinstance(call.args[0].value, str)
+    ]
+    operators = {pattern: re.sub(r"\\.|\[(\\.|[^\]])+\]", "a", pattern) for pattern in patterns}
+    assert (
+        patterns
+        and [pattern for pattern, own in operators.items() if re.search(r"[*+?}]\+|\(\?>", own)] == []
+    )
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -56,7 +56,7 @@ _MOST_WORK = 50_000
 _WORK_A_STEP = 50
 _MOST_LISTED_KEYS = 64
 
-_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?", re.DOTALL)
+_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?", re.DOTALL)
 _LOOKS_AROUND = re.compile(r"\(\?(<?[=!]|P=|>)|\\[1-9bBZk<>]|\{,")
 _GROUPING = re.compile(r"\((\?P?<\w+>|\?[a-z]*:?)?|\)")
 _INNER_ANCHOR = re.compile(r"[^|]\^|\$[^|]")
