@@ -122,6 +122,17 @@ def test_what_cannot_be_enforced_fails_only_a_strict_schema_and_annotations_neve
             verdicts(parser, kind, [], True)
 
 
+@pytest.mark.parametrize("parser", NOTATIONS)
+def test_free_keys_need_not_be_identifiers(parser):
+    names = dict.fromkeys(["text/plain", "-n", "#größe", "two words"], 1)
+    # Gemma writes even a nested key bare, so there it cannot hold a colon.
+    arguments = names | {"nested": names | ({} if parser == "gemma4" else {"https://example.org": 2})}
+    plan = model(True).plan([function("f", {"type": "object"})], tool_call_parser=parser)
+    text = CALL_FORMATS[parser].write([("f", json.dumps(arguments, ensure_ascii=False))])
+    assert model(True).accepts(plan.bind(None).grammar, text)
+    assert json.loads(read(plan, text)["tool_calls"][0]["function"]["arguments"]) == arguments
+
+
 @pytest.mark.parametrize("parser", ["deepseek_v4", "lfm2"])
 def test_a_malformed_schema_is_at_worst_refused(parser):
     rng = random.Random(0)

@@ -18,7 +18,8 @@ from jumar.frontend.grammars.schemas import FORMATS, Schema, branches, enforceab
 
 # Templates print these as Python does, or as JSON does, and their models have learned the same.
 _CONSTANTS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
-_BARE_KEY = r"[\w$@][\w$@. -]*"
+# Words without the punctuation at which some notation's parser ends a key.
+_BARE_KEY = "C+( +C+)*".replace("C", r"""[^\s:=,()\[\]{}<>"'\\]""")
 _ESCAPE = r"""\\([\\'"nrtbf]|u[0-9a-cA-C][0-9a-fA-F]{3})"""
 # LFM2's template escapes nothing, so an apostrophe may stand inside single quotes.
 _PYTHON_STRING = regex(rf""""([^"\\]|{_ESCAPE})*"|'([^'\\]|'[a-zA-Z]|{_ESCAPE})*\'""")
@@ -65,7 +66,7 @@ class ArgumentRules:
         }
         return self._grammar.rule(embedded_schema(schema, whitespace=None))
 
-    def _members(self, schema: Schema, member: Member, comma: str) -> str:
+    def _members(self, schema: Schema, member: Member, comma: str, quotes_keys: bool = False) -> str:
         """An object's properties in order, and then any others that it allows."""
         listed = _keyword(schema, "properties", dict) or {}
         patterns = _keyword(schema, "patternProperties", dict) or {}
@@ -77,7 +78,8 @@ class ArgumentRules:
         for keyword in schema.keys() & {"minProperties", "maxProperties"}:
             self._lose(keyword)
 
-        free = regex(_BARE_KEY) + (f" & ~{either(map(quoted, listed))}" if listed else "")
+        free = ANY_TEXT if quotes_keys else regex(_BARE_KEY)
+        free += f" & ~{either(map(quoted, listed))}" if listed else ""
         extras = [member(None, f"{free} & {_searching(p)}", value) for p, value in patterns.items()]
         extras.append(member(None, " & ~".join([free, *map(_searching, patterns)]), others))
         # From the last member to the first: `rest` follows some member, and `first` follows none.
@@ -141,7 +143,7 @@ class ArgumentRules:
                 named = self._key("", key, keys, assign)
             return self._grammar.rule(f"""{named} {'" "?' if in_python_dict else ""} {value}""")
 
-        members = self._members(schema, member, _comma(literals))
+        members = self._members(schema, member, _comma(literals), in_python_dict)
         return f"{quoted(brackets[0])} {members} {quoted(brackets[1])}"
 
     def _literal(self, literals: Literals, schema: Any) -> str | None:
