@@ -219,21 +219,27 @@ def test_the_command_gives_the_servers_responses(tiny_model, source, sink):
         request("chat", "/v1/chat/completions", messages=HELLO, model="tiny", **greedy)
         + request("wrong", prompt="a", temperature=-1)
         + request("lost", "/v1/nothing")
+        + request("response", "/v1/responses", input=HELLO, **greedy)
+        + request("message", "/v1/messages", messages=HELLO, **greedy)
+        + request("empty", "/v1/messages", messages=[])
         + b"".join(request(str(index), prompt=["Hello"] * 3, **greedy) for index in range(20))
     )
     flags = "--served-model-name", "tiny", "--max-num-queued-reqs", "4"
     environment = os.environ | {"VLLM_API_KEY": "for the server"}
     words = command(tiny_model, source, sink, *flags)
     done = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE, env=environment)
-    assert done.returncode == 0 and "23/23" in done.stderr and "errors among them: 2" in done.stderr, (
+    assert done.returncode == 0 and "26/26" in done.stderr and "errors among them: 3" in done.stderr, (
         done.stderr
     )
-    chat, wrong, lost, *rest = records(sink)
+    chat, wrong, lost, response, message, empty, *rest = records(sink)
     with LLM(tiny_model) as llm:
         (said,) = llm.chat(HELLO, SamplingParams(**greedy), use_tqdm=False)[0].outputs
         (continued,) = llm.generate("Hello", SamplingParams(**greedy), use_tqdm=False)[0].outputs
     assert ChatCompletion.model_validate(chat["response"]["body"]).choices[0].message.content == said.text
     assert (wrong["error"]["param"], lost["response"]["status_code"]) == ("temperature", 404)
+    assert response["response"]["body"]["output"][0]["content"][0]["text"] == said.text
+    assert message["response"]["body"]["content"][0]["text"] == said.text
+    assert "at least one message" in empty["error"]["message"]
     bodies = [Completion.model_validate(record["response"]["body"]) for record in rest]
     assert [choice.text for body in bodies for choice in body.choices] == [continued.text] * 60
     assert len({record["id"] for record in rest}) == 20

@@ -45,9 +45,10 @@ def loops(server, framework):
         "OPENAI_DEFAULT_MODEL": server.model,
     }
     anthropic = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": key}
+    paths = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     result = subprocess.run(
         [sys.executable, "-m", agent_loops.__name__, framework, server.model],
-        env={"PATH": os.environ["PATH"]} | NO_TELEMETRY | openai | anthropic,
+        env=paths | NO_TELEMETRY | openai | anthropic,
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

@@ -70,6 +70,16 @@ def test_a_request_is_one_span_with_vllms_names(server, collector, route, stream
     assert before < span.start < span.end < time.time()
 
 
+@pytest.mark.parametrize(("route", "field"), [("/v1/responses", "input"), ("/v1/messages", "messages")])
+def test_the_routes_of_agents_have_spans_and_metrics_too(server, collector, route, field):
+    before = server.metric("vllm:generation_tokens_total")
+    answer = server.request(route, {field: HELLO, "max_tokens": 5, "ignore_eos": True}).json()
+    (span,) = collector.take()
+    names = "http.route", "gen_ai.request.id", "gen_ai.usage.completion_tokens"
+    assert [span.attributes[name] for name in names] == [route, answer["id"], 5]
+    assert server.metric("vllm:generation_tokens_total") == before + 5
+
+
 def test_the_callers_trace_is_continued_if_it_is_sampled(server, collector):
     for flags in ("00", "01"):
         headers = {"TraceParent": f"00-{TRACE}-{PARENT}-{flags}", "tracestate": "a=1,b=2"}

@@ -40,7 +40,10 @@ def run(args: argparse.Namespace) -> None:
     if args.max_inflight < 1:
         raise ConfigError("--max-inflight must be at least 1")
     os.environ.pop("VLLM_API_KEY", None)  # nothing listens, so there is nobody to keep out
-    server = ServerOptions(**keywords(args, _SERVER_FLAGS), enable_log_requests=False)
+    # No line can know the id of another's response, so storing them would only take memory.
+    server = ServerOptions(
+        **keywords(args, _SERVER_FLAGS), enable_log_requests=False, max_stored_response_bytes=0
+    )
     options = EngineOptions(**engine_keywords(args))
     template = chat_template(server)
     name = (server.served_model_name or [options.model])[0]
