@@ -4,7 +4,6 @@ import copy
 import json
 import math
 import re
-from pathlib import Path
 
 import jinja2
 import pytest
@@ -26,6 +25,7 @@ from tests.support.conversations import (
     ASK,
     DEVELOPER,
     ORDINARY,
+    SAMPLES,
     SHAPES,
     SYSTEM,
     TOOLS,
@@ -40,7 +40,6 @@ from tests.support.conversations import (
 )
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "templates"
 
 # Each has habits that published templates have.
 ANY_ROLE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"

@@ -4,7 +4,6 @@ import json
 import logging
 import random
 import re
-from pathlib import Path
 
 import pytest
 
@@ -21,8 +20,8 @@ from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
 from tests.support.call_grammars import function, model, read
 from tests.support.checkpoints import DATA
+from tests.support.conversations import SAMPLES
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "templates"
 PARSERS = list({form: name for name, form in reversed(CALL_FORMATS.items())}.values())
 
 ARGUMENTS = {

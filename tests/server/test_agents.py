@@ -2,12 +2,17 @@
 
 import select
 import uuid
+from itertools import pairwise
 
 import pytest
 from pydantic import ValidationError
 
 from jumar.config.server import ServerOptions
 from jumar.errors import RequestError
+from jumar.frontend.chat.call_formats import CALL_FORMATS, PLAIN_LIST
+from jumar.frontend.chat.messages import check_chat
+from jumar.frontend.chat.template import ChatTemplate
+from jumar.frontend.parsers.detection import tool_call_parser
 from jumar.server.anthropic import reader as messages
 from jumar.server.errors import ApiError
 from jumar.server.responses import reader as responses
@@ -21,10 +26,12 @@ from tests.support.agent import (
     OTHER_KEY,
     QUEUE,
     RESPONSES,
+    THOUGHT,
     script,
     streamed_message,
     streamed_response,
 )
+from tests.support.conversations import SAMPLES
 from tests.support.server import HELLO, PATIENCE, eventually, reply_to
 
 RULES = " ".join(f"Rule {number}: read before you write." for number in range(40))
@@ -97,6 +104,13 @@ def messages_agent(history):
     }
 
 
+def read(path, body):
+    if path == MESSAGES:
+        return messages.read(messages.MessagesBody.model_validate(body), OPTIONS, 0)
+    checked = responses.ResponsesBody.model_validate(body)
+    return responses.read(checked, OPTIONS, 0, History(ResponseStore(0), 0, None, 0), Toolbox())
+
+
 def responses_turn(server, history):
     """Extends the history, and gives the prompt's tokens and the cached ones."""
     response = streamed_response(server.request(RESPONSES, responses_agent(history)))
@@ -130,6 +144,49 @@ def test_a_coding_agents_turns_come_from_the_cache(agent, turn):
     assert "unknown field" not in agent.log[logged:]
 
 
+def prompts_of_a_tool_loop(template, path):
+    """The prompts of a coding agent's first three turns, where the model thinks and calls a tool in each."""
+    form, history = CALL_FORMATS.get(tool_call_parser(template), PLAIN_LIST), []
+    for id_ in "abc":
+        chat = read(path, (responses_agent if path == RESPONSES else messages_agent)(history))
+        settings = chat.template
+        yield template.write(
+            check_chat(chat.messages, settings["tools"]), settings["chat_template_kwargs"], form
+        )
+        if path == RESPONSES:
+            history += [
+                {"type": "reasoning", "content": [{"type": "reasoning_text", "text": THOUGHT}]},
+                {"type": "function_call", "call_id": id_, "name": "weather", "arguments": '{"city": "Bern"}'},
+                {"type": "function_call_output", "call_id": id_, "output": "23"},
+            ]
+        else:
+            call = {"type": "tool_use", "id": id_, "name": "weather", "input": {"city": "Bern"}}
+            history += [
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": THOUGHT}, call]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": id_, "content": "23"}]},
+                {"role": "system", "content": f"{len(history)} messages so far."},
+            ]
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not SAMPLES.exists(), reason="needs the published templates")
+def test_published_templates_keep_a_coding_agents_prefix():
+    moving = set()
+    for file in SAMPLES.glob("*.jinja"):
+        if file.stem == "MiroThinker":  # which fails on any turn of an assistant
+            continue
+        template = ChatTemplate(file.read_text(), {"bos_token": "<s>", "eos_token": "</s>"})
+        for path in GOOD:
+            for earlier, later in pairwise(prompts_of_a_tool_loop(template, path)):
+                if not later.startswith(earlier[: int(0.98 * len(earlier))]):
+                    moving.add((file.stem, path))
+    assert moving == {
+        ("Mistral-Small-3.2-24B-Instruct-2506", MESSAGES),
+        ("mistralai-Mistral-Nemo-Instruct-2407", MESSAGES),
+        *(("CohereForAI-c4ai-command-r-plus-tool_use", path) for path in GOOD),
+    }
+
+
 def damaged(value):
     """Copies with one value, at any depth, replaced by one of each type."""
     yield from (None, True, 7, "a", [], [7], {}, {"type": []})
@@ -147,11 +204,7 @@ def test_a_wrong_value_anywhere_is_read_or_refused(agent, turn):
     refused = 0
     for body in damaged((responses_agent if turn is responses_turn else messages_agent)(history)):
         try:
-            if turn is responses_turn:
-                checked = responses.ResponsesBody.model_validate(body)
-                responses.read(checked, OPTIONS, 0, History(ResponseStore(0), 0, None, 0), Toolbox())
-            else:
-                messages.read(messages.MessagesBody.model_validate(body), OPTIONS, 0)
+            read(RESPONSES if turn is responses_turn else MESSAGES, body)
         except (RequestError, ApiError, ValidationError):
             refused += 1
     assert refused > 200

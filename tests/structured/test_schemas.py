@@ -89,6 +89,8 @@ ANNOTATED = [
         0.5,
     ),
     (dict[Colour, int], {"red": 1}, {"blue": 1}),
+    # pydantic-ai gives every object a list of properties.
+    (Annotated[dict[Colour, int], Field(json_schema_extra={"properties": {}})], {"red": 1}, {"blue": 1}),
     (dict[int, list[Any]], {"7": [{"a": None}]}, {"7": 1}),
     (datetime.datetime, "2024-02-29T10:00:00Z", "today"),
     (datetime.timedelta, "PT5M", "5 minutes"),

@@ -2,8 +2,12 @@
 
 import json
 import re
+from pathlib import Path
 
 from jumar.frontend.chat.messages import check_chat
+
+SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "templates"
+"""Published chat templates, where that folder exists."""
 
 
 def says(role, content, **fields):

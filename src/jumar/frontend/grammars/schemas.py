@@ -152,7 +152,8 @@ def _with_listed_keys(node: dict[str, Any], root: Schema) -> dict[str, Any]:
     if (
         not kinds
         or not all("enum" in kind for kind in kinds)
-        or node.keys() & {"properties", "patternProperties"}
+        or node.get("properties")
+        or node.get("patternProperties")
     ):
         return node
     keys = "|".join(re.escape(key) for kind in kinds for key in kind["enum"])
