@@ -19,6 +19,7 @@ from jumar.config.environment import cache_cap, cache_dir
 from jumar.logs import format_bytes
 
 _MANIFEST, _WEIGHTS, _LOCK, _UNFINISHED = "manifest", "weights", ".lock", ".unfinished-"
+_HUGE_PAGE = 2 << 20
 _DISK_ROOM, _DISK_ROOM_SHARE = 10 << 30, 0.1  # the smaller of the two stays free
 
 
@@ -45,9 +46,22 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return json.loads(body)
 
 
+def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """The same bytes, cut at multiples of a huge page. The page cache makes one only where a write fills it."""
+    begun = bytearray()
+    for piece in map(memoryview, pieces):
+        missing = -len(begun) % _HUGE_PAGE
+        begun += piece[:missing]
+        if len(piece) >= missing:
+            end = len(piece) - (len(piece) - missing) % _HUGE_PAGE
+            yield from (bytes(begun), piece[missing:end])
+            begun = bytearray(piece[end:])
+    yield bytes(begun)
+
+
 def _write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.writelines(pieces)
+        file.writelines(_in_huge_pages(pieces))
         file.flush()
         os.fsync(file.fileno())
 
