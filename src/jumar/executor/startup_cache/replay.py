@@ -75,7 +75,7 @@ class TapeRunner:
             for name, ((region, offset), shape, strides, dtype) in manifest["arrays"].items()
         }
         self._outputs = _Outputs(*(self._arrays[name] for name in _Outputs._fields))
-        self._ops: Any = HostSampling(kernels)
+        self._ops = cast(Any, HostSampling(kernels))  # in place of both `Operators` and `Transfers`
         self.download = self._ops.download
         self.sampler = Sampler(self._ops, self._ops, cast(Any, self._logits))
 
@@ -131,7 +131,7 @@ class CachedExecutor(Executor):
         self.capacity = capacity
         self._tapes, self._report = tapes, report
         drafts = options.speculation
-        proposer = drafts and NgramProposer(drafts.prompt_lookup_min, drafts.prompt_lookup_max)
+        proposer = NgramProposer(drafts.prompt_lookup_min, drafts.prompt_lookup_max) if drafts else None
         grammars = Grammars(options, model, capacity.max_num_seqs, True)
         grammars.index_if_expected()
         self._runner = PlanRunner(tapes, proposer, grammars)

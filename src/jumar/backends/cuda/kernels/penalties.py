@@ -5,13 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from jumar.backends.cuda.kernels.launcher import Launcher, as_rows, cdiv, padded
-from jumar.ops import penalties
-from jumar.ops.types import PenaltyInputs
+from jumar.ops.types import GENERATED, IN_PROMPT, STOP, PenaltyInputs
 from jumar.steps import HUGE
 
 _CHUNK = 2048
-_IN_PROMPT, _STOP = tl.constexpr(penalties.IN_PROMPT), tl.constexpr(penalties.STOP)
-_GENERATED, _HUGE = tl.constexpr(penalties.GENERATED), tl.constexpr(HUGE)
+_IN_PROMPT, _STOP = tl.constexpr(IN_PROMPT), tl.constexpr(STOP)
+_GENERATED, _HUGE = tl.constexpr(GENERATED), tl.constexpr(HUGE)
 
 
 @triton.jit(do_not_specialize=PenaltyInputs._fields[:-1])
