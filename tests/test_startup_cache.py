@@ -20,10 +20,11 @@ from jumar.config.options import EngineOptions
 from jumar.executor.startup_cache import cache, identity, store
 from jumar.executor.startup_cache.replay import CachedExecutor
 from jumar.models.registry import ModelRegistry
-from tests.support import gemma, recurrent
+from tests.support import deepseek, gemma, images, recurrent
 from tests.support.batch_invariance import PROMPTS, answers
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import DATA, save_tiny
 from tests.support.engine import executor_of, stats_of
+from tests.support.server import Server, eventually
 from tests.support.speculation import FEW_TOKENS, ngram, whimsical_drafts
 
 SCORED = SamplingParams(seed=0, max_tokens=8, ignore_eos=True, logprobs=1)
@@ -66,8 +67,12 @@ def entries(starts):
         (recurrent.save, {"dtype": "bfloat16"}),
         (gemma.save, {"max_num_batched_tokens": 64}),
         (lambda folder: gemma.save(folder, "gpt-oss"), {}),
+        (lambda folder: gemma.save(folder, "gemma 4 odd"), {}),
+        (lambda folder: recurrent.save(folder, "lfm2"), {}),
+        (lambda folder: deepseek.save(folder, "v3 yarn"), {}),
+        (lambda folder: images.save_vl(folder, "qwen3_5"), {"language_model_only": True}),
     ],
-    ids=["llama", "int8", "recurrent", "windows", "experts"],
+    ids=["qwen3", "int8", "recurrent", "windows", "experts", "gemma 4", "convolution", "latent", "no tower"],
 )
 def test_a_second_start_gives_the_same_bits(tmp_path, save, options):
     folder, seen = save(tmp_path / "model"), []
@@ -77,6 +82,16 @@ def test_a_second_start_gives_the_same_bits(tmp_path, save, options):
             seen.append((answers(llm), answers(llm, PROMPTS[-2:], GRAMMAR), llm.graph_report(), capacity))
             assert is_cached(llm) == (len(seen) == 2)
     assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("name", ["gguf", "gptq-v2-desc-act", "modelopt-mixed", "modelslim-w4a8"])
+def test_packed_weights(tmp_path, name):
+    model = gemma.write_gguf(gemma.save(tmp_path), "Q8_0")[0] if name == "gguf" else DATA / "quantized" / name
+    seen = []
+    for _ in range(2):
+        with LLM(model, skip_tokenizer_init=True) as llm:
+            seen.append((is_cached(llm), answers(llm, [[1, 2, 3]], replace(SCORED, prompt_logprobs=1))))
+    assert seen == [(False, seen[0][1]), (True, seen[0][1])]
 
 
 def test_ngram_drafts(folder):
@@ -103,6 +118,25 @@ def test_a_program_saves_its_start_as_it_ends_and_the_next_imports_no_torch(fold
         subprocess.run(command, capture_output=True, text=True, check=True).stdout for _ in range(2)
     )
     assert first.startswith("True") and second == first.replace("True", "False", 1)
+
+
+def test_a_killed_engine_comes_back_without_torch(folder, starts):
+    with Server(folder) as server:
+        expected = server.complete(seed=0).choices[0].text
+        eventually(lambda: entries(starts))
+        server.engine.kill()
+        assert server.complete(seed=0).choices[0].text == expected
+        (engine,) = server.engines()
+        assert "from the start-up cache" in server.log
+        assert not any("libtorch" in part.path for part in engine.memory_maps())
+
+
+@pytest.mark.parametrize("sizes", [[], [3, 0, 4], [8, 8], [1, 30, 1, 2, 4, 9]])
+def test_weights_are_written_in_whole_huge_pages(monkeypatch, sizes):
+    monkeypatch.setattr(store, "_HUGE_PAGE", 8)
+    pieces = [os.urandom(size) for size in sizes]
+    writes = list(store._in_huge_pages(pieces))
+    assert b"".join(writes) == b"".join(pieces) and not any(len(write) % 8 for write in writes[:-1])
 
 
 def test_nothing_is_written_during_the_first_answer(folder, starts, monkeypatch):
@@ -344,6 +378,12 @@ def test_what_needs_torch_says_so(folder, starts, caplog, options, reason):
     with caplog.at_level(logging.INFO, "jumar"):
         LLM(folder, **options).close()
     assert reason in caplog.text and not entries(starts)
+
+
+def test_a_vision_tower_says_so(tmp_path, starts, caplog):
+    with caplog.at_level(logging.INFO, "jumar"):
+        LLM(images.save_vl(tmp_path / "model", "qwen3_5")).close()
+    assert "it takes images" in caplog.text and not entries(starts)
 
 
 def test_a_class_registered_later_is_not_bypassed(folder):

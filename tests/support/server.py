@@ -37,7 +37,7 @@ def is_gone(process):
 
 
 def _is_engine(process):
-    return not psutil.LINUX or "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+    return not psutil.LINUX or re.search("libtorch|libjumar", Path(f"/proc/{process.pid}/maps").read_text())
 
 
 def _refuse_constant(name):
@@ -118,7 +118,7 @@ class Server:
         return self._log.read_text()
 
     def engines(self):
-        """The replicas' processes, oldest first. The grammar checker is a child too, but never loads torch."""
+        """The replicas' processes, oldest first. The grammar checker is a child too, but loads no torch or kernels."""
         children = psutil.Process(self.process.pid).children()
         return sorted(filter(_is_engine, children), key=lambda child: (child.create_time(), child.pid))
 
