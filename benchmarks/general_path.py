@@ -19,7 +19,7 @@ Generate = Callable[[list[list[int]], int], None]
 
 
 def start_jumar(model: str, model_impl: str) -> Generate:
-    llm = LLM(model, model_impl=model_impl, enable_prefix_caching=False)
+    llm = LLM(model, model_impl=model_impl, enable_prefix_caching=False, enable_startup_cache=False)
 
     def generate(prompts: list[list[int]], tokens: int) -> None:
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)

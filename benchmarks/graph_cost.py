@@ -22,7 +22,11 @@ def main() -> None:
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    model = {"model": str(Workspace().checkpoint(QWEN3)), "skip_tokenizer_init": True}
+    model = {
+        "model": str(Workspace().checkpoint(QWEN3)),
+        "skip_tokenizer_init": True,
+        "enable_startup_cache": False,
+    }
 
     def start_seconds(mode: str) -> float:
         with start_jumar(model | MODES[mode], quiet=True) as runner:

@@ -77,6 +77,7 @@ def token_seconds(llm, prompt):
 def whole_model(args):
     prompt, length = [100 + i % 100 for i in range(args.context)], args.context + DECODED + 1
     options = {"max_model_len": length, "quantization": args.quantization, "load_format": args.load_format}
+    options["enable_startup_cache"] = False  # saving would run beside the first rounds
     with ExitStack() as stack:
         llms = [stack.enter_context(LLM(args.model, kv_cache_dtype=dtype, **options)) for dtype in DTYPES]
         compare("A decoded token", [partial(token_seconds, llm, prompt) for llm in llms], args.repeats)

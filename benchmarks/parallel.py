@@ -71,6 +71,7 @@ def start(layout: Layout, model: Path, bits: int) -> BenchProcess:
         "model": model,
         "device": "cpu",
         "quantization": "int8" if bits == 8 else None,
+        "enable_startup_cache": False,  # only some layouts could use it
         **layout.options,
     }
     environment = {"JUMAR_NUM_THREADS": str(layout.threads), "JUMAR_LOGGING_LEVEL": "WARNING"}

@@ -220,7 +220,7 @@ def main() -> None:
                 "--revision",
                 SMOLLM2.revision,
             ]
-            command += ["--disable-log-requests", "--disable-log-stats"]
+            command += ["--disable-log-requests", "--disable-log-stats", "--no-enable-startup-cache"]
         elif args.llama_server:
             command = llama_server(args.llama_server, args.workspace)
         else:

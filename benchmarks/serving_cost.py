@@ -7,7 +7,7 @@ same cores as the server.
 import argparse
 from statistics import median
 
-from jumar.cli.bench import WARM_UP, WORKLOADS, start_jumar
+from jumar.cli.bench import WARM_UP, WORKLOADS, save_start, start_jumar
 from jumar.cli.bench_serve import Load, measure
 from tests.support.checkpoints import SMOLLM
 from tests.support.server import Server
@@ -20,6 +20,7 @@ def main() -> None:
     args = parser.parse_args()
     workload = WORKLOADS["16-way"]
     offline, served = [], []
+    save_start({"model": args.model})
     with Server(args.model) as server, start_jumar({"model": args.model}, quiet=True) as runner:
         load = Load(
             base_url=server.url,

@@ -101,7 +101,12 @@ def main() -> None:
         "chat, sampled": ([[chat] for chat in chats[4:]], sampled),
         "chat, 8 at once": ([chats], sampled),
     }
-    options = {"enable_prefix_caching": False, "max_model_len": 2048, "device": "cpu"}
+    options = {
+        "enable_prefix_caching": False,
+        "max_model_len": 2048,
+        "device": "cpu",
+        "enable_startup_cache": False,
+    }
     engines = [
         OfflineEngine(EngineOptions(args.model, speculative_config=config, **options))
         for config in (None, args.speculative_config)

@@ -48,7 +48,7 @@ def main() -> None:
     if min(args.repeats, args.tokens, *args.batches) < 1:
         parser.error("every count must be at least 1")
 
-    with LLM(args.model) as llm:
+    with LLM(args.model, enable_startup_cache=False) as llm:
         tokens_per_second(llm, 1, 1, 0, constrained=False)
         print(
             f"The first constrained token took {1 / tokens_per_second(llm, 1, 1, 0, constrained=True):.2f} s"

@@ -9,7 +9,7 @@ from comparison.engines import Engine
 from comparison.limits import Gauge
 from comparison.results import MACHINE, Recorder
 from comparison.shapes import Shape
-from comparison.workloads import START_UP, WORKLOADS, applies, figures, rates
+from comparison.workloads import FIRST_START, START_UP, WORKLOADS, applies, figures, rates
 from comparison.workspace import Unavailable, say
 from jumar.cli.bench import FIRST_TOKEN, WARM_UP, BenchProcess, import_torch_seconds
 from jumar.errors import JumarError
@@ -72,8 +72,10 @@ class Contest:
             for entrant in self._still_running(entrants, START_UP):
                 with self._excused(entrant, START_UP):
                     engine, variant = entrant
-                    engine.launch(self.shape, self.bits, variant).read_model_files()
-                    with self._start(entrant) as runner:
+                    launch = engine.launch(self.shape, self.bits, variant)
+                    launch.read_model_files()
+                    self._record(FIRST_START, entrant, launch.first_start())
+                    with launch.start() as runner:
                         self._record(START_UP, entrant, runner.start_seconds)
             self.recorder.add(
                 self.shape.name, self.bits, "import torch", MACHINE, value=import_torch_seconds()
@@ -106,7 +108,10 @@ class Contest:
 
     def _start(self, entrant: Entrant) -> BenchProcess:
         engine, variant = entrant
-        return engine.launch(self.shape, self.bits, variant).start()
+        launch = engine.launch(self.shape, self.bits, variant)
+        if launch.cache:  # or it would be saving its start during the first rounds
+            launch.first_start()
+        return launch.start()
 
     @contextmanager
     def _excused(self, entrant: Entrant, workload: str) -> Iterator[None]:
@@ -126,5 +131,5 @@ class Contest:
 
     def _record(self, figure: str, entrant: Entrant, value: float) -> None:
         engine, variant = entrant
-        say(f"{self.shape.name}, {self.bits} bits, {figure}: {engine.name} ({variant}) {value:.1f}")
+        say(f"{self.shape.name}, {self.bits} bits, {figure}: {engine.name} ({variant}) {value:.2f}")
         self.recorder.add(self.shape.name, self.bits, figure, engine.name, variant=variant, value=value)

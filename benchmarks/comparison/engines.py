@@ -1,12 +1,14 @@
 """How each engine is started, and with which of its settings."""
 
 import json
+import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from comparison.environment import as_installed
 from comparison.shapes import BENCHMARKS, Shape
 from comparison.workloads import START_UP
 from comparison.workspace import Workspace
@@ -21,10 +23,19 @@ class Launch:
     driver: str
     settings: Mapping[str, Any]
     environment: Mapping[str, str] | None = None
+    cache: Path | None = None
+    """Where a first start saves what it made, if the engine does that."""
 
     def start(self) -> BenchProcess:
         script = BENCHMARKS / "drivers" / self.driver
         return BenchProcess([self.python, script, json.dumps(self.settings, default=str)], self.environment)
+
+    def first_start(self) -> float:
+        """Seconds to the first token with nothing saved. Whatever it saves is on disk when this returns."""
+        if self.cache and self.cache.exists():
+            shutil.rmtree(self.cache)
+        with self.start() as runner:
+            return runner.start_seconds
 
     def read_model_files(self) -> None:
         """Bring them into the page cache, so that start-up does not time the disk."""
@@ -58,8 +69,9 @@ class Jumar(Engine):
     def launch(self, shape: Shape, bits: int, variant: str) -> Launch:
         model = self.workspace.gguf_q4_k_m(shape) if bits == 4 else self.workspace.checkpoint(shape)
         options = {"model": model, "quantization": "int8" if bits == 8 else None}
-        environment = {"JUMAR_NUM_THREADS": str(self.threads), "JUMAR_LOGGING_LEVEL": "WARNING"}
-        return Launch(sys.executable, "jumar_driver.py", options, environment)
+        cache = self.workspace.folder / "benchmark-cache"
+        environment = as_installed(cache) | {"JUMAR_NUM_THREADS": str(self.threads)}
+        return Launch(sys.executable, "jumar_driver.py", options, environment, cache)
 
 
 class LlamaCpp(Engine):

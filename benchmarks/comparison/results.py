@@ -13,7 +13,7 @@ from comparison.limits import LIMITS, rate_at_limit
 from comparison.shapes import SHAPES
 
 RATES = ("prefill", "decode", "16-way", "long prefill", "long decode")
-COSTS = ("start-up", "peak memory")
+COSTS = ("first start", "start-up", "peak memory")
 MACHINE = "machine"
 """Stands in for the engine in samples of the limits and of `import torch`."""
 

@@ -12,7 +12,8 @@ LABELS = {
     "16-way": "16-way",
     "long prefill": "prefill of 4,096",
     "long decode": "decode after 4,096",
-    "start-up": "start-up, s",
+    "first start": "first start, s",
+    "start-up": "second start, s",
     "peak memory": "peak memory, MiB",
 }
 
@@ -29,7 +30,7 @@ def markdown(runs: list[dict]) -> str:
         last = ("Share of limit", [f"{r.share_of_limit:.0%}" if r.share_of_limit else "" for r in speeds])
         parts.append(_table("Tokens a second", speeds, engines, *last))
     if costs:
-        imports = [row.machine.get("import torch") if row.figure == "start-up" else None for row in costs]
+        imports = [row.machine.get("import torch") if row.figure == "first start" else None for row in costs]
         parts.append(_table("Lower is better", costs, engines, "`import torch`", list(map(_number, imports))))
     return "\n\n".join(filter(None, [*parts, _notes(rows)]))
 

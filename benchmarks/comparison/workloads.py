@@ -7,6 +7,8 @@ from jumar.cli import bench
 
 WORKLOADS = bench.WORKLOADS | {"long": bench.Workload(1, 4096, 33)}
 START_UP = "start-up"
+FIRST_START = "first start"
+"""A figure of the start-up workload, whose own figure is the second start."""
 
 
 def applies(workload: str, shape: Shape) -> bool:
@@ -15,7 +17,8 @@ def applies(workload: str, shape: Shape) -> bool:
 
 def figures(workload: str) -> tuple[str, ...]:
     """The rows of the table that one run of the workload fills."""
-    return ("long prefill", "long decode") if workload == "long" else (workload,)
+    several = {"long": ("long prefill", "long decode"), START_UP: (FIRST_START, START_UP)}
+    return several.get(workload, (workload,))
 
 
 def rates(workload: str, reply: Mapping[str, float]) -> dict[str, float]:

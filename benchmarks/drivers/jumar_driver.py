@@ -1,15 +1,14 @@
-"""Jumar, through the engine that `LLM` uses."""
+"""Jumar, started as an `LLM`. Its engine is called directly, for the time of each token."""
 
 from protocol import serve
 
-from jumar.config.options import EngineOptions
-from jumar.config.sampling import SamplingParams
-from jumar.frontend.offline import OfflineEngine
+from jumar import LLM, SamplingParams
 
 
 class Jumar:
     def __init__(self, **options):
-        self.engine = OfflineEngine(EngineOptions(skip_tokenizer_init=True, **options))
+        self.llm = LLM(skip_tokenizer_init=True, **options)
+        self.engine = self.llm.llm_engine
         self.vocab_size = self.engine.model.vocab_size
 
     def generate(self, prompts, output_tokens, clock):

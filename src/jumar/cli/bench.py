@@ -21,6 +21,7 @@ from statistics import median
 from typing import Any
 
 from jumar.cli.flags import ENGINE_FLAGS, JSON_OUTPUT, Flag, engine_keywords
+from jumar.config.environment import cache_cap
 from jumar.config.options import EngineOptions
 from jumar.config.sampling import SamplingParams
 from jumar.config.vllm_flags import Shape
@@ -101,8 +102,15 @@ def start_jumar(keywords: Mapping[str, Any], quiet: bool = False) -> BenchProces
     return BenchProcess(command, {"JUMAR_LOGGING_LEVEL": "WARNING"} if quiet else None)
 
 
+def save_start(keywords: Mapping[str, Any]) -> None:
+    """Fill the start-up cache now, since saving would slow whatever is timed beside it."""
+    if EngineOptions(**keywords).enable_startup_cache and cache_cap():
+        with start_jumar(keywords, quiet=True):
+            pass
+
+
 def import_torch_seconds() -> float:
-    """The part of start-up that no engine built on torch can avoid."""
+    """The part of start-up that only a saved start avoids."""
     started = time.perf_counter()
     command = [sys.executable, "-c", "import torch; print(flush=True)"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
@@ -136,6 +144,7 @@ def run(args: argparse.Namespace) -> None:
 
 def measure(keywords: Mapping[str, Any], repeats: int) -> dict[str, Any]:
     rates: dict[str, list[float]] = {name: [] for name in WORKLOADS}
+    save_start(keywords)
     with start_jumar(keywords) as runner:
         reply = runner.run(WARM_UP)
         for repeat in range(repeats):
@@ -176,7 +185,8 @@ def format_table(results: Mapping[str, Any]) -> str:
 def profile(keywords: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     """Seconds by workload and operator, longest first."""
     rng, results = random.Random(0), {}
-    with closing(OfflineEngine(EngineOptions(**keywords))) as engine:
+    options = EngineOptions(**{**keywords, "enable_startup_cache": False})  # saving would be timed too
+    with closing(OfflineEngine(options)) as engine:
         time_workload(engine, WARM_UP, rng)
         for name, workload in WORKLOADS.items():
             engine.control("profile", True)
