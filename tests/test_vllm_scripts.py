@@ -71,8 +71,8 @@ def test_engine_args_are_a_dataclass_of_the_options():
     assert EngineOptions.from_keywords(asdict(args)) == EngineOptions("m", max_model_len=1000, seed=3)
     with pytest.raises(TypeError, match="max_model_length"):
         EngineArgs(max_model_length=5)
-    with pytest.raises(ConfigError, match="enable_lora"):
-        LLM.from_engine_args(EngineArgs("m", enable_lora=True))
+    with pytest.raises(ConfigError, match="enable_prompt_adapter"):
+        LLM.from_engine_args(EngineArgs("m", enable_prompt_adapter=True))
 
 
 def test_a_scripts_parser_gets_the_engines_flags():
@@ -110,7 +110,7 @@ def test_calls_take_vllms_keywords(tiny_model):
         (output,) = llm.chat(chat, priority=[1], chat_template_content_format="auto", tokenization_kwargs={})
         assert output.prompt == "Hi!"
         assert llm.reset_prefix_cache(reset_running_requests=False)
-        with pytest.raises(RequestError, match="merge the adapter"):
+        with pytest.raises(RequestError, match="enable_lora=True"):
             llm.generate("a", lora_request=LoRARequest("sql", 1, "folder"))
         with pytest.raises(RequestError, match="tokenization_kwargs"):
             llm.generate("a", tokenization_kwargs={"add_special_tokens": False})

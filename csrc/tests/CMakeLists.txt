@@ -1,7 +1,7 @@
 # tests/backends/cpu/test_builds.py builds and runs these, each by name.
 
 add_executable(check_kernels EXCLUDE_FROM_ALL main.cpp matrices.cpp attention.cpp rows.cpp packed.cpp
-               recurrent.cpp)
+               recurrent.cpp low_rank.cpp)
 target_include_directories(check_kernels PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
 target_compile_definitions(check_kernels PRIVATE JUMAR_ISA_HEADER="simd/portable.h")
 target_compile_options(check_kernels PRIVATE -O1 -ffp-contract=off -Wall -Wextra)

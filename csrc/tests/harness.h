@@ -77,4 +77,5 @@ void check_matrices(const Kernels& kernels);
 void check_attention(const Kernels& kernels);
 void check_packed(const Kernels& kernels);
 void check_rows(const Kernels& kernels);
+void check_low_rank(const Kernels& kernels);
 void check_recurrent(const Kernels& kernels);

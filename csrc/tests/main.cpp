@@ -110,6 +110,7 @@ int main(int count, char** arguments) {
     check_attention(kernels);
     check_rows(kernels);
     check_recurrent(kernels);
+    check_low_rank(kernels);
   }
   for (const std::string& name : launched) std::puts(name.c_str());
 }

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jumar import origin as origin
+from jumar.config.lora import LoRARequest
 from jumar.config.pooling import PoolerConfig, PoolingParams
 from jumar.config.prompts import PromptType, TextPrompt, TokensPrompt
 from jumar.config.sampling import RequestOutputKind, SamplingParams
@@ -47,6 +48,7 @@ __all__ = [
     "GraphError",
     "GuidedDecodingParams",
     "JumarError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "ModelRegistry",

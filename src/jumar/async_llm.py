@@ -14,6 +14,7 @@ from typing_extensions import Self
 
 from jumar.config.declarations import brief, check_keywords
 from jumar.config.engine_args import EngineArgs
+from jumar.config.lora import LoRARequest
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
@@ -83,6 +84,7 @@ class AsyncLLM:
         sampling_params: SamplingParams,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -99,12 +101,12 @@ class AsyncLLM:
             return inputs.check(encoded, sampling_params, wait=False)
 
         with self._tracked(request_id) as call:
-            generation = await self._start(call, check, priority)
+            generation = await self._start(call, check, lora_request, priority)
             kind = generation.assemblers[0].request.params.output_kind
             whole, finished = None, False
             while not finished:
                 output = await self._on_loop(_next_output, generation, kind is RequestOutputKind.FINAL_ONLY)
-                output.request_id, finished = request_id, output.finished
+                output.request_id, output.lora_request, finished = request_id, lora_request, output.finished
                 if kind is RequestOutputKind.CUMULATIVE:
                     output = whole = _joined(whole, output)
                 yield output
@@ -115,6 +117,7 @@ class AsyncLLM:
         pooling_params: PoolingParams,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         **unsupported: Any,
     ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
@@ -122,7 +125,7 @@ class AsyncLLM:
         check_keywords(unsupported, CALLS)
         check = partial(check_pooling, self._engine.inputs, self._engine.model, prompt, pooling_params)
         with self._tracked(request_id) as call:
-            generation = await self._start(call, check, priority)
+            generation = await self._start(call, check, lora_request, priority)
             await self._on_loop(generation.finished)
         if (result := generation.assemblers[0]).pooled is not None:
             # On a thread, since the first one imports torch.
@@ -211,9 +214,11 @@ class AsyncLLM:
             self._thread.post(self._forget, call)
 
     async def _start(
-        self, call: _Call, check: Callable[[], CheckedRequest], priority: int
+        self, call: _Call, check: Callable[[], CheckedRequest], lora: LoRARequest | None, priority: int
     ) -> AsyncGeneration:
         request = (await asyncio.to_thread(check)).with_priority(priority)
+        if lora is not None:
+            request = request.with_adapter(await asyncio.to_thread(self._engine.inputs.adapter_for, lora))
         if request.constraint and request.constraint.check:  # which other requests may share
             await asyncio.shield(asyncio.wrap_future(request.constraint.check))
 

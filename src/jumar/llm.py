@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tqdm import tqdm
 
 from jumar.config.declarations import brief, check_keywords
+from jumar.config.lora import LoRARequest
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingParams
 from jumar.config.prompts import Prompt
@@ -33,11 +34,13 @@ from jumar.outputs import (
     PoolingRequestOutput,
     RequestOutput,
 )
+from jumar.steps import Adapter
 
 if TYPE_CHECKING:
     from jumar.config.engine_args import EngineArgs
 
 _Item = TypeVar("_Item")
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -63,6 +66,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
@@ -71,12 +75,15 @@ class LLM:
         A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
         A dict may also have `multi_modal_data`, as in `{"image": image}`.
         `sampling_params` is one for all prompts or a list with one each; by default, the model's own.
+        `lora_request` is likewise one or a list, in which None stands for the base model.
         `priority` has an integer for each prompt. With `scheduling_policy="priority"`, the lowest run first.
         If any prompt is wrong, `RequestError` is raised and none is run.
         """
         check_keywords(unsupported, CALLS)
         batch = _as_prompts(prompts)
-        return self._answer(batch, self.llm_engine.inputs.encode, sampling_params, use_tqdm, priority)
+        return self._answer(
+            batch, self.llm_engine.inputs.encode, sampling_params, use_tqdm, lora_request, priority
+        )
 
     def chat(
         self,
@@ -84,6 +91,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -116,7 +124,7 @@ class LLM:
             )
 
         batch = _as_batch(messages, is_part=lambda first: not isinstance(first, list | tuple))
-        return self._answer(batch, encode, sampling_params, use_tqdm, priority)
+        return self._answer(batch, encode, sampling_params, use_tqdm, lora_request, priority)
 
     def encode(
         self,
@@ -125,6 +133,7 @@ class LLM:
         *,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequests = None,
         pooling_task: str | None = None,
         **unsupported: Any,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
@@ -142,6 +151,7 @@ class LLM:
 
         given = PoolingParams() if pooling_params is None else pooling_params
         requests = _check_each(_as_prompts(prompts), given, "pooling_params", check)
+        requests = self._with_adapters(requests, lora_request)
         if use_tqdm:
             make_bar = use_tqdm if callable(use_tqdm) else tqdm
             with make_bar(total=len(requests), desc="Pooling", unit="prompt", dynamic_ncols=True) as bar:
@@ -205,7 +215,8 @@ class LLM:
         encode: Callable[[_Item, Truncation | None], EncodedPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool | Callable[..., Any],
-        priority: Sequence[int] | None = None,
+        lora_request: LoRARequests,
+        priority: Sequence[int] | None,
     ) -> list[RequestOutput]:
         inputs = self.llm_engine.inputs
         inputs.require_task("generate")
@@ -214,18 +225,29 @@ class LLM:
         def check(item: _Item, params: SamplingParams) -> CheckedRequest:
             return inputs.check(encode(item, inputs.truncation(params)), params)
 
-        requests = _check_each(batch, given, "sampling_params", check)
+        requests = self._with_adapters(_check_each(batch, given, "sampling_params", check), lora_request)
         if priority is not None:
             requests = _with_priorities(requests, priority)
         if use_tqdm:
             outputs = self._run_with_progress(requests, use_tqdm if callable(use_tqdm) else tqdm)
         else:
             outputs = self.llm_engine.run(requests)
-        for request, output in zip(requests, outputs, strict=True):
+        for request, output, lora in zip(requests, outputs, _one_each(lora_request, requests), strict=True):
+            output.lora_request = lora
             if plan := request.prompt.plan:
                 for answer in output.outputs:
                     answer.message = as_message(AnswerParser(plan).feed(answer.text))
         return outputs
+
+    def _with_adapters(self, requests: list[CheckedRequest], given: LoRARequests) -> list[CheckedRequest]:
+        found: dict[int, Adapter | None] = {}  # so that a batch holds one copy of each, however many it names
+
+        def adapt(request: CheckedRequest, lora: LoRARequest | None) -> CheckedRequest:
+            if id(lora) not in found:
+                found[id(lora)] = self.llm_engine.inputs.adapter_for(lora)
+            return request.with_adapter(found[id(lora)])
+
+        return requests if given is None else _check_each(requests, given, "lora_request", adapt)
 
     def _run_with_progress(
         self, requests: Sequence[CheckedRequest], make_bar: Callable[..., Any]
@@ -243,11 +265,15 @@ class LLM:
             return self.llm_engine.run(requests, advance)
 
 
+def _one_each(given: Any, batch: Sequence[Any]) -> Sequence[Any]:
+    return given if isinstance(given, list | tuple) else [given] * len(batch)
+
+
 def _check_each(
     batch: Sequence[_Item], given: Any, field: str, check: Callable[[_Item, Any], CheckedRequest]
 ) -> list[CheckedRequest]:
     """`given` is the argument `field`: parameters for the whole batch, or a list with one each."""
-    each = given if isinstance(given, list | tuple) else [given] * len(batch)
+    each = _one_each(given, batch)
     if len(each) != len(batch):
         raise RequestError(
             f"got {len(each)} {field} for {len(batch)} prompts; give one for all, or one each", field

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from jumar.config.lora import LoRARequest
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -59,7 +61,7 @@ class RequestOutput:
     num_cached_tokens: int | None = None
     """How many prompt tokens came from the prefix cache."""
     metrics: None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
 
 
 @dataclass(eq=False)

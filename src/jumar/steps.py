@@ -52,6 +52,8 @@ class Capacity:
     num_window_blocks: int = 0
     num_states: int = 0
     """Slots for recurrent state: at least two more than `steps_in_flight`, if the model has any."""
+    max_loras: int = 0
+    """Slots for LoRA adapters."""
 
     @property
     def is_hybrid(self) -> bool:
@@ -140,6 +142,25 @@ class PlacedImage:
         return self.start + self.rows * self.columns
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Adapter:
+    """A LoRA adapter that is known to fit the model."""
+
+    digest: bytes
+    """Of its contents."""
+    factors: "dict[str, tuple[NDArray[np.float32], NDArray[np.float32]]] | None"
+    """By layer, A [rank, in] and B [out, rank] with the scale in it. Left out where the receiver has them."""
+
+
+class AdapterTarget(NamedTuple):
+    """A layer that takes adapters, at its size before any sharding."""
+
+    out_features: int
+    in_features: int
+    largest: float
+    """The largest magnitude that its slots hold."""
+
+
 @dataclass(slots=True)
 class Admission:
     """A sequence that starts, or resumes after preemption. Its block table starts empty."""
@@ -187,6 +208,7 @@ class Chunk:
     new_tokens: Sequence[int] = ()
     """For a pipeline's earlier stages: the sequence's new tokens, since its admission or its last chunk."""
     hybrid: HybridSlots | None = None
+    adapter_slot: int = -1
 
 
 @dataclass(slots=True)

@@ -6,7 +6,6 @@ import sys
 import uuid
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 
@@ -20,15 +19,6 @@ class FlexibleArgumentParser(ArgumentParser):
 
         words = [re.sub(r"^--[\w-]+", dashed, word) for word in (sys.argv[1:] if args is None else args)]
         return super().parse_known_args(words, namespace)
-
-
-@dataclass
-class LoRARequest:
-    """For scripts in which an adapter is optional. A request that brings one is refused."""
-
-    lora_name: str
-    lora_int_id: int
-    lora_path: str = ""
 
 
 def cleanup_dist_env_and_memory() -> None:

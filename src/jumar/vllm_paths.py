@@ -12,7 +12,7 @@ PATHS = {
     "jumar.entrypoints.llm": {"jumar": "LLM"},
     "jumar.inputs": {"jumar": "PromptType TextPrompt TokensPrompt"},
     "jumar.logprobs": {"jumar": "Logprob"},
-    "jumar.lora.request": {_HELPERS: "LoRARequest"},
+    "jumar.lora.request": {"jumar": "LoRARequest"},
     "jumar.pooling_params": {"jumar": "PoolingParams"},
     "jumar.sampling_params": {
         "jumar": "GuidedDecodingParams RequestOutputKind SamplingParams StructuredOutputsParams"

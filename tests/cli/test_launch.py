@@ -225,7 +225,7 @@ def test_keywords_that_only_tune_warn(caplog):
     tuning = {"disable_log_stats": True, "swap_space": 4, "enable_chunked_prefill": True}
     neutral = {
         "generation_config": "auto",
-        "enable_lora": False,
+        "enable_prompt_adapter": False,
         "nnodes": np.int64(1),
         "speculative_config": None,
     }
@@ -236,7 +236,7 @@ def test_keywords_that_only_tune_warn(caplog):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"enable_lora": True}, "enable_lora is not supported"),
+        ({"enable_prompt_adapter": True}, "enable_prompt_adapter is not supported"),
         ({"config_format": "mistral"}, r"config_format \(other than auto or hf\) is not supported"),
         ({"data_parallel_rank": np.ones(2)}, "data_parallel_rank"),
         ({"quantization": "hqq"}, "one of ascend, awq, compressed-tensors, .*, got 'hqq'"),

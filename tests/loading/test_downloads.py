@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -19,9 +20,11 @@ from jumar import LLM, SamplingParams, StructuredOutputsParams
 from jumar.config.options import EngineOptions
 from jumar.errors import ModelError
 from jumar.loading import huggingface, repository
+from jumar.loading.adapters import AdapterFiles
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config
 from jumar.loading.revisions import on_latest_revisions, resolve_revisions
+from jumar.steps import AdapterTarget
 from tests.support.checkpoints import index_of, save_tiny, write_folder
 from tests.support.cli import verdict
 from tests.support.gguf_files import write
@@ -552,3 +555,17 @@ def test_a_gguf_model_is_checked_before_it_is_downloaded(hub, split_gguf, tmp_pa
     with pytest.raises(ModelError, match="denies access"):
         LLM(f"{MODEL}:Q4_0")
     assert not list(tmp_path.rglob("*.gguf"))
+
+
+def test_an_adapters_settings_are_fetched_before_its_weights(hub):
+    from safetensors.numpy import save
+
+    a, b = np.ones((2, 3), np.float32), np.ones((5, 2), np.float32)
+    weights = save(
+        {"base_model.model.model.up.lora_A.weight": a, "base_model.model.model.up.lora_B.weight": b}
+    )
+    hub.publish({"adapter_config.json": '{"r": 2, "lora_alpha": 6}', "adapter_model.safetensors": weights})
+    files = AdapterFiles(MODEL, max_rank=2)
+    assert hub.files_requested == {"adapter_config.json"}
+    _, scaled = files.read({"up": AdapterTarget(5, 3, 100)}).factors["up"]
+    assert (scaled == 3 * b).all()

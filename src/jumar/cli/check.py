@@ -76,6 +76,7 @@ def _check(args: argparse.Namespace) -> "CheckReport":
 
     report = CheckReport(args.model)
     server_flags = keywords(args, serve.SERVER_FLAGS)
+    server = None
     try:
         server = ServerOptions(**server_flags)
         serve.chat_template(server)
@@ -86,6 +87,9 @@ def _check(args: argparse.Namespace) -> "CheckReport":
         report.not_checked.append("Whether the server's address is free.")
     try:
         options = EngineOptions(**engine_keywords(args))
+        if server and server.lora_modules:
+            serve.check_adapters(server, options)
+            report.not_checked.append("Whether the adapters' tensors fit the model.")
         with open_tracer(options) as tracer:
             if tracer:
                 report.not_checked.append("Whether the collector of traces answers.")

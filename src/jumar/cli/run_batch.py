@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from jumar.cli.flags import ENGINE_FLAGS, Flag, engine_keywords, keywords
-from jumar.cli.serve import SERVER_FLAGS, chat_template
+from jumar.cli.serve import SERVER_FLAGS, chat_template, check_adapters
 from jumar.config.options import EngineOptions
 from jumar.config.server import ServerOptions
 from jumar.errors import ConfigError, JumarError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _EXIT_SIGTERM = 143
 _ABOUT_REQUESTS = (
     "served_model_name chat_template default_chat_template_kwargs trust_request_chat_template "
-    "enable_auto_tool_choice max_body_bytes max_n max_num_queued_reqs"
+    "enable_auto_tool_choice max_body_bytes max_n lora_modules max_num_queued_reqs"
 )
 _SERVER_FLAGS = [flag for flag in SERVER_FLAGS if flag.name in _ABOUT_REQUESTS.split()]
 FLAGS = [
@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     )
     options = EngineOptions(**engine_keywords(args))
     template = chat_template(server)
+    check_adapters(server, options)
     name = (server.served_model_name or [options.model])[0]
     try:
         with open_batch(args.input_file, args.output_file, name, server.max_body_bytes) as files:

@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
     server = ServerOptions(**keywords(args, SERVER_FLAGS))
     options = EngineOptions(**engine_keywords(args))
     template = chat_template(server)
+    check_adapters(server, options)
     with (
         listen(server) as listener,
         open_tracer(options) as tracer,
@@ -44,6 +45,18 @@ def run(args: argparse.Namespace) -> None:
             log_parsers(tokenizer.chat_template, options.tool_call_parser, options.reasoning_parser)
         asyncio.run(serve(AsyncEngine(processes, model, tokenizer), server, listener, started, tracer))
         processes.stop(CLOSING_SECONDS)
+
+
+def check_adapters(server: ServerOptions, options: EngineOptions) -> None:
+    """Refuse what is wrong with --lora-modules, as far as that can be told before the model loads."""
+    for name, path in server.adapter_paths.items():
+        from jumar.frontend.adapters import open_adapter
+
+        if not options.enable_lora:
+            raise ConfigError("--lora-modules needs --enable-lora")
+        if name in (server.served_model_name or [options.model]):
+            raise ConfigError(f"--lora-modules: {brief(name)} is the base model's name; choose another")
+        open_adapter(path, options)
 
 
 def chat_template(server: ServerOptions) -> str | None:

@@ -76,6 +76,11 @@ def allows_any_length() -> bool:
     return os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") != "0"
 
 
+def allows_adapter_updates() -> bool:
+    """Whether clients may load and unload LoRA adapters."""
+    return os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
+
+
 def note_variables_without_effect() -> None:
     prefixes = tuple(name.removesuffix("*") for name in WITHOUT_EFFECT if name.endswith("*"))
     names = sorted(name for name in os.environ if name in WITHOUT_EFFECT or name.startswith(prefixes))

@@ -195,6 +195,15 @@ class EngineOptions:
     speculative_config: dict[str, Any] | None = option(
         None, "Speculative decoding: method ngram or mtp, or a draft model, and num_speculative_tokens."
     )
+    enable_lora: bool = option(False, "Let requests choose LoRA adapters.")
+    max_loras: int = option(4, "Most adapters in one step.", at_least=1, at_most=1024)
+    max_lora_rank: int = option(16, "The largest rank of an adapter.", at_least=1, at_most=1024)
+    max_cpu_loras: int | None = option(
+        None, "Most adapters kept in host memory; by default max_loras, and at least 8.", at_least=1
+    )
+    lora_dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "How adapters are stored; auto follows dtype.", prepare=_dtype_name
+    )
     otlp_traces_endpoint: str | None = option(None, "The OpenTelemetry collector that gets a span a request.")
 
     def __post_init__(self) -> None:
@@ -231,6 +240,10 @@ class EngineOptions:
     @cached_property
     def speculation(self) -> SpeculativeConfig | None:
         return parse_speculative_config(self.speculative_config)
+
+    @property
+    def host_loras(self) -> int:
+        return self.max_cpu_loras or max(self.max_loras, 8)
 
     @property
     def ranks(self) -> int:

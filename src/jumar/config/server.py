@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jumar.config.declarations import brief, normalize_fields, option
+from jumar.config.lora import parse_lora_modules
 from jumar.config.sampling import MAX_CHOICES
 from jumar.errors import ConfigError
 
@@ -66,6 +67,9 @@ class ServerOptions:
     allow_credentials: bool = option(False, "Let those pages send cookies and client certificates.")
     served_model_name: list[str] | None = option(
         None, "The names that requests may call the model, if not MODEL.", prepare=_as_list
+    )
+    lora_modules: list[str] | None = option(
+        None, "LoRA adapters as NAME=PATH, which a request's model then chooses.", prepare=_as_list
     )
     api_key: list[str] | None = option(
         None, "Require one of these keys; by default VLLM_API_KEY.", prepare=_keys_or_environment
@@ -127,6 +131,10 @@ class ServerOptions:
                     f"allowed_origins holds {brief(origin)}, which no browser sends; give *, or origins such "
                     "as https://example.com:8443, with no path"
                 )
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return parse_lora_modules(self.lora_modules or [])
 
     @property
     def logs_requests(self) -> bool:

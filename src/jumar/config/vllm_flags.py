@@ -136,9 +136,9 @@ IGNORED = (
         json="media_io_kwargs",
     ),
     FlagGroup(
-        "it tunes LoRA adapters, and none is loaded",
+        "each rank holds its own share of an adapter, and adapters add no tokens",
         switches="fully_sharded_loras",
-        values="max_loras max_lora_rank max_cpu_loras lora_dtype lora_extra_vocab_size",
+        values="lora_extra_vocab_size",
     ),
     FlagGroup(
         "every grammar goes to llguidance",
@@ -191,9 +191,13 @@ REFUSED = (
         neutral={"logprobs_mode": ("raw_logprobs",)},
     ),
     FlagGroup(
-        "Jumar loads no adapters; merge them into the weights",
-        switches="enable_lora enable_prompt_adapter",
-        lists="lora_modules prompt_adapters",
+        "Jumar loads only LoRA adapters",
+        switches="enable_prompt_adapter",
+        lists="prompt_adapters",
+    ),
+    FlagGroup(
+        "only `jumar serve` and `run-batch` name adapters; in Python, pass `lora_request`",
+        lists="lora_modules",
     ),
     FlagGroup(
         "Jumar reads only text, token ids and images",

@@ -34,7 +34,6 @@ POOLING = {
 }
 STRUCTURED = {"structural_tag": Lacking((), "write it as a grammar, or pass tools to chat")}
 CALLS = {
-    "lora_request": Lacking((), "merge the adapter into the model"),
     "tokenization_kwargs": Lacking(({},), "set truncate_prompt_tokens in the parameters, or pass token ids"),
     "mm_processor_kwargs": Lacking(({},), "put it in each prompt's dict"),
     "media_io_kwargs": Lacking(({},)),

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -32,10 +33,13 @@ class EngineCore:
     ) -> None:
         self.capacity = executor.capacity
         self.executor = executor
+        load_adapter = partial(executor.control, "load_adapter")
         self.scheduler = (
-            PipelineScheduler(self.capacity, enable_prefix_caching, longest_chunk, executor.stages)
+            PipelineScheduler(
+                self.capacity, enable_prefix_caching, longest_chunk, executor.stages, load_adapter
+            )
             if executor.stages > 1
-            else Scheduler(self.capacity, enable_prefix_caching, longest_chunk)
+            else Scheduler(self.capacity, enable_prefix_caching, longest_chunk, load_adapter)
         )
         self._speculation = speculation and Speculation(speculation, self.scheduler)
         self._gate = GrammarGate(self.capacity.max_num_seqs)

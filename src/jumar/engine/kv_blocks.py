@@ -132,6 +132,10 @@ class BlockTables:
             hits.append(block)
         return hits
 
+    def prefix_to_enter_with(self, seq: Sequence) -> list[int] | None:
+        """The same for a sequence whose turn has come. None lets later ones pass it."""
+        return self.cached_prefix(seq)
+
     def fits(self, seq: Sequence, hits: list[int], headroom: int) -> bool:
         """Whether `open` would leave that many blocks free."""
         taken = self._blocks_for(len(seq.tokens)) - sum(map(self.pool.is_held, hits))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jumar.steps import PlacedImage, Pooled, SamplingSpec, ScoreArray
+from jumar.steps import Adapter, PlacedImage, Pooled, SamplingSpec, ScoreArray
 
 FinishReason = Literal["stop", "length", "error", "abort"]
 
@@ -22,7 +22,7 @@ class SequenceRequest:
     max_tokens: int
     """0 only runs the prompt: the sequence finishes with "length" and no token."""
     cache_keys: tuple[CacheKey, ...] = ()
-    """Images and cache salts. Each enters the hash of every block that its span touches."""
+    """Images, adapters and cache salts. Each enters the hash of every block that its span touches."""
     images: tuple[PlacedImage, ...] = ()
     generated: tuple[int, ...] = ()
     """What a lost engine had delivered. These count against `max_tokens`, and are not reported again."""
@@ -30,6 +30,7 @@ class SequenceRequest:
     """Lower is sooner."""
     group: int | None = None
     """The first seq_id of a client's request. None in an offline batch, where only throughput counts."""
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)

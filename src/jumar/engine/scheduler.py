@@ -8,7 +8,7 @@ Workers run plans in order. A block may therefore be handed on while an earlier 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jumar.engine.hybrid import HybridTables
 from jumar.engine.kv_blocks import BlockTables
@@ -16,7 +16,7 @@ from jumar.engine.messages import EngineStats, SequenceRequest, SequenceUpdate
 from jumar.engine.policy import FairQueue, StepTimes, Ticket, by_rank
 from jumar.engine.sequence import Sequence
 from jumar.errors import RequestError
-from jumar.steps import Admission, Capacity, Chunk, StepPlan, StepResult
+from jumar.steps import Adapter, Admission, Capacity, Chunk, StepPlan, StepResult
 
 # The stages idle for about one plan as the pipe fills, so prompts are cut finer than the stages alone ask for.
 _PROMPT_PLANS_PER_STAGE = 4
@@ -26,16 +26,22 @@ _FINEST_CUT = 8
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, enable_prefix_caching: bool = True, longest_chunk: int = 0
+        self,
+        capacity: Capacity,
+        enable_prefix_caching: bool = True,
+        longest_chunk: int = 0,
+        load_adapter: Callable[[int, Adapter], object] | None = None,
     ) -> None:
+        """`load_adapter` fills a slot on the workers, if the capacity has any."""
+        self._load_adapter = load_adapter
         self._longest_chunk = longest_chunk or capacity.max_num_batched_tokens
         self._capacity = capacity
         self._caching = enable_prefix_caching
         # Few enough that every running sequence gets a token in every step.
         self._max_running = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-        self._tables = self._empty_tables()
 
         self._sequences: dict[int, Sequence] = {}  # waiting or running, in order of arrival
+        self._tables = self._empty_tables()
         self._running: dict[int, Sequence] = {}  # by priority, then in order of admission
         self._queue = FairQueue()
         self._times = StepTimes()
@@ -247,8 +253,8 @@ class Scheduler:
         for ticket in sorted([seq.ticket for seq in begun] + queued, key=by_rank):
             seq, new_blocks = self._sequences[ticket.seq_id], []
             if seq.seq_id not in self._running:
-                if self._short_of_blocks or (hits := tables.cached_prefix(seq)) is None:
-                    continue  # with its prefix in flight, it keeps its seat and its place in the queue
+                if self._short_of_blocks or (hits := tables.prefix_to_enter_with(seq)) is None:
+                    continue  # waiting for a prefix or a slot, it keeps its seat and its place in the queue
                 if seq.images and (images_wait or any(s.is_amid_images for s in self._running.values())):
                     images_wait = True  # a worker keeps the embeddings of only one prompt's image
                     continue
@@ -312,6 +318,10 @@ class Scheduler:
         self._short_of_blocks = False
 
     def _empty_tables(self) -> BlockTables:
+        if self._capacity.max_loras and self._load_adapter:
+            from jumar.engine.adapters import tables_with_adapters
+
+            return tables_with_adapters(self._capacity, self._caching, self._load_adapter, self._sequences)
         if self._capacity.is_hybrid:
             return HybridTables(self._capacity, self._caching)
         return BlockTables(self._capacity.num_blocks, self._capacity.block_size, self._caching)
@@ -327,9 +337,14 @@ class PipelineScheduler(Scheduler):
     """
 
     def __init__(
-        self, capacity: Capacity, enable_prefix_caching: bool, longest_chunk: int, stages: int
+        self,
+        capacity: Capacity,
+        enable_prefix_caching: bool,
+        longest_chunk: int,
+        stages: int,
+        load_adapter: Callable[[int, Adapter], object] | None = None,
     ) -> None:
-        super().__init__(capacity, enable_prefix_caching, longest_chunk)
+        super().__init__(capacity, enable_prefix_caching, longest_chunk, load_adapter)
         self._stages = stages
 
     def _fill(self, plan: StepPlan, budget: int) -> int:

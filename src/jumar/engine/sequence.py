@@ -15,7 +15,7 @@ class Sequence:
         self.group, self.priority = request.group, request.priority
         self.sampling = request.sampling
         self.cache_keys = request.cache_keys
-        self.images = request.images
+        self.images, self.adapter = request.images, request.adapter
         self.tokens = [*request.prompt, *request.generated]
         """The prompt and the tokens reported so far. With steps in flight, the workers know more."""
         self.prompt_len = len(request.prompt)

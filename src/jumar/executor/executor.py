@@ -60,9 +60,7 @@ class ReplicaExecutor(Executor):
 
     def submit(self, plan: StepPlan) -> None:
         if self._abandoned:
-            # The wait takes in any result that was given up, which a long plan could otherwise block for ever.
-            self.workers.call("abandon", timeout=self._step_deadline)
-            self._abandoned = False
+            self._catch_up()
         if self.max_in_flight == 1:
             return self.workers.send("execute", plan)  # one message a step, where two would gain nothing
         return self.workers.post("launch", plan)
@@ -73,14 +71,21 @@ class ReplicaExecutor(Executor):
         return self.workers.receive(self._step_deadline)[0]
 
     def abandon(self) -> None:
-        self._abandoned = True  # the workers hear of it with the next plan, as they may be dead
+        self._abandoned = True  # the workers hear of it with the next call, as they may be dead
 
     def control(self, name: str, *args: Any) -> Any:
+        if self._abandoned:
+            self._catch_up()
         return self.workers.call(name, *args, timeout=self._step_deadline)[0]
 
     def close(self) -> None:
         with closing(self._placement):
             self.workers.close()
+
+    def _catch_up(self) -> None:
+        """The wait takes in any result that was given up, which a long message could otherwise block for ever."""
+        self.workers.call("abandon", timeout=self._step_deadline)
+        self._abandoned = False
 
 
 def _sum_by_kernel(stages: list[dict[str, float]]) -> dict[str, float]:
@@ -88,6 +93,7 @@ def _sum_by_kernel(stages: list[dict[str, float]]) -> dict[str, float]:
 
 
 _MERGE_STAGES: dict[str, Callable[[list[Any]], Any]] = {
+    "adapter_targets": lambda stages: {name: target for own in stages for name, target in own.items()},
     "graph_report": merge_stage_reports,
     "profile": _sum_by_kernel,
 }

@@ -139,6 +139,8 @@ class StartupSteps:
             own = None if files is None else self.draft_files
             self.workers.call("load_draft", own, timeout=self._load_deadline)
         self.workers.call("load", files, capacity, timeout=self._load_deadline)
+        if capacity.max_loras:  # a call of its own, as it runs a step, and ranks may finish loading far apart
+            self.workers.call("attach_adapters", timeout=self._deadline)
 
     @property
     def measures_memory(self) -> bool:

@@ -101,6 +101,8 @@ class AsyncEngine:
         await self.pool.start()
         self.capacity = self.pool.capacity
         self.inputs = InputProcessor(self.options, self.model, self.tokenizer, self.capacity.max_model_len)
+        if self.options.enable_lora:
+            self.inputs.enable_adapters(await self.pool.control("adapter_targets"))
 
     @property
     def unfinished(self) -> int:

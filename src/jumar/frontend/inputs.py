@@ -7,9 +7,10 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jumar.config.declarations import brief
+from jumar.config.lora import LoRARequest
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.config.pooling import PoolingSpec
@@ -25,8 +26,11 @@ from jumar.frontend.grammars.constraints import ConstraintMaker, PendingConstrai
 from jumar.frontend.images.inputs import ImageInputs
 from jumar.frontend.parsers.plan import AnswerPlan, AnswerPlanner
 from jumar.frontend.truncation import PROBE_CHARS_PER_TOKEN, PROBE_SLACK, Truncation
-from jumar.steps import LogitBias, PlacedImage, SamplingSpec
+from jumar.steps import Adapter, AdapterTarget, LogitBias, PlacedImage, SamplingSpec
 from jumar.tokenizer import end_tokens
+
+if TYPE_CHECKING:
+    from jumar.frontend.adapters import AdapterStore
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -54,6 +58,7 @@ class EncodedPrompt:
     """For a conversation: how its answers are read."""
     images: tuple[PlacedImage, ...] = ()
     salt: bytes = b""
+    adapter: Adapter | None = None
 
     def salted(self, salt: str) -> "EncodedPrompt":
         """The same prompt, which shares cached blocks, images and grammars only with prompts of the same salt."""
@@ -73,6 +78,13 @@ class CheckedRequest:
     pooling: PoolingSpec | None = None
     constraint: PendingConstraint | None = None
     priority: int = 0
+
+    def with_adapter(self, adapter: Adapter | None) -> "CheckedRequest":
+        """The same request, which shares cached blocks only with those whose adapter has the same contents."""
+        if adapter is None:
+            return self
+        keys = *self.prompt.cache_keys, (0, 1, b"adapter" + adapter.digest)
+        return replace(self, prompt=replace(self.prompt, cache_keys=keys, adapter=adapter))
 
     def with_priority(self, priority: Any) -> "CheckedRequest":
         try:
@@ -114,6 +126,26 @@ class InputProcessor:
         after_fork(self._seeds, random.Random.seed if options.seed is None else _branch_off)
         self._request_ids = itertools.count()
         self._seq_ids = itertools.count()
+        self._options = options
+        self._adapters: AdapterStore | None = None
+
+    def enable_adapters(self, targets: dict[str, AdapterTarget]) -> None:
+        """Take the adapters that change only these layers."""
+        from jumar.frontend import adapters
+
+        self._adapters = adapters.AdapterStore(self._options, targets)
+
+    def require_adapters(self) -> "AdapterStore":
+        if self._adapters is None:
+            raise RequestError(
+                "an adapter needs an engine with enable_lora=True (--enable-lora)", "lora_request"
+            )
+        return self._adapters
+
+    def adapter_for(self, request: LoRARequest | None) -> Adapter | None:
+        if not isinstance(request, LoRARequest | None):
+            raise RequestError(f"lora_request must be a LoRARequest, got {brief(request)}", "lora_request")
+        return request and self.require_adapters().get(request)
 
     def encode(self, prompt: Prompt, truncation: Truncation | None = None) -> EncodedPrompt:
         if isinstance(prompt, str):
@@ -307,6 +339,7 @@ class InputProcessor:
                 prompt.cache_keys,
                 prompt.images,
                 priority=checked.priority if self._by_priority else 0,
+                adapter=prompt.adapter,
             )
             for spec in specs
         ]

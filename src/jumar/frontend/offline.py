@@ -68,6 +68,8 @@ class OfflineEngine:
             self._close_tracer = opened.pop_all().close
         self.capacity = self.core.capacity
         self.inputs = InputProcessor(options, self.model, self.tokenizer, self.capacity.max_model_len)
+        if options.enable_lora:
+            self.inputs.enable_adapters(self.core.control("adapter_targets"))
         self._lock = threading.Lock()
         self._closed = False
         self._is_self_contained = _is_self_contained(options)

@@ -123,6 +123,8 @@ class GatedDeltaNet(RecurrentLayer):
         self.conv1d = CausalConv(context, qkv, taps, bias=False, silu=True)
         self.norm = RMSNorm(context, value_dim, eps)
         self.out_proj = Linear(context, values, hidden_size)
+        for layer in (self.in_proj_qkvz, self.in_proj_ba, self.out_proj):
+            layer.takes_adapters = not (layout.tiled and 1 < key_heads < value_heads)
         self.widths = [self.conv1d.state_shape[1], len(values.own)]
         self.state_shape = (len(used), key_dim, value_dim)
 

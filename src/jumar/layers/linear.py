@@ -1,6 +1,6 @@
 """Layers that are one matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from torch import Tensor
@@ -40,6 +40,10 @@ class Linear(Layer):
     """
 
     weight: Matrix
+    takes_adapters = True
+    """False where its rows or columns do not lie as in transformers' layer of the same name."""
+    add_adapters: Callable[[Tensor, Tensor], Tensor] | None = None
+    """With `enable_lora`, adds each row's update to the product, given that and the input. The worker sets it."""
 
     def __init__(
         self,
@@ -58,7 +62,8 @@ class Linear(Layer):
         self.has_bias = bias
         self.bias: Tensor | None = None
 
-    def _shards(self, name: str) -> list[Shard]:
+    def shards(self, name: str) -> list[Shard]:
+        """This rank's rows of the checkpoint's layers, in the order of the outputs."""
         parent = name[: name.rfind(".") + 1]
         return [
             Shard.of(parent + sibling if sibling else name, share, self.columns.total)
@@ -66,16 +71,16 @@ class Linear(Layer):
         ]
 
     def weight_bytes(self, name: str) -> int:
-        return matrix_bytes(self.context, [self._shards(name)], self.columns)
+        return matrix_bytes(self.context, [self.shards(name)], self.columns)
 
     def load(self, weights: Weights, name: str) -> None:
-        matrix, self.bias = load_matrix(
-            self.context, weights, self._shards(name), self.columns, self.has_bias
-        )
+        matrix, self.bias = load_matrix(self.context, weights, self.shards(name), self.columns, self.has_bias)
         self.weight = self.ops.finish_matrix(matrix)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.ops.linear(x, self.weight, self.bias)
+        if self.add_adapters:
+            out = self.add_adapters(out, x)
         return self.context.group.all_reduce(out) if self.reduce_results else out
 
 
@@ -89,8 +94,8 @@ class SlicedLinear(Linear):
         self.runs = list(runs.values())
         self.output_sizes = [len(run.own) for own in self.runs for run in own]
 
-    def _shards(self, name: str) -> list[Shard]:
-        tensors = zip(super()._shards(name), self.runs, strict=True)
+    def shards(self, name: str) -> list[Shard]:
+        tensors = zip(super().shards(name), self.runs, strict=True)
         return [shard._replace(rows=run.own) for shard, own in tensors for run in own]
 
 

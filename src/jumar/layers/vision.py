@@ -174,7 +174,7 @@ class _StackedQKV(Linear):
     def __init__(self, context: LayerContext, heads: Share) -> None:
         super().__init__(context, heads.total, dict.fromkeys("qkv", heads), bias=True)
 
-    def _shards(self, name: str) -> list[Shard]:
+    def shards(self, name: str) -> list[Shard]:
         heads = self.outputs["q"]
         return [Shard.of(name, Share(3 * heads.total, block_rows(heads, i)), heads.total) for i in range(3)]
 

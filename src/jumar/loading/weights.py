@@ -5,14 +5,12 @@ slice of it. Reading through one small buffer keeps the peak at the size of the 
 """
 
 import bisect
-import json
 import math
 import mmap
-import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -20,53 +18,13 @@ from torch import Tensor
 
 from jumar.errors import ModelError
 from jumar.loading.multimodal import flat_name
+from jumar.loading.safetensors import StoredTensor, damaged, read_header
 from jumar.quantization.shards import Weights
 
 _CHUNK_BYTES = 4 << 20
-_MAX_HEADER_BYTES = 100 << 20
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES = _FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _DTYPES |= {"U8": torch.uint8, "F8_E8M0": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
-_MALFORMED = (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
-
-
-class _StoredTensor(NamedTuple):
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
-
-
-def _damaged(path: Path, what: str) -> ModelError:
-    return ModelError(f"The weight file {path} {what}. Delete it and download or copy it again.")
-
-
-def _read_header(path: Path) -> dict[str, _StoredTensor]:
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            if length > min(size - 8, _MAX_HEADER_BYTES):
-                raise _damaged(path, "is truncated, or is not a safetensors file")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        tensors = {}
-        for name, entry in header.items():
-            start, end = (8 + length + int(offset) for offset in entry["data_offsets"])
-            if not 8 + length <= start <= end:
-                raise _damaged(path, f"gives wrong offsets for {name!r}")
-            tensors[name] = _StoredTensor(path, str(entry["dtype"]), tuple(entry["shape"]), start, end)
-    except ModelError:
-        raise
-    except OSError as error:
-        raise ModelError(f"Cannot read the weight file {path}: {error.strerror}.") from error
-    except _MALFORMED as error:
-        raise _damaged(path, "is truncated, or is not a safetensors file") from error
-    needed = max((tensor.end for tensor in tensors.values()), default=0)
-    if needed > size:
-        raise _damaged(path, f"is truncated: it has {size} of {needed} bytes")
-    return tensors
 
 
 def _chunks(rows: range, row_bytes: int) -> Iterator[range]:
@@ -78,9 +36,9 @@ class Checkpoint(Weights):
     """The tensors of some safetensors files by `flat_name`, with a record of those that nothing has read."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._tensors: dict[str, _StoredTensor] = {}
+        self._tensors: dict[str, StoredTensor] = {}
         for path in files:
-            self._tensors |= {flat_name(name): tensor for name, tensor in _read_header(path).items()}
+            self._tensors |= {flat_name(name): tensor for name, tensor in read_header(path).items()}
         self._names = sorted(self._tensors)
         self._unread = set(self._tensors)
         self._buffer = bytearray(_CHUNK_BYTES)
@@ -101,7 +59,7 @@ class Checkpoint(Weights):
         first, end = (bisect.bisect_left(self._names, prefix + tail) for tail in ("", "\U0010ffff"))
         self._unread.difference_update(self._names[first:end])
 
-    def _take(self, name: str, shape: tuple[int, ...] | None) -> tuple[_StoredTensor, torch.dtype]:
+    def _take(self, name: str, shape: tuple[int, ...] | None) -> tuple[StoredTensor, torch.dtype]:
         stored = self._tensors.get(name)
         advice = "Check that config.json and the weights belong together."
         if stored is None:
@@ -116,7 +74,7 @@ class Checkpoint(Weights):
             )
         dtype = _DTYPES[stored.dtype]
         if stored.end - stored.start != math.prod(stored.shape) * dtype.itemsize:
-            raise _damaged(stored.path, f"gives a wrong size for {name!r}")
+            raise damaged(stored.path, f"gives a wrong size for {name!r}")
         self._unread.discard(name)
         return stored, dtype
 
@@ -124,10 +82,10 @@ class Checkpoint(Weights):
         stored, dtype = self._take(name, None)
         return dtype, stored.shape
 
-    def _read_bytes(self, stored: _StoredTensor, file: BinaryIO, offset: int, into: memoryview) -> memoryview:
+    def _read_bytes(self, stored: StoredTensor, file: BinaryIO, offset: int, into: memoryview) -> memoryview:
         file.seek(stored.start + offset)
         if file.readinto(into) != len(into):  # type: ignore[attr-defined]
-            raise _damaged(stored.path, "is truncated")
+            raise damaged(stored.path, "is truncated")
         return into
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
@@ -156,7 +114,7 @@ class Checkpoint(Weights):
                 return True
         return False
 
-    def _read_flat(self, stored: _StoredTensor, span: range) -> bytearray:
+    def _read_flat(self, stored: StoredTensor, span: range) -> bytearray:
         size = _DTYPES[stored.dtype].itemsize
         data = bytearray(len(span) * size)
         with stored.path.open("rb") as file:

@@ -137,6 +137,8 @@ class CausalLM(nn.Module, ABC):
     """Whether its hidden states grow too large for float16, which `dtype="auto"` then avoids."""
     pipeline_obstacle = ""
     """What it does that keeps its layers from being divided among stages, if anything."""
+    lora_obstacle = ""
+    """What it does that keeps its linear layers from telling which adapter a row has, if anything."""
     other_stages: tuple[str, ...] = ()
     """In a pipeline, the paths of the modules that this stage has left to others."""
     shrinkable: ClassVar[dict[str, int]] = {

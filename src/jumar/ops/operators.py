@@ -4,6 +4,7 @@ A back end subclasses `Operators` and overrides what it can do faster. One test 
 to the definition here.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -25,6 +26,7 @@ from jumar.ops.types import (
     ExpertWeights,
     KVCache,
     Latent,
+    LowRank,
     Matrix,
     Norm,
     PenaltyInputs,
@@ -131,6 +133,26 @@ class Operators:
         """The same, for a matrix whose scaling is `rotated`."""
         return self.quantize_rows(int8.hadamard(rows))
 
+    def new_low_rank(
+        self, slots: int, max_rank: int, in_features: int, widths: Sequence[int], dtype: torch.dtype
+    ) -> LowRank:
+        """Slots that add nothing until they are written."""
+        # All slots and parts make one pair of matrices. B is zero outside each part's own outputs.
+        owners = torch.arange(slots, dtype=torch.int32, device="cpu").repeat_interleave(
+            len(widths) * max_rank
+        )
+        a = torch.zeros(len(owners), in_features, dtype=dtype, device=self.device)
+        b = torch.zeros(len(owners), sum(widths), dtype=dtype, device=self.device)
+        return LowRank((a, b, owners.to(self.device)), max_rank, in_features, tuple(widths))
+
+    def write_low_rank(self, weights: LowRank, slot: int, part: int, a: Tensor, b: Tensor) -> None:
+        """Replace one part of a slot in place, from host memory. A is [rank, in] and B [out, rank]; rank may be 0."""
+        (all_a, all_b, _), max_rank, _, widths = weights
+        first, spare = (slot * len(widths) + part) * max_rank, max_rank - len(a)
+        around = sum(widths[:part]), sum(widths[part + 1 :])
+        all_a[first : first + max_rank].copy_(F.pad(a.to(all_a.dtype), (0, 0, 0, spare)))
+        all_b[first : first + max_rank].copy_(F.pad(b.to(all_b.dtype).T, (*around, 0, spare)).contiguous())
+
     # The KV cache
 
     def cache_bytes_per_token(self, spec: CacheSpec, dtype: torch.dtype) -> int:
@@ -192,6 +214,15 @@ class Operators:
         """Multiply each head of [rows, heads, in] by its own float matrix. `bias` is [heads, out]."""
         out = (x.transpose(0, 1) @ stack.data.to(x.dtype).mT).transpose(0, 1)
         return out if bias is None else out + bias
+
+    def add_low_rank(self, out: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -> Tensor:
+        """LoRA: out + B A x, with the A and B of each row's slot, or none for -1. `out` may be overwritten.
+
+        This form multiplies each row by every slot and masks the others', so its shapes are fixed.
+        """
+        a, b, owners = weights.data
+        shrunk = F.linear(x, a.to(x.dtype)).masked_fill(slots.unsqueeze(-1) != owners, 0)
+        return out.addmm_(shrunk, b.to(x.dtype))
 
     def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:
         """Grouped top-k routing. Every shape is fixed, and nothing is read on the host."""

@@ -106,6 +106,18 @@ class ExpertWeights(NamedTuple):
     activation: Activation = SILU
 
 
+class LowRank(NamedTuple):
+    """One linear layer's LoRA weights in every slot, in a layout that only its back end knows.
+
+    A fused layer has several parts. Each has a run of the outputs, and its own A and B.
+    """
+
+    data: tuple[Tensor, ...]
+    max_rank: int
+    in_features: int
+    widths: tuple[int, ...]
+
+
 class Routing(NamedTuple):
     """The experts that each row goes to, and their weights."""
 

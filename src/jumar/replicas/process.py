@@ -27,6 +27,7 @@ from jumar.loading.hub import ModelSource
 from jumar.logs import log
 from jumar.models.registry import ModelRegistry
 from jumar.processes import Child
+from jumar.replicas.adapters import SentAdapters
 from jumar.replicas.channel import (
     READ_BYTES,
     Abort,
@@ -137,7 +138,7 @@ def _main(settings: _StartSettings, replica: int, restart: bool, connection: Con
         isolation = IsolatingExecutor(executor, partial(_send, channel))
         with closing(make_core(isolation, options, model)) as core:
             _send(channel, Ready(core.capacity, core.control("graph_report")))
-            _EngineLoop(core, isolation, channel).run()
+            _EngineLoop(core, isolation, channel, SentAdapters(options.host_loras)).run()
     except _FrontEndGone:
         pass
     except JumarError as error:
@@ -174,8 +175,11 @@ def _send(channel: socket.socket, report: Report) -> None:
 class _EngineLoop:
     """Takes the commands that have arrived, runs one step and reports it, until the front end hangs up."""
 
-    def __init__(self, core: EngineCore, isolation: IsolatingExecutor, channel: socket.socket) -> None:
+    def __init__(
+        self, core: EngineCore, isolation: IsolatingExecutor, channel: socket.socket, adapters: SentAdapters
+    ) -> None:
         self._core = core
+        self._adapters = adapters
         self._isolation = isolation
         self._channel = channel
         self._reader = FrameReader()
@@ -208,7 +212,7 @@ class _EngineLoop:
                 self._adds += 1
                 self._isolation.note(command)
                 for sequence in sequences:
-                    self._core.add(sequence)
+                    self._core.add(self._adapters.restore(sequence))
             case Abort(seq_ids):
                 self._core.abort(seq_ids)
                 self._isolation.forget(seq_ids)

@@ -12,6 +12,7 @@ from jumar.engine.messages import EngineStats
 from jumar.errors import EngineError, JumarError
 from jumar.forks import close_after_fork
 from jumar.logs import log
+from jumar.replicas.adapters import SentAdapters
 from jumar.replicas.channel import (
     READ_BYTES,
     Add,
@@ -97,6 +98,7 @@ class Replica:
         if isinstance(command, Add):
             self._adds += 1
             self.stepping = True
+            command = replace(command, sequences=list(map(self._adapters.shorten, command.sequences)))
         for piece in frame_in_pieces(command):
             self._outbox.put_nowait(piece)
 
@@ -138,6 +140,7 @@ class Replica:
         self._stats = replace(NO_STATS, total_blocks=first.capacity.num_blocks)
         self.graphs = after_restart(first.graphs, self._past_graphs)
         self._adds, self._silence = 0, 0.0
+        self._adapters = SentAdapters(self._processes.options.host_loras)
         self._alone: int | None = None
         self.up = True
 

@@ -38,6 +38,7 @@ _STREAM_HEADERS = [
 class AnswerSettings:
     """How to answer, in no protocol's terms. The `_field` members are the client's names, for errors."""
 
+    model: str | None
     sampling: Mapping[str, Any]
     """Keywords of `SamplingParams`."""
     max_tokens: int | None
@@ -77,9 +78,12 @@ def make_requests(
         )
     if settings.salt:
         prompts = [prompt.salted(settings.salt) for prompt in prompts]
+    adapter = served.adapter_named(settings.model)
     with fields_named({FIELD: field}):
         requests = [
-            replace(served.inputs.check(prompt, params, wait=False), priority=settings.priority)
+            replace(served.inputs.check(prompt, params, wait=False), priority=settings.priority).with_adapter(
+                adapter
+            )
             for prompt in prompts
         ]
     _limit_logprobs(requests, may_cut=settings.max_tokens is None)

@@ -11,6 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
 from jumar import __version__
+from jumar.config.environment import allows_adapter_updates
 from jumar.errors import EngineError, RequestError
 from jumar.server.anthropic import errors as anthropic_errors
 from jumar.server.anthropic import routes as messages
@@ -53,7 +54,12 @@ def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> ASGIApp:
     app.state.response_store = ResponseStore(served.options.max_stored_response_bytes)
     own = list(app.routes)
     running = [chat.router, completions.router, pooling.router, responses.router, messages.router]
-    for router in (*running, responses.stored, messages.counting, tokens.router, status):
+    others = [responses.stored, messages.counting, tokens.router, status]
+    if served.engine.options.enable_lora and allows_adapter_updates():
+        from jumar.server import adapters
+
+        others.append(adapters.router)
+    for router in (*running, *others):
         app.include_router(router)
         own += router.routes
     app.state.routes = routes = [route for route in own if isinstance(route, Route)]
@@ -109,8 +115,9 @@ def _no_route(request: Request, error: HTTPException) -> ApiError:
 
 @status.get("/v1/models")
 async def list_models(served: Served) -> Response:
-    """One entry for each of the model's names."""
-    return JsonResponse({"object": "list", "data": [_model_card(served, name) for name in served.names]})
+    """One entry for each of the model's names, and for each adapter."""
+    cards = [_model_card(served, name) for name in (*served.names, *served.adapters)]
+    return JsonResponse({"object": "list", "data": cards})
 
 
 @status.get("/v1/models/{name:path}")
@@ -121,13 +128,14 @@ async def retrieve_model(name: str, served: Served) -> Response:
 
 
 def _model_card(served: ServedModel, name: str) -> Json:
+    adapter = served.adapters.get(name)
     return {
         "id": name,
         "object": "model",
         "created": served.created,
         "owned_by": "jumar",
-        "root": served.engine.options.model,
-        "parent": None,
+        "root": adapter.path if adapter else served.engine.options.model,
+        "parent": served.names[0] if adapter else None,
         "max_model_len": served.inputs.max_model_len,
     }
 

@@ -194,7 +194,9 @@ REFUSALS = (
     Refusal("return_hidden_states", "start the model with --task reward, and use /pooling"),
     Refusal("return_routed_experts response_fields", "responses have one shape; leave it out"),
     # The model and its surroundings
-    Refusal("lora_request lora lora_path adapter_id", "merge the adapter into the model", routes=_RUNNING),
+    Refusal(
+        "lora_request lora lora_path adapter_id", "choose one of --lora-modules by model", routes=_RUNNING
+    ),
     Refusal("watermarking watermark", "Jumar adds no watermark; leave it out"),
     Refusal("moderation", "Jumar has no moderation model; check the text yourself", ()),
     Refusal("vllm_xargs custom_params", "no extension reads it; leave it out", routes=_RUNNING),

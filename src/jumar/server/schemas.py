@@ -179,6 +179,7 @@ class AnswerFields(SamplingFields, ConstraintFields, RunFields):
 
     def answer_settings(self, tenant: int, limit_field: str, **scoring: int | None) -> AnswerSettings:
         return AnswerSettings(
+            model=self.model,
             sampling=self.sampling_keywords() | scoring,
             max_tokens=getattr(self, limit_field),
             limit_field=limit_field,

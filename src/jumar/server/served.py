@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Depends, Request
 
@@ -19,6 +19,7 @@ from jumar.frontend.inputs import CheckedRequest, PromptTooLongError
 from jumar.server.errors import ApiError
 from jumar.server.exchanges import exchange_of
 from jumar.server.metrics import Metrics
+from jumar.steps import Adapter
 
 MAX_READING = 256
 """The most requests whose images are being read, or wait for a thread."""
@@ -34,12 +35,21 @@ _LONG_CHAT_MESSAGES = 256
 _Result = TypeVar("_Result")
 
 
+class NamedAdapter(NamedTuple):
+    path: str
+    adapter: Adapter
+
+
 class ServedModel:
     def __init__(self, engine: AsyncEngine, options: ServerOptions) -> None:
         self.engine = engine
         self.inputs = engine.inputs
         self.options = options
         self.names = list(dict.fromkeys(options.served_model_name or [engine.options.model]))
+        self.adapters = {
+            name: NamedAdapter(path, self.inputs.require_adapters().read(path))
+            for name, path in options.adapter_paths.items()
+        }
         self._awaiting_grammar = 0  # choices whose grammar is being checked
         self.readers = PromptReaders(engine.image_bytes)
         self.created = int(time.time())
@@ -47,9 +57,21 @@ class ServedModel:
         self.inputs.default_params()  # a broken generation_config.json stops the start, not each request
 
     def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"The model {brief(name)} does not exist; this server has {', '.join(self.names)}."
-            raise ApiError(404, message, "model", "model_not_found")
+        self.adapter_named(name)
+
+    def adapter_named(self, name: str | None) -> Adapter | None:
+        """The adapter that a request's `model` chooses, or None for the base model."""
+        if not name or name in self.names:
+            return None
+        if named := self.adapters.get(name):
+            return named.adapter
+        known = ", ".join([*self.names, *self.adapters])
+        message = f"The model {brief(name)} does not exist; this server has {known}."
+        raise ApiError(404, message, "model", "model_not_found")
+
+    def answering_name(self, name: str | None) -> str:
+        """What a response calls the model, given a checked name: the adapter's, or the base model's first."""
+        return name if name and name not in self.names else self.names[0]
 
     def check_room(self, choices: int) -> None:
         self.engine.check_alive()

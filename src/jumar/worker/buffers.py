@@ -64,7 +64,7 @@ class InputBuffers(HostBuffers):
             zip(self._sizes, self._placed["words"].split(list(self._sizes.values())), strict=True)
         )
         self._device |= {name: self._device[name].view(torch.float32) for name in FLOAT_FIELDS}
-        self.tokens = self._device["tokens"]
+        self.tokens, self.adapter_slots = self._device["tokens"], self._device["adapter_slots"]
         self.replacement_width = width = (1 + deepstack_layers) * hidden_size
         rows = capacity.max_num_batched_tokens
         self.replaced_rows = torch.empty(rows, width, dtype=ops.activation_dtype, device=ops.device)

@@ -90,7 +90,9 @@ class DummyBatches:
             blocks = [free.pop() for _ in range(-(-length // size))]
             contents |= {block: self._random.randint(-8, 8) / 8 for block in blocks}
             tokens = [self._random.randrange(self._vocab_size) for _ in range(count)]
-            segments.append(Segment(tokens, length - count, blocks))
+            # The first slot holds trial weights. A graph is captured without them, and verified with them.
+            slot = 0 if capacity.max_loras and earlier > 1 else -1
+            segments.append(Segment(tokens, length - count, blocks, adapter_slot=slot))
             temperature = _TEMPERATURES[len(samples) % len(_TEMPERATURES)]
             samples.append(Sample(rows + count - 1, temperature, key=self._random.getrandbits(64)))
         contents |= dict.fromkeys(free[:2], torch.nan)
@@ -107,10 +109,10 @@ class DummyBatches:
         read = free.pop() if free else -1
         if free:
             states[read] = self._random.randint(1, 8) / 64
-        for index, (tokens, start, blocks, _) in enumerate(segments):
+        for index, (tokens, start, blocks, _, _) in enumerate(segments):
             writes = {at: free.pop() for at in sorted({start + 1, start + len(tokens)}) if free}
             hybrid = HybridSlots(0, array("i", blocks), read if start else -1, writes)
-            segments[index] = Segment(tokens, start, blocks, hybrid)
+            segments[index] = segments[index]._replace(hybrid=hybrid)
         return states
 
     def _blocks_in(self, cache: KVCache, dummy: DummyBatch) -> list[int]:
@@ -134,6 +136,14 @@ class DummyBatches:
             generator = torch.Generator().manual_seed(2 * dummy.seed + index)
             buffer.zero_()
             buffer[: dummy.rows].copy_(torch.randn(dummy.rows, buffer.shape[1], generator=generator))
+
+    def run(self, dummy: DummyBatch) -> StepOutputs:
+        """Eagerly, and with no padding."""
+        self.stage(dummy)
+        sequences = len(dummy.segments)
+        return self._step(
+            self._buffers.cut(dummy.rows, sequences, len(dummy.samples), dummy.rows == sequences)
+        )
 
     def clear_cache(self) -> None:
         for layer in self._step.attention.values():
@@ -179,10 +189,8 @@ class DummyBatches:
         """Run eagerly, with no padding and no NaN in the cache, so that only the model can be at fault."""
         self.clear_cache()
         contents = {block: 0 if math.isnan(value) else value for block, value in dummy.contents.items()}
-        self.stage(replace(dummy, contents=contents))
-        sequences = len(dummy.segments)
-        inputs = self._buffers.cut(dummy.rows, sequences, len(dummy.samples), dummy.rows == sequences)
-        if _is_finite(dummy, self._step(inputs)):
+        dummy = replace(dummy, contents=contents)
+        if _is_finite(dummy, self.run(dummy)):
             return
         culprits: list[str] = []
 
@@ -193,7 +201,7 @@ class DummyBatches:
         with ExitStack() as hooks:
             for name, module in self._step.modules.items():
                 hooks.enter_context(module.register_forward_hook(partial(watch, name)))
-            self._step(inputs)
+            self.run(dummy)
         first = next(filter(None, culprits), "its output")  # the whole model's name is empty
         remedy = "Check that layer's weights and config.json."
         if torch.float16 in (self._step.ops.activation_dtype, self._step.model.context.dtype):
@@ -213,7 +221,7 @@ class DummyBatches:
         seen = {}
         size, blocks = self._capacity.block_size, list(dummy.contents)
         written = torch.zeros(len(blocks), size, dtype=torch.bool)
-        for tokens, start, own, _ in dummy.segments:
+        for tokens, start, own, _, _ in dummy.segments:
             for position in range(start, start + len(tokens)):
                 written[blocks.index(own[position // size]), position % size] = True
         before = torch.tensor(list(dummy.contents.values())).unsqueeze(1).expand(-1, size)[~written]
@@ -230,7 +238,7 @@ class DummyBatches:
 
     def _state_writes(self, dummy: DummyBatch) -> dict[str, Tensor]:
         seen = {}
-        written = [slot for *_, own in dummy.segments if own for slot in own.write_states.values()]
+        written = [slot for *_, own, _ in dummy.segments if own for slot in own.write_states.values()]
         for name, layer in self._step.recurrent.items():
             for slot, value in dummy.states.items():
                 after = layer.state[slot].cpu()

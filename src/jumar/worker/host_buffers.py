@@ -39,6 +39,7 @@ class HostBuffers:
             "query_starts": sequences + 1,
             "lengths": sequences,
             **dict.fromkeys(("tokens", "replaced", "slots"), rows),
+            "adapter_slots": rows if capacity.max_loras else 0,
             **dict.fromkeys(("sample_rows", "temperature", "top_k", "top_p", "min_p"), samples),
         }
         self._words = np.zeros(sum(sizes.values()), np.int32)
@@ -49,7 +50,7 @@ class HostBuffers:
         for name in FLOAT_FIELDS:
             host[name] = host[name].view(np.float32)
         host["keys"] = host["keys"].view(np.uint64)
-        host["slots"][:] = -1
+        host["slots"][:] = host["adapter_slots"][:] = -1
         host["top_p"][:] = 1
         self._blank = self._words.copy()
         self._host: dict[str, Any] = {name: part.data for name, part in host.items()}
@@ -79,7 +80,7 @@ class HostBuffers:
         tokens, positions, slots, device_lengths = self._row_fields
         lengths = []
         row = stale_rows = stale_columns = 0
-        for index, (own, start, blocks, _) in enumerate(segments):
+        for index, (own, start, blocks, _, _) in enumerate(segments):
             count = counts[index]
             end = start + count
             if count == 1:
@@ -106,6 +107,9 @@ class HostBuffers:
         if samples != self._samples:
             self._write_samples(samples)
         self._lengths.current = counts, lengths
+        if self._capacity.max_loras:
+            by_row = array("i", [segment.adapter_slot for segment in segments for _ in segment.tokens])
+            self._host["adapter_slots"][:row] = by_row
         if self._hybrid:
             self._hybrid.fill(segments, self._upload)
         if self._upload:

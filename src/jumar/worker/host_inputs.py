@@ -56,6 +56,7 @@ class Segment(NamedTuple):
     blocks: Sequence[int]
     """From one step to the next, the same object may only have grown."""
     hybrid: HybridSlots | None = None
+    adapter_slot: int = -1
 
 
 class Sample(NamedTuple):

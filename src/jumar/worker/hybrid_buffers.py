@@ -31,7 +31,7 @@ class HybridBuffers:
     def fill(self, segments: Sequence[Segment], upload: Upload | None) -> None:
         self._words[:] = -1
         size, row = self._capacity.block_size, 0
-        for index, (tokens, start, blocks, hybrid) in enumerate(segments):
+        for index, (tokens, start, blocks, hybrid, _) in enumerate(segments):
             # A step that only measures memory has no slots of its own.
             first, window, self._reads[index], writes = hybrid or HybridSlots(0, array("i", blocks), -1, {})
             for position, slot in writes.items():

@@ -367,7 +367,7 @@ def _lay_out(
         known = chunk.start + chunk.count - len(draft)
         tokens = sequence.tokens[chunk.start : known] or [0]  # holds the place of a carried token
         tokens += draft
-        segments.append(Segment(tokens, chunk.start, sequence.blocks, chunk.hybrid))
+        segments.append(Segment(tokens, chunk.start, sequence.blocks, chunk.hybrid, chunk.adapter_slot))
         rows += chunk.count
         scoring = scoring or spec.logprobs is not None or chunk.score_prompt
         for i in range(chunk.samples):

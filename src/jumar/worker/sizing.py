@@ -133,7 +133,10 @@ def fit(
     in_flight = (
         options.pipeline_parallel_size if options.pipeline_parallel_size > 1 else backend.steps_in_flight
     )
-    limits = Capacity(length, sequences, rows, block_size, 0, samples, steps_in_flight=in_flight)
+    loras = options.max_loras if options.enable_lora else 0
+    limits = Capacity(
+        length, sequences, rows, block_size, 0, samples, steps_in_flight=in_flight, max_loras=loras
+    )
     named, default_limit = _named_size(options, footprint, limits), backend.default_cache_limit
     if named:
         named_by = "num_gpu_blocks_override" if options.num_gpu_blocks_override else "kv_cache_memory_bytes"

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,9 +17,10 @@ from jumar.graphs.plan import GraphKey, GraphPlan
 from jumar.loading.model_loader import open_checkpoint
 from jumar.models.conversions import layer_kinds
 from jumar.ops.group import Group, Rendezvous
-from jumar.steps import Capacity, StepPlan, StepResult
+from jumar.steps import Adapter, AdapterTarget, Capacity, StepPlan, StepResult
 from jumar.worker import memory
 from jumar.worker.capture import Capturer
+from jumar.worker.dummy_batches import DummyBatches
 from jumar.worker.images import ImageFeed
 from jumar.worker.masks import Grammars
 from jumar.worker.model_runner import ModelRunner
@@ -31,6 +33,9 @@ from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.draft_model import DraftModelProposer, HeadProposer
 from jumar.worker.speculation.ngram import NgramProposer
 from jumar.worker.speculation.proposer import Proposer
+
+if TYPE_CHECKING:
+    from jumar.worker.adapters import AdapterSlots
 
 DRAFT = "draft"
 """What reports call the draft model."""
@@ -70,10 +75,18 @@ class Worker:
                     "model. Choose method mtp or ngram, or a draft model with attention only."
                 )
         self._draft_has_graphs = bool(spec.draft and not spec.draft.options.enforce_eager)
+        self._adapters: AdapterSlots | None = None
+        if spec.options.enable_lora:
+            from jumar.worker import adapters
+
+            self._adapters = adapters.AdapterSlots(self.target.model, spec.options)
 
     def profile_memory(self) -> MemoryProfile:
         """What this rank has and will need, before it has any weights."""
         profile = memory.profile_shard(self.target, self.backend)
+        if self._adapters:
+            weights = profile.footprint.weights + self._adapters.most_bytes()
+            profile = replace(profile, footprint=replace(profile.footprint, weights=weights))
         if self.draft:
             profile = profile.with_draft(memory.profile_shard(self.draft, self.backend))
         if self._links:
@@ -115,18 +128,36 @@ class Worker:
                 return ModelRunner(shard, capacity, backend.transfers())
 
         draft_capacity = replace(
-            capacity, max_samples=capacity.max_num_seqs, window=0, num_window_blocks=0, num_states=0
+            capacity,
+            max_samples=capacity.max_num_seqs,
+            window=0,
+            num_window_blocks=0,
+            num_states=0,
+            max_loras=0,
         )
         self._draft_model = model_runner(self.draft, draft_capacity) if self.draft else None
         self.model_runner = model_runner(self.target, capacity)
         if self._links:
             self._links.received = self.model_runner.buffers.received
+        if self._adapters:
+            self._adapters.row_slots = self.model_runner.buffers.adapter_slots
         self._draft_capturer = Capturer(backend, self._draft_model) if self._draft_model else None
         self._capturer = Capturer(backend, self.model_runner)
         last = self.model_runner.is_last_stage
         leads = self.target.model.context.group.rank == 0
         self._grammars = Grammars(spec.options, spec.model, capacity.max_num_seqs, leads) if last else None
         self._runner = self._make_runner(self._links)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def attach_adapters(self) -> None:
+        """With `enable_lora`, this follows `load`."""
+        assert self._adapters
+        dummies = DummyBatches(self.model_runner)
+        dummy = dummies.make(dummies.shapes(False)[0], self.model_runner.capacity.max_num_batched_tokens)
+        with self._memory_for("the adapters' slots", "Lower max_loras or max_lora_rank"):
+            self._adapters.attach(partial(dummies.run, dummy), dummy.rows)
+        dummies.clear_cache()
 
     def _make_runner(self, links: StageLinks | None) -> PlanRunner:
         config, model, last = self._spec.model, self.target.model, self.model_runner.is_last_stage
@@ -225,6 +256,14 @@ class Worker:
 
     def abandon(self) -> None:
         self._runner.abandon()
+
+    def adapter_targets(self) -> dict[str, AdapterTarget]:
+        assert self._adapters
+        return self._adapters.targets()
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        assert self._adapters
+        self._adapters.load(slot, adapter)
 
     def graph_report(self) -> dict[str, Any]:
         report = self.model_runner.report()

@@ -26,6 +26,7 @@ from jumar.ops.types import (
     ExpertWeights,
     KVCache,
     Latent,
+    LowRank,
     Matrix,
     Norm,
     Routing,
@@ -34,6 +35,7 @@ from jumar.ops.types import (
 )
 
 _NO_WINDOW = 2**31
+_RANK_STEP = 4
 _CACHE_CODES = STORAGE_CODES | {torch.int8: 3}
 _FUNCTION_CODES = {"gelu": 0, "gelu_tanh": 1, "clamped_swiglu": 2}
 
@@ -116,6 +118,28 @@ class CpuOperators(CpuSampling, Operators):
         source = rows, rows.stride(0), STORAGE_CODES[rows.dtype], rows.shape[1]
         self._launch("quantize_rows", rows.shape[:1], *source, _rotation(rotated, rows.shape[1]), *out)
         return out
+
+    # LoRA weights: csrc/kernels/low_rank.cpp has the layout.
+
+    def new_low_rank(
+        self, slots: int, max_rank: int, in_features: int, widths: Sequence[int], dtype: torch.dtype
+    ) -> LowRank:
+        max_rank += -max_rank % _RANK_STEP
+        panels = sum(self._panels(in_features) + self._panels(width) for width in widths)
+        data = self._weights.take((slots, panels * max_rank, self._panel), dtype)
+        ranks = torch.zeros(slots, len(widths), dtype=torch.int32)
+        return LowRank(
+            (data, ranks, torch.tensor(widths, dtype=torch.int32)), max_rank, in_features, tuple(widths)
+        )
+
+    def write_low_rank(self, weights: LowRank, slot: int, part: int, a: Tensor, b: Tensor) -> None:
+        (data, ranks, _), max_rank, depth, widths = weights
+        if len(a) > max_rank or a.shape[1] != depth or b.shape != (widths[part], len(a)):
+            raise ValueError(f"{tuple(a.shape)} and {tuple(b.shape)} do not fit {weights[1:]}.")
+        first = max_rank * sum(self._panels(depth) + self._panels(width) for width in widths[:part])
+        a, b = a.float().contiguous(), b.float().contiguous()
+        target = data[slot, first:], STORAGE_CODES[data.dtype], ranks[slot, part]
+        self._launch("pack_low_rank", (), a, b, len(a), depth, widths[part], *target)
 
     # The KV cache: csrc/kernels/kv_cache.h has the layout.
 
@@ -249,6 +273,15 @@ class CpuOperators(CpuSampling, Operators):
         out = self._empty((count, heads, columns))
         inputs = *as_heads(x, count, heads, depth), heads, data, as_dense(bias, heads * columns)
         self._launch("linear_by_head", (count,), *inputs, columns, depth, out, STORAGE_CODES[data.dtype])
+        return out
+
+    def add_low_rank(self, out: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -> Tensor:
+        (data, ranks, widths), max_rank, depth, _ = weights
+        count = len(x)
+        out, stride = as_rows(out, sum(weights.widths), count)
+        inputs = *as_rows(x, depth, count), depth, as_dense(slots, count, torch.int32)
+        stored = data, STORAGE_CODES[data.dtype], len(data), max_rank, ranks, widths, len(widths)
+        self._launch("add_low_rank", (count,), *inputs, *stored, out, stride)
         return out
 
     def route_in_groups(self, logits: Tensor, rule: RoutingRule) -> Routing:

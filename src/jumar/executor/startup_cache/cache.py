@@ -43,6 +43,7 @@ def _obstacle(options: EngineOptions, model: ModelConfig) -> str | None:
         "its workers are processes of their own": options.workers_are_children,
         "it takes images; limit_mm_per_prompt={'image': 0} leaves them out": model.images,
         "it pools": model.pooling,
+        "enable_lora is set": options.enable_lora,
         "it drafts with a model": options.speculation and options.speculation.runs_a_model,
         "its graphs are not verified": options.enforce_eager or not options.verify_graphs,
         "its weights are random": options.load_format == "dummy",

@@ -95,6 +95,8 @@ class TransformersLM(CausalLM):
         self.keeps_rows_apart = not has_own_experts and found.rearranging.isdisjoint(
             [*replaced, *model.modules()]
         )
+        if not self.keeps_rows_apart:
+            self.lora_obstacle = "runs through transformers, whose code for it regroups a batch's rows"
         self._output_class = found.output_class
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         towers = (f"^{tower}" for tower in TOWERS if self.definition.wrapper_keys)

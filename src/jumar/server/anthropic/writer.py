@@ -21,7 +21,7 @@ class MessageWriter(BlockWriter):
 
     def __init__(self, served: ServedModel, body: MessagesBody, request: CheckedRequest) -> None:
         super().__init__(request)
-        self._model = served.names[0]
+        self._model = served.answering_name(body.model)
         self._room = served.inputs.max_model_len - len(request.prompt.token_ids)
         self._max_tokens = body.max_tokens
         self._omits_thinking = body.omits_thinking

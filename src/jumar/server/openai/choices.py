@@ -29,7 +29,7 @@ class ChoicesWriter(Writer):
         self._options = body.stream_options or StreamOptions()
         self._kind = self.chunk_object if body.stream else self.whole_object
         self._created = int(time.time())
-        self._model = served.names[0]
+        self._model = served.answering_name(body.model)
 
     @abstractmethod
     def choices(self, assemblers: Sequence[OutputAssembler]) -> Json:

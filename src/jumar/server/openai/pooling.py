@@ -116,7 +116,7 @@ async def _respond(
     item: _Item,
 ) -> Response:
     arrived = time.monotonic()
-    served.check_name(body.model)
+    adapter = served.adapter_named(body.model)
     if body.task not in (None, task):
         raise RequestError(f"task can only be {task} here; leave it out, or use {POOLING}", "task")
     inputs = PoolingInputs(served.inputs, served.engine.model, task)
@@ -131,6 +131,7 @@ async def _respond(
         )
     served.check_room(len(prompts))
     requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts, tenant)
+    requests = [checked.with_adapter(adapter) for checked in requests]
     response_id = exchange_of(request.scope).name_response(id_prefix, body.request_id)
     with served.submitted(requests, arrived, request) as generation:
         await generation.finished()
@@ -138,7 +139,7 @@ async def _respond(
         "id": response_id,
         "object": "list",
         "created": int(time.time()),
-        "model": served.names[0],
+        "model": served.answering_name(body.model),
     }
     return _PiecedResponse(_render(head, generation.assemblers, item))
 

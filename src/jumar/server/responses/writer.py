@@ -47,7 +47,7 @@ class ResponseWriter(BlockWriter):
         self._settings = {name: getattr(body, name) for name in echoed.split()} | {
             "object": "response",
             "created_at": int(time.time()),
-            "model": served.names[0],
+            "model": served.answering_name(body.model),
             "metadata": body.metadata or {},
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,

@@ -81,7 +81,7 @@ class DraftModelProposer(Proposer):
         most = self._model.capacity.max_num_batched_tokens
         while (surplus := sum(len(segment.tokens) for segment in segments) - most) > 0:
             room, heads = min(surplus, most), []
-            for index, (tokens, start, blocks, _) in enumerate(segments):
+            for index, (tokens, start, blocks, _, _) in enumerate(segments):
                 if count := min(room, len(tokens) - 1):
                     heads.append(Segment(tokens[:count], start, blocks))
                     segments[index] = Segment(tokens[count:], start + count, blocks)
@@ -157,7 +157,7 @@ def sample_drafts(
         passes.append((drafting, model.download(outputs.tokens[: len(samples)])))
         kept = [index for index, advance in enumerate(drafting) if advance.num_draft_tokens > len(passes)]
         drafting, going_on = [drafting[s] for s in kept], [segments[s] for s in kept]
-        segments = [Segment([0], start + len(tokens), blocks) for tokens, start, blocks, _ in going_on]
+        segments = [Segment([0], start + len(tokens), blocks) for tokens, start, blocks, _, _ in going_on]
         carried = Carried(outputs.tokens, list(range(len(kept))), kept)
         if hidden is not None and kept:
             hidden = _pick_rows(model, outputs.hidden, [samples[index].row for index in kept])
