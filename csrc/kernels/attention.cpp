@@ -1,4 +1,4 @@
-// Causal attention through the paged cache, with one formula for prefill and decode.
+// Attention through the paged cache, causal or both ways, with one formula for prefill and decode.
 //
 // It is an online softmax over spans: a context is cut at fixed positions, each span has its own softmax, and
 // spans are merged in order. A masked position gets exactly zero weight. That gives batch invariance: neither
@@ -35,7 +35,7 @@ struct Run {
 // Some consecutive tokens of one sequence, and the positions that this task attends over.
 struct Task {
   const int32_t* blocks;
-  Index first_token, first_position, tokens;
+  Index first_token, first_position, tokens, length;  // `length` is the whole sequence's
   Range context;
   Index partials;  // where its result waits to be merged, in rows; -1 if the task sees the whole context
 };
@@ -107,6 +107,15 @@ __attribute__((noinline)) void cap_scores(float* scores, Range seen, float cap) 
     store(scores + i, soft_capped(load(scores + i), cap));
 }
 
+// Adds bias[key - query] to each score. Distances beyond `reach` have the entry at that end.
+__attribute__((noinline)) void bias_scores(float* scores, Range seen, Index query, const float* bias,
+                                           Index reach) {
+  const Range near = seen.clip({query - reach, query + reach + 1});
+  for (Index i = seen.begin; i < std::min(seen.end, query - reach); ++i) scores[i] += bias[-reach];
+  for (Index i = near.begin; i < near.end; ++i) scores[i] += bias[i - query];
+  for (Index i = std::max(seen.begin, query + reach + 1); i < seen.end; ++i) scores[i] += bias[reach];
+}
+
 template <class Storage>
 struct Attention {
   KvCache<const Storage> cache;
@@ -114,7 +123,9 @@ struct Attention {
   float* out;
   float scale, soft_cap;  // 0 for no cap
   const float* sinks;     // [heads * group], or null
-  Index group, block_size, window, v_head_dim;
+  const float* bias;      // [heads * group][2 * reach + 1], or null
+  Index reach, group, block_size, window, v_head_dim;
+  bool causal;
 
   using Cached = CacheOf<Storage>;
   static constexpr Index DEPTHS = Cached::DEPTHS;
@@ -130,11 +141,11 @@ struct Attention {
     return ((task.first_token + row / group) * cache.heads + head) * group + row % group;
   }
 
-  Range visible(Index position) const { return {std::max<Index>(0, position + 1 - window), position + 1}; }
+  Index position_of(const Task& task, Index row) const { return task.first_position + row / group; }
 
   Range visible(const Task& task, Index first_row, Index rows) const {
-    return {visible(task.first_position + first_row / group).begin,
-            visible(task.first_position + (first_row + rows - 1) / group).end};
+    return {std::max<Index>(0, position_of(task, first_row) + 1 - window),
+            std::min(task.length, position_of(task, first_row + rows - 1) + (causal ? 1 : window))};
   }
 
   Index partial_stride() const { return Partial::stride(value_stride()); }
@@ -339,6 +350,10 @@ struct Attention {
           for (Index row = 0; row < rows; ++row) {
             float* own = scores + row * SCORE_STRIDE;
             const Range seen = in_span(visible(task, first + row, 1).clip(covered));
+            if (bias) {
+              const float* centre = bias + (head * group + (first + row) % group) * (2 * reach + 1) + reach;
+              bias_scores(own, seen, position_of(task, first + row) - start, centre, reach);
+            }
             if (soft_cap != 0) cap_scores(own, seen, soft_cap);
             softmax<DEPTHS>(own, seen, in_span(covered), partial(span_partials, row));
             if constexpr (SCALED) scale_weights(own, scores + rows * SCORE_STRIDE, seen);
@@ -434,7 +449,7 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
                      const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
                      const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
                      Index head_dim, Index v_head_dim, double scale, double soft_cap, const float* sinks,
-                     Index window, float* out) {
+                     const float* bias, Index reach, Index causal, Index window, float* out) {
   const auto run = [&](auto type) {
     using Storage = decltype(type);
     const Attention<Storage> attention{
@@ -444,10 +459,13 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
         float(scale),
         float(soft_cap),
         sinks,
+        bias,
+        reach,
         query_heads / heads,
         block_size,
         window,
-        v_head_dim};
+        v_head_dim,
+        causal != 0};
     const Index task_tokens = std::max<Index>(1, TASK_ROWS / attention.group);
     std::vector<Task> tasks;
     Index live = 0;
@@ -456,8 +474,8 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
       for (; live < end; live += tasks.back().tokens) {
         const Index position = lengths[s] - (query_starts[s + 1] - live),
                     tokens = std::min(task_tokens, end - live);
-        const Range context{attention.visible(position).begin, position + tokens};
-        tasks.push_back({block_tables + s * table_stride, live, position, tokens, context, -1});
+        tasks.push_back({block_tables + s * table_stride, live, position, tokens, lengths[s], {}, -1});
+        tasks.back().context = attention.visible(tasks.back(), 0, tokens * attention.group);
       }
     }
     std::fill(out + live * query_heads * v_head_dim, out + rows * query_heads * v_head_dim, 0.0f);

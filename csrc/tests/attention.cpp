@@ -119,9 +119,27 @@ class Sequence : Layout {
     const Ints starts{0, int32_t(rows)}, lengths{int32_t(first + rows)};
     Floats out(rows * HEADS * group * v_head_dim, NAN);
     kernels_.run("attention", rows,
-                 {&queries_[first * HEADS * group * head_dim], starts, lengths, 1, blocks_,
-                  Index(blocks_.size()), cache_, storage_, block_size, HEADS * group, HEADS, head_dim,
-                  v_head_dim, SCALE, 0.0, nullptr, window, out});
+                 {&queries_[first * HEADS * group * head_dim],
+                  starts,
+                  lengths,
+                  1,
+                  blocks_,
+                  Index(blocks_.size()),
+                  cache_,
+                  storage_,
+                  block_size,
+                  HEADS * group,
+                  HEADS,
+                  head_dim,
+                  v_head_dim,
+                  SCALE,
+                  0.0,
+                  nullptr,
+                  nullptr,
+                  0,
+                  1,
+                  window,
+                  out});
     return out;
   }
 
@@ -207,8 +225,27 @@ void check_latent(const Kernels& kernels, Storage storage, Index block_size, Ind
       const Ints starts{0, int32_t(rows)}, lengths{int32_t(LENGTH)};
       Floats out(rows * HEADS * rank, NAN);
       kernels.run(kernel, rows,
-                  {&queries[(LENGTH - rows) * HEADS * width], starts, lengths, 1, blocks, count, cache,
-                   storage, block_size, HEADS, 1, width, rank, Sequence::SCALE, 0.0, nullptr, LENGTH, out});
+                  {&queries[(LENGTH - rows) * HEADS * width],
+                   starts,
+                   lengths,
+                   1,
+                   blocks,
+                   count,
+                   cache,
+                   storage,
+                   block_size,
+                   HEADS,
+                   1,
+                   width,
+                   rank,
+                   Sequence::SCALE,
+                   0.0,
+                   nullptr,
+                   nullptr,
+                   0,
+                   1,
+                   LENGTH,
+                   out});
       return out;
     };
     expect(attend("attention", ordinary) == attend("latent_attention", latent), "the two caches disagree");

@@ -43,7 +43,7 @@ QUICK_WHEN_INTERPRETED = re.compile(
     r"|test_route.*-8-2-|did_not_choose.*-(static|dynamic)|worked_example|test_embed.*bf16-37-25|add_rms_norm"
     r"|test_silu_mul|rotary_angles.*-5-3-|references_token.*-272|scores_of_ties|their_definition.*bf16-531"
     r"|test_act_mul|test_soft_cap|rotate_query.*-40-4-True|cap_and_sinks.*-fp32-both"
-    r"|packed_(product|embed).*-Q4_K-96|go_on_from.*-(conv 45|delta odd)|test_mul"
+    r"|packed_(product|embed).*-Q4_K-96|go_on_from.*-(conv 45|delta odd)|test_mul|both_ways.*-bf16-40-20"
 )
 
 

@@ -100,6 +100,18 @@ def test_soft_cap_and_sinks(ops, reference, dtype, name):
     check(ops, reference, decodes(600), CacheSpec(2, 10, 6), **settings)
 
 
+@pytest.mark.parametrize(("window", "reach"), [(None, None), (1, None), (None, 0), (40, 20), (300, 128)])
+def test_both_ways(ops, reference, dtype, window, reach):
+    spans = [range(1), range(7), range(70), *([] if window == 40 else [range(530)])]
+    check(ops, reference, spans, CacheSpec(2, 12, 20, window), dtype=dtype, causal=False, reach=reach)
+
+
+def test_whole_sequences_that_attend_both_ways_do_not_depend_on_their_batch(ops, twin, dtype):
+    case = Case([270, 40], CacheSpec(1, 20, 20, 100), 1, dtype=dtype, causal=False, reach=30)
+    alone = case.attend(twin, case.cache(twin), {0: range(270)})
+    assert_same(case.attend(ops, case.cache(ops), {1: range(40), 0: range(270)}, padding=1)[40:-1], alone)
+
+
 def test_a_sink_far_above_or_below_the_scores(ops):
     case = Case([30], CacheSpec(1, 4, 4))
     plain = case.attend(ops, case.cache(ops), {0: range(30)})
@@ -159,3 +171,17 @@ def test_the_reference_is_scaled_dot_product_attention(dtype, window):
     expected = F.scaled_dot_product_attention(query, key, value, mask, scale=case.scale, enable_gqa=True)
     actual = case.attend(reference, case.cache(reference), {0: range(4, 9), 1: range(20, 100)})
     assert_within(actual[5:], expected.transpose(0, 1).flatten(1)[20:], case.bound())
+
+
+def test_the_reference_attends_both_ways_with_a_bias_by_distance():
+    reference = Operators(torch.device("cpu"))
+    case = Case([50], CacheSpec(2, 12, 12, 9), group=1, causal=False, reach=5)
+    rows = (
+        each[0].view(50, 2, 12).transpose(0, 1).double() for each in (case.queries, case.keys, case.values)
+    )
+    mask = torch.full((2, 50, 50), -torch.inf).double()
+    for query in range(50):
+        for key in range(max(0, query - 8), min(50, query + 9)):
+            mask[:, query, key] = case.bias[:, 5 + max(-5, min(5, key - query))]
+    expected = F.scaled_dot_product_attention(*rows, mask, scale=case.scale).transpose(0, 1).flatten(1)
+    assert_within(case.attend(reference, case.cache(reference), {0: range(50)}), expected, case.bound())

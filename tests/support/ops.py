@@ -79,6 +79,8 @@ class Case:
         spread=1.0,
         soft_cap=None,
         sinks=False,
+        causal=True,
+        reach=None,
     ):
         self.spec, self.group, self.block_size, self.dtype = spec, group, block_size, dtype
         self.lengths = lengths
@@ -89,6 +91,8 @@ class Case:
             for width in (group * spec.head_dim, spec.head_dim, spec.v_head_dim)
         )
         self.soft_cap, self.sinks = soft_cap, 3 * torch.randn(spec.num_kv_heads * group) if sinks else None
+        self.causal = causal
+        self.bias = None if reach is None else torch.randn(spec.num_kv_heads * group, 2 * reach + 1)
         if spec.latent:
             self.values = [keys[:, : spec.v_head_dim] for keys in self.keys]
 
@@ -110,9 +114,8 @@ class Case:
         rows = [self.queries[s][span.start : span.stop] for s, span in spans.items()]
         queries = torch.cat([*rows, torch.full((padding, rows[0].shape[1]), NAN)])
         batch = batch_of(list(spans.values()), [self.tables[s] for s in spans], self.block_size, padding)
-        return ops.attention(
-            strided(queries), cache, batch, AttentionSpec(self.scale, self.soft_cap, self.sinks)
-        )
+        options = AttentionSpec(self.scale, self.soft_cap, self.sinks, self.causal, self.bias)
+        return ops.attention(strided(queries), cache, batch, options)
 
     def bound(self):
         """A score's error becomes its weight's relative error, above and below the softmax's fraction. The
@@ -120,6 +123,8 @@ class Case:
         width = self.spec.head_dim
         query, key = (torch.cat(rows).view(-1, width).norm(dim=1).max() for rows in (self.queries, self.keys))
         score_error = (width**0.5 + 2) * ROUNDING * self.scale * query * key
+        if self.bias is not None:
+            score_error += 2 * ROUNDING * self.bias.abs().max()
         if self.soft_cap:  # whose slope is at most 1
             score_error += 10 * ROUNDING * self.soft_cap
         sum_error = (max(self.lengths) ** 0.5 + 8) * ROUNDING

@@ -386,7 +386,7 @@ class Operators:
             part.index_copy_(0, slots, rows.to(part.dtype))
 
     def attention(self, query: Tensor, cache: KVCache, batch: Batch, options: AttentionSpec) -> Tensor:
-        """Causal attention of each sequence's rows over its cached positions; zeros for padding rows.
+        """Attention of each sequence's rows over its cached positions; zeros for padding rows.
 
         This form takes its lengths from the host, so it runs between graphs and not inside one.
         """
@@ -407,9 +407,13 @@ class Operators:
             step = max(1, _SCORES_AT_ONCE // max(1, spec.num_kv_heads * heads.shape[2] * length))
             for first in range(length - count - start, length - start, step):
                 distance = positions[first : first + step, None] - positions
-                masked = (distance < 0) | (distance >= (spec.window or length))
+                masked = distance >= (spec.window or length)
+                masked |= distance <= -(1 if options.causal else spec.window or length)
                 own, row = slice(row, row + len(distance)), row + len(distance)
                 scores = torch.einsum("qhgd,khd->hgqk", heads[own], keys) * options.scale
+                if options.relative_bias is not None:
+                    index = options.reach - distance.clamp(-options.reach, options.reach)
+                    scores += options.relative_bias.index_select(1, index.flatten()).view(scores.shape)
                 weights = softmax_weights(scores, masked, options)
                 out[own] = torch.einsum("hgqk,khd->qhgd", weights, values)
         return out.flatten(1).to(query.dtype)

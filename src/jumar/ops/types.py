@@ -172,7 +172,7 @@ class CacheSpec:
     frees_blocks: bool = False
     """Whether blocks are freed as the window passes them. The layer must then write through `Batch.for_cache`."""
     plain_softmax: bool = True
-    """Whether it is read with no soft cap and no sinks. A vendor's kernel, and so its layout, may need that."""
+    """Whether it is read as causal, with no soft cap, sinks or bias. A vendor's kernel and layout may need that."""
 
     @property
     def stored_v_head_dim(self) -> int:
@@ -187,6 +187,22 @@ class AttentionSpec(NamedTuple):
     """A scaled score becomes soft_cap * tanh(score / soft_cap)."""
     sinks: Tensor | None = None
     """fp32 [query heads]: one more score in each softmax, which has no value."""
+    causal: bool = True
+    """Otherwise a query also sees the later positions of its sequence, and a window reaches as far on each side."""
+    relative_bias: Tensor | None = None
+    """fp32 [query heads, 2 * reach + 1]: added to the scaled score, by key position - query position + reach.
+
+    A distance beyond `reach` has the entry at that end.
+    """
+
+    @property
+    def reach(self) -> int:
+        return 0 if self.relative_bias is None else self.relative_bias.shape[1] // 2
+
+    @property
+    def is_plain(self) -> bool:
+        """See `CacheSpec.plain_softmax`."""
+        return self.causal and not self.soft_cap and self.sinks is None and self.relative_bias is None
 
 
 class KVCache(NamedTuple):

@@ -81,7 +81,7 @@ def test_latent_attention_compiles_and_fits(capability):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_options_of_gemma_and_gpt_oss_compile_and_fit(capability):
+def test_the_options_of_gemma_gpt_oss_and_encoders_compile_and_fit(capability):
     launcher, dtype = RecordingLauncher(capability), torch.bfloat16
     ops = CudaOperators(META, dtype, launcher)
     with META:
@@ -90,6 +90,8 @@ def test_the_options_of_gemma_and_gpt_oss_compile_and_fit(capability):
             (128, 2, AttentionSpec(1.0, soft_cap=50.0)),
             (64, 8, AttentionSpec(1.0, sinks=torch.empty(16))),
             (512, 8, AttentionSpec(1.0)),
+            (32, 1, AttentionSpec(1.0, causal=False)),
+            (64, 1, AttentionSpec(1.0, causal=False, relative_bias=torch.empty(2, 257))),
         ]:
             query, norm = torch.empty(40, 2 * group * dim, dtype=dtype), Norm(torch.empty(dim), None, 1e-6)
             cache = ops.new_cache(CacheSpec(2, dim, dim), 100, 16, dtype)

@@ -18,7 +18,7 @@ _STREAMS_LEFT_ALONE = 184  # for the runtime and for other processes; 1,800 of a
 _STREAMS_OF_A_COMMUNICATOR = 40
 _FUSED_HEAD_DIMS = (128, 192)
 LONGEST_AXIS = 65535
-NO_SOFTMAX_OPTIONS = "it is called with no soft cap and no sinks"
+NO_SOFTMAX_OPTIONS = "it is called as causal, with no soft cap, sinks or bias"
 SPARE_SLOTS = 512
 """The slots of one write must be distinct and real. So padding rows each take a spare one, after the last block."""
 

@@ -217,7 +217,7 @@ class AscendOperators(PlainOperators):
             return super().attention(query, cache, batch, options)
         heads = query.unflatten(-1, (-1, cache.spec.head_dim))
         obstacle = self._paging.obstacle(heads, cache, batch)
-        if options.soft_cap or options.sinks is not None:
+        if not options.is_plain:
             obstacle = NO_SOFTMAX_OPTIONS
         if self._fallbacks.fused("the attention operator", obstacle):
             return self._paging.attend(heads, cache, batch, options.scale).flatten(1)

@@ -464,7 +464,8 @@ class CpuOperators(CpuSampling, Operators):
             *(data, (STORAGE_CODES if spec.latent else _CACHE_CODES)[data.dtype], block_size),
             *shape,
             *(options.scale, options.soft_cap or 0.0, as_dense(options.sinks, shape[0])),
-            *(spec.window or _NO_WINDOW, out),
+            *(as_dense(options.relative_bias, shape[0] * (2 * options.reach + 1)), options.reach),
+            *(options.causal, spec.window or _NO_WINDOW, out),
         )
         return out
 

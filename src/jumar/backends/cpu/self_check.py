@@ -180,7 +180,7 @@ def _attention(kernels: Kernels) -> bool:
     arguments = *inputs, *no_angles_or_norms, places, *one_block, *one_head, rotated
     _launch(kernels, "rotate_and_cache", _ROWS, *arguments)
     sequence = bounds, bounds[1:], 1, np.zeros(1, np.int32), 1
-    softmax = 1.0, 0.0, 0  # the scale, no soft cap and no sinks
+    softmax = 1.0, 0.0, 0, 0, 0, 1  # the scale; no soft cap, sinks or bias; causal
     _launch(kernels, "attention", _ROWS, rotated, *sequence, *one_block, *one_head, *softmax, _ROWS, out)
     # Scores are exact and values below 1. Above and below the division are a sum and an exponential.
     return bool((abs(out - expected) <= 2 * (_ROWS + 4) * _ROUNDING).all())

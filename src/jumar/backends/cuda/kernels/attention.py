@@ -109,9 +109,9 @@ def _load_rows(rows, mask, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _fold(
-    state, q, q_rope, own_position, cache, start, stop, bounds, scale, cap, window,
+    state, q, q_rope, own_position, cache, start, stop, bounds, scale, cap, bias, reach, window,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
-    POSITIONS: tl.constexpr, MASKED: tl.constexpr,
+    POSITIONS: tl.constexpr, CAUSAL: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Add positions [start, stop) to the softmax. Unless MASKED, every query sees all of them."""
     peak, total, sums = state
@@ -136,12 +136,18 @@ def _fold(
             scores = tl.dot(q_rope, tl.trans(k.to(q.dtype)), input_precision="ieee")
             scores = tl.dot(q, tl.trans(v), scores, input_precision="ieee")
         scores *= scale
+        if bias is not None:
+            offset = tl.minimum(tl.maximum(position[None, :] - own_position[:, None], -reach), reach)
+            scores += tl.load(bias[:, None] + offset) * _LOG2_E
         if cap is not None:
             scores = cap * libdevice.tanh(scores * (1 / cap))
-        if MASKED:
+        if MASKED and CAUSAL:
             # A position after the query's own wraps round to a great distance.
             distance = (own_position[:, None] - position[None, :]).to(tl.uint32, bitcast=True)
             scores = tl.where(distance < window, scores, -float("inf"))
+        elif MASKED:
+            near = tl.abs(own_position[:, None] - position[None, :]) < window
+            scores = tl.where(near & cached[None, :], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
@@ -181,10 +187,10 @@ def _merge(parts, first_place, splits, asking, KV_HEADS: tl.constexpr, VALUE_TIL
 )  # fmt: skip
 def _attend(
     query, query_stride, keys, values, starts, lengths, tables, table_stride, sequences, rows, scale, cap, sinks,
-    window, fewest_rows, most_rows, filling, most, span, out, peaks, totals, partial_sums, arrivals,
+    bias, reach, window, fewest_rows, most_rows, filling, most, span, out, peaks, totals, partial_sums, arrivals,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, POSITIONS: tl.constexpr,
-    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, TALL: tl.constexpr,
+    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, TALL: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     task, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     batch = starts, lengths, sequences, rows
@@ -210,13 +216,15 @@ def _attend(
     lowest = length - count + tile * QUERIES // GROUP
     highest = tl.minimum(length - count + (tile * QUERIES + QUERIES - 1) // GROUP, length - 1)
     begin = tl.maximum(lowest - window + 1, 0)
-    end = tl.maximum(highest + 1, begin)
+    end = tl.maximum(highest + 1 if CAUSAL else tl.minimum(highest + window, length), begin)
     start = begin // POSITIONS * POSITIONS
     share = tl.cdiv(end - start, splits * POSITIONS) * POSITIONS
     start += split * share
     stop = tl.minimum(end, start + share)
 
     cache = keys, keys if values is None else values, tables + sequence.to(tl.int64) * table_stride, kv_head
+    if bias is not None:
+        bias += head * (2 * reach + 1) + reach
     state = (
         tl.full([QUERIES], _LOWEST, tl.float32),
         tl.zeros([QUERIES], tl.float32),
@@ -224,16 +232,17 @@ def _attend(
     )
     if TALL:
         # Masks are needed only near the diagonal, and wherever the window cuts.
-        clear = tl.where(highest < window, tl.maximum(lowest + 1, 0) // POSITIONS * POSITIONS, 0)
+        shared = lowest + 1 if CAUSAL else tl.minimum(lowest + window, length)
+        clear = tl.where(highest < window, tl.maximum(shared, 0) // POSITIONS * POSITIONS, 0)
         clear = tl.maximum(start, tl.minimum(clear, start + share))
         state = _fold(
-            state, q, q_rope, own_position, cache, start, clear, (begin, end), scale, cap, window,
-            KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, False,
+            state, q, q_rope, own_position, cache, start, clear, (begin, end), scale, cap, bias, reach, window,
+            KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, CAUSAL, False,
         )  # fmt: skip
         start = clear
     peak, total, sums = _fold(
-        state, q, q_rope, own_position, cache, start, stop, (begin, end), scale, cap, window,
-        KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, True,
+        state, q, q_rope, own_position, cache, start, stop, (begin, end), scale, cap, bias, reach, window,
+        KV_HEADS, HEAD_DIM, V_HEAD_DIM, BLOCK, POSITIONS, CAUSAL, True,
     )  # fmt: skip
 
     column = tl.arange(0, VALUE_TILE)[None, :]
@@ -298,7 +307,8 @@ def attention(
             (min(tiles + most, tiles * splits) * kv_heads,),
             *(query, query.stride(0), cache.data[0], None if spec.latent else cache.data[1]),
             *(dense(batch.query_starts), dense(batch.lengths), tables, tables.stride(0), sequences, rows),
-            *(scale, cap, dense(options.sinks), window, fewest_rows, most_rows, filling, most, tiling.span),
+            *(scale, cap, dense(options.sinks), dense(options.relative_bias), options.reach),
+            *(window, fewest_rows, most_rows, filling, most, tiling.span),
             *(out, *parts, launcher.arrivals),
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -310,6 +320,7 @@ def attention(
             KEY_TILE=padded(spec.head_dim - spec.latent * spec.v_head_dim, 16),
             VALUE_TILE=value_tile,
             TALL=tiling.queries > _SHORT_TILE,
+            CAUSAL=options.causal,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
