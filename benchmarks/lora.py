@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from jumar import LLM, LoRARequest, SamplingParams
 
 SHAPES = Path(__file__).parent / "shapes"
+BLOCK = 32
 
 
 def save_adapters(shape: Path, folder: Path, count: int, rank: int) -> list[LoRARequest]:
@@ -65,6 +66,8 @@ def main() -> None:
         "quantization": args.quantization,
         "max_model_len": args.prompt + args.answer,
         "enable_prefix_caching": False,
+        "block_size": BLOCK,
+        "num_gpu_blocks_override": args.requests * ((args.prompt + args.answer) // BLOCK + 2),
     }
 
     def seconds(llm: LLM, loras: list[LoRARequest] | None, answer: int) -> float:

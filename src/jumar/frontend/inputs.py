@@ -145,7 +145,7 @@ class InputProcessor:
     def adapter_for(self, request: LoRARequest | None) -> Adapter | None:
         if not isinstance(request, LoRARequest | None):
             raise RequestError(f"lora_request must be a LoRARequest, got {brief(request)}", "lora_request")
-        return request and self.require_adapters().get(request)
+        return self.require_adapters().get(request) if request else None
 
     def encode(self, prompt: Prompt, truncation: Truncation | None = None) -> EncodedPrompt:
         if isinstance(prompt, str):
