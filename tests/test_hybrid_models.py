@@ -18,6 +18,7 @@ from jumar.worker.model_runner import ModelRunner
 from tests.support import gemma, recurrent
 from tests.support.batch_invariance import answers
 from tests.support.engine import core_of, pool_of, stats_of
+from tests.support.parity import MEAN_ERROR_IN_FP32, assert_small, logprob_errors
 from tests.support.replicas import bar_that, slowed
 from tests.support.speculation import FEW_TOKENS, draft_model, ngram, whimsical_drafts
 
@@ -147,6 +148,21 @@ def test_preemption_in_mid_prompt_and_later(model):
         assert stats_of(llm).preemptions and stats_of(llm).prefix_hits
 
 
+def test_an_abort_in_mid_prompt_leaves_the_snapshot_that_it_started_from(model, llm, monkeypatch):
+    model.run(llm, [SYSTEM])
+    core, step = core_of(llm), core_of(llm).step
+
+    def step_and_interrupt(*arguments):
+        step(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(core, "step", step_and_interrupt)
+        llm.generate([SYSTEM + text(300, 1)], SCORED, use_tqdm=False)
+    model.run(llm, PROMPTS[-3:])  # which would overwrite what was wrongly freed
+    assert cached(model.run(llm, [SYSTEM + text(20, 2)])) == [144]
+
+
 def test_a_token_whose_mask_is_late_is_sampled_again_from_the_same_state(model, llm, monkeypatch):
     params = replace(SCORED, structured_outputs=StructuredOutputsParams(regex="[A-C]{40}"))
     expected = answers(model.plain, PROMPTS, params)
@@ -183,6 +199,12 @@ def test_the_prediction_head_beside_prefix_hits(qwen):
 
 def test_a_draft_model_with_attention(qwen, tiny_model):
     speculate(qwen, draft_model(tiny_model))
+
+
+@pytest.mark.heavy
+def test_a_draft_model_with_windows(model, tmp_path):
+    """Its window layers keep every block, on the target's full tables."""
+    speculate(model, draft_model(gemma.save(tmp_path, "gemma 2", **LONG)))
 
 
 def test_a_recurrent_draft_model_is_refused(qwen):
@@ -231,3 +253,24 @@ def test_a_pipeline_with_a_stage_that_has_no_attention(model):
     with model.start(pipeline_parallel_size=3) as llm:
         model.run(llm, PROMPTS)
         assert all(cached(model.run(llm, PROMPTS[:6])))
+
+
+def two_rounds(folder):
+    sizes = {"cudagraph_capture_sizes": [4, 48]}
+    options = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "block_size": 16, "max_model_len": 512}
+    with LLM(folder, dtype="float32", compilation_config=sizes, **options) as llm:
+        capacity, report = core_of(llm).capacity, llm.graph_report()
+        assert capacity.is_hybrid and capacity.steps_in_flight == 2
+        assert (report["verified"], report["hazards"], report["fallbacks"]) == (True, [], [])
+        params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True, logprobs=2)
+        return [llm.generate(PROMPTS[3:], params, use_tqdm=False) for _ in range(2)]
+
+
+@pytest.mark.heavy
+def test_overlapped_steps_on_the_simulated_accelerator(model, device_process):
+    """A slot or a block that is freed too early would be overwritten while a step still reads it."""
+    first, second = device_process.call(two_rounds, model.folder)
+    assert all(cached(second[:3]))
+    assert_small(
+        logprob_errors(gemma.load_eager(model.folder), first + second, prompts=False), MEAN_ERROR_IN_FP32
+    )

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jumar import LLM, ConfigError, ModelError, SamplingParams
+from jumar.backends.cpu.backend import CpuBackend
 from jumar.models.phi3 import stored_fused
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from tests.support import deepseek
@@ -75,12 +76,25 @@ def test_conversion_to_int8(tmp_path, kind):
 
 
 @heavy
-@pytest.mark.parametrize("kind", ["ministral3", "phi3", "glm4_moe"])
+@pytest.mark.parametrize("kind", ["ministral3", "mixtral", "phi3", "glm4_moe"])
 def test_on_the_ascend_stand_in(npu_host, tmp_path, kind):
     folder = saved(tmp_path, kind, dtype=torch.bfloat16)
     outcome = npu_host.call(run_engine, folder, PROMPTS, SCORED, npu={"chip": "a2"}, **graphs())
     assert outcome.report["verified"]
     assert_as_close_as_transformers(folder, outcome.outputs, torch.bfloat16)
+
+
+@heavy
+@pytest.mark.parametrize("kind", ["ministral3", "mixtral", "phi3", "glm4_moe"])
+def test_among_the_triton_kernels(tmp_path, monkeypatch, kind):
+    pytest.importorskip("triton")
+    from tests.support.triton_interpreter import interpreted_operators
+
+    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
+    with LLM(saved(tmp_path, kind), enforce_eager=True, max_model_len=64, max_num_seqs=2) as llm:
+        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
+    assert_parity(load_oracle(tmp_path), outputs)
 
 
 def test_mixtral_under_the_names_of_its_modules(tmp_path):

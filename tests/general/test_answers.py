@@ -11,7 +11,7 @@ from jumar.layers import Linear
 from tests.support.architectures import EXPERTS, LATENT, PROMPTS, QUICK, SCORED, WINDOWS, run, save
 from tests.support.ascend import graphs, run_engine
 from tests.support.checkpoints import SMOLLM
-from tests.support.engine import model_of
+from tests.support.engine import core_of, model_of
 from tests.support.parity import (
     MEAN_ERROR,
     MEAN_ERROR_IN_FP32,
@@ -82,6 +82,13 @@ def test_architectures(tmp_path, kind):
     assert report["mode"] == "FULL"
     assert {piece.rpartition(".")[2] for piece in report["pieces"]} == EAGER_PIECES.get(kind, set())
     assert bool(report["hazards"]) == (kind in EAGER_PIECES)
+
+
+def test_window_layers_free_their_blocks(tmp_path):
+    folder, prompts = save(tmp_path, "cohere2", **WINDOWS), [PROMPTS[2] * 5, *PROMPTS]
+    with LLM(folder, max_num_seqs=2, **QUICK) as llm:
+        assert core_of(llm).capacity.window == WINDOWS["sliding_window"]
+        assert_parity(load_oracle(folder), llm.generate(prompts, SCORED, use_tqdm=False))
 
 
 def test_experts_of_another_form_become_eager_pieces(tmp_path):

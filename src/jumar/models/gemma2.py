@@ -52,7 +52,6 @@ class Gemma2ForCausalLM(DecoderLM):
     }
 
     def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
-        config = config.with_defaults(self.defaults)
         self.kinds = self.layer_kinds(config)
         super().__init__(config, context)
         self.logit_cap = self.cap("final_logit_softcapping")

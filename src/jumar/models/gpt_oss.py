@@ -1,6 +1,6 @@
 """gpt-oss: attention sinks, sliding and full layers in turn, and experts with biases and a clamped activation."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -8,16 +8,15 @@ from jumar.layers import LayerContext, SparseMLP
 from jumar.models.decoder import SLIDING, DecoderConfig, DecoderLM
 from jumar.ops.types import Activation
 
-_DEFAULTS = {"head_dim": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
-
 
 class GptOssForCausalLM(DecoderLM):
+    defaults: ClassVar[dict[str, Any]] = {"head_dim": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
     default_dtype = "bfloat16"
     overflows_float16 = True
 
     def __init__(self, config: DecoderConfig, context: LayerContext) -> None:
         self.kinds = config.attention_kinds(period=2)
-        super().__init__(config.with_defaults(_DEFAULTS), context)
+        super().__init__(config, context)
 
     def checkpoint_name(self, path: str) -> str:
         return super().checkpoint_name(path.replace("mlp.gate", "mlp.router"))
