@@ -11,14 +11,17 @@ from jumar import LLM, ModelError, RequestError
 from jumar.loading.model_config import load_model_config
 from jumar.quantization import format_of
 from jumar.quantization.shards import Shard
-from tests.support.architectures import PROMPTS, QUICK, SCORED, save
+from tests.support.architectures import EXPERTS, PROMPTS, QUICK, SCORED, WINDOWS, save
 from tests.support.checkpoints import write_folder
 from tests.support.deepseek import V3, rewrite
+from tests.support.gemma import GEMMA4
 from tests.support.parity import assert_parity, load_oracle
+from tests.support.recurrent import CONV
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 CLIP = VISION | {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}
 SIGLIP = CLIP | {"model_type": "siglip_vision_model"}
+LLAMA4 = EXPERTS | {"intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
 heavy = pytest.mark.heavy
 
 
@@ -30,8 +33,9 @@ def save_wrapped(folder, kind, text_type, vision, text=(), original_format=True)
         kind, text_config=inner.config.to_dict(), vision_config=dict(vision), tie_word_embeddings=tied
     )
     model = AutoModelForImageTextToText.from_config(config).eval()
-    model.model.language_model.load_state_dict(inner.model.state_dict())
-    model.lm_head.load_state_dict(inner.lm_head.state_dict())
+    decoder = model.get_decoder()
+    getattr(decoder, "model", decoder).load_state_dict(inner.model.state_dict())
+    model.get_output_embeddings().load_state_dict(inner.lm_head.state_dict())
     model.save_pretrained(folder, save_original_format=original_format)
     return model
 
@@ -45,13 +49,19 @@ def save_wrapped(folder, kind, text_type, vision, text=(), original_format=True)
         pytest.param("llava_next", "mistral", CLIP, {"sliding_window": 21}, True, marks=heavy),
         pytest.param("llava_onevision", "qwen2", SIGLIP, {}, True, marks=heavy),
         pytest.param("internvl", "qwen3", VISION, {}, True, marks=heavy),
+        pytest.param("idefics3", "llama", VISION, {}, True, marks=heavy),
+        pytest.param("smolvlm", "llama", VISION, {}, True, marks=heavy),
+        pytest.param("lfm2_vl", "lfm2", VISION, CONV, True, marks=heavy),
+        pytest.param("llama4", "llama4_text", VISION, LLAMA4, True, marks=heavy),
+        pytest.param("gemma4", "gemma4_text", VISION, GEMMA4, True, marks=heavy),
+        pytest.param("gemma4_unified", "gemma4_unified_text", {}, WINDOWS, True, marks=heavy),
         pytest.param("kimi_k25", "deepseek_v3", VISION, V3, True, marks=heavy),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_text_runs_and_images_are_refused(tmp_path, kind, text_type, vision, text, original_format):
     oracle = save_wrapped(tmp_path, kind, text_type, vision, text, original_format)
-    assert any("vision_tower" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert any("vision" in name for name in load_file(tmp_path / "model.safetensors"))
     with LLM(tmp_path, **QUICK) as llm:
         assert_parity(oracle, llm.generate(PROMPTS, SCORED, use_tqdm=False))
         with pytest.raises(RequestError, match=f"lacks the vision tower of {kind}"):

@@ -19,6 +19,7 @@ WIDE |= {"num_attention_heads": 96, "num_key_value_heads": 8, "max_position_embe
 WIDE |= {"dtype": "bfloat16", "pad_token_id": 249_999}
 EXPERTS = {"num_local_experts": 16, "num_experts_per_tok": 2}
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+HQQ = {"quantization_config": {"quant_method": "hqq"}}
 FEW_GRAPHS = "--compilation-config", '{"cudagraph_capture_sizes": [8]}', "--max-num-batched-tokens", 64
 
 
@@ -59,6 +60,7 @@ def test_a_model_that_stays_large_is_not_loaded(capsys, tmp_path):
     ("family", "kind", "settings", "reason"),
     [
         ("GlmMoeDsa", "glm_moe_dsa", WIDE | FP8 | {"index_topk": 2048}, "a sparse attention indexer"),
+        ("GlmMoeDsa", "glm_moe_dsa", WIDE | HQQ | {"index_topk": 2048}, "a sparse attention indexer"),
         ("NemotronH", "nemotron_h", WIDE | {"mamba_num_heads": 64}, "Mamba-2"),
         ("Bloom", "bloom", WIDE | FP8, "attention interface"),  # floats would not help
         ("Olmo2", "olmo2", WIDE | FP8, "Use a float checkpoint"),
@@ -74,7 +76,7 @@ REFUSED = {
     "DeepSeek-V3.2|DeepSeek-V4|GLM-5": "sparse attention indexer",
     "Nemotron-3-|Nemotron-H": "Mamba-2",
     "bge_large": "encoder-only",
-    "MiniMax-M2|MiMo-V2": "Use a float checkpoint|uses sinks",
+    "MiniMax-M2|MiMo-V2": "Use a float checkpoint",
     "Llama-4": "neither causal nor a causal sliding window",
     "MiniMax-M3|MiMo-7B|Step-3.7|Kimi-K3|Nemotron-Super-49B|glm4_9b": "is not supported",
 }

@@ -1,6 +1,7 @@
 """What config.json and generation_config.json say about a model."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ from jumar.loading.multimodal import NAMINGS, flat_config, text_type
 from jumar.logs import log
 from jumar.quantization import detect_quantization
 
+_LACKING = {
+    "index_topk": "a sparse attention indexer",
+    "mamba_num_heads": "Mamba-2 layers",
+    "mamba_n_heads": "Mamba-2 layers",
+}
 _LENGTH_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -74,7 +80,14 @@ def load_model_config(
     own = generation.values if generation_config == "auto" else {}
     kept = {key: value for key, value in own.items() if key not in chosen.values}
     chosen_defaults = _checked_defaults(chosen)
-    quantization = quantization or detect_quantization(source, hf)
+    try:
+        quantization = quantization or detect_quantization(source, hf)
+    except ModelError:
+        if feature := lacking_feature(text.values):  # so the advice to use another format would mislead
+            raise ModelError(
+                f"{source.name} has {feature}, which Jumar lacks in any weight format."
+            ) from None
+        raise
 
     architectures = tuple(config.list_of("architectures", str, "a list of class names"))
     if "vocab_size" not in text.values | hf and (text is not config or "auto_map" in hf):
@@ -96,6 +109,11 @@ def load_model_config(
         quantization=replace(quantization, namings=NAMINGS) if wrapped else quantization,
         overridden=overridden,
     )
+
+
+def lacking_feature(hf: Mapping[str, Any]) -> str | None:
+    """A kind of layer that the config has and Jumar does not, known by a key that only such models set."""
+    return next((feature for key, feature in _LACKING.items() if hf.get(key)), None)
 
 
 def with_longrope(model: ModelConfig, asked_length: int | None) -> ModelConfig:

@@ -11,9 +11,12 @@ from jumar.loading.hf_config import Config, Overrides, apply_overrides
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "internvl": "qwen2",
     "kimi_k25": "deepseek_v3",
     "lfm2_vl": "lfm2",
+    "llama4": "llama4_text",
     "llava": "llama",
     "llava_next": "llama",
     "llava_onevision": "qwen2",
@@ -24,16 +27,20 @@ WRAPPERS = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "smolvlm": "llama",
 }
 """Each `model_type` that computes, on text, just what its language model does, and that model's default type."""
 
 TOWERS = (
     "audio_tower",
+    "connector",
     "embed_audio",
     "embed_vision",
     "image_newline",
     "mm_projector",
     "multi_modal_projector",
+    "vision_embedder",
+    "vision_model",
     "vision_tower",
     "visual",
 )
@@ -122,6 +129,7 @@ def flat_config(hf: Config, overrides: Overrides | None = None) -> Config:
 def flat_name(name: str) -> str:
     """A tensor's or a layer's name with the language model under `model` and `lm_head`, and towers beside those."""
     name = name.replace("language_model.model.blocks.", "model.layers.")  # as transformers saves Kimi K2.5
+    name = name.replace("model.text_model.", "model.")  # Idefics 3 and SmolVLM
     name = _LANGUAGE_MODEL.sub(lambda match: "" if match[3] else "model", name)
     return _NESTED_TOWER.sub("", name)
 

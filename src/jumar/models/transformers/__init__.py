@@ -14,14 +14,9 @@ from jumar.config.options import EngineOptions
 from jumar.errors import ModelError
 from jumar.loading.files import read_json
 from jumar.loading.hub import ModelSource
+from jumar.loading.model_config import lacking_feature
 
 _OLDEST_TRANSFORMERS = (5, 27)
-# By a key that only such models have. The general check would refuse them too, but could not name the cause.
-_LACKING = {
-    "index_topk": "a sparse attention indexer",
-    "mamba_num_heads": "Mamba-2 layers",
-    "mamba_n_heads": "Mamba-2 layers",
-}
 
 
 class Unsupported(Exception):
@@ -89,9 +84,9 @@ def find_definition(options: EngineOptions, model: ModelConfig, cause: str) -> M
     definition = ModelDefinition(
         model.name, model.architectures, config, folder, max_len, not model.pooling, wrapper_keys, cause
     )
-    for key, feature in _LACKING.items():
-        if text.get(key):
-            raise definition.refusal(f"it has {feature}, which Jumar lacks")
+    # The general check would refuse such a model too, but could not name the cause.
+    if feature := lacking_feature(text):
+        raise definition.refusal(f"it has {feature}, which Jumar lacks")
     if problem := _missing_transformers():
         raise definition.refusal(f"{problem}. Install Jumar's extra with pip install '.[transformers]'")
     return definition
