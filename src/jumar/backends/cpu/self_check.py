@@ -66,19 +66,14 @@ def _integers(rows: int, columns: int, most: int) -> Array:
     return values.astype(np.float32)
 
 
-def _launch(kernels: Kernels, name: str, rows: int, *arguments: Array | float) -> None:
-    words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
-    kernels.run(kernels.encode(name, 0, rows, words))
-
-
 def _multiply(
     kernels: Kernels, name: str, x: Array, words: Array, storage: int, *rest: Array | float
 ) -> Array:
     depth, panel = words.shape[1], kernels.panel_width
     matrix = np.zeros((-(-_COLUMNS // panel), depth, panel), words.dtype)
-    _launch(kernels, "pack_matrix", _COLUMNS, words, depth, matrix, storage, 0, depth)
+    kernels.launch("pack_matrix", _COLUMNS, words, depth, matrix, storage, 0, depth)
     out = np.zeros((len(x), _COLUMNS), np.float32)
-    _launch(kernels, name, len(x), x, x.shape[1], 0, 1, 0, matrix, 0, _COLUMNS, x.shape[1], out, *rest)
+    kernels.launch(name, len(x), x, x.shape[1], 0, 1, 0, matrix, 0, _COLUMNS, x.shape[1], out, *rest)
     return out
 
 
@@ -133,15 +128,15 @@ def _packed_products(kernels: Kernels) -> bool:
     for bits, zero, is_table in ((6, 32, False), (4, 0, True)):
         packing = np.array([bits, 16, depth, zero, 3, is_table, 0, *table], np.int64)
         codes, size = (_integers(_COLUMNS, depth, 99) % 2**bits).astype(np.uint8), np.zeros(1, np.int64)
-        _launch(kernels, "packed_panel_bytes", 1, packing, depth, size)
+        kernels.launch("packed_panel_bytes", 1, packing, depth, size)
         matrix = np.zeros((-(-_COLUMNS // kernels.panel_width), size[0]), np.uint8)
         planes = codes, depth, 0, depth, 8, 1, *(0,) * 6
-        _launch(kernels, "pack_codes", _COLUMNS, packing, depth, matrix, 0, *planes, scales, 0, ones, 0)
+        kernels.launch("pack_codes", _COLUMNS, packing, depth, matrix, 0, *planes, scales, 0, ones, 0)
         weights = (table[codes] if is_table else codes.astype(np.int64) - zero) * scales.repeat(16, 1)
         for rows in (1, _ROWS):
             out = np.zeros((rows, _COLUMNS), np.float32)
             inputs, outputs = (x, depth, 0, 1, 0, matrix, 0), (_COLUMNS, depth, out, _COLUMNS)
-            _launch(kernels, "linear_packed", rows, *inputs, *outputs, packing, 0)
+            kernels.launch("linear_packed", rows, *inputs, *outputs, packing, 0)
             bound = 16 * _ROUNDING * _exact_product(abs(x[:rows]), abs(weights))
             if not (abs(out - _exact_product(x[:rows], weights)) <= bound).all():
                 return False
@@ -155,7 +150,7 @@ def _rotation(kernels: Kernels) -> bool:
         signs = np.block([[signs, signs], [signs, -signs]])
     rows = (_exact_product(levels.reshape(-1, 64), signs) / 8).astype(np.float32).reshape(levels.shape)
     found, scales = np.zeros(levels.shape, np.int8), np.zeros(_ROWS, np.float32)
-    _launch(kernels, "quantize_rows", _ROWS, rows, 128, _FLOAT32, 128, True, found, scales)
+    kernels.launch("quantize_rows", _ROWS, rows, 128, _FLOAT32, 128, True, found, scales)
     weights = _integers(_COLUMNS, 128, 127).astype(np.int8)
     out = _integer_product(kernels, rows, weights, 127, rotated=True)
     expected = (found, levels), (scales, np.ones(_ROWS)), (out, _exact_product(levels, weights))
@@ -178,10 +173,10 @@ def _attention(kernels: Kernels) -> bool:
     inputs, no_angles_or_norms = (queries, _DEPTH, keys, _DEPTH, values, _DEPTH), (0,) * 8
     one_block, one_head = (cache, _FLOAT16, slots), (1, 1, _DEPTH, _DEPTH)
     arguments = *inputs, *no_angles_or_norms, places, *one_block, *one_head, rotated
-    _launch(kernels, "rotate_and_cache", _ROWS, *arguments)
+    kernels.launch("rotate_and_cache", _ROWS, *arguments)
     sequence = bounds, bounds[1:], 1, np.zeros(1, np.int32), 1
     softmax = 1.0, 0.0, 0, 0, 0, 1  # the scale; no soft cap, sinks or bias; causal
-    _launch(kernels, "attention", _ROWS, rotated, *sequence, *one_block, *one_head, *softmax, _ROWS, out)
+    kernels.launch("attention", _ROWS, rotated, *sequence, *one_block, *one_head, *softmax, _ROWS, out)
     # Scores are exact and values below 1. Above and below the division are a sum and an exponential.
     return bool((abs(out - expected) <= 2 * (_ROWS + 4) * _ROUNDING).all())
 
