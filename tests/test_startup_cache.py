@@ -17,8 +17,10 @@ import jumar
 from jumar import LLM, ConfigError, SamplingParams, origin
 from jumar.cli.main import main
 from jumar.config.options import EngineOptions
+from jumar.executor.startup import load_chosen_config
 from jumar.executor.startup_cache import cache, identity, store
 from jumar.executor.startup_cache.replay import CachedExecutor
+from jumar.loading.hub import ModelSource
 from jumar.models.registry import ModelRegistry
 from tests.support import deepseek, gemma, images, recurrent
 from tests.support.batch_invariance import PROMPTS, answers
@@ -365,12 +367,27 @@ def test_less_free_memory_shrinks_the_cache_and_much_more_rebuilds_it(folder, mo
     assert less[0] and less[1] < 0.6 * first[1] and slightly_more == (True, first[1])
     assert not more[0] and more[1] > 1.9 * first[1]
 
+    monkeypatch.setattr(cache, "host_memory", lambda: (64 << 30, 8 << 30))
+    options, source = EngineOptions(folder), ModelSource(folder)
+    restarted = cache.StartupCache(options, load_chosen_config(options, source)).load(source, restart=True)
+    assert restarted.capacity.num_blocks == more[1]
+
+
+def test_of_two_that_start_together_one_saves(folder, starts, monkeypatch):
+    monkeypatch.setattr(cache, "_IDLE_SECONDS", 60)
+    with LLM(folder):
+        LLM(folder).close()
+        (weights,) = starts.glob("*/weights")
+        written = store.stamp(weights.stat())
+    assert store.stamp(weights.stat()) == written and start(folder)[0]
+
 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
         ({"model_impl": "transformers"}, "it runs through transformers"),
         ({"task": "embed"}, "it pools"),
+        ({"enable_lora": True}, "enable_lora is set"),
         ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "run torch's operators, or have no graph"),
     ],
 )

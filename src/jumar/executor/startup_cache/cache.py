@@ -1,9 +1,9 @@
 """Decides whether a start can come from the cache, and otherwise saves it there once its first answer is out."""
 
-import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, astuple
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from jumar.executor.startup_cache.export import Export
     from jumar.executor.startup_steps import StartupSteps
 
+_NOT_SAVED = "This start is not saved for the next: %s."
 _IDLE_SECONDS = 1.0
 _MOST_MISSED_ROOM = 1.25  # free memory differs from start to start, which alone is not worth a new entry
 
@@ -41,7 +42,7 @@ def _obstacle(options: EngineOptions, model: ModelConfig) -> str | None:
     """What needs torch, as far as can be told without it."""
     reasons = {
         "its workers are processes of their own": options.workers_are_children,
-        "it takes images; limit_mm_per_prompt={'image': 0} leaves them out": model.images,
+        "it takes images; language_model_only leaves them out": model.images,
         "it pools": model.pooling,
         "enable_lora is set": options.enable_lora,
         "it drafts with a model": options.speculation and options.speculation.runs_a_model,
@@ -75,7 +76,8 @@ class StartupCache:
             self._is_on = False
             return False
         self._key = entry_key(self._options, self._model, self._kernels)
-        return os.path.exists(self._store.folder / self._key)
+        self._had_entry = self._store.has(self._key)
+        return self._had_entry
 
     def load(self, source: ModelSource, restart: bool) -> Executor | None:
         if not self.has_entry():
@@ -115,9 +117,9 @@ class StartupCache:
         footprint, saved = Footprint(**manifest["footprint"]), Capacity(**manifest["capacity"])
         sizing = fit(self._options, self._model, CpuDefaults, memory, footprint, sharing)
         sizes = list(zip(astuple(sizing.capacity), astuple(saved), strict=True))
-        if sizing.capacity.window != saved.window or any(
-            now > then * _MOST_MISSED_ROOM for now, then in sizes
-        ):
+        # At a restart requests are waiting, and would gain nothing from more room than they had.
+        misses_room = not restart and any(now > then * _MOST_MISSED_ROOM for now, then in sizes)
+        if misses_room or sizing.capacity.window != saved.window:
             raise Unusable("it was made for another amount of free memory")
         capacity = Capacity(*map(min, sizes))
         length = self._options.max_model_len or self._model.max_model_len
@@ -139,9 +141,17 @@ class StartupCache:
         try:
             exported = self._export(steps)
         except Unusable as error:
-            log.info("This start is not saved for the next: %s.", error)
+            log.info(_NOT_SAVED, error)
             return None
-        return _SavingExecutor(steps, capacity, _Saver(self._store, self._key, exported))
+        return _SavingExecutor(steps, capacity, _Saver(partial(self._save, exported)))
+
+    def _save(self, exported: "Export") -> None:
+        if not self._had_entry and self._store.has(self._key):
+            return  # a replica that started beside this one has saved the same
+        try:
+            self._store.write(self._key, exported.manifest, exported.weights)
+        except (Unusable, OSError) as error:
+            log.info(_NOT_SAVED, error)
 
     def _export(self, steps: "StartupSteps") -> "Export":
         from jumar.executor.startup_cache.export import export
@@ -172,9 +182,9 @@ class StartupCache:
 class _Saver(threading.Thread):
     """Writes an entry once the first answer is out, or no request has come. A program waits for it at exit."""
 
-    def __init__(self, store: Store, key: str, exported: "Export") -> None:
+    def __init__(self, save: Callable[[], None]) -> None:
         super().__init__(name="jumar-startup-cache")
-        self._store, self._key, self._exported = store, key, exported
+        self._save = save
         self.has_request = False
         self.is_due = threading.Event()
         self.start()
@@ -182,11 +192,8 @@ class _Saver(threading.Thread):
     def run(self) -> None:
         while not self.is_due.wait(_IDLE_SECONDS) and self.has_request and threading.main_thread().is_alive():
             pass
-        try:
-            self._store.write(self._key, self._exported.manifest, self._exported.weights)
-        except (Unusable, OSError) as error:
-            log.info("This start is not saved for the next: %s.", error)
-        del self._exported
+        self._save()
+        del self._save  # which holds the weights
 
 
 class _SavingExecutor(ReplicaExecutor):

@@ -71,6 +71,9 @@ class Store:
         self.folder = cache_dir() / "starts"
         self.cap = cache_cap()
 
+    def has(self, key: str) -> bool:
+        return os.path.exists(self.folder / key)
+
     @contextmanager
     def open(self, key: str) -> Iterator[tuple[dict[str, Any], BinaryIO]]:
         """An entry's manifest, and its weights as they were written."""
