@@ -1,6 +1,7 @@
 """`quantization="int8"` on float checkpoints."""
 
 import functools
+import math
 import json
 import math
 import pydoc_data.topics
@@ -51,8 +52,9 @@ def rounded(rows):
 
 
 def rounded_after_rotation(rows):
-    signs = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6)
-    rotation = torch.block_diag(*[signs / 8] * (rows.shape[-1] // 64))
+    size = math.gcd(rows.shape[-1], 256)
+    signs = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * int(math.log2(size)))
+    rotation = torch.block_diag(*[signs / size**0.5] * (rows.shape[-1] // size))
     return rounded(rows @ rotation) @ rotation
 
 
@@ -89,7 +91,7 @@ def test_it_equals_transformers_with_each_matrix_rounded_to_int8(tmp_path, monke
 @pytest.mark.parametrize("tied", [False, True])
 def test_rotated_it_equals_transformers_with_the_inputs_rounded_too(tmp_path, monkeypatch, tied):
     monkeypatch.setattr(CpuOperators, "rotates_int8", True)
-    folder = save_tiny(tmp_path, "qwen2", tie_word_embeddings=tied, intermediate_size=128)
+    folder = save_tiny(tmp_path, "qwen2", tie_word_embeddings=tied, intermediate_size=256)
     model = load_oracle(folder).requires_grad_(False)
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):

@@ -7,9 +7,9 @@
 // An MLA (latent) cache stores no values, as they are the first part of its keys.
 //
 // An int8 cache's levels are multiplied as they are. Its scales go onto the scores and the softmax's weights.
-#include "kernels/activations.h"
 #include "kernels/hadamard.h"
 #include "kernels/kv_cache.h"
+#include "kernels/softmax.h"
 #include "kernels/tile.h"
 #include "runtime/kernel.h"
 
@@ -20,12 +20,6 @@ constexpr Index SPAN = 256;                   // a span's keys and values stay i
 constexpr Index SCORE_STRIDE = SPAN + PANEL;  // a whole panel row is stored even at a span's last position
 constexpr Index TASK_ROWS = 8 * TILE_ROWS;    // queries that reuse a span before it leaves the cache
 constexpr Index TASKS_PER_THREAD = 4;
-
-struct Range {
-  Index begin, end;
-  Range clip(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
-  Index size() const { return end - begin; }
-};
 
 // Consecutive positions in consecutive slots of one panel.
 struct Run {
@@ -39,82 +33,6 @@ struct Task {
   Range context;
   Index partials;  // where its result waits to be merged, in rows; -1 if the task sees the whole context
 };
-
-// A query's online softmax state: `width` unnormalized outputs, then the running maximum and the sum.
-struct Partial {
-  float* values;
-  Index width;
-
-  static constexpr Index stride(Index width) { return width + PANEL; }
-  float& peak() const { return values[width]; }
-  float& weight() const { return values[width + 1]; }
-
-  void clear() const {
-    std::fill_n(values, stride(width), 0.0f);
-    peak() = -INF;
-  }
-
-  void merge(const Partial& later) const {
-    if (later.weight() == 0) return;
-    const float top = std::max(peak(), later.peak());
-    const Vec scales = exp(Vec{peak() - top, later.peak() - top});
-    for (Index i = 0; i < width; i += LANES) {
-      store(values + i, mul_add(load(later.values + i), splat(scales[1]), load(values + i) * scales[0]));
-    }
-    weight() = later.weight() * scales[1] + weight() * scales[0];
-    peak() = top;
-  }
-};
-
-// Turns scores into weights in place, DEPTHS to a word; `seen` and `covered` count from the span's start.
-template <Index DEPTHS>
-void softmax(float* scores, Range seen, Range covered, const Partial& result) {
-  constexpr Index STEP = DEPTHS * LANES;
-  const Range whole{covered.begin / STEP * STEP, round_up(covered.end, STEP)};
-  result.weight() = 0;
-  if (seen.size() <= 0)
-    return void(std::fill(scores + whole.begin / DEPTHS, scores + whole.end / DEPTHS, 0.0f));
-  std::fill(scores + whole.begin, scores + seen.begin, -INF);
-  std::fill(scores + seen.end, scores + whole.end, -INF);
-  const float peak = largest(scores + whole.begin, whole.size());
-  Vec total = splat(0);
-  for (Index i = whole.begin; i < whole.end; i += STEP) {
-    Vec weights = exp(load(scores + i) - peak);
-    if constexpr (DEPTHS == 2) {
-      weights = round_to_pairs(weights, exp(load(scores + i + LANES) - peak));
-      total += (Vec)((Bits)weights << 16) +
-               (Vec)((Bits)weights & 0xffff0000);  // as rounded, so that they sum to 1
-    } else {
-      total += weights;
-    }
-    store(scores + i / DEPTHS, weights);
-  }
-  result.peak() = peak;
-  result.weight() = sum_lanes(total);
-}
-
-// Multiplies the weights of the positions that a query sees by their values' scales.
-void scale_weights(float* weights, const float* scales, Range seen) {
-  for_vectors(std::max<Index>(0, seen.size()), [&](Index i, Index n) INLINE_LAMBDA {
-    float* at = weights + seen.begin + i;
-    store(at, load(at, n) * load(scales + seen.begin + i, n), n);
-  });
-}
-
-__attribute__((noinline)) void cap_scores(float* scores, Range seen, float cap) {
-  // Whole vectors, as the softmax overwrites what lies outside `seen`.
-  for (Index i = seen.begin / LANES * LANES; i < seen.end; i += LANES)
-    store(scores + i, soft_capped(load(scores + i), cap));
-}
-
-// Adds bias[key - query] to each score. Distances beyond `reach` have the entry at that end.
-__attribute__((noinline)) void bias_scores(float* scores, Range seen, Index query, const float* bias,
-                                           Index reach) {
-  const Range near = seen.clip({query - reach, query + reach + 1});
-  for (Index i = seen.begin; i < std::min(seen.end, query - reach); ++i) scores[i] += bias[-reach];
-  for (Index i = near.begin; i < near.end; ++i) scores[i] += bias[i - query];
-  for (Index i = std::max(seen.begin, query + reach + 1); i < seen.end; ++i) scores[i] += bias[reach];
-}
 
 template <class Storage>
 struct Attention {
@@ -141,7 +59,9 @@ struct Attention {
     return ((task.first_token + row / group) * cache.heads + head) * group + row % group;
   }
 
-  Index position_of(const Task& task, Index row) const { return task.first_position + row / group; }
+  Index position_of(const Task& task, Index row) const {
+    return task.first_position + uint32_t(row) / uint32_t(group);
+  }
 
   Range visible(const Task& task, Index first_row, Index rows) const {
     return {std::max<Index>(0, position_of(task, first_row) + 1 - window),
@@ -149,15 +69,19 @@ struct Attention {
   }
 
   Index partial_stride() const { return Partial::stride(value_stride()); }
-  Partial partial(float* rows, Index row) const { return {rows + row * partial_stride(), value_stride()}; }
+  Partial partial(float* rows, Index row) const { return Partial{rows, value_stride()} + row; }
 
   Index find_runs(const Task& task, Range positions, Run* runs) const {
     Index count = 0;
-    for (Index position = positions.begin; position < positions.end; position += runs[count++].count) {
+    for (Index position = positions.begin, length; position < positions.end; position += length) {
       const Index offset = uint32_t(position) % uint32_t(block_size);
       const Index slot = task.blocks[uint32_t(position) / uint32_t(block_size)] * block_size + offset;
-      runs[count] = {position, slot,
-                     std::min({positions.end - position, block_size - offset, PANEL - slot % PANEL})};
+      length = std::min({positions.end - position, block_size - offset, PANEL - slot % PANEL});
+      if (count && slot % PANEL && slot == runs[count - 1].slot + runs[count - 1].count) {
+        runs[count - 1].count += length;
+      } else {
+        runs[count++] = {position, slot, length};
+      }
     }
     return count;
   }
@@ -211,6 +135,14 @@ struct Attention {
         tile.accumulate(tile_queries + steps * ROWS, 1, ROWS, panels, 0, 1, [](Index) {});
       }
       float sums[(PANELS * ROWS + 1) * PANEL];  // a run's spare lanes are read from the row after its own
+      if constexpr (PANELS == 1 && !SCALED) {
+        if (const Run& run = runs[edges[0]]; run.count == PANEL && next == edges[0] + 1) {
+          tile.for_each([&](int row, int, PanelRow& sum) INLINE_LAMBDA {
+            store_floats(scores + row * SCORE_STRIDE + run.position % SPAN, sum);
+          });
+          continue;
+        }
+      }
       store_floats(sums + PANELS * ROWS * PANEL, PanelRow{splat(0), splat(0)});
       tile.for_each([&](int row, int p, PanelRow& sum) INLINE_LAMBDA {
         if constexpr (SCALED) {
@@ -309,8 +241,51 @@ struct Attention {
 
   Index scratch_floats(Index rows) const {
     return unpacked_floats() + round_up(SCORE_ROWS * SCORE_STRIDE + TILE_ROWS * partial_stride() +
-                                            rows * cache.head_dim + cache.head_dim + PANEL,
+                                            rows * cache.head_dim + TILE_ROWS * query_stride() + PANEL,
                                         CACHE_LINE);
+  }
+
+  Index query_stride() const { return round_up(cache.head_dim, PANEL); }
+
+  // Scales the task's queries, and lays them out as tiles take their inputs. A tile's rows wait after them.
+  void pack_queries(const Task& task, Index head, RowTiles tiles, float* packed) const {
+    constexpr Index ROWS_AHEAD = 8;
+    float* buffers = packed + round_up(tiles.rows * query_words(), LANES);
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      const Index first = tiles.start(tile), height = tiles.height(tile);
+      const float* rows[TILE_ROWS];
+      for (Index row = first; row < first + height; ++row) {
+        const Index own = row_in_batch(task, head, row);
+        const Index later = row_in_batch(task, head, std::min(row + ROWS_AHEAD, tiles.rows - 1));
+        float* words = buffers + (row - first) * query_stride();
+        for_vectors(cache.head_dim, [&](Index k, Index n) INLINE_LAMBDA {
+          prefetch_to_l1(queries + later * cache.head_dim + k);
+          prefetch_to_l2(out + own * v_head_dim + k);
+          store(words + k, load(queries + own * cache.head_dim + k, n) * scale);
+        });
+        if constexpr (SCALED) hadamard_head(words, cache.head_dim);
+        if constexpr (DEPTHS == 2) round_inputs<Cached>(words, cache.head_dim, words);
+        rows[row - first] = words;
+      }
+      interleave(rows, height, query_words(), packed + first * query_words());
+    }
+  }
+
+  // Replaces the scores of a tile's rows over the span at `start` by their weights.
+  __attribute__((noinline)) void normalize_scores(const Task& task, Index head, Range rows, Index start,
+                                                  Range covered, float* scores, float* partials) const {
+    const auto in_span = [&](Range range) { return Range{range.begin - start, range.end - start}; };
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      float* own = scores + (row - rows.begin) * SCORE_STRIDE;
+      const Range seen = in_span(visible(task, row, 1).clip(covered));
+      if (bias) {
+        const float* centre = bias + (head * group + row % group) * (2 * reach + 1) + reach;
+        bias_scores(own, seen, position_of(task, row) - start, centre, reach);
+      }
+      if (soft_cap != 0) cap_scores(own, seen, soft_cap);
+      softmax<DEPTHS>(own, seen, in_span(covered), partial(partials, row - rows.begin));
+      if constexpr (SCALED) scale_weights(own, scores + rows.size() * SCORE_STRIDE, seen);
+    }
   }
 
   // Leaves the softmax over task.context, for each of the task's rows, in `partials`.
@@ -320,25 +295,13 @@ struct Attention {
     float* span_partials = scores + SCORE_ROWS * SCORE_STRIDE;
     float* scaled = span_partials + TILE_ROWS * partial_stride();  // [tile][query_words][the tile's height]
     const RowTiles tiles(task.tokens * group);
-    float* words = scaled + tiles.rows * query_words();  // one row, on its way there
-    for (Index tile = 0; tile < tiles.count; ++tile) {
-      const Index first = tiles.start(tile), height = tiles.height(tile);
-      for (Index row = 0; row < height; ++row) {
-        const float* query = queries + row_in_batch(task, head, first + row) * cache.head_dim;
-        for (Index k = 0; k < cache.head_dim; ++k) words[k] = query[k] * scale;
-        if constexpr (SCALED) hadamard_head(words, cache.head_dim);
-        if constexpr (DEPTHS == 2) round_inputs<Cached>(words, cache.head_dim, words);
-        float* to = scaled + first * query_words() + row;
-        for (Index k = 0; k < query_words(); ++k) to[k * height] = words[k];
-        partial(partials, first + row).clear();
-      }
-    }
+    pack_queries(task, head, tiles, scaled);
+    for (Index row = 0; row < tiles.rows; ++row) partial(partials, row).clear();
     for (Index start = task.context.begin / SPAN * SPAN; start < task.context.end; start += SPAN) {
       const Upcoming next = upcoming(task, head, end_head, start);
       if constexpr (!SCALED) {
         if (unpacked) unpack_values(task, head, task.context.clip({start, start + SPAN}), unpacked);
       }
-      const auto in_span = [&](Range range) { return Range{range.begin - start, range.end - start}; };
       for (Index tile = 0; tile < tiles.count; ++tile) {
         const Index first = tiles.start(tile), height = tiles.height(tile);
         const Range covered = visible(task, first, height).clip({start, start + SPAN});
@@ -347,17 +310,7 @@ struct Attention {
         const Index count = find_runs(task, covered, runs);
         with_constant<TILE_ROWS>(height, [&](auto rows) {
           score<rows>(scaled + first * query_words(), head, runs, count, scores);
-          for (Index row = 0; row < rows; ++row) {
-            float* own = scores + row * SCORE_STRIDE;
-            const Range seen = in_span(visible(task, first + row, 1).clip(covered));
-            if (bias) {
-              const float* centre = bias + (head * group + (first + row) % group) * (2 * reach + 1) + reach;
-              bias_scores(own, seen, position_of(task, first + row) - start, centre, reach);
-            }
-            if (soft_cap != 0) cap_scores(own, seen, soft_cap);
-            softmax<DEPTHS>(own, seen, in_span(covered), partial(span_partials, row));
-            if constexpr (SCALED) scale_weights(own, scores + rows * SCORE_STRIDE, seen);
-          }
+          normalize_scores(task, head, {first, first + rows}, start, covered, scores, span_partials);
           constexpr int PANELS = tile_panels(rows);
           Index column = 0;
           for (; column + PANELS * PANEL <= value_stride(); column += PANELS * PANEL) {
@@ -367,8 +320,7 @@ struct Attention {
             weigh<rows, 1>(scores, head, runs, count, unpacked, column, next, span_partials);
           }
         });
-        for (Index row = 0; row < height; ++row)
-          partial(partials, first + row).merge(partial(span_partials, row));
+        merge(partial(partials, first), partial(span_partials, 0), height);
       }
     }
   }
@@ -431,11 +383,9 @@ struct Attention {
       const Task& task = tasks[first];
       for (end = first + 1; end < tasks.size() && tasks[end].first_token == task.first_token;) ++end;
       for (Index head = 0; task.partials >= 0 && head < heads; ++head) {
-        for (size_t later = first + 1; later < end; ++later) {
-          for (Index row = 0; row < task.tokens * group; ++row) {
-            partial(waiting(task, head), row).merge(partial(waiting(tasks[later], head), row));
-          }
-        }
+        for (size_t later = first + 1; later < end; ++later)
+          merge(partial(waiting(task, head), 0), partial(waiting(tasks[later], head), 0),
+                task.tokens * group);
         finish(task, head, waiting(task, head));
       }
     }

@@ -50,8 +50,7 @@ class Groups {
         from[r] =
             fetch(*group, first + r, sources_ ? sources_[first + r] : first + r, thread * TILE_ROWS + r);
       }
-      with_constant<TILE_ROWS>(height,
-                               [&](auto ROWS) { interleave<ROWS>(from, depth, packed + first * depth); });
+      interleave(from, height, depth, packed + first * depth);
     });
   }
 
@@ -91,15 +90,6 @@ class Groups {
   }
 
  private:
-  template <int ROWS>
-  static void interleave(const float* const* rows, Index depth, float* __restrict to) {
-    const float* from[ROWS];
-    std::copy_n(rows, ROWS, from);
-    for (Index k = 0; k < depth; ++k) {
-      UNROLL for (int row = 0; row < ROWS; ++row) to[k * ROWS + row] = from[row][k];
-    }
-  }
-
   std::vector<Group> groups_;
   const int32_t* sources_;
 };

@@ -8,11 +8,13 @@
 
 namespace jumar {
 
-constexpr Index HADAMARD_SIZE = 64;
-
-// Transforms each block of SIZE values, which must divide `width`. `to` may be `from`.
-template <Index SIZE = HADAMARD_SIZE>
+// Transforms each block of `width` values. Blocks are the largest that divide it, from SIZE down to 16, which
+// is as many lanes as a vector may have. `to` may be `from`.
+template <Index SIZE = 256>
 void hadamard(const float* from, Index width, float* to) {
+  if constexpr (SIZE > 16) {
+    if (width % SIZE) return hadamard<SIZE / 2>(from, width, to);
+  }
   constexpr int VECTORS = SIZE / LANES;
   const float norm = std::sqrt(1.0f / SIZE);
   for (Index start = 0; start < width; start += SIZE) {
@@ -41,11 +43,8 @@ void hadamard(const float* from, Index width, float* to) {
   }
 }
 
-// Transforms a head in place, in the largest blocks that divide it. No vector has more than 16 lanes.
 inline void hadamard_head(float* head, Index width) {
-  if (width % 64 == 0) return hadamard<64>(head, width, head);
-  if (width % 32 == 0) return hadamard<32>(head, width, head);
-  if (width % 16 == 0) return hadamard<16>(head, width, head);
+  if (width % 16 == 0) hadamard<64>(head, width, head);
 }
 
 }  // namespace jumar

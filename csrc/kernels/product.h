@@ -47,36 +47,62 @@ struct Product {
     return values ? load_floats(static_cast<const float*>(values) + column, columns - column) : PanelRow{};
   }
 
-  INLINE PanelRow rescale(PanelRow sums, Index row, Index column) const {
-    const PanelRow scales = load_columns(rescaling.column_scales, column), shift = load_columns(bias, column);
-    const auto convert = [&](Vec sum) {
-      const auto [scale, excess] = rescaling.rows[row];
-      return __builtin_convertvector((Ints)((Bits)sum - (WEIGHT_OFFSET ? excess : 0)), Vec) * scale;
-    };
-    return {convert(sums.low) * scales.low + shift.low, convert(sums.high) * scales.high + shift.high};
+  // One panel's sums in a tile.
+  struct Sums {
+    PanelRow* first;
+    Index stride, row, rows, column;
+  };
+
+  __attribute__((noinline)) void start(Sums sums, bool resumes) const {
+    const PanelRow initial =
+        load_columns(RESCALES ? static_cast<const void*>(rescaling.sum_bias) : bias, sums.column);
+    const float* own = out + sums.row * out_stride + sums.column;
+    for (Index r = 0; r < sums.rows; ++r, own += out_stride) {
+      sums.first[r * sums.stride] = resumes ? load_floats(own, columns - sums.column) : initial;
+      // A store that misses would hold up the start of the next tile.
+      UNROLL for (Index i = 0; i < PANEL; i += CACHE_LINE / sizeof(float)) prefetch_to_l2(own + i);
+    }
+  }
+
+  __attribute__((noinline)) void finish(Sums sums, bool whole) const {
+    const Index count = columns - sums.column, stride = out_stride;
+    float* own = out + sums.row * stride + sums.column;
+    if (!(RESCALES && whole)) {
+      for (Index r = 0; r < sums.rows; ++r)
+        store_floats(own + r * stride, sums.first[r * sums.stride], count);
+      return;
+    }
+    const PanelRow scales = load_columns(rescaling.column_scales, sums.column);
+    const PanelRow shift = load_columns(bias, sums.column);
+    for (Index r = 0; r < sums.rows; ++r) {
+      const QuantizedRow input = rescaling.rows[sums.row + r];
+      const auto convert = [&](Vec sum) {
+        return __builtin_convertvector((Ints)((Bits)sum - (WEIGHT_OFFSET ? input.excess : 0)), Vec) *
+               input.scale;
+      };
+      const PanelRow& sum = sums.first[r * sums.stride];
+      store_floats(own + r * stride,
+                   {convert(sum.low) * scales.low + shift.low, convert(sum.high) * scales.high + shift.high},
+                   count);
+    }
   }
 
   // Depths `begin` to `end` of one tile. Between depth blocks the sums wait in `out`, unrounded.
   template <int ROWS, int PANELS, class Prefetch>
   INLINE void run_tile(Index row, Index first_panel, Index panel_gap, Index begin, Index end,
                        Prefetch prefetch) const {
-    const Storage* panels[PANELS];
-    UNROLL for (int p = 0; p < PANELS; ++p) panels[p] = panel_at(first_panel + p * panel_gap, begin);
-    const auto column_of = [&](int p) { return (first_panel + p * panel_gap) * PANEL; };
-    const void* start = RESCALES ? static_cast<const void*>(rescaling.sum_bias) : bias;
     // Sums go through this buffer so that ragged edges cannot push the tile out of its registers.
     Tile<ROWS, PANELS> spilled;
-    spilled.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
-      sum = load_columns(begin ? out + (row + r) * out_stride : start, column_of(p));
-    });
-    // The next panel's outputs: a store that misses would hold up the start of the tile after it.
-    UNROLL for (int r = 0; r < ROWS; ++r) prefetch_to_l2(out + (row + r) * out_stride + column_of(0) + PANEL);
+    const auto sums = [&](int p) {
+      return Sums{&spilled.sums[0][0] + p, PANELS, row, ROWS, (first_panel + p * panel_gap) * PANEL};
+    };
+    const Storage* panels[PANELS];
+    UNROLL for (int p = 0; p < PANELS; ++p) {
+      panels[p] = panel_at(first_panel + p * panel_gap, begin);
+      start(sums(p), begin > 0);
+    }
     multiply(spilled, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
-    spilled.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA {
-      const Index column = column_of(p);
-      if (RESCALES && end == depth) sum = rescale(sum, row + r, column);
-      store_floats(out + (row + r) * out_stride + column, sum, columns - column);
-    });
+    UNROLL for (int p = 0; p < PANELS; ++p) finish(sums(p), end == depth);
   }
 
   template <int ROWS, int PANELS, class Prefetch>

@@ -74,6 +74,10 @@ void write_scaled_slot(const KvCache<Int8Level>& cache, Index slot, Index head, 
   write_slot(cache, slot, head, key, value_levels);
 }
 
+INLINE void prefetch(const float* values, Index count) {
+  for (Index i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(values + i);
+}
+
 // A row whose slot is outside the cache, as padding's is, writes nothing.
 void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index query_stride,
                       const float* keys, Index key_stride, const float* values, Index value_stride,
@@ -82,6 +86,7 @@ void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index 
                       const int32_t* slots, void* cache_data, Index storage, Index cache_slots,
                       Index query_heads, Index heads, Index head_dim, Index v_head_dim, float* out) {
   constexpr Index TASK_ROWS = 2 * PANEL;  // neighbouring slots share cache lines, so one thread takes them
+  constexpr Index ROWS_AHEAD = 2;
   const HeadTransform query_transform{query_weight, query_bias, float(query_eps), head_dim, pairs};
   const HeadTransform key_transform{key_weight, key_bias, float(key_eps), head_dim, pairs};
   const Index group = query_heads / heads, scratch_floats = round_up(head_dim + v_head_dim, CACHE_LINE);
@@ -92,7 +97,14 @@ void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index 
     pool.parallel_for(ceil_div(rows, TASK_ROWS) * heads, [&](Index task, Index thread) {
       const Index head = task % heads, first = task / heads * TASK_ROWS;
       float* key = scratch + thread * scratch_floats;
-      for (Index row = first; row < std::min(rows, first + TASK_ROWS); ++row) {
+      for (Index row = first, end = std::min(rows, first + TASK_ROWS); row < end; ++row) {
+        // A head's rows lie pages apart, where the processor does not look ahead by itself.
+        if (const Index later = row + ROWS_AHEAD; later < end) {
+          prefetch(queries + later * query_stride + head * group * head_dim, group * head_dim);
+          prefetch(out + (later * query_heads + head * group) * head_dim, group * head_dim);
+          prefetch(keys + later * key_stride + head * head_dim, head_dim);
+          prefetch(values + later * value_stride + head * v_head_dim, v_head_dim);
+        }
         const float* row_angles = angles + row * 2 * pairs;
         for (Index h = head * group; h < (head + 1) * group; ++h) {
           query_transform.apply(queries + row * query_stride + h * head_dim, row_angles,

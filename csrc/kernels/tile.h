@@ -96,6 +96,28 @@ struct RowTiles {
   Index height(Index tile) const { return start(tile + 1) - start(tile); }
 };
 
+// A tile's inputs as one stream: to[k * height + row] = rows[row][k].
+inline void interleave(const float* const* rows, Index height, Index depth, float* __restrict to) {
+  with_constant<TILE_ROWS>(height, [&](auto constant) {
+    constexpr int ROWS = constant;
+    const float* from[ROWS];
+    std::copy_n(rows, ROWS, from);
+    Index k = 0;
+    if constexpr (LANES / 2 < ROWS && ROWS <= LANES) {
+      // Each store runs over into the next one's place, so the last depth is left to the loop below.
+      for (; k + LANES < depth; k += LANES) {
+        Vec block[LANES];
+        UNROLL for (int row = 0; row < LANES; ++row) block[row] = load(from[row < ROWS ? row : 0] + k);
+        transpose(block);
+        UNROLL for (int i = 0; i < LANES; ++i) store(to + (k + i) * ROWS, block[i]);
+      }
+    }
+    for (; k < depth; ++k) {
+      UNROLL for (int row = 0; row < ROWS; ++row) to[k * ROWS + row] = from[row][k];
+    }
+  });
+}
+
 INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
 INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 

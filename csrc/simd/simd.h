@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include JUMAR_ISA_HEADER
 
@@ -84,10 +85,55 @@ INLINE Bits lane_numbers() {
   return numbers;
 }
 
+// Lane i of the result is lane Order::source(i) of a's lanes followed by b's.
+template <class Order, class Vector, int... I>
+INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Order::source(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Order::source(I)...});
+#endif
+}
+
+template <class Order, class Vector>
+INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<Order>(a, b, std::make_integer_sequence<int, LANES>{});
+}
+
+template <int DISTANCE>
+struct Butterfly {
+  static constexpr int source(int lane) { return lane ^ DISTANCE; }
+};
+
+// Alternates between the lanes of two vectors, from lane FIRST on.
+template <int FIRST>
+struct Zip {
+  static constexpr int source(int lane) { return FIRST + lane / 2 + lane % 2 * LANES; }
+};
+
+INLINE void transpose(Vec (&rows)[LANES]) {
+  UNROLL for (int stage = 0; stage < __builtin_ctz(LANES); ++stage) {
+    Vec zipped[LANES];
+    UNROLL for (int i = 0; i < LANES / 2; ++i) {
+      zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + LANES / 2]);
+      zipped[2 * i + 1] = shuffle<Zip<LANES / 2>>(rows[i], rows[i + LANES / 2]);
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) rows[i] = zipped[i];
+  }
+}
+
+// Combines the lanes as a tree, whose steps wait for each other less than a chain's.
+template <int DISTANCE = LANES / 2, class Vector, class Combine>
+INLINE auto reduce(Vector value, Combine combine) {
+  if constexpr (DISTANCE == 0) {
+    return +value[0];
+  } else {
+    return reduce<DISTANCE / 2>(combine(value, shuffle<Butterfly<DISTANCE>>(value, value)), combine);
+  }
+}
+
 INLINE float sum_lanes(Vec value) {
-  float total = 0;
-  for (int i = 0; i < LANES; ++i) total += value[i];
-  return total;
+  return reduce(value, [](Vec a, Vec b) INLINE_LAMBDA { return a + b; });
 }
 
 template <class Mask>
@@ -102,9 +148,7 @@ INLINE bool any_lane(Mask mask) {
 inline float largest(const float* values, Index count) {
   Vec best = splat(-INF);
   for_vectors(count, [&](Index i, Index n) INLINE_LAMBDA { best = max(load(values + i, n, -INF), best); });
-  float result = -INF;
-  for (int i = 0; i < LANES; ++i) result = std::max(result, best[i]);
-  return result;
+  return reduce(best, [](Vec a, Vec b) INLINE_LAMBDA { return max(a, b); });
 }
 
 // NaN if any value is: compared as integers, magnitudes keep their order and NaN is above infinity.
@@ -114,7 +158,7 @@ inline float largest_magnitude(const float* values, Index count) {
     const Ints magnitude = (Ints)load(values + i, n) & 0x7fffffff;
     best = magnitude > best ? magnitude : best;
   });
-  for (int i = 1; i < LANES; ++i) best[0] = std::max<int32_t>(best[0], best[i]);
+  best[0] = reduce(best, [](Ints a, Ints b) INLINE_LAMBDA { return a > b ? a : b; });
   return ((Vec)best)[0];
 }
 

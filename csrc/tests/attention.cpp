@@ -1,6 +1,5 @@
 // Writing the KV cache, and attention through it.
 #include <algorithm>
-#include <numeric>
 
 #include "harness.h"
 
@@ -11,22 +10,6 @@ struct Layout {
 };
 
 constexpr Storage INT8 = Storage(3);  // which only a cache has
-
-// Each head times Sylvester's matrix, in blocks of the largest of 64, 32 and 16 that divides it.
-Floats hadamard(Floats heads, Index width) {
-  const Index size = std::gcd(width, 64);
-  if (size < 16) return heads;
-  for (Index half = 1; half < size; half *= 2) {
-    for (size_t i = 0; i < heads.size(); ++i) {
-      if (i & half) continue;
-      const float a = heads[i], b = heads[i + half];
-      heads[i] = a + b;
-      heads[i + half] = a - b;
-    }
-  }
-  for (float& value : heads) value *= float(1 / std::sqrt(double(size)));
-  return heads;
-}
 
 // What a cache gives back for these heads.
 Floats stored(Floats heads, Index width, Storage storage) {
@@ -75,7 +58,7 @@ class Sequence : Layout {
                                              queries_});
     expect(queries_ == rotated(queries, angles), "queries are rotated wrongly");
     keys_ = rotated(keys_, angles);
-    keys_ = stored(storage == INT8 ? hadamard(keys_, head_dim) : keys_, head_dim, storage);
+    keys_ = stored(storage == INT8 ? hadamard(keys_, head_dim, 64) : keys_, head_dim, storage);
     values_ = stored(values_, v_head_dim, storage);
 
     Floats held(LENGTH * HEADS * (head_dim + v_head_dim), NAN);
@@ -146,7 +129,7 @@ class Sequence : Layout {
   void expect_softmax(Index position, Index head, const float* actual) const {
     const float* given = &queries_[(position * HEADS * group + head) * head_dim];
     Floats query(given, given + head_dim);
-    if (storage_ == INT8) query = hadamard(query, head_dim);
+    if (storage_ == INT8) query = hadamard(query, head_dim, 64);
     const Index first = std::max<Index>(0, position + 1 - window);
     std::vector<double> sums(v_head_dim);
     const Storage inputs =

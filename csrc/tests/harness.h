@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -58,6 +59,23 @@ constexpr Index bytes_of(Storage storage) { return storage == FLOAT32 ? 4 : 2; }
 
 // To the nearest value that the type holds, with ties to even.
 float rounded(float value, Storage storage);
+
+// Each row times Sylvester's matrix, in the largest blocks that divide it, of 16 to `most` values. The
+// butterflies come in the order that the kernels promise.
+inline Floats hadamard(Floats rows, Index width, Index most) {
+  const Index size = std::gcd(width, most);
+  if (size < 16) return rows;
+  for (Index half = 1; half < size; half *= 2) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (i & half) continue;
+      const float a = rows[i], b = rows[i + half];
+      rows[i] = a + b;
+      rows[i + half] = a - b;
+    }
+  }
+  for (float& value : rows) value *= float(1 / std::sqrt(double(size)));
+  return rows;
+}
 
 // The type to which a product with this storage type rounds its inputs.
 inline Storage input_type(const Kernels& kernels, Storage storage) {

@@ -118,20 +118,6 @@ void check_int8_weights(const Kernels& kernels, Shape shape) {
   expect_product(shape, out, x, weights, bias.data());
 }
 
-// The Hadamard transform of each 64 values, as butterflies in the order that the kernels promise.
-Floats rotate(Floats values) {
-  for (size_t half = 1; half < 64; half *= 2) {
-    for (size_t i = 0; i < values.size(); ++i) {
-      if (i & half) continue;
-      const float a = values[i], b = values[i + half];
-      values[i] = a + b;
-      values[i + half] = a - b;
-    }
-  }
-  for (float& value : values) value /= 8;
-  return values;
-}
-
 // Inputs of up to `most` levels, with a fixed scale or one for each row. No error is allowed.
 void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed, bool rotated = false) {
   const auto [rows, columns, depth] = shape;
@@ -146,7 +132,7 @@ void check_integers(const Kernels& kernels, Shape shape, int most, bool fixed, b
   const Floats out = multiply(kernels, "linear_int8", shape, x, pack_int8(kernels, weights, columns, depth),
                               bias, scales, fixed ? sum_bias.data() : nullptr, fixed ? &step : nullptr,
                               fixed ? &offset : nullptr, double(most), int(rotated));
-  if (rotated) x = rotate(x);
+  if (rotated) x = hadamard(x, depth, 256);
   for (Index row = 0; row < rows; ++row) {
     float row_step = 0;
     for (Index k = 0; k < depth; ++k) row_step = std::max(row_step, std::abs(x[row * depth + k]) / most);
@@ -171,7 +157,7 @@ void check_conversion(const Kernels& kernels, Shape shape, Storage storage, bool
   std::vector<int8_t> levels(columns * depth);
   kernels.run("quantize_rows", columns,
               {encode(weights, storage), depth, storage, depth, int(rotated), levels, scales});
-  if (rotated) weights = rotate(weights);
+  if (rotated) weights = hadamard(weights, depth, 256);
   for (Index column = 0; column < columns; ++column) {
     const float* row = &weights[column * depth];
     float largest = 0;
@@ -189,7 +175,7 @@ void check_conversion(const Kernels& kernels, Shape shape, Storage storage, bool
     const Index column = ids[i / depth] - 1;
     if (column >= 0 && column < columns) expected[i] = levels[column * depth + i % depth] * scales[column];
   }
-  if (rotated) expected = rotate(expected);
+  if (rotated) expected = hadamard(expected, depth, 256);
   for (Index i = 0; i < rows * depth; ++i) expect_near(out[i], expected[i], 0);
 }
 
@@ -245,7 +231,8 @@ void check_matrices(const Kernels& kernels) {
       check_integers(kernels, shape, most, false);
     }
   }
-  for (const Shape& shape : {Shape{1, 5 * kernels.panel + 1, 64}, Shape{19, 7, 192}, Shape{70, 3, 4160}}) {
+  for (const Shape& shape :
+       {Shape{1, 5 * kernels.panel + 1, 64}, Shape{19, 7, 384}, Shape{3, 2, 512}, Shape{70, 3, 4160}}) {
     for (Storage storage : STORAGES) check_conversion(kernels, shape, storage, true);
     for (int most : {127, 128}) check_integers(kernels, shape, most, false, true);
   }

@@ -9,6 +9,7 @@ from torch import Tensor
 from jumar.ops.types import HADAMARD_SIZE, DynamicInt8, Int8Scaling, StaticInt8
 
 _LEAST_HEAD_BLOCK = 16
+_LARGEST_BLOCK = 256
 
 
 def _exact_product(levels: Tensor, weight: Tensor) -> Tensor:
@@ -16,12 +17,13 @@ def _exact_product(levels: Tensor, weight: Tensor) -> Tensor:
     return levels.double() @ weight.double().T
 
 
-def hadamard(rows: Tensor, size: int = HADAMARD_SIZE) -> Tensor:
+def hadamard(rows: Tensor, largest_block: int = _LARGEST_BLOCK) -> Tensor:
     """The orthonormal Hadamard transform of each block of a row, which is its own inverse.
 
-    It spreads an outlier over its block, so that eight bits and one scale a row lose little.
+    It spreads an outlier over its block, so that eight bits and one scale a row lose little. Blocks are
+    the largest that divide the row.
     """
-    values, half = rows.float(), 1
+    values, half, size = rows.float(), 1, math.gcd(rows.shape[-1], largest_block)
     while half < size:
         a, b = values.unflatten(-1, (-1, 2, half)).unbind(-2)
         values, half = torch.stack([a + b, a - b], -2).flatten(-3), 2 * half
@@ -30,8 +32,7 @@ def hadamard(rows: Tensor, size: int = HADAMARD_SIZE) -> Tensor:
 
 def hadamard_heads(heads: Tensor) -> Tensor:
     """Rotates an int8 cache's keys, which have outlier channels, and their queries, which keeps the scores."""
-    size = math.gcd(heads.shape[-1], HADAMARD_SIZE)
-    return hadamard(heads, size) if size >= _LEAST_HEAD_BLOCK else heads.float()
+    return heads.float() if heads.shape[-1] % _LEAST_HEAD_BLOCK else hadamard(heads, HADAMARD_SIZE)
 
 
 def quantize_heads(heads: Tensor) -> tuple[Tensor, Tensor]:

@@ -145,13 +145,13 @@ def _packed_products(kernels: Kernels) -> bool:
 
 def _rotation(kernels: Kernels) -> bool:
     # Rows of integers that each reach 127 are rotated here, and the kernel must rotate them back.
-    levels, signs = _integers(_ROWS, 128, 127), np.ones((1, 1))
-    while len(signs) < 64:
+    levels, signs = _integers(_ROWS, 256, 127), np.ones((1, 1))
+    while len(signs) < 256:
         signs = np.block([[signs, signs], [signs, -signs]])
-    rows = (_exact_product(levels.reshape(-1, 64), signs) / 8).astype(np.float32).reshape(levels.shape)
+    rows = (_exact_product(levels, signs) / 16).astype(np.float32)
     found, scales = np.zeros(levels.shape, np.int8), np.zeros(_ROWS, np.float32)
-    kernels.launch("quantize_rows", _ROWS, rows, 128, _FLOAT32, 128, True, found, scales)
-    weights = _integers(_COLUMNS, 128, 127).astype(np.int8)
+    kernels.launch("quantize_rows", _ROWS, rows, 256, _FLOAT32, 256, True, found, scales)
+    weights = _integers(_COLUMNS, 256, 127).astype(np.int8)
     out = _integer_product(kernels, rows, weights, 127, rotated=True)
     expected = (found, levels), (scales, np.ones(_ROWS)), (out, _exact_product(levels, weights))
     return all(np.array_equal(*pair) for pair in expected)
