@@ -16,7 +16,7 @@ from tests.support.cli import modules_after, verdict
 from tests.support.gguf_files import QUANTIZED, load_dequantized, set_value, write
 from tests.support.packed import expand_on_all_ranks
 from tests.support.parallel import GRANITE_TINY, on
-from tests.support.parity import LINEAR, LLAMA3, YARN, assert_parity, load_oracle
+from tests.support.parity import LINEAR, LLAMA3, YARN, assert_parity, in_fp32, load_oracle
 
 pytestmark = pytest.mark.usefixtures("serial_oracle")
 
@@ -78,7 +78,7 @@ def test_narrow_floats_keep_their_type(tmp_path, tiny_oracle, capsys, kind, dtyp
     path = write(tmp_path / "m.gguf", tiny_oracle, kind)
     assert verdict(capsys, path, "--skip-tokenizer-init")["dtype"] == dtype
     oracle = load_dequantized(oracle_of(tmp_path, "qwen3", head_dim=16, rms_norm_eps=1e-6), path)
-    assert_parity(oracle, scored(path, kv_cache_dtype="float32"))
+    assert_parity(oracle, scored(path, **in_fp32(getattr(torch, dtype))))
 
 
 @pytest.fixture(scope="module", params=["llama 3", "granite"])
