@@ -49,7 +49,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
     """The same bytes, cut at multiples of a huge page. The page cache makes one only where a write fills it."""
     begun = bytearray()
-    for piece in map(memoryview, pieces):
+    for piece in pieces:
         missing = -len(begun) % _HUGE_PAGE
         begun += piece[:missing]
         if len(piece) >= missing:
