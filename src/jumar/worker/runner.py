@@ -9,7 +9,6 @@ tokens are then not on the host yet, so they are carried over from the earlier s
 from __future__ import annotations
 
 import math
-import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ import numpy as np
 from jumar.steps import HUGE, NOT_FINITE, Admission, Chunk, SamplingSpec, ScoreArray, StepPlan, StepResult
 from jumar.worker.host_inputs import Carried, DeviceArray, Edits, Sample, Segment, SequenceState
 from jumar.worker.masks import LATE, Grammars, Masker, StepMasks
+from jumar.worker.sampler import SETTINGS, as_settings
 from jumar.worker.speculation.proposer import Advance, Proposer
 
 if TYPE_CHECKING:
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from jumar.worker.shard import StepOutputs
 
 _UINT64 = 2**64 - 1
-_SETTINGS = struct.Struct("Qfiff")  # the key so far, temperature, top_k, top_p and min_p
 
 
 class StepRunner(Protocol):
@@ -161,8 +160,8 @@ class PlanRunner:
             if spec.constraint and self._grammars:
                 sequence.masker = Masker(self._grammars, spec, new.prompt_len)
             if sequence.penalized_until or sequence.masker:
-                settings = make_sample(0, spec, 0)[1:-1]
-                sequence.settings = _SETTINGS.pack(_choice_key(spec.seed, spec.choice), *settings)
+                unplaced = make_sample(0, spec, 0)._replace(key=_choice_key(spec.seed, spec.choice))
+                sequence.settings = as_settings([unplaced]).tobytes()
             self._sequences[new.seq_id] = sequence
         if plan.grammars and self._grammars:
             self._grammars.prepare(plan.grammars, idle=not plan.chunks)
@@ -405,12 +404,11 @@ def _mix(key: Any, value: Any) -> Any:
     return key ^ key >> 31
 
 
-def _edit_settings(edits: Edits) -> tuple[NDArray[Any], ...]:
-    """What `make_sample` would give, as the columns of `SamplingInputs`."""
-    packed = bytearray().join([sequence.settings for sequence in edits.sequences])
-    _, _, temperature, top_k, top_p, min_p = np.frombuffer(packed, np.float32).reshape(-1, 6).T
-    keys = _mix(np.frombuffer(packed, np.uint64)[::3], np.array(edits.positions, np.uint64))
-    return temperature, top_k.view(np.int32), top_p, min_p, keys.view(np.int32).reshape(-1, 2)
+def _edit_settings(edits: Edits) -> NDArray[Any]:
+    """The `SETTINGS` of what `make_sample` would give, without a call for each row."""
+    settings = np.frombuffer(bytearray().join([own.settings for own in edits.sequences]), SETTINGS)
+    settings["key"] = _mix(settings["key"], np.array(edits.positions, np.uint64))
+    return settings
 
 
 def _new_state(new: Admission) -> SequenceState:

@@ -23,6 +23,12 @@ if TYPE_CHECKING:  # a cached start passes numpy's counterparts of these, and ne
     from jumar.worker.shard import StepOutputs
 
 PROMPT_ROWS_AT_ONCE = 64  # their logits take 37 MiB at a vocabulary of 152,000
+SETTINGS = np.dtype([("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("key", "u8")])
+"""A `Sample` without its row."""
+
+
+def as_settings(samples: Sequence[Sample]) -> NDArray[Any]:
+    return np.array([sample[1:] for sample in samples], SETTINGS)
 
 
 def _as_words(masks: Sequence[Mask | None], vocab_size: int) -> NDArray[np.int32]:
@@ -55,13 +61,8 @@ class Sampler:
     def draw(self, outputs: StepOutputs, samples: Sequence[Sample]) -> StepOutputs:
         """Where the operators draw after the step: replace the greedy tokens of the samples with a temperature."""
         if drawn := [index for index, sample in enumerate(samples) if sample.temperature > 0]:
-            _, *columns, keys = zip(*(samples[index] for index in drawn), strict=True)
-            rows, *uploaded = self._transfers.upload_all(
-                np.array(drawn, np.int32),
-                *map(np.array, columns, (np.float32, np.int32, np.float32, np.float32)),
-                np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
-            )
-            tokens = self._ops.sample(self._ops.take_rows(outputs.logits, rows), SamplingInputs(*uploaded))
+            rows, inputs = self._upload(drawn, as_settings([samples[index] for index in drawn]))
+            tokens = self._ops.sample(self._ops.take_rows(outputs.logits, rows), inputs)
             self._ops.put_tokens(outputs.tokens, rows, tokens)
         return outputs
 
@@ -69,15 +70,14 @@ class Sampler:
         self,
         outputs: StepOutputs,
         edits: Edits,
-        settings: Sequence[NDArray[Any]],
+        settings: NDArray[Any],
         penalties: Penalties | None,
         masks: Mapping[int, Mask],
         keep_logits: bool,
     ) -> None:
         """Replace some of the step's tokens by samples from edited logits. The step's logits may be overwritten."""
         logits, sampled, samples = outputs.logits, outputs.tokens, edits.samples
-        temperature, *others = settings
-        rows, *uploaded = self._transfers.upload_all(np.array(samples, np.int32), temperature, *others)
+        rows, inputs = self._upload(samples, settings)
         if samples[-1] - samples[0] == len(samples) - 1 and not keep_logits:
             edited = logits[samples[0] : samples[-1] + 1]
         else:
@@ -86,11 +86,18 @@ class Sampler:
         if masks:
             allowed = _as_words([masks.get(sample) for sample in samples], logits.shape[1])
             edited = self._ops.mask_logits(edited, self._transfers.upload(allowed))
-        if self._ops.draws_after_step and not temperature.any():
+        if self._ops.draws_after_step and not settings["temperature"].any():
             tokens = self._ops.greedy(edited)
         else:
-            tokens = self._ops.sample(edited, SamplingInputs(*uploaded))
+            tokens = self._ops.sample(edited, inputs)
         self._ops.put_tokens(sampled, rows, tokens, keep_broken=bool(masks))
+
+    def _upload(self, samples: Sequence[int], settings: NDArray[Any]) -> tuple[Tensor, SamplingInputs]:
+        """Some of the step's samples and their `SETTINGS`, in one copy."""
+        *columns, keys = (settings[name] for name in Sample._fields[1:])
+        words = keys.copy().view(np.int32).reshape(-1, 2)
+        rows, *uploaded = self._transfers.upload_all(np.array(samples, np.int32), *columns, words)
+        return rows, SamplingInputs(*uploaded)
 
     def settle(self, outputs: StepOutputs, late: Sequence[int]) -> None:
         """Mark the samples whose masks were late, and give every rank the first one's tokens."""
