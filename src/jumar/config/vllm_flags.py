@@ -84,10 +84,15 @@ IGNORED = (
     ),
     FlagGroup(
         "Jumar manages its own KV cache, and keeps it and the weights on the device",
-        switches="disable_hybrid_kv_cache_manager enable_sleep_mode enable_extensible_kv_cache",
+        switches="enable_sleep_mode enable_extensible_kv_cache",
         values="swap_space cpu_offload_gb kv_offloading_size kv_offloading_backend prefix_caching_hash_algo "
-        "mamba_cache_mode mamba_block_size offload_group_size offload_num_in_group offload_prefetch_step",
+        "offload_group_size offload_num_in_group offload_prefetch_step",
         lists="offload_params",
+    ),
+    FlagGroup(
+        "Jumar frees the blocks that windows have passed, and chooses where to keep snapshots of recurrent state",
+        switches="disable_hybrid_kv_cache_manager",
+        values="mamba_cache_mode mamba_block_size",
     ),
     FlagGroup(
         "graphs are set by `compilation_config`",
