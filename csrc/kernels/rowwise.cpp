@@ -27,6 +27,36 @@ void add_rms_norm(ThreadPool& pool, Index rows, const float* x, Index x_stride, 
 }
 KERNEL(add_rms_norm);
 
+// `residual` and `bias` may be null. The variance is taken about the mean, which a large mean would swamp.
+void layer_norm(ThreadPool& pool, Index rows, const float* x, Index x_stride, const float* residual,
+                Index residual_stride, const float* weight, const float* bias, double eps, Index width,
+                float* out) {
+  pool.for_rows(rows, width, [&](Index row) {
+    float* own = out + row * width;
+    Vec total = splat(0);
+    for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
+      Vec value = load(x + row * x_stride + i, n);
+      if (residual) value += load(residual + row * residual_stride + i, n);
+      store(own + i, value, n);
+      total += value;
+    });
+    const float mean = sum_lanes(total) / width;
+    for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA { store(own + i, load(own + i, n) - mean, n); });
+    normalize(own, weight, bias, eps, width, own);
+  });
+}
+KERNEL(layer_norm);
+
+void gelu_in_place(ThreadPool& pool, Index rows, float* x, Index x_stride, Index by_tanh, Index width) {
+  pool.for_rows(rows, width, [&](Index row) {
+    float* own = x + row * x_stride;
+    for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
+      store(own + i, by_tanh ? gelu_tanh(load(own + i, n)) : gelu(load(own + i, n)), n);
+    });
+  });
+}
+KERNEL(gelu_in_place);
+
 // Each row of x is `width` gates, then `width` values.
 void silu_mul(ThreadPool& pool, Index rows, const float* x, Index x_stride, Index width, float* out) {
   pool.for_rows(rows, 2 * width, [&](Index row) {
@@ -120,6 +150,18 @@ void take_rows(ThreadPool& pool, Index rows, const float* x, Index x_stride, Ind
   });
 }
 KERNEL(take_rows);
+
+// On one thread, as the order of the rows is the order of each sum.
+void add_rows(ThreadPool&, Index rows, float* totals, Index total_rows, const int32_t* index, const float* x,
+              Index x_stride, const float* weights, Index width) {
+  for (Index row = 0; row < rows; ++row) {
+    float* total = totals + std::clamp<Index>(index[row], 0, total_rows - 1) * width;
+    for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
+      store(total + i, mul_add(load(x + row * x_stride + i, n), splat(weights[row]), load(total + i, n)), n);
+    });
+  }
+}
+KERNEL(add_rows);
 
 void replace_rows(ThreadPool& pool, Index rows, float* x, Index x_stride, const int32_t* chosen,
                   const float* replacements, Index replacement_stride, Index width) {

@@ -40,6 +40,31 @@ void check_norms(const Kernels& kernels, Index width) {
   }
 }
 
+void check_encoder_rows(const Kernels& kernels, Index width) {
+  const Floats x = random_floats(ROWS * width), residual = random_floats(ROWS * width);
+  const Floats weight = random_floats(width), bias = random_floats(width), shares = random_floats(ROWS);
+  const Ints index{1, 0, 1, 1, 0};
+  Floats out(ROWS * width, NAN), totals(2 * width), activated = x;
+  std::vector<double> sums(2 * width);
+  kernels.run("layer_norm", ROWS, {x, width, residual, width, weight, bias, 0.5, width, out});
+  kernels.run("gelu_in_place", ROWS, {activated, width, 0, width});
+  kernels.run("add_rows", ROWS, {totals, 2, index, x, width, shares, width});
+  for (Index row = 0; row < ROWS; ++row) {
+    const Index start = row * width;
+    double mean = 0, variance = 0;
+    for (Index i = start; i < start + width; ++i) mean += double(x[i] + residual[i]) / width;
+    for (Index i = start; i < start + width; ++i) variance += std::pow(x[i] + residual[i] - mean, 2) / width;
+    for (Index i = start; i < start + width; ++i) {
+      const double scaled = (x[i] + residual[i] - mean) / std::sqrt(variance + 0.5) * weight[i - start];
+      // Inputs are at most 1, so the mean is at most 2, and the norm's factor less than that.
+      expect_near(out[i], scaled + bias[i - start], (width + 8) * ROUNDING * (4 + std::abs(scaled)));
+      expect_near(activated[i], x[i] * std::erfc(-x[i] / std::sqrt(2.0)) / 2, 10 * ROUNDING * std::abs(x[i]));
+      sums[index[row] * width + i - start] += double(shares[row]) * x[i];
+    }
+  }
+  for (Index i = 0; i < 2 * width; ++i) expect_near(totals[i], sums[i], 2 * ROWS * ROUNDING);
+}
+
 void check_elementwise(const Kernels& kernels, Index width) {
   const Floats x = random_floats(ROWS * 2 * width, 20);
   const auto at = [&](Index row, Index i) { return x[row * 2 * width + i % width]; };
@@ -304,6 +329,7 @@ void check_rows(const Kernels& kernels) {
   const Index lanes = kernels.panel / 2;
   for (Index width : {Index(1), lanes - 1, lanes, lanes + 1, Index(2051)}) {
     check_norms(kernels, width);
+    check_encoder_rows(kernels, width);
     check_elementwise(kernels, width);
     check_angles(kernels, width);
     check_mask(kernels, width);

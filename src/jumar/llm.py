@@ -19,9 +19,11 @@ from jumar.config.vllm_keywords import CALLS
 from jumar.errors import RequestError
 from jumar.frontend.inputs import CheckedRequest, Conversation, EncodedPrompt
 from jumar.frontend.offline import OfflineEngine
+from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.parsers.events import as_message
 from jumar.frontend.pooling import check_pooling, pooled_output
+from jumar.frontend.scoring import PairScore, ScoreSettings, Scoring
 from jumar.frontend.script_tokenizer import ScriptTokenizer, require_tokenizer
 from jumar.frontend.truncation import Truncation
 from jumar.outputs import (
@@ -33,6 +35,8 @@ from jumar.outputs import (
     PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
 from jumar.steps import Adapter
 
@@ -145,20 +149,13 @@ class LLM:
         engine = self.llm_engine
 
         def check(prompt: Prompt, params: PoolingParams) -> CheckedRequest:
-            if truncate_prompt_tokens is not None and isinstance(params, PoolingParams):
-                params = replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
+            params = _truncating(params, truncate_prompt_tokens)
             return check_pooling(engine.inputs, engine.model, prompt, params, pooling_task)
 
         given = PoolingParams() if pooling_params is None else pooling_params
         requests = _check_each(_as_prompts(prompts), given, "pooling_params", check)
         requests = self._with_adapters(requests, lora_request)
-        if use_tqdm:
-            make_bar = use_tqdm if callable(use_tqdm) else tqdm
-            with make_bar(total=len(requests), desc="Pooling", unit="prompt", dynamic_ncols=True) as bar:
-                results = self.llm_engine.complete(requests, lambda _: bar.update(1))
-        else:
-            results = self.llm_engine.complete(requests)
-        return [pooled_output(result) for result in results]
+        return [pooled_output(result) for result in self._pool(requests, use_tqdm)]
 
     def embed(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt. The settings are `encode`'s."""
@@ -181,6 +178,42 @@ class LLM:
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """For each token, the values of the model's head, or else its hidden state. The settings are `encode`'s."""
         return self.encode(prompts, pooling_task="reward", **settings)
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        instruction: str | None = None,
+        max_tokens_per_query: int | None = None,
+        max_tokens_per_doc: int | None = None,
+        chat_template: str | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | None = None,
+        **unsupported: Any,
+    ) -> list[ScoringRequestOutput]:
+        """How well each document in `data_2` matches the one query in `data_1`, or its own of as many.
+
+        A cross-encoder reads each pair and gives its one label's value. An embedder gives the cosine.
+        """
+        check_keywords(unsupported, CALLS)
+        inputs = self.llm_engine.inputs
+        scoring = Scoring(inputs, self.llm_engine.model, data_1, data_2)
+        params = _truncating(
+            PoolingParams() if pooling_params is None else pooling_params, truncate_prompt_tokens
+        )
+        settings = ScoreSettings(
+            instruction=instruction,
+            max_tokens_per_query=max_tokens_per_query,
+            max_tokens_per_doc=max_tokens_per_doc,
+        )
+        template = None if chat_template is None else inputs.require_tokenizer().template_for(chat_template)
+        requests = self._with_adapters(scoring.check(params, settings, template), lora_request)
+        results = self._pool(requests, use_tqdm)
+        return [_scoring_output(pair) for pair in scoring.scores(results)]
 
     def get_tokenizer(self) -> ScriptTokenizer:
         return require_tokenizer(self._tokenizer)
@@ -249,6 +282,15 @@ class LLM:
 
         return requests if given is None else _check_each(requests, given, "lora_request", adapt)
 
+    def _pool(
+        self, requests: Sequence[CheckedRequest], use_tqdm: bool | Callable[..., Any]
+    ) -> list[OutputAssembler]:
+        if not use_tqdm:
+            return self.llm_engine.complete(requests)
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        with make_bar(total=len(requests), desc="Pooling", unit="prompt", dynamic_ncols=True) as bar:
+            return self.llm_engine.complete(requests, lambda _: bar.update(1))
+
     def _run_with_progress(
         self, requests: Sequence[CheckedRequest], make_bar: Callable[..., Any]
     ) -> list[RequestOutput]:
@@ -296,6 +338,22 @@ def _with_priorities(requests: Sequence[CheckedRequest], given: Any) -> list[Che
             f"priority must have an integer for each of the {len(requests)} prompts, got {brief(given)}",
             "priority",
         ) from None
+
+
+def _truncating(params: Any, count: int | None) -> Any:
+    """Anything but `PoolingParams` is left for the usual check to refuse."""
+    applies = count is not None and isinstance(params, PoolingParams)
+    return replace(params, truncate_prompt_tokens=count) if applies else params
+
+
+def _scoring_output(pair: PairScore) -> ScoringRequestOutput:
+    return ScoringRequestOutput(
+        "_".join(part.request.request_id for part in pair.parts),
+        ScoringOutput(pair.score),
+        [token for part in pair.parts for token in part.request.prompt.token_ids],
+        sum(part.num_cached_tokens or 0 for part in pair.parts),
+        finished=True,
+    )
 
 
 def _as_lists(

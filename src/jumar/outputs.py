@@ -92,6 +92,11 @@ class ClassificationOutput:
 
 
 @dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
 class PoolingRequestOutput(Generic[_Output]):
     """A prompt and what was pooled from it."""
 
@@ -109,3 +114,7 @@ class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
     """What `classify` returns for each prompt."""
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """What `score` returns for each pair. From an embedder, `prompt_token_ids` are those of both texts."""

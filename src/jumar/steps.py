@@ -52,6 +52,9 @@ class Capacity:
     num_window_blocks: int = 0
     num_states: int = 0
     """Slots for recurrent state: at least two more than `steps_in_flight`, if the model has any."""
+    least_chunk: int = 1
+    """No prompt may be cut into fewer rows. For a model that attends both ways it is `max_model_len`, and all blocks
+    together then hold no more than one step's rows, so that the prompts which get blocks also fit the step."""
     max_loras: int = 0
     """Slots for LoRA adapters."""
 

@@ -45,6 +45,38 @@ def test_add_rms_norm(ops, reference, bias):
         assert_normalized(out, reference, total, norm)
 
 
+@pytest.mark.parametrize(("bias", "adds", "mean"), [(False, False, 0), (True, True, 0), (True, False, 1000)])
+def test_layer_norm(ops, bias, adds, mean):
+    """The mean's error shifts every value. The rest is as for the RMS norm."""
+    for rows, width in SHAPES[1:]:
+        x, norm = strided(torch.randn(rows, width) + mean), random_norm(width, bias)
+        residual = strided(torch.randn(rows, width)) if adds else None
+        total = (x + residual if adds else x).double()
+        deviation = (total.var(-1, correction=0, keepdim=True) + norm.eps).sqrt()
+        scaled = (total - total.mean(-1, keepdim=True)) / deviation * norm.weight
+        expected = scaled + norm.bias if bias else scaled
+        shift = total.abs().mean(-1, keepdim=True) / deviation * norm.weight.abs()
+        bound = (width**0.5 + 12) * ROUNDING * (shift + scaled.abs() + expected.abs())
+        assert_within(ops.layer_norm(x, norm, residual), expected, bound)
+
+
+@pytest.mark.parametrize("tanh", [False, True])
+def test_gelu(ops, reference, tanh):
+    sweep = torch.cat([torch.linspace(-20, 20, 40001), torch.tensor([-1e6, 1e6, 1e30, 1e-30])])[None]
+    for x in [*(strided(torch.randn(shape) * 4) for shape in SHAPES), sweep]:
+        expected, bound = reference.gelu(x.double(), tanh), 10 * ROUNDING * x.abs()
+        assert_within(ops.gelu(x, tanh), expected, bound)
+    assert ops.gelu(torch.tensor([[NAN]]), tanh).isnan().all()
+
+
+def test_add_rows(ops):
+    for rows, width in SHAPES:
+        x, weights = strided(torch.randint(-9, 9, (rows, width)).float()), torch.randint(4, (rows,)) / 2
+        index, totals = torch.randint(3, (rows,)).int(), torch.ones(4, width)
+        ops.add_rows(totals, index, x, weights)
+        assert_same(totals, 1 + ((index == torch.arange(4)[:, None]) * weights) @ x)
+
+
 def test_silu_mul(ops, reference):
     """Two roundings for the exponential, and one each for the sum, the quotient and the product."""
     inputs = [strided(torch.randn(rows, 2 * width) * 4) for rows, width in SHAPES]

@@ -95,10 +95,9 @@ def test_options_that_do_not_fit(choose, config, options, message):
 @pytest.mark.parametrize(
     ("config", "task", "message"),
     [
-        (named("BertModel", model_type="bert"), "auto", r"\(BertModel\) is an encoder-only"),
-        (named("XLMRobertaForSequenceClassification"), "classify", "XLMRoberta.* is an encoder-only"),
-        (named("MPNetForMaskedLM", model_type="mpnet"), "embed", "MPNetForMaskedLM.* is an encoder-only"),
-        ({"is_causal": False}, "embed", "both directions"),
+        (named("ElectraModel", model_type="electra"), "auto", r"\(ElectraModel\) is an encoder of a kind"),
+        (named("T5EncoderModel"), "embed", "T5EncoderModel.* is an encoder of a kind"),
+        ({"use_bidirectional_attention": "all"}, "embed", "only to Gemma 3"),
         ({}, "classify", "no classification head"),
     ],
 )

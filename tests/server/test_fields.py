@@ -18,6 +18,7 @@ from jumar.server.errors import ApiError
 from jumar.server.fields import CHAT, COMPLETIONS, CONVERSING, HARMLESS, OTHER_NAMES, REFUSALS, REFUSED
 from jumar.server.openai.pooling import ClassifyBody, EmbeddingBody, PoolingBody
 from jumar.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, StreamOptions, TokenizeBody
+from jumar.server.openai.scoring import RerankBody, ScoreBody
 from jumar.server.responses.reader import ResponsesBody
 from tests.support.server import HELLO, events_of
 
@@ -29,6 +30,8 @@ GOOD = {
     TokenizeBody: {"prompt": "a"},
     DetokenizeBody: {"tokens": [1]},
     **{body: {"input": "a"} for body in (EmbeddingBody, ClassifyBody, PoolingBody)},
+    ScoreBody: {"text_1": "a", "text_2": "b"},
+    RerankBody: {"query": "a", "documents": ["b"]},
 }
 # The fields that vLLM's request classes add to OpenAI's.
 VLLM_RUNNING = "add_special_tokens truncate_prompt_tokens truncation_side priority request_id cache_salt"
@@ -106,7 +109,8 @@ def test_a_refused_field_is_named_with_its_remedy_unless_it_asks_for_nothing(bod
     plain = body(**GOOD[body])
     penalty = {"presence_penalty": 1} if "presence_penalty" in body.model_fields else {}
     for (route, name), row in REFUSED.items():
-        if route != body.route or (route in CONVERSING and name in body.model_fields):
+        declares = route in (*CONVERSING, fields.SCORE, fields.RERANK) and name in body.model_fields
+        if route != body.route or declares:
             continue
         with pytest.raises(ApiError) as refusal:
             body(**GOOD[body], **penalty, **{name: 7})

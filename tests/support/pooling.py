@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 PAD = 257
 _random = random.Random(0)
-# Lengths on both sides of a block, and of the rows in which a mean is summed.
+# Lengths on both sides of a block.
 PROMPTS = [[_random.randrange(250) for _ in range(length)] for length in (150, 1, 16, 65, 7, 64)]
 QUICK = {"compilation_config": {"cudagraph_capture_sizes": [32]}, "kv_cache_memory_bytes": 2**20}
 DENSE = "2_Dense"

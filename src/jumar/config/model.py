@@ -28,6 +28,8 @@ class ModelConfig:
     """A `max_new_tokens` that the operator chose, which no served answer exceeds. The model's own is only a default."""
     quantization: Quantization = field(default_factory=Quantization)
     is_gguf: bool = False
+    is_causal: bool = True
+    """False for an encoder, and for a decoder that is set to attend in both directions. Those only pool."""
     text_type: str | None = None
     """For a multimodal model, the `model_type` of its language model, whose settings are at the top of `hf`."""
     pooling: Pooling | None = None

@@ -4,9 +4,9 @@
 # ruff: noqa: RUF009
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from jumar.config.declarations import also_accepts, brief, normalize_fields, option, suggestion
 from jumar.config.vllm_keywords import POOLING
@@ -46,6 +46,7 @@ class PoolingParams(_Choices):
     )
     truncation_side: Literal["left", "right"] = option("right", "With left, the last tokens stay instead.")
     task: str | None = option(None, "What to pool for, where the call does not say.")
+    prompt_name: str | None = option(None, "Which of the checkpoint's named prompts goes before a text.")
 
     def __post_init__(self) -> None:
         normalize_fields(self, RequestError)
@@ -97,10 +98,22 @@ class PoolingSpec:
     normalize: bool = False
     probabilities: bool = False
     """A softmax, or the sigmoid of a lone score."""
+    first_position: int = 0
+    """The positions before it hold a prompt that is left out of the result."""
+    second_text: int | None = None
+    """In a pair of texts, the position from which tokens have the second type."""
 
     @property
     def per_token(self) -> bool:
         return self.method in PER_TOKEN
+
+
+class HeadNorm(NamedTuple):
+    """A LayerNorm after a head's layer."""
+
+    name: str
+    eps: float
+    bias: bool
 
 
 @dataclass(frozen=True)
@@ -115,6 +128,7 @@ class Projection:
     """A class in torch.nn."""
     file: Path | None = None
     """None for the model's own checkpoint."""
+    norm: HeadNorm | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +149,14 @@ class Pooling:
     """Set for a model that was trained to read each text as a user's message."""
     default_task: str | None = None
     """For a request that names none, if `pooler_config` has one."""
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    """By name, the texts that the model was trained to find before its inputs."""
+    default_prompt_name: str | None = None
+    includes_prompt: bool = True
+    """Whether those texts' tokens are pooled too."""
+    label_tokens: tuple[int, int] | None = None
+    """In place of `head`: the tokens with which a language model says no and yes."""
+    is_qwen3_reranker: bool = False
 
     def spec(self, choices: _Choices, base: PoolingSpec, vocab_size: int) -> PoolingSpec:
         """`base` with the choices applied. Raises `RequestError` if they do not fit the task or the model."""
@@ -142,20 +164,20 @@ class Pooling:
         if self.task != "embed":
             probabilities = _first(choices.use_activation, probabilities)
         elif probabilities:
-            field = "activation" if choices.activation else "softmax"
-            raise RequestError(f"{field} is for scores; an embedding takes normalize", field)
+            name = "activation" if choices.activation else "softmax"
+            raise RequestError(f"{name} is for scores; an embedding takes normalize", name)
         else:
             normalize = _first(normalize, choices.use_activation)
         self._check_dimensions(choices.dimensions)
         tag, columns = choices.step_tag_id, choices.returned_token_ids
-        for field, given, limit in (
+        for name, given, limit in (
             ("step_tag_id", None if tag is None else [tag], vocab_size),
             ("returned_token_ids", columns, self.out_features),
         ):
             if given is not None and not base.per_token:
-                raise RequestError(f"{field} needs a value per token, as the task reward gives", field)
+                raise RequestError(f"{name} needs a value per token, as the task reward gives", name)
             if given is not None and not (0 < len(given) <= limit and 0 <= min(given) <= max(given) < limit):
-                raise RequestError(f"{field} must name values from 0 to {limit - 1}", field)
+                raise RequestError(f"{name} must name values from 0 to {limit - 1}", name)
         return PoolingSpec(
             base.method,
             _first(tag, base.step_tag_id),

@@ -150,6 +150,6 @@ class EngineCore:
 
 def make_core(executor: Executor, options: EngineOptions, model: ModelConfig) -> EngineCore:
     # Blocks that nothing will read again would only fill memory.
-    reads_cache = model.pooling is None or model.pooling.defaults.method == "LAST"
+    reads_cache = model.pooling is None or (model.is_causal and model.pooling.defaults.method == "LAST")
     caching = options.enable_prefix_caching and reads_cache
     return EngineCore(executor, caching, options.speculation, options.long_prefill_token_threshold)

@@ -148,7 +148,8 @@ def _count_down(counts: Counter[int | None], group: int | None) -> None:
 class StepTimes:
     """Predicts a step's time, as a sum of six costs that are learned from the steps that run."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_chunk: int = 1) -> None:
+        self._fewest_rows = max(least_chunk, _FEWEST_ROWS)
         row = 1e-3  # a small model on a few cores; the first step corrects it
         self._costs = [8 * row, row, row / 1024, row, row / 4096, row / 2]
         """Seconds for a step, a sample, a cached token read, a prompt row, a query-key pair and a scored row."""
@@ -189,6 +190,6 @@ class StepTimes:
         row += pair * start + score * scored
         # The root of: rows * row + rows**2 * pair / 2 = seconds.
         most = 2 * seconds / (row + math.sqrt(row * row + 2 * pair * seconds))
-        if wanted > (count := max(int(most), _FEWEST_ROWS)):
+        if wanted > (count := max(int(most), self._fewest_rows)):
             return count, 0
         return wanted, seconds - wanted * (row + pair * wanted / 2)

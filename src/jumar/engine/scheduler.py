@@ -34,7 +34,7 @@ class Scheduler:
     ) -> None:
         """`load_adapter` fills a slot on the workers, if the capacity has any."""
         self._load_adapter = load_adapter
-        self._longest_chunk = longest_chunk or capacity.max_num_batched_tokens
+        self._longest_chunk = max(longest_chunk or capacity.max_num_batched_tokens, capacity.least_chunk)
         self._capacity = capacity
         self._caching = enable_prefix_caching
         # Few enough that every running sequence gets a token in every step.
@@ -44,7 +44,7 @@ class Scheduler:
         self._tables = self._empty_tables()
         self._running: dict[int, Sequence] = {}  # by priority, then in order of admission
         self._queue = FairQueue()
-        self._times = StepTimes()
+        self._times = StepTimes(capacity.least_chunk)
         self._short_of_blocks = False  # the queue's head did not fit, and nothing has been released since
 
         # A release is kept until its plan's result is in, so that it can be sent again if the plan is lost.

@@ -23,9 +23,13 @@ def option_notes(profile: MemoryProfile, sizing: Sizing, compilation: GraphSetti
     """Where the engine departs from what the model or the user's options say."""
     notes = list(profile.notes)
     if sizing.shortened_from:
+        is_step = sizing.capacity.least_chunk == sizing.capacity.max_num_batched_tokens > 1
+        room, option = (
+            ("one step", "max_num_batched_tokens") if is_step else ("the KV cache", "kv_cache_memory_bytes")
+        )
         notes.append(
             f"The context is shortened from {sizing.shortened_from:,} to {sizing.capacity.max_model_len:,} tokens "
-            "to fit the KV cache. Set max_model_len or kv_cache_memory_bytes for more."
+            f"to fit {room}. Set max_model_len or {option} for more."
         )
     capacity = sizing.capacity
     if capacity.window:

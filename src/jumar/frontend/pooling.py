@@ -50,7 +50,9 @@ class PoolingInputs:
         prompt: Prompt | ChatText,
         params: PoolingParams,
         add_special_tokens: bool = True,
+        lead: str | None = None,
     ) -> CheckedRequest:
+        """`lead` goes before a text, in place of any of the checkpoint's named prompts."""
         if not isinstance(params, PoolingParams):
             raise RequestError(f"expected PoolingParams, got {brief(params)}", "pooling_params")
         params = params.clone()
@@ -58,14 +60,18 @@ class PoolingInputs:
         context = self._inputs.max_model_len
         asked = params.truncate_prompt_tokens
         truncation = Truncation.of(asked, params.truncation_side, context) if asked else None
+        lead = self._lead(prompt, params.prompt_name) if lead is None else lead
         try:
-            encoded = self._encode(prompt, add_special_tokens, truncation)
+            encoded = self._encode(prompt, add_special_tokens, truncation, lead)
         except PromptTooLongError:
             raise PromptTooLongError(
                 f"the prompt is too long: the model's maximum context length is {context} tokens; shorten it, "
                 "set truncate_prompt_tokens to -1, or raise max_model_len",
                 "prompt",
             ) from None
+        if lead and not (self.pooling.includes_prompt or spec.per_token):
+            first = min(self._lead_tokens(lead, add_special_tokens), len(encoded.token_ids) - 1)
+            spec = replace(spec, first_position=first)
         return CheckedRequest(self._without_padding(encoded, spec), _NO_ANSWER, pooling=spec)
 
     def values(self, request: CheckedRequest) -> int:
@@ -77,7 +83,32 @@ class PoolingInputs:
             return width
         return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))
 
-    def _encode(self, prompt: Any, add_special_tokens: bool, truncation: Truncation | None) -> EncodedPrompt:
+    def _lead(self, prompt: Any, name: str | None) -> str:
+        """The named prompt, or the checkpoint's default. Token ids and conversations are taken as they are."""
+        prompts = self.pooling.prompts
+        is_text = isinstance(prompt, str) or (
+            isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is None
+        )
+        if name is None:
+            return prompts.get(self.pooling.default_prompt_name or "", "") if is_text else ""
+        if name not in prompts:
+            known = f"only {', '.join(prompts)}" if prompts else "none"
+            raise RequestError(
+                f"there is no prompt {brief(name)}: the checkpoint names {known}; write it into the text",
+                "prompt_name",
+            )
+        if not is_text:
+            raise RequestError("prompt_name needs a text, and not token ids or messages", "prompt_name")
+        return prompts[name]
+
+    def _lead_tokens(self, lead: str, add_special_tokens: bool) -> int:
+        """Counted as sentence-transformers does: with the special tokens before it, and none after it."""
+        tokens = self._inputs.tokenize_unchecked(lead, add_special_tokens)
+        return len(tokens) - bool(tokens and tokens[-1] in self._inputs.require_tokenizer().special_ids)
+
+    def _encode(
+        self, prompt: Any, add_special_tokens: bool, truncation: Truncation | None, lead: str
+    ) -> EncodedPrompt:
         if isinstance(prompt, ChatText):
             return self._inputs.encode(self._encode_text(prompt, add_special_tokens, truncation, None))
         given = dict(prompt) if isinstance(prompt, Mapping) else {}
@@ -86,7 +117,7 @@ class PoolingInputs:
         text, token_ids = given.get("prompt"), given.get("prompt_token_ids")
         if token_ids is None and isinstance(text, str):
             token_ids = self._encode_text(
-                text, add_special_tokens, truncation, self.pooling.template_variables
+                text, add_special_tokens, truncation, self.pooling.template_variables, lead
             )
         checkable: Any = given | {"prompt_token_ids": token_ids}
         return self._inputs.encode(checkable, truncation)
@@ -97,16 +128,21 @@ class PoolingInputs:
         add_special_tokens: bool,
         truncation: Truncation | None,
         variables: dict[str, Any] | None,
+        lead: str = "",
     ) -> list[int]:
         """With template `variables`, the text becomes a user's message, and the template adds special tokens."""
         special = add_special_tokens and variables is None
 
         def written(content: str | ChatText) -> str | ChatText:
-            if variables is None or not content:
+            if not content or isinstance(content, ChatText):
                 return content
-            message = {"role": "user", "content": content}
+            if variables is None:
+                return lead + content
+            messages = [{"role": "system", "content": lead}] if lead else []
             return self._inputs.render_chat(
-                [message], chat_template_kwargs=variables, add_generation_prompt=False
+                [*messages, {"role": "user", "content": content}],
+                chat_template_kwargs=variables,
+                add_generation_prompt=False,
             )[0]
 
         if truncation is None or not text:

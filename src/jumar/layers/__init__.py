@@ -5,7 +5,7 @@ from jumar.layers.base import Layer, LayerContext
 from jumar.layers.linear import Embedding, Linear, OutputHead
 from jumar.layers.mlp import GatedMLP
 from jumar.layers.moe import SparseMLP
-from jumar.layers.norm import RMSNorm
+from jumar.layers.norm import LayerNorm, RMSNorm
 from jumar.layers.rotary import Rotary
 from jumar.quantization.shards import Weights
 
@@ -15,6 +15,7 @@ __all__ = [
     "GatedMLP",
     "Layer",
     "LayerContext",
+    "LayerNorm",
     "Linear",
     "OutputHead",
     "PagedAttention",

@@ -1,10 +1,12 @@
 """Grouped-query attention over the paged KV cache."""
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from jumar.graphs.guard import TrackedModule
 from jumar.layers.base import Layer, LayerContext
-from jumar.layers.linear import Linear
+from jumar.layers.linear import Linear, fused_linear
 from jumar.layers.norm import RMSNorm
 from jumar.ops.batch import Batch
 from jumar.ops.types import AttentionSpec, CacheSpec, KVCache
@@ -22,16 +24,27 @@ class PagedAttention(TrackedModule):
     def __init__(
         self, context: LayerContext, spec: CacheSpec, scale: float, soft_cap: float | None = None
     ) -> None:
+        """Where attention looks both ways, a window of n is n positions on each side, as in transformers."""
         super().__init__()
         self.ops = context.ops
+        self.causal = context.causal
+        if not self.causal:
+            window = None if spec.window is None else spec.window + 1
+            spec = replace(spec, window=window, frees_blocks=False, plain_softmax=False)
         self.spec = spec
         self.scale = scale
         self.soft_cap = soft_cap
 
-    def forward(self, query: Tensor, batch: Batch, sinks: Tensor | None = None) -> Tensor:
-        return self.ops.attention(
-            query, self.cache, batch.for_cache(self.spec), AttentionSpec(self.scale, self.soft_cap, sinks)
-        )
+    @property
+    def cache_key(self) -> object:
+        """Layers with equal keys take turns at one cache. That needs KV which no later step or layer reads."""
+        return self if self.causal or self.is_shared else self.spec
+
+    def forward(
+        self, query: Tensor, batch: Batch, sinks: Tensor | None = None, relative_bias: Tensor | None = None
+    ) -> Tensor:
+        options = AttentionSpec(self.scale, self.soft_cap, sinks, self.causal, relative_bias)
+        return self.ops.attention(query, self.cache, batch.for_cache(self.spec), options)
 
 
 class Sinks(Layer):
@@ -70,14 +83,14 @@ class Attention(nn.Module):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: bool = False,
+        names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
     ) -> None:
+        """`names` are those of the three projections in a checkpoint, or of one that holds them all."""
         super().__init__()
         self.ops = context.ops
         queries = context.group.share(num_heads, "attention heads", head_dim)
         keys = context.group.share(num_kv_heads, "KV heads", head_dim, replicate=True)
-        self.qkv_proj = Linear(
-            context, hidden_size, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias
-        )
+        self.qkv_proj = fused_linear(context, hidden_size, names, (queries, keys, keys), qkv_bias)
         self.q_norm, self.k_norm = (
             None if qk_norm_eps is None else RMSNorm(context, head_dim, qk_norm_eps, qk_norm_plus_one)
             for _ in "qk"
@@ -95,11 +108,9 @@ class Attention(nn.Module):
         self.sinks = Sinks(context, num_heads) if sinks else None
         self.o_proj = Linear(context, queries, hidden_size, out_bias)
 
-    def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, angles: Tensor, batch: Batch, relative_bias: Tensor | None = None) -> Tensor:
         query, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.output_sizes, -1)
         q_norm, k_norm = (layer.norm if layer else None for layer in (self.q_norm, self.k_norm))
         batch = batch.for_cache(self.attn.spec)
         query = self.ops.rotate_and_cache(query, key, value, angles, q_norm, k_norm, self.attn.cache, batch)
-        return self.o_proj(
-            self.attn(query, batch, self.sinks.values) if self.sinks else self.attn(query, batch)
-        )
+        return self.o_proj(self.attn(query, batch, self.sinks.values if self.sinks else None, relative_bias))

@@ -25,6 +25,8 @@ class LayerContext:
     group: Group = field(default_factory=Group)
     expert_parallel: bool = False
     quantization: Quantization = field(default_factory=Quantization)
+    causal: bool = True
+    """Otherwise every attention layer looks both ways, and each step holds whole prompts."""
 
     @property
     def weight_format(self) -> WeightFormat:

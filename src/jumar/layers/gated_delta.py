@@ -57,12 +57,12 @@ class GatedAttention(Attention):
         self.qkv_proj = Linear(context, hidden_size, {**plain.outputs, "q_proj": both}, plain.has_bias)
         self.q_order = Deinterleave(context, num_heads // context.group.size, (head_dim, head_dim))
 
-    def forward(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, angles: Tensor, batch: Batch, relative_bias: Tensor | None = None) -> Tensor:
         both, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.output_sizes, -1)
         query, gate = self.q_order(both).chunk(2, -1)
         q_norm, k_norm = (layer.norm if layer else None for layer in (self.q_norm, self.k_norm))
         query = self.ops.rotate_and_cache(query, key, value, angles, q_norm, k_norm, self.attn.cache, batch)
-        return self.o_proj(self.ops.mul(self.attn(query, batch), gate, sigmoid=True))
+        return self.o_proj(self.ops.mul(self.attn(query, batch, None, relative_bias), gate, sigmoid=True))
 
 
 class DeltaShape(NamedTuple):

@@ -99,6 +99,15 @@ class SlicedLinear(Linear):
         return [shard._replace(rows=run.own) for shard, own in tensors for run in own]
 
 
+def fused_linear(
+    context: LayerContext, in_features: int, names: Sequence[str], outputs: Sequence[Share], bias: bool
+) -> Linear:
+    """Several projections of one input. A checkpoint has a name for each, or one for them all end to end."""
+    if len(names) == 1:
+        return SlicedLinear(context, in_features, {names[0]: sections_of(outputs)}, bias)
+    return Linear(context, in_features, dict(zip(names, outputs, strict=True)), bias)
+
+
 class OutputHead(Linear):
     """The column-parallel projection to logits, which every rank then gathers."""
 
@@ -114,6 +123,8 @@ class Embedding(Layer):
     """A vocabulary-parallel embedding."""
 
     weight: Matrix
+    first_row = 0
+    """The row that id 0 takes."""
 
     def __init__(
         self, context: LayerContext, vocab_size: int, hidden_size: int, tied_to: str | None = None
@@ -137,7 +148,8 @@ class Embedding(Layer):
 
     def forward(self, ids: Tensor) -> Tensor:
         # All ranks but the one that holds a token add zeros.
-        return self.context.group.all_reduce(self.ops.embed(ids, self.weight, self.vocabulary.own.start))
+        rows = self.ops.embed(ids, self.weight, self.vocabulary.own.start - self.first_row)
+        return self.context.group.all_reduce(rows)
 
     def project(self, hidden: Tensor) -> Tensor:
         """The matrix as an output head."""

@@ -1,4 +1,4 @@
-"""RMS normalization."""
+"""RMS and layer normalization."""
 
 import torch
 from torch import Tensor
@@ -35,3 +35,28 @@ class RMSNorm(Layer):
         if residual is None:
             return self.ops.rms_norm(x, self.norm), x
         return self.ops.add_rms_norm(x, residual, self.norm)
+
+
+class LayerNorm(Layer):
+    norm: Norm
+
+    def __init__(self, context: LayerContext, hidden_size: int, eps: float, bias: bool = True) -> None:
+        super().__init__(context)
+        self.hidden_size = hidden_size
+        self.eps = eps
+        self.has_bias = bias
+
+    def weight_bytes(self, name: str) -> int:
+        return (1 + self.has_bias) * self.hidden_size * self.ops.activation_dtype.itemsize
+
+    def load(self, weights: Weights, name: str) -> None:
+        def read(own: str) -> Tensor:
+            return self.context.vector(weights.read(f"{name}.{own}", (self.hidden_size,)))
+
+        # The first BERT checkpoints keep TensorFlow's names.
+        weight, bias = ("gamma", "beta") if weights.has(f"{name}.gamma") else ("weight", "bias")
+        self.norm = Norm(read(weight), read(bias) if self.has_bias else None, self.eps)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The norm of x + residual."""
+        return self.ops.layer_norm(x, self.norm, residual)

@@ -10,6 +10,7 @@ from jumar.config.options import EngineOptions
 from jumar.errors import ModelError
 from jumar.loading.files import read_json, read_text
 from jumar.loading.hub import ModelSource
+from jumar.loading.sentence_transformers import TEXT_SETTINGS
 from jumar.tokenizer import Tokenizer
 
 Settings = dict[str, Any]
@@ -66,6 +67,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
     backend.no_padding()
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
     _set_text_rules(backend, family, settings)
+    _lower_case_if_asked(backend, source)
 
     settings = _DEFAULT_SPECIAL_TOKENS.get(family, {}) | settings
     try:
@@ -196,6 +198,13 @@ def _set_text_rules(backend: Backend, family: str, settings: Settings) -> None:
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         backend.decoder = decoders.Sequence(steps)
+
+
+def _lower_case_if_asked(backend: Backend, source: ModelSource) -> None:
+    path = source.file(TEXT_SETTINGS) if TEXT_SETTINGS in source.filenames() else None
+    if path and read_json(path).get("do_lower_case"):
+        own = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
 
 def _add_tokens(

@@ -1,8 +1,10 @@
 """The built-in architectures, one short file each."""
 
 _BUILTIN = {
+    "BertModel": "bert",
     "DeepseekV2ForCausalLM": "deepseek",
     "DeepseekV3ForCausalLM": "deepseek",
+    "DistilBertModel": "bert",
     "Gemma2ForCausalLM": "gemma2",
     "Gemma3ForCausalLM": "gemma3",
     "Gemma4ForCausalLM": "gemma4",
@@ -16,6 +18,9 @@ _BUILTIN = {
     "MistralForCausalLM": "mistral",
     "MixtralForCausalLM": "mixtral",
     "Phi3ForCausalLM": "phi3",
+    "MPNetModel": "mpnet",
+    "ModernBertModel": "modernbert",
+    "NomicBertModel": "nomic_bert",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen2VLForConditionalGeneration": "qwen2_vl",
     "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from jumar.config.model import ModelConfig
-from jumar.config.pooling import Pooling, Projection
-from jumar.errors import ConfigError
-from jumar.layers import LayerContext, Linear, OutputHead, PagedAttention, Weights
+from jumar.config.pooling import HeadNorm, Pooling, Projection
+from jumar.errors import ConfigError, ModelError
+from jumar.layers import LayerContext, LayerNorm, Linear, OutputHead, PagedAttention, Weights
+from jumar.layers.linear import SlicedLinear
 from jumar.layers.recurrent import RecurrentLayer
 from jumar.layers.shared_cache import SharedCache
 from jumar.loading.model_loader import weight_bytes
 from jumar.loading.weights import Checkpoint
 from jumar.models.decoder import CausalLM, Decoder, DecoderConfig, DecoderLM
+from jumar.ops.group import Share
 from jumar.quantization.base import FloatFormat
 
 # Every row passes through the layers, but only those that sample a token pass through the head.
@@ -41,6 +43,11 @@ class Stage(NamedTuple):
 def decoder_of(model: CausalLM) -> Decoder:
     """The part that a pipeline divides. The model must do nothing else between `embed` and `logits`."""
     name = type(model).__name__
+    if not model.context.causal:
+        raise ConfigError(
+            f"pipeline_parallel_size: {name} attends in both directions here, and a pipeline cuts prompts into "
+            "chunks. Set pipeline_parallel_size to 1, and use data_parallel_size or tensor_parallel_size."
+        )
     if not isinstance(model, DecoderLM) or not isinstance(model.model, Decoder):
         raise ConfigError(
             f"pipeline_parallel_size: {name} runs through transformers or is otherwise not built on DecoderLM, so "
@@ -156,8 +163,53 @@ class _HeadLayer(Linear):
         return torch.stack([self.activation(row) for row in out])
 
 
+class _HeadNorm(LayerNorm):
+    def __init__(self, context: LayerContext, size: int, norm: HeadNorm) -> None:
+        super().__init__(context, size, norm.eps, norm.bias)
+        self.name = norm.name
+
+    def load(self, weights: Weights, name: str) -> None:
+        super().load(weights, self.name)
+
+
+class _TokenHead(SlicedLinear):
+    """A language model as a classifier: the logit of the second of two tokens, less that of the first."""
+
+    def __init__(self, model: CausalLM, tokens: tuple[int, int]) -> None:
+        rows = [Share(model.config.size("vocab_size"), range(token, token + 1)) for token in tokens]
+        super().__init__(model.context.with_format(FloatFormat()), model.hidden_size, {"": rows})
+        self.embedding = model.checkpoint_name("model.embed_tokens")
+        self.is_tied = not getattr(model, "lm_head", None)
+
+    def load(self, weights: Weights, name: str) -> None:
+        is_tied = self.is_tied and not weights.has("lm_head.weight")
+        super().load(weights, self.embedding if is_tied else "lm_head")
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = super().forward(x).float()
+        return logits[:, 1:] - logits[:, :1]
+
+
+def _head_layers(model: CausalLM, pooling: Pooling) -> list[nn.Module]:
+    if pooling.label_tokens:
+        return [_TokenHead(model, pooling.label_tokens)]
+    layers: list[nn.Module] = []
+    size = model.hidden_size
+    for projection in pooling.head:
+        layers.append(_HeadLayer(model.context, size, projection))
+        size = projection.out_features
+        if projection.norm:
+            layers.append(_HeadNorm(model.context, size, projection.norm))
+    return layers
+
+
 def convert_for_pooling(model: CausalLM, pooling: Pooling) -> None:
     """Replace the output head with the task's own head. `model.logits` cannot be called afterwards."""
+    if not model.context.causal and any(isinstance(module, RecurrentLayer) for module in model.modules()):
+        raise ModelError(
+            f"{type(model).__name__} has recurrent layers, which cannot look ahead. Leave is_causal out of its config."
+        )
+    head = nn.Sequential(*_head_layers(model, pooling))
     unused = ["lm_head"] if pooling.head and not pooling.head[0].file else ["lm_head", "score"]
     for path, module in list(model.named_modules()):
         if isinstance(module, OutputHead):
@@ -165,9 +217,7 @@ def convert_for_pooling(model: CausalLM, pooling: Pooling) -> None:
             setattr(model.get_submodule(parent), name, None)
             unused.append(model.checkpoint_name(path))
     model.unused_tensors = (*model.unused_tensors, *(rf"^{re.escape(name)}\." for name in unused))
-    sizes = [model.hidden_size, *(projection.out_features for projection in pooling.head)]
-    layers = [_HeadLayer(model.context, *pair) for pair in zip(sizes, pooling.head, strict=False)]
-    model.add_module(HEAD, nn.Sequential(*layers))
+    model.add_module(HEAD, head)
 
 
 def _kind(layer: nn.Module) -> tuple[object, ...]:

@@ -52,12 +52,12 @@ class DecoderConfig(ConfigReader):
         """For the keys that are absent. One that is null stays so."""
         return replace(self, values=defaults | self.values)
 
-    def attention_kinds(self, period: int) -> list[str]:
-        """`layer_types`, or else a full layer at the end of each `period`, after sliding ones."""
+    def attention_kinds(self, period: int, first_is_full: bool = False) -> list[str]:
+        """`layer_types`, or else a full layer at the end or the start of each `period`, among sliding ones."""
         layers = self.size("num_hidden_layers")
         kinds = self.get("layer_types")
         if kinds is None:
-            return [SLIDING if (index + 1) % period else FULL for index in range(layers)]
+            return [SLIDING if (index + (not first_is_full)) % period else FULL for index in range(layers)]
         if not isinstance(kinds, list) or len(kinds) < layers or any(k not in _LAYER_TYPES for k in kinds):
             raise self.refuse("layer_types", f"a list with {' or '.join(_LAYER_TYPES)} for each layer")
         return kinds[:layers]
@@ -124,6 +124,8 @@ class CausalLM(nn.Module, ABC):
 
     hidden_size: int
     position_axes = 1
+    token_types = 0
+    """How many an encoder tells apart. With any, the second axis of the positions holds each token's type."""
     deepstack_layers = 0
     """How many of the first layers add features from the vision tower to their output. `add_tower` sets it."""
     keeps_rows_apart = False

@@ -5,16 +5,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from jumar.layers import LayerContext, RMSNorm
+from jumar.layers.mlp import ACTIVATIONS
 from jumar.models.decoder import SLIDING, DecoderConfig, DecoderLayer, DecoderLM
 from jumar.ops.batch import Batch
 from jumar.ops.types import Activation
-
-_ACTIVATIONS = {
-    "gelu_pytorch_tanh": Activation("gelu_tanh"),
-    "gelu_new": Activation("gelu_tanh"),
-    "gelu": Activation("gelu"),
-    "silu": Activation("silu"),
-}
 
 
 class GemmaLayer(DecoderLayer):
@@ -38,7 +32,7 @@ class GemmaLayer(DecoderLayer):
 
 class Gemma2ForCausalLM(DecoderLM):
     activation_key = "hidden_activation"
-    activations = tuple(_ACTIVATIONS)
+    activations = tuple(ACTIVATIONS)
     overflows_float16 = True
     norms_add_one = True
     defaults: ClassVar[dict[str, Any]] = {
@@ -67,7 +61,7 @@ class Gemma2ForCausalLM(DecoderLM):
 
     @property
     def activation(self) -> Activation:
-        return _ACTIVATIONS[self.config.get(self.activation_key, self.activations[0])]
+        return ACTIVATIONS[self.config.get(self.activation_key, self.activations[0])]
 
     def build_layer(self, index: int) -> nn.Module:
         return GemmaLayer(self, index)

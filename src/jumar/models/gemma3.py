@@ -16,6 +16,10 @@ class Gemma3ForCausalLM(Gemma2ForCausalLM):
             6 if config.has("layer_types") else config.size("sliding_window_pattern", 6)
         )
 
+    def window(self, index: int) -> int | None:
+        window = super().window(index)
+        return window // 2 if window and self.config.flag("use_bidirectional_attention") else window
+
     def attention_features(self) -> dict[str, Any]:
         return {"qk_norm_eps": self.eps, "qk_norm_plus_one": True}
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import ConfigError, ModelError
+from jumar.loading.encoders import encoder_kind
 from jumar.loading.task import find_headless
 from jumar.logs import log
 from jumar.plugins import GENERAL_GROUP, import_object, load_plugins
@@ -73,9 +74,11 @@ class _ModelRegistry:
         supported = self.get_supported_archs()
         headless = find_headless(model)
         # A pooling model runs on the class of the language model that has the same body.
-        relatives = [f"{headless.family}ForCausalLM"] if headless else []
+        relatives = [f"{headless.family.removesuffix('Text')}ForCausalLM"] if headless else []
         wrapped = [name for name in supported if _is_class_of(name, model.text_type)]
         fallbacks = (*relatives, *wrapped) if model.pooling else () if headless else wrapped
+        if kind := encoder_kind(model.hf):
+            fallbacks = (kind.architecture,)
         for architecture in (*model.architectures, *fallbacks):
             if target := self._models.get(architecture):
                 found = import_object(target) if isinstance(target, str) else target
@@ -110,6 +113,11 @@ def choose_model_class(options: EngineOptions, model: ModelConfig) -> "type[Caus
 
 def transformers_class(options: EngineOptions, model: ModelConfig, cause: str = "") -> "type[CausalLM]":
     """`cause` says why the registered class, if there is one, does not serve."""
+    if not model.is_causal:
+        raise ModelError(
+            f"{model.name} attends in both directions, which Jumar runs only on its own classes and not through "
+            "transformers. Leave model_impl out, and choose a built-in architecture (docs/models.md)."
+        )
     from jumar.models.transformers import find_definition
 
     definition = find_definition(options, model, cause)

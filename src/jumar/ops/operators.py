@@ -288,6 +288,14 @@ class Operators:
         total = x + residual
         return self.rms_norm(total, norm), total
 
+    def layer_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """LayerNorm of x, or of its sum with `residual`."""
+        return F.layer_norm(x if residual is None else x + residual, x.shape[-1:], *norm)
+
+    def gelu(self, x: Tensor, tanh: bool = False) -> Tensor:
+        """GELU, or its approximation by tanh. x itself may be overwritten."""
+        return F.gelu(x, approximate="tanh" if tanh else "none")
+
     def silu_mul(self, x: Tensor) -> Tensor:
         gate, value = x.chunk(2, -1)
         return F.silu(gate) * value
@@ -309,6 +317,10 @@ class Operators:
 
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
+
+    def add_rows(self, totals: Tensor, index: Tensor, x: Tensor, weights: Tensor) -> None:
+        """Add weights[r] * x[r] to totals[index[r]], in fp32. A CPU adds the rows in order."""
+        totals.index_add_(0, index, x.float() * weights.unsqueeze(1))
 
     def replace_rows(self, x: Tensor, mask: Tensor, replacements: Tensor) -> Tensor:
         """x with replacements[r] wherever mask[r] is not 0. x itself may be overwritten."""

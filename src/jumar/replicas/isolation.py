@@ -87,7 +87,9 @@ class IsolatingExecutor(Executor):
                 shared[seq_id] = chunk
             elif (sound := suspect.start - chunk.start) >= chunk.count:
                 shared[seq_id] = chunk
-            elif sound > 0 and not self.capacity.num_states:  # a cut would need a state slot of its own
+            elif (
+                sound >= self.capacity.least_chunk and not self.capacity.num_states
+            ):  # a cut would need a state slot of its own
                 shared[seq_id] = replace(chunk, count=sound, samples=0, draft=(), num_draft_tokens=0)
                 rest = replace(
                     chunk, start=suspect.start, count=chunk.count - sound, new_blocks=(), new_tokens=()

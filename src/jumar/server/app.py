@@ -20,7 +20,7 @@ from jumar.server.bodies import Json, JsonResponse
 from jumar.server.errors import ApiError, ErrorBody, as_api_error
 from jumar.server.exchanges import OTHER, WatchExchanges, exchange_of
 from jumar.server.fields import MESSAGES
-from jumar.server.openai import chat, completions, pooling, tokens
+from jumar.server.openai import chat, completions, pooling, scoring, tokens
 from jumar.server.responses import routes as responses
 from jumar.server.responses.store import ResponseStore
 from jumar.server.served import Served, ServedModel
@@ -53,7 +53,14 @@ def create_app(served: ServedModel, tracer: "Tracer | None" = None) -> ASGIApp:
     app.state.served = served
     app.state.response_store = ResponseStore(served.options.max_stored_response_bytes)
     own = list(app.routes)
-    running = [chat.router, completions.router, pooling.router, responses.router, messages.router]
+    running = [
+        chat.router,
+        completions.router,
+        pooling.router,
+        scoring.router,
+        responses.router,
+        messages.router,
+    ]
     others = [responses.stored, messages.counting, tokens.router, status]
     if served.engine.options.enable_lora and allows_adapter_updates():
         from jumar.server import adapters

@@ -16,13 +16,15 @@ from jumar.server.errors import ApiError
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES, COUNT_TOKENS = "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
 EMBEDDINGS, CLASSIFY, POOLING = "/v1/embeddings", "/classify", "/pooling"
+SCORE, RERANK = "/score", "/rerank"
 TOKENIZE, DETOKENIZE = "/tokenize", "/detokenize"
 
 _ANTHROPIC = (MESSAGES, COUNT_TOKENS)
 _AGENTIC = (RESPONSES, *_ANTHROPIC)
 CONVERSING = (CHAT, *_AGENTIC)
 _GENERATING = (*CONVERSING, COMPLETIONS)
-_POOLING = (EMBEDDINGS, CLASSIFY, POOLING)
+_SCORING = (SCORE, RERANK)
+_POOLING = (EMBEDDINGS, CLASSIFY, POOLING, *_SCORING)
 _RUNNING = (*_GENERATING, *_POOLING)
 _PROMPTED = (*_RUNNING, TOKENIZE)
 
@@ -43,6 +45,7 @@ OTHER_NAMES = {
     "return_tokens": "return_token_ids",
     "add_special": "add_special_tokens",
     "output_dimension": "dimensions",
+    "input_type": "prompt_name",
 }
 
 _HARMLESS = (
@@ -207,7 +210,14 @@ REFUSALS = (
     # Pooling and tokenizing
     Refusal("padding", "prompts are never padded; send padded token ids", (False, "do_not_pad"), _POOLING),
     Refusal("truncate", "set truncate_prompt_tokens to -1", (False, "NONE"), _POOLING),
-    Refusal("input_type prompt_name instruction", "write the model's prefix into the input", routes=_POOLING),
+    Refusal(
+        "instruction", "use prompt_name, or write it into the input", routes=(EMBEDDINGS, CLASSIFY, POOLING)
+    ),
+    Refusal("input_type prompt_name", "use instruction", routes=_SCORING),
+    Refusal("max_chunks_per_doc rank_fields", "send each document as one text", routes=_SCORING),
+    Refusal("raw_scores", "set use_activation to false", routes=_SCORING),
+    Refusal("top_k", "use top_n", routes=(RERANK,)),
+    Refusal("dimensions output_dimension", f"use {EMBEDDINGS}", routes=_SCORING),
     Refusal("embd_normalize", "use normalize", (2,), _POOLING),
     Refusal("output_dtype", "use embed_dtype", ("float",), _POOLING),
     Refusal("dimensions output_dimension normalize", f"use {POOLING}", routes=(CLASSIFY,)),

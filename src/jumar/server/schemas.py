@@ -6,6 +6,7 @@ it. pydantic would collect one error for each item of a huge list, times each me
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
@@ -24,6 +25,7 @@ from jumar.config.structured import FIELD, StructuredOutputsParams
 from jumar.errors import RequestError
 from jumar.frontend.chat.template import with_thinking_switches
 from jumar.frontend.chat.tokenizer import ChatText
+from jumar.frontend.inputs import CheckedRequest
 from jumar.server.answers import AnswerSettings
 from jumar.server.constraints import CONSTRAINT_KINDS, SCHEMA_PLACES, format_fields, read_constraint
 from jumar.server.fields import CONVERSING, applied_fields, log_unknown
@@ -48,7 +50,7 @@ class Body(BaseModel):
         if not isinstance(given, dict):
             return given
         applied: Collection[str] = cls.model_fields
-        if given.get("messages") is None and cls.route not in CONVERSING:
+        if given.get("messages") is None and cls.route not in CONVERSING and issubclass(cls, TemplateFields):
             applied = [name for name in applied if name not in _FOR_MESSAGES]
         return applied_fields(given, cls.route, applied)
 
@@ -63,6 +65,13 @@ class RunFields(BaseModel):
     def salt(self, tenant: int) -> str | None:
         """The prompt's cache salt. The tenant comes first, so that no salt reaches another's cache."""
         return f"{tenant}:{self.cache_salt or ''}" if tenant or self.cache_salt else None
+
+    def placed(self, checked: CheckedRequest, tenant: int) -> CheckedRequest:
+        """A pooling request with its salt and its priority."""
+        salt = self.salt(tenant)
+        return replace(
+            checked, prompt=checked.prompt.salted(salt) if salt else checked.prompt, priority=self.priority
+        )
 
 
 class SamplingFields(Body):

@@ -79,6 +79,15 @@ class ServedModel:
         if self.engine.unfinished + self._awaiting_grammar + choices > limit:
             raise _queue_full(f"The queue is full: it holds {limit} answers (--max-num-queued-reqs).")
 
+    def check_batch(self, prompts: int, field: str) -> None:
+        """Like `check_room`, but tells a batch that could never fit from one that must wait."""
+        if prompts > (limit := self.options.max_num_queued_reqs):
+            raise RequestError(
+                f"{field} has {prompts} items, but the queue holds only {limit} (--max-num-queued-reqs); split it",
+                field,
+            )
+        self.check_room(prompts)
+
     def check_fit(self, prompt_tokens: int, field: str, count: int) -> None:
         context = self.inputs.max_model_len
         if prompt_tokens + count > context:

@@ -55,7 +55,7 @@ def profile_shard(shard: ModelShard, backend: Backend) -> MemoryProfile:
 
 def _footprint(config: ModelConfig, step: ModelStep, cache_dtype: torch.dtype) -> Footprint:
     ops, model = step.ops, step.model
-    specs = [layer.spec for layer in step.attention.values()]
+    specs = list({layer.cache_key: layer.spec for layer in step.attention.values()}.values())
     if not specs and step.is_first_stage and step.is_last_stage and not step.recurrent:
         raise ModelError(f"{type(model).__name__} has no PagedAttention layer, so it keeps no KV cache.")
     layers = [m for m in model.modules() if not isinstance(m, OutputHead)]

@@ -7,6 +7,7 @@ chunks or the rest of the batch change the order of a sum, which keeps batch inv
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +22,6 @@ from jumar.steps import Chunk, Pooled, StepPlan
 PendingPools = Callable[[], dict[int, Pooled]]
 """Waits for the device, and gives by seq_id the results that a step completes. Call once, in order of steps."""
 
-_LANES = 64
 _FOLDED = ("MEAN", "WEIGHTED_MEAN", "MAX")
 
 
@@ -32,9 +32,17 @@ class _PoolingState:
     seq_id: int
     tokens: Sequence[int]
     spec: PoolingSpec
-    lanes: Tensor | None = None
-    """Position p is folded into row p % _LANES, so each row meets its positions in order however they come."""
+    total: Tensor | None = None
+    """What its earlier chunks have been folded into."""
     parts: list[Pooled] = field(default_factory=list)
+
+
+class _Rows(NamedTuple):
+    """Some positions of a sequence, and where the step has them."""
+
+    pool: _PoolingState
+    span: range
+    rows: slice
 
 
 class Pooler:
@@ -54,74 +62,70 @@ class Pooler:
 
     def pool(self, chunks: Sequence[Chunk], hidden: Tensor) -> PendingPools:
         rows: list[int] = []
-        folded: list[Tensor] = []
+        folding: list[_Rows] = []
         # Who owns how many rows of the head's input, and whether they are its last. Picked rows come first.
-        picked_for: list[tuple[_PoolingState, int, bool]] = []
-        folded_for: list[tuple[_PoolingState, int, bool]] = []
+        owners: list[tuple[_PoolingState, int, bool]] = []
         row = 0
         for chunk in chunks:
-            pool = self._pools[chunk.seq_id]
-            ends = chunk.start + chunk.count == len(pool.tokens)
-            if pool.spec.method in _FOLDED:
-                lanes = self._fold(pool, chunk.start, hidden[row : row + chunk.count])
-                if ends:
-                    folded.append(_reduce(lanes, pool).to(hidden.dtype))
-                    folded_for.append((pool, 1, True))
-                    pool.lanes = None
-            else:
-                positions = _picked_positions(pool, range(chunk.start, chunk.start + chunk.count))
+            pool, end = self._pools[chunk.seq_id], chunk.start + chunk.count
+            span = range(max(chunk.start, pool.spec.first_position), end)
+            if pool.spec.method not in _FOLDED:
+                positions = _picked_positions(pool, span)
                 rows += [row + position - chunk.start for position in positions]
-                picked_for.append((pool, len(positions), ends))
+                owners.append((pool, len(positions), end == len(pool.tokens)))
+            elif span:
+                folding.append(_Rows(pool, span, slice(row + span.start - chunk.start, row + chunk.count)))
             row += chunk.count
 
-        if not (rows or folded):
-            if not any(ends for *_, ends in picked_for):
+        ended = [index for index, own in enumerate(folding) if own.span.stop == len(own.pool.tokens)]
+        totals = self._fold(folding, hidden[:row]) if folding else hidden
+        if not (rows or ended):
+            if not any(ends for *_, ends in owners):
                 return dict
             rows = [0]  # a dummy row, so that an empty result still has the head's output size
-        inputs = [torch.stack(folded)] if folded else []
-        if rows:
-            inputs.insert(0, self._ops.take_rows(hidden, self._transfers.upload(np.array(rows, np.int32))))
+        inputs = [
+            self._ops.take_rows(source, self._transfers.upload(np.array(taken, np.int32))).to(hidden.dtype)
+            for source, taken in ((hidden, rows), (totals, ended))
+            if taken
+        ]
+        owners += [(folding[index].pool, 1, True) for index in ended]
         download = self._transfers.download_floats(self._head(torch.cat(inputs) if inputs[1:] else inputs[0]))
-        return lambda: _share_out(download(), picked_for + folded_for)
+        return lambda: _share_out(download(), owners)
 
-    def _fold(self, pool: _PoolingState, start: int, rows: Tensor) -> Tensor:
-        method = pool.spec.method
-        if pool.lanes is None:
-            shape = min(_LANES, len(pool.tokens)), rows.shape[1]
-            pool.lanes = rows.new_full(shape, -torch.inf if method == "MAX" else 0, dtype=torch.float32)
-        rows = rows.float()
-        if method == "WEIGHTED_MEAN":
-            weights = np.arange(start + 1, start + 1 + len(rows), dtype=np.float32)
-            rows = rows * self._transfers.upload(weights).unsqueeze(1)
-        done = 0
-        while done < len(rows):
-            first = (start + done) % _LANES
-            part = rows[done : done + _LANES - first]
-            lanes = pool.lanes[first : first + len(part)]
-            if method == "MAX":
-                lanes.copy_(torch.maximum(lanes, part))
+    def _fold(self, folding: Sequence[_Rows], hidden: Tensor) -> Tensor:
+        """A row for each sequence: its mean or its maximum so far. All means take one operator between them."""
+        spare = len(folding)  # the total of the rows that no mean wants
+        index, weights = np.full(len(hidden), spare, np.int32), np.zeros(len(hidden), np.float32)
+        totals = self._transfers.upload(np.zeros((spare + 1, hidden.shape[1]), np.float32))
+        for place, (pool, span, rows) in enumerate(folding):
+            if pool.spec.method == "MAX":
+                peak = hidden[rows].amax(0).float()
+                totals[place] = peak if pool.total is None else torch.maximum(pool.total, peak)
             else:
-                lanes.add_(part)
-            done += len(part)
-        return pool.lanes
+                index[rows], weights[rows] = place, _mean_weights(pool, span)
+                if pool.total is not None:
+                    totals[place] = pool.total
+            pool.total = totals[place] if span.stop < len(pool.tokens) else None
+        self._ops.add_rows(totals, self._transfers.upload(index), hidden, self._transfers.upload(weights))
+        return totals
 
 
 def _picked_positions(pool: _PoolingState, span: range) -> Sequence[int]:
     spec = pool.spec
     if not spec.per_token:
-        position = 0 if spec.method == "CLS" else len(pool.tokens) - 1
+        position = spec.first_position if spec.method == "CLS" else len(pool.tokens) - 1
         return [position] if position in span else []
     if spec.step_tag_id is None:
         return span
     return [position for position in span if pool.tokens[position] == spec.step_tag_id]
 
 
-def _reduce(lanes: Tensor, pool: _PoolingState) -> Tensor:
-    if pool.spec.method == "MAX":
-        return lanes.amax(0)
-    count = len(pool.tokens)
-    total = lanes.cumsum(0)[-1]  # the order of `sum` depends on the number of threads
-    return total / (count if pool.spec.method == "MEAN" else count * (count + 1) / 2)
+def _mean_weights(pool: _PoolingState, span: range) -> Any:
+    """Each position's share of the whole mean. In a weighted one, position p counts p + 1 times."""
+    first, length = pool.spec.first_position, len(pool.tokens)
+    if pool.spec.method == "MEAN":
+        return 1 / (length - first)
+    return np.arange(span.start + 1, span.stop + 1) / ((length - first) * (first + length + 1) / 2)
 
 
 def _share_out(values: Pooled, owners: Sequence[tuple[_PoolingState, int, bool]]) -> dict[int, Pooled]:

@@ -19,7 +19,7 @@ from jumar.models.mtp import PredictionHead
 from jumar.ops.backend import Backend
 from jumar.ops.group import Group
 from jumar.ops.operators import Operators
-from jumar.ops.types import SamplingInputs
+from jumar.ops.types import KVCache, SamplingInputs
 from jumar.steps import Capacity
 from jumar.worker.buffers import StepInputs
 from jumar.worker.spec import DTYPES, WorkerSpec
@@ -173,12 +173,17 @@ class ModelShard:
             vars(layer).pop("cache", None)
         for stateful in recurrent:
             vars(stateful).pop("state", None)
+        caches: dict[object, KVCache] = {}
         for layer in attention:
             blocks = (
                 capacity.num_window_blocks
                 if capacity.window and layer.spec.frees_blocks
                 else capacity.num_blocks
             )
-            layer.cache = ops.new_cache(layer.spec, blocks, capacity.block_size, self.cache_dtype)
+            if layer.cache_key not in caches:
+                caches[layer.cache_key] = ops.new_cache(
+                    layer.spec, blocks, capacity.block_size, self.cache_dtype
+                )
+            layer.cache = caches[layer.cache_key]
         for stateful in recurrent:
             stateful.state = ops.new_states(capacity.num_states, stateful.state_shape)

@@ -14,6 +14,7 @@ from jumar.steps import Capacity
 from jumar.worker.hybrid_sizing import least_window_blocks, with_states, with_window
 
 _MOST_DRAFT_ROWS = 256  # with more, a step is compute-bound on any device, and each takes a row of logits
+_LONGEST_WHOLE_PROMPT = 8192  # by default, as every step's buffers must have room for one
 _STEADY_SHARE = 0.98  # of free memory, which differs a little from one start to the next
 
 
@@ -111,6 +112,8 @@ def fit(
     block_size = options.block_size or backend.default_block_size
     sequences = options.max_num_seqs or backend.default_max_num_seqs
     rows = options.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, sequences)
+    if not model.is_causal:
+        rows = _rows_for_whole_prompts(options, model, rows, block_size)
     sequences = min(sequences, rows)
     drafts = sequences * options.speculation.num_speculative_tokens if options.speculation else 0
     samples = min(sequences + min(drafts, _MOST_DRAFT_ROWS), rows)
@@ -149,6 +152,8 @@ def fit(
             )
     limit = default_limit // ranks if default_limit and not named else math.inf
     budget = usable - fixed if options.num_gpu_blocks_override else named or usable - fixed
+    if not model.is_causal:  # its KV is of no use after the step
+        footprint = replace(footprint, most_slots=min(footprint.most_slots, rows))
     capacity = _divide(options, footprint, limits, budget, limit)
     if capacity.num_blocks < 1:
         needed = footprint.cache_bytes(replace(capacity, num_blocks=1))
@@ -160,8 +165,22 @@ def fit(
             options, footprint, limits, int(memory.free * _STEADY_SHARE) - fixed, limit
         ).num_blocks
         _check_context(model, length, tokens, min(tokens, max(1, steady) * block_size), remedy)
-    capacity = replace(capacity, max_model_len=min(length, tokens))
+    context = min(length, tokens)
+    capacity = replace(capacity, max_model_len=context, least_chunk=1 if model.is_causal else context)
     return Sizing(capacity, footprint, length if tokens < length else None)
+
+
+def _rows_for_whole_prompts(options: EngineOptions, model: ModelConfig, rows: int, block_size: int) -> int:
+    """A step's rows, in whole blocks, for a model whose prompts cannot be cut into chunks."""
+    if not options.max_num_batched_tokens:
+        asked = options.max_model_len or _LONGEST_WHOLE_PROMPT
+        rows = max(rows, asked if allows_any_length() else min(asked, model.max_model_len))
+    elif rows < (options.max_model_len or 0):
+        raise ConfigError(
+            f"{model.name} attends in both directions, so a step must hold a whole prompt. Raise "
+            f"max_num_batched_tokens={rows} to max_model_len, {options.max_model_len}, or leave it out."
+        )
+    return -(-rows // block_size) * block_size
 
 
 def _named_size(options: EngineOptions, footprint: Footprint, limits: Capacity) -> int:

@@ -41,7 +41,12 @@ class WorkerSpec:
     def build(self, ops: Operators, dtype: torch.dtype, group: Group, stage: Stage | None = None) -> CausalLM:
         """One rank's model, without weights."""
         context = LayerContext(
-            ops, dtype, group, self.options.enable_expert_parallel, self.model.quantization
+            ops,
+            dtype,
+            group,
+            self.options.enable_expert_parallel,
+            self.model.quantization,
+            self.model.is_causal,
         )
         with empty_parameters():
             model = self.model_class(DecoderConfig(self.model.hf), context)

@@ -33,6 +33,7 @@ from jumar.worker.spec import WorkerSpec
 from jumar.worker.speculation.draft_model import DraftModelProposer, HeadProposer
 from jumar.worker.speculation.ngram import NgramProposer
 from jumar.worker.speculation.proposer import Proposer
+from jumar.worker.token_types import TokenTypeFeed
 
 if TYPE_CHECKING:
     from jumar.worker.adapters import AdapterSlots
@@ -167,9 +168,15 @@ class Worker:
             proposer=self._make_proposer() if last else None,
             grammars=self._grammars,
             pooler=Pooler(model, self.model_runner.transfers) if pools else None,
-            images=ImageFeed(model) if config.images else None,
+            images=self._make_feed(),
             links=links,
         )
+
+    def _make_feed(self) -> ImageFeed | TokenTypeFeed | None:
+        model = self.target.model
+        if self._spec.model.images:
+            return ImageFeed(model)
+        return TokenTypeFeed(model.token_types) if model.token_types else None
 
     def _make_proposer(self) -> Proposer | None:
         if draft := self._draft_model:

@@ -185,6 +185,8 @@ class AscendOperators(PlainOperators):
         return super().silu_mul(x)
 
     def _rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        if not angles.shape[1]:
+            return query, key
         rows, heads, head_dim = query.shape
         most_heads = self._chip.most_rotated_heads(query.dtype)
         together = head_dim in (64, 128) and heads + key.shape[1] <= most_heads

@@ -353,6 +353,19 @@ class CpuOperators(CpuSampling, Operators):
         self._launch("add_rms_norm", x.shape[:-1], *inputs, *as_norm(norm, width), width, out, total)
         return out, total
 
+    def layer_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        width, out = x.shape[-1], self._empty(x.shape)
+        added = (None, 0) if residual is None else as_rows(residual, width, x.numel() // width)
+        self._launch(
+            "layer_norm", x.shape[:-1], *as_rows(x, width), *added, *as_norm(norm, width), width, out
+        )
+        return out
+
+    def gelu(self, x: Tensor, tanh: bool = False) -> Tensor:
+        x, stride = as_rows(x, x.shape[-1])
+        self._launch("gelu_in_place", x.shape[:-1], x, stride, tanh, x.shape[-1])
+        return x
+
     def silu_mul(self, x: Tensor) -> Tensor:
         rows, width = x.shape[:-1], x.shape[-1] // 2
         out = self._empty((*rows, width))
@@ -371,6 +384,11 @@ class CpuOperators(CpuSampling, Operators):
         x, stride = as_rows(x, x.shape[-1])
         self._launch("soft_cap", x.shape[:-1], x, stride, cap, x.shape[-1])
         return x
+
+    def add_rows(self, totals: Tensor, index: Tensor, x: Tensor, weights: Tensor) -> None:
+        count, width = len(x), totals.shape[1]
+        inputs = as_dense(index, count, torch.int32), *as_rows(x, width), as_dense(weights, count)
+        self._launch("add_rows", (count,), as_dense(totals, totals.numel()), len(totals), *inputs, width)
 
     def replace_rows(self, x: Tensor, mask: Tensor, replacements: Tensor) -> Tensor:
         count, width = x.shape

@@ -6,7 +6,7 @@ The prompt is the one that transformers writes, unless that would leave out part
 import time
 import uuid
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,11 +60,18 @@ class ChatTemplate:
 
     def write(self, chat: Chat, variables: Mapping[str, Any], call_format: CallFormat = PLAIN_LIST) -> str:
         """The prompt's text. `call_format` is for templates without tools."""
+        return self._in_time(chat, partial(self._write, chat, variables, call_format))
+
+    def write_unchanged(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        """The same for messages that are no conversation, and so are neither reshaped nor traced."""
+        return self._in_time(chat, partial(self._render, self._select(False), variables, vars(chat)))
+
+    def _in_time(self, chat: Chat, write: Callable[[], str]) -> str:
         from jumar.frontend.chat.sandbox import OutOfTime, deadline
 
         deadline.set(time.thread_time() + RENDER_SECONDS)
         try:
-            return self._write(chat, variables, call_format)
+            return write()
         except OutOfTime:
             raise RequestError(
                 f"The chat template takes more than {RENDER_SECONDS:g} s to write these "

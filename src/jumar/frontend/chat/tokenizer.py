@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
@@ -63,11 +63,27 @@ class ChatTokenizer(Tokenizer):
         assert template
         variables = with_thinking_switches(variables)
         chat = check_chat(messages, variables.pop("tools", None), variables.pop("documents", None))
-        control_tokens = self._control_tokens(f"{template.source} {call_format.markers}")
+        write = partial(template.write, variables=variables, call_format=call_format)
+        return self._guarded(chat, f"{template.source} {call_format.markers}", write)
+
+    def write_pair(
+        self, query: str, document: str, instruction: str | None, template: ChatTemplate
+    ) -> ChatText:
+        """A reranker's input, as messages with the roles query and document, after any system's."""
+        texts = {"system": instruction, "query": query, "document": document}
+        chat = Chat([{"role": role, "content": text} for role, text in texts.items() if text is not None])
+        write = partial(
+            template.write_unchanged, variables={"instruction": instruction} if instruction else {}
+        )
+        return self._guarded(chat, str(template.source), write)
+
+    def _guarded(self, chat: Chat, template: str, write: Callable[[Chat], str]) -> ChatText:
+        """Writes the chat with users' control tokens broken. `template` is searched for markers."""
+        control_tokens = self._control_tokens(template)
         if not self.allow_control_tokens:
             chat = control_tokens.break_in(chat)
         try:
-            return ChatText(template.write(chat, variables, call_format), control_tokens)
+            return ChatText(write(chat), control_tokens)
         except RequestError as error:  # which may quote a message, and must not show the secret
             raise RequestError(_unbroken(str(error)), error.field) from None
 

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import chain
 from typing import Any, Literal
 
@@ -51,6 +51,7 @@ class ClassifyBody(TemplateFields, RunFields):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "right"
     task: str | None = None
+    prompt_name: str | None = None
     use_activation: bool | None = None
     activation: bool | None = None
     softmax: bool | None = None
@@ -124,12 +125,7 @@ async def _respond(
         raise RequestError("give either input or messages", "input")
     is_batch = isinstance(body.input, list) and body.input and isinstance(body.input[0], str | list)
     prompts: Any = body.input if is_batch else [body.input]
-    if len(prompts) > (limit := served.options.max_num_queued_reqs):
-        raise RequestError(
-            f"input has {len(prompts)} items, but the queue holds only {limit} (--max-num-queued-reqs); split it",
-            "input",
-        )
-    served.check_room(len(prompts))
+    served.check_batch(len(prompts), "input")
     requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts, tenant)
     requests = [checked.with_adapter(adapter) for checked in requests]
     response_id = exchange_of(request.scope).name_response(id_prefix, body.request_id)
@@ -164,7 +160,7 @@ def _make_requests(
     params = PoolingParams(**given)
     is_chat = body.messages is not None
     special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
-    requests, values, salt = [], 0, body.salt(tenant)
+    requests, values = [], 0
     with fields_named({"prompt": "messages" if is_chat else "input"}):
         if is_chat:
             text, images = body.render(body.messages, served)
@@ -182,21 +178,23 @@ def _make_requests(
                 raise RequestError(
                     f"the response would hold more than {MAX_VALUES} numbers; send less at a time", "prompt"
                 )
-            salted = checked.prompt.salted(salt) if salt else checked.prompt
-            requests.append(replace(checked, prompt=salted, priority=body.priority))
+            requests.append(body.placed(checked, tenant))
     return requests
 
 
-def _render(head: Json, assemblers: Sequence[OutputAssembler], item: _Item) -> Iterator[bytes]:
-    """The response's JSON, vector by vector."""
+def pooling_usage(assemblers: Sequence[OutputAssembler]) -> Json:
     tokens = sum(len(assembler.request.prompt.token_ids) for assembler in assemblers)
-    usage = {
+    return {
         "prompt_tokens": tokens,
         "completion_tokens": 0,
         "total_tokens": tokens,
         "prompt_tokens_details": {"cached_tokens": sum(a.num_cached_tokens or 0 for a in assemblers)},
     }
-    yield encode(head | {"usage": usage})[:-1] + b',"data":['
+
+
+def _render(head: Json, assemblers: Sequence[OutputAssembler], item: _Item) -> Iterator[bytes]:
+    """The response's JSON, vector by vector."""
+    yield encode(head | {"usage": pooling_usage(assemblers)})[:-1] + b',"data":['
     for index, assembler in enumerate(assemblers):
         assert assembler.pooled is not None
         yield b'%b{"index":%d,' % (b"," if index else b"", index)

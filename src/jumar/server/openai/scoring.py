@@ -1,0 +1,133 @@
+"""POST /score and /rerank, with and without a version before them"""
+
+import asyncio
+import time
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, SkipValidation
+
+from jumar.config.pooling import PoolingParams
+from jumar.errors import RequestError
+from jumar.frontend.inputs import CheckedRequest
+from jumar.frontend.scoring import PairScore, ScoreSettings, Scoring
+from jumar.server.auth import Tenant
+from jumar.server.bodies import Json, JsonResponse, StrictRoute
+from jumar.server.exchanges import exchange_of
+from jumar.server.fields import RERANK, SCORE
+from jumar.server.openai.pooling import pooling_usage
+from jumar.server.schemas import Body, Count, RunFields
+from jumar.server.served import Served, ServedModel, fields_named
+
+_Texts = SkipValidation[str | list[str] | None]
+_QUERIES, _DOCUMENTS = ("text_1", "queries", "data_1"), ("text_2", "documents", "items", "data_2")
+
+router = APIRouter(route_class=StrictRoute)
+
+
+class _PairFields(Body, RunFields):
+    instruction: Annotated[str, Field(max_length=2**14)] | None = None
+    max_tokens_per_query: Count | None = None
+    max_tokens_per_doc: Count | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    use_activation: bool | None = None
+    activation: bool | None = None
+    softmax: bool | None = None
+
+
+class ScoreBody(_PairFields):
+    route = SCORE
+
+    text_1: _Texts = None
+    text_2: _Texts = None
+    queries: _Texts = None
+    documents: _Texts = None
+    items: _Texts = None
+    data_1: _Texts = None
+    data_2: _Texts = None
+
+    def named(self, names: tuple[str, ...]) -> str:
+        """Which of a field's names the client has used."""
+        given = [name for name in names if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise RequestError(f"give exactly one of {', '.join(names)}", given[-1] if given else names[0])
+        return given[0]
+
+
+class RerankBody(_PairFields):
+    route = RERANK
+
+    query: str
+    documents: SkipValidation[list[str]]
+    top_n: Count = 0
+    return_documents: bool = True
+
+
+@router.post("/score")
+@router.post("/v1/score")
+async def score(body: ScoreBody, served: Served, tenant: Tenant, request: Request) -> Response:
+    """A score for each document: against one query, or each against its own."""
+    names = body.named(_QUERIES), body.named(_DOCUMENTS)
+    head, _, scores = await _run(served, tenant, request, body, "score", *names)
+    data = [{"index": index, "object": "score", "score": own.score} for index, own in enumerate(scores)]
+    return JsonResponse(head | {"object": "list", "created": int(time.time()), "data": data})
+
+
+@router.post("/rerank")
+@router.post("/v1/rerank")
+@router.post("/v2/rerank")
+async def rerank(body: RerankBody, served: Served, tenant: Tenant, request: Request) -> Response:
+    """The documents, from the best match for the query to the worst."""
+    head, documents, scores = await _run(served, tenant, request, body, "rerank", "query", "documents")
+    order = sorted(range(len(scores)), key=lambda index: -scores[index].score)
+    results = [
+        {"index": index, "relevance_score": scores[index].score}
+        | ({"document": {"text": documents[index]}} if body.return_documents else {})
+        for index in order[: body.top_n or None]
+    ]
+    return JsonResponse(head | {"results": results})
+
+
+async def _run(
+    served: ServedModel,
+    tenant: int,
+    request: Request,
+    body: _PairFields,
+    id_prefix: str,
+    queries: str,
+    documents: str,
+) -> tuple[Json, list[str], list[PairScore]]:
+    """The fields that both responses have, the documents and their scores. The last two arguments name fields."""
+    arrived = time.monotonic()
+    adapter = served.adapter_named(body.model)
+    with fields_named({"queries": queries, "documents": documents, "prompt": documents}):
+        scoring = Scoring(
+            served.inputs, served.engine.model, getattr(body, queries), getattr(body, documents)
+        )
+        served.check_batch(len(scoring), documents)
+        requests = await asyncio.to_thread(_make_requests, served, scoring, body, tenant)
+    requests = [checked.with_adapter(adapter) for checked in requests]
+    response_id = exchange_of(request.scope).name_response(id_prefix, body.request_id)
+    with served.submitted(requests, arrived, request) as generation:
+        await generation.finished()
+    head = {
+        "id": response_id,
+        "model": served.answering_name(body.model),
+        "usage": pooling_usage(generation.assemblers),
+    }
+    return head, scoring.documents, scoring.scores(generation.assemblers)
+
+
+def _make_requests(
+    served: ServedModel, scoring: Scoring, body: _PairFields, tenant: int
+) -> list[CheckedRequest]:
+    def given(kind: type) -> dict[str, Any]:
+        return {field.name: getattr(body, field.name, None) for field in fields(kind)}
+
+    template = served.inputs.require_tokenizer().chat_template if served.options.chat_template else None
+    requests = scoring.check(
+        PoolingParams(**given(PoolingParams)), ScoreSettings(**given(ScoreSettings)), template
+    )
+    return [body.placed(checked, tenant) for checked in requests]
