@@ -6,6 +6,7 @@ import torch
 from tests.support import ascend
 from tests.support.architectures import PROMPTS, SCORED
 from tests.support.checkpoints import save_tiny
+from tests.support.cli import verdict
 from tests.support.lora import run_on_device, save_adapter
 from tests.support.parity import assert_as_close_as_transformers, assert_parity, load_oracle
 
@@ -38,3 +39,13 @@ def test_ascend(npu_host, tmp_path, chip):
 
     assert_as_close_as_transformers(folder, outputs[::2], ascend.DTYPES[chip], adapted)
     assert_as_close_as_transformers(folder, outputs[1:2], ascend.DTYPES[chip])
+
+
+def test_check_counts_the_slots_and_audits_them(capsys, tiny_model, adapters):
+    plain, enabled = (verdict(capsys, tiny_model, *flags) for flags in ([], ["--enable-lora"]))
+    assert enabled["problems"] == []
+    assert enabled["graphs"] == plain["graphs"]
+    values = sum(
+        parameter.numel() for name, parameter in adapters[0][1].named_parameters() if "lora_" in name
+    )
+    assert enabled["weight_bytes"] - plain["weight_bytes"] >= 4 * 4 * values  # four slots of rank 16, in fp32

@@ -1,7 +1,8 @@
 """Adapters under `jumar serve`, where `model` chooses one."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 
 import anthropic
 import pytest
@@ -9,7 +10,8 @@ import pytest
 from jumar import LLM, SamplingParams
 from jumar.cli.main import main
 from tests.support.lora import LORA
-from tests.support.server import HELLO, Server, eventually
+from tests.support.replicas import slowed
+from tests.support.server import HELLO, Server
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 SMALL = "--enable-lora", "--served-model-name", "base", "--max-model-len", 256
@@ -82,16 +84,36 @@ def test_loading_replacing_and_unloading(server, paths, expected):
 
 
 def test_a_restarted_engine_gets_its_adapters_back(server, expected):
-    names = ["all", "mlp", "base"]
-    before = [chat(server, name) for name in names]
-    with ThreadPoolExecutor() as threads:
-        with server.engine_frozen():
-            sent = server.metric("vllm:num_requests_running") + len(names)
-            waiting = [threads.submit(chat, server, name) for name in names]
-            eventually(lambda: sent and all(future.running() for future in waiting))
-            server.engine.kill()
-        assert [future.result() for future in waiting] == before
-    assert "is back" in server.log
+    def stream():
+        settings = {"temperature": 0, "max_tokens": 200, "extra_body": {"ignore_eos": True}}
+        chunks = server.client.completions.create(model="all", prompt="Hello", stream=True, **settings)
+        return (chunk.choices[0].text for chunk in chunks)
+
+    whole = "".join(stream())
+    with slowed(server.engine):
+        first = next(interrupted := stream())
+        server.engine.kill()
+    assert first + "".join(interrupted) == whole
+    assert "answers to resume: 1" in server.log
+    assert chat(server, "mlp") == expected["mlp"].outputs[0].text
+
+
+@pytest.mark.heavy
+def test_a_batch_file(tiny_model, paths, expected, tmp_path):
+    names, (source, target) = ["mlp", "base"], (tmp_path / "in.jsonl", tmp_path / "out.jsonl")
+    request, body = (
+        {"method": "POST", "url": "/v1/chat/completions"},
+        {"messages": HELLO, "temperature": 0, "max_tokens": 24},
+    )
+    source.write_text(
+        "\n".join(json.dumps(request | {"custom_id": name, "body": body | {"model": name}}) for name in names)
+    )
+    flags = "--model", tiny_model, "-i", source, "-o", target, *SMALL, "--lora-modules", f"mlp={paths['mlp']}"
+    subprocess.run([sys.executable, "-m", "jumar", "run-batch", *map(str, flags)], check=True)
+    bodies = [json.loads(line)["response"]["body"] for line in target.read_bytes().splitlines()]
+    assert [own["choices"][0]["message"]["content"] for own in bodies] == [
+        expected[name].outputs[0].text for name in names
+    ]
 
 
 def test_clients_load_nothing_without_the_switch(tiny_model, paths):

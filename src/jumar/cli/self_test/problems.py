@@ -186,6 +186,16 @@ def _linear_by_head(side: Side) -> list[Tensor]:
     return [side.ops.linear_by_head(side.random(_ROWS, 4, 128), side.stack(4, 64, 128, None))]
 
 
+def _add_low_rank(side: Side) -> list[Tensor]:
+    widths = 128, 64
+    weights = side.ops.new_low_rank(2, 16, _HIDDEN_SIZE, widths, side.storage)
+    for (slot, rank), (part, width) in itertools.product(enumerate((16, 8)), enumerate(widths)):
+        a, b = (torch.randn(size) * size[1] ** -0.5 for size in ((rank, _HIDDEN_SIZE), (width, rank)))
+        side.ops.write_low_rank(weights, slot, part, a, b)
+    out, x = side.random(_ROWS, sum(widths)), side.random(_ROWS, _HIDDEN_SIZE)
+    return [side.ops.add_low_rank(out, x, weights, side.put(ints([row % 3 - 1 for row in range(_ROWS)])))]
+
+
 def _rms_norm(side: Side) -> list[Tensor]:
     return [side.ops.rms_norm(side.random(_ROWS, _HIDDEN_SIZE), side.norm(_HIDDEN_SIZE))]
 
@@ -419,6 +429,7 @@ PROBLEMS = {
     "linear, MXFP4": Problem(partial(_linear, _MXFP4), "int8"),
     "linear, FP8": Problem(partial(_linear, Packing(8, 128, "float32", fp8=True))),
     "linear_by_head": Problem(_linear_by_head, "inputs"),
+    "add_low_rank": Problem(_add_low_rank),
     "rms_norm": Problem(_rms_norm),
     "add_rms_norm": Problem(_add_rms_norm),
     "silu_mul": Problem(_silu_mul),
