@@ -1,7 +1,6 @@
 """`quantization="int8"` on float checkpoints."""
 
 import functools
-import math
 import json
 import math
 import pydoc_data.topics
