@@ -151,6 +151,16 @@ void take_rows(ThreadPool& pool, Index rows, const float* x, Index x_stride, Ind
 }
 KERNEL(take_rows);
 
+// The inverse of take_rows. No row may be named twice.
+void put_rows(ThreadPool& pool, Index rows, float* x, Index x_stride, Index x_rows, const int32_t* index,
+              const float* values, Index value_stride, Index width) {
+  pool.for_rows(rows, width, [&](Index row) {
+    std::copy_n(values + row * value_stride, width,
+                x + std::clamp<Index>(index[row], 0, x_rows - 1) * x_stride);
+  });
+}
+KERNEL(put_rows);
+
 // On one thread, as the order of the rows is the order of each sum.
 void add_rows(ThreadPool&, Index rows, float* totals, Index total_rows, const int32_t* index, const float* x,
               Index x_stride, const float* weights, Index width) {

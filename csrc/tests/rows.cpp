@@ -107,6 +107,12 @@ void check_elementwise(const Kernels& kernels, Index width) {
   for (Index i = 0; i < ROWS * width; ++i) {
     expect_near(out[i], at(chosen[i / width] ? i / width : index[i / width], i), 0);
   }
+
+  const Ints places{3, 0};
+  const Floats before = out;
+  kernels.run("put_rows", 2, {out, width, ROWS, places, x, 2 * width, width});
+  for (Index i = 0; i < ROWS * width; ++i)
+    expect_near(out[i], i / width == 3 ? at(0, i) : i / width == 0 ? at(1, i) : before[i], 0);
 }
 
 void check_mask(const Kernels& kernels, Index vocab_size) {

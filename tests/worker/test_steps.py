@@ -37,8 +37,8 @@ def test_a_step_is_one_native_call(tiny_model, monkeypatch, prompts, settings):
 def test_embeddings_can_stand_in_for_tokens(tiny_model, monkeypatch, eager):
     table, fill = load_file(tiny_model / "model.safetensors")["model.embed_tokens.weight"], InputBuffers.fill
 
-    def fill_and_replace_once(buffers, segments, draws):
-        fill(buffers, segments, draws)
+    def fill_and_replace_once(buffers, segments, draws, reads_all):
+        fill(buffers, segments, draws, reads_all)
         buffers.replace_embeddings(0, table[[10]])
         buffers.replace_embeddings(2, table[[30, 40]])
         monkeypatch.undo()

@@ -187,6 +187,9 @@ class CausalLM(nn.Module, ABC):
         """Whether config.json ties the output head to the embedding, but the checkpoint has a different one."""
         return False
 
+    def skip_unread_rows(self) -> None:
+        """From now on, `forward` need be right only in the batch's `read_rows`."""
+
     def add_tower(self, images: ImageSettings) -> None:
         """Build the `VisionTower` that embeds images. It is asked for only where prompts may have some."""
         raise ModelError(f"{type(self).__name__} takes no images. Set limit_mm_per_prompt to {{'image': 0}}.")
@@ -203,6 +206,9 @@ class CausalLM(nn.Module, ABC):
 
 
 class DecoderLayer(nn.Module):
+    skips_unread_rows = False
+    """Set on the last layer, after whose attention no row depends on another."""
+
     def __init__(self, attention: nn.Module, mlp: nn.Module, norms: tuple[RMSNorm, RMSNorm]) -> None:
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = norms
@@ -215,7 +221,12 @@ class DecoderLayer(nn.Module):
         """Each block's output is added to the residual by the next norm, which saves a pass over it."""
         x, residual = self.input_layernorm(x, residual)
         x, total = self.post_attention_layernorm(self.self_attn(x, angles, batch), residual)
-        return self.mlp(x), total
+        return self.run_mlp(x, batch), total
+
+    def run_mlp(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.skips_unread_rows and batch.read_rows:
+            return self.input_layernorm.ops.on_rows(self.mlp, x, batch.read_rows)
+        return self.mlp(x)
 
 
 class Decoder(nn.Module):
@@ -313,6 +324,13 @@ class DecoderLM(CausalLM):
         return self.config.flag("tie_word_embeddings") and (
             is_packed or checkpoint.differ(f"{embedding}.weight", head)
         )
+
+    def skip_unread_rows(self) -> None:
+        *_, last = self.model.layers
+        if (
+            isinstance(last, DecoderLayer) and type(self).forward is DecoderLM.forward
+        ):  # or more may follow it
+            last.skips_unread_rows = True
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.embed_tokens(ids)

@@ -25,7 +25,7 @@ class GraniteLayer(DecoderLayer):
         x, total = self.post_attention_layernorm(
             self.ops.scale(self.self_attn(x, angles, batch), self.gain), residual
         )
-        return self.ops.scale(self.mlp(x), self.gain), total
+        return self.ops.scale(self.run_mlp(x, batch), self.gain), total
 
 
 class GraniteMoeForCausalLM(LlamaForCausalLM):

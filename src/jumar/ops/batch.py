@@ -53,6 +53,13 @@ class Deepstack(NamedTuple):
     features: tuple[Tensor, ...]  # for each layer, [rows, hidden_size]; the other rows hold anything
 
 
+class ReadRows(NamedTuple):
+    """The rows whose last hidden states are read. In a prompt, that is usually just the one that is sampled."""
+
+    index: Tensor  # [rows], of which the first `count` matter
+    count: Tensor  # [1]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Int32 views of buffers that never move, so a graph reads each step's values where it read the last's.
@@ -74,6 +81,7 @@ class Batch:
     windowed: Batch | None = None
     """The same rows in the sliding-window layers' own blocks, if they have some."""
     deepstack: Deepstack | None = None
+    read_rows: ReadRows | None = None
 
     def for_cache(self, spec: CacheSpec) -> Batch:
         """The batch whose slots and block tables address such a cache."""

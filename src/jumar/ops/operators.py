@@ -4,7 +4,7 @@ A back end subclasses `Operators` and overrides what it can do faster. One test 
 to the definition here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jumar.ops import int8, penalties, recurrent, sampling
-from jumar.ops.batch import Batch
+from jumar.ops.batch import Batch, ReadRows
 from jumar.ops.recurrent import Convolution, DeltaRule
 from jumar.ops.types import (
     NO_TOKEN,
@@ -92,6 +92,11 @@ class Operators:
         Inside the context, a back end may skip padding rows, and leave anything in their place.
         """
         return nullcontext()
+
+    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows) -> Tensor:
+        """function(x), which treats each row by itself. A back end may leave all but `rows` as they are in x,
+        and overwrite x."""
+        return function(x)
 
     def input_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The type in which activations meet float weights, or a KV cache, of this type. Sums are fp32."""

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jumar.ops.batch import Batch, Deepstack, StateSlots
+from jumar.ops.batch import Batch, Deepstack, ReadRows, StateSlots
 from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
 from jumar.ops.types import SamplingInputs
@@ -110,6 +110,7 @@ class InputBuffers(HostBuffers):
             one_row_each,
             device["tokens"][:rows],
             deepstack=Deepstack(device["replaced"][:rows], features) if features else None,
+            read_rows=ReadRows(device["read_rows"][:rows], device["live"][2:]),
         )
         settings = (device[name][:samples] for name in ("temperature", "top_k", "top_p", "min_p"))
         return StepInputs(
@@ -120,7 +121,7 @@ class InputBuffers(HostBuffers):
             device["sample_rows"][:samples],
             SamplingInputs._make([*settings, device["keys"].view(-1, 2)[:samples]]),
             device["live"][:1],
-            device["live"][1:],
+            device["live"][1:2],
             tuple(buffer[:rows] for buffer in self.received),
         )
 

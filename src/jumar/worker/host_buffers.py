@@ -34,11 +34,11 @@ class HostBuffers:
         )
         self._sizes = sizes = {
             "keys": 2 * samples,  # first, as its words pair up into aligned 64-bit numbers
-            "live": 2,
+            "live": 3,  # rows, samples, and rows that are read
             "positions": position_axes * rows,
             "query_starts": sequences + 1,
             "lengths": sequences,
-            **dict.fromkeys(("tokens", "replaced", "slots"), rows),
+            **dict.fromkeys(("tokens", "replaced", "slots", "read_rows"), rows),
             "adapter_slots": rows if capacity.max_loras else 0,
             **dict.fromkeys(("sample_rows", "temperature", "top_k", "top_p", "min_p"), samples),
         }
@@ -52,6 +52,7 @@ class HostBuffers:
         host["keys"] = host["keys"].view(np.uint64)
         host["slots"][:] = host["adapter_slots"][:] = -1
         host["top_p"][:] = 1
+        host["read_rows"][:] = np.arange(rows)
         self._blank = self._words.copy()
         self._host: dict[str, Any] = {name: part.data for name, part in host.items()}
         self._row_fields = [self._host[name] for name in _ROW_FIELDS]
@@ -71,8 +72,11 @@ class HostBuffers:
         self._table_sources: list[Sequence[int]] = [()] * sequences
         self._table_lengths = [0] * sequences
 
-    def fill(self, segments: Sequence[Segment], samples: Sequence[Sample]) -> None:
-        """Write a step's inputs. Everything past the given rows becomes padding."""
+    def fill(self, segments: Sequence[Segment], samples: Sequence[Sample], reads_all: bool = True) -> None:
+        """Write a step's inputs. Everything past the given rows becomes padding.
+
+        Unless it `reads_all`, the step's hidden states are right only in the rows that are sampled.
+        """
         counts = [len(segment[0]) for segment in segments]
         if (counts, len(samples)) != self._layout:
             self._lay_out(counts, len(samples))
@@ -110,6 +114,10 @@ class HostBuffers:
         if self._capacity.max_loras:
             by_row = array("i", [segment.adapter_slot for segment in segments for _ in segment.tokens])
             self._host["adapter_slots"][:row] = by_row
+        elif len(samples) < row and not reads_all:  # an adapter's slots are by row, so there no row may move
+            self._layout = None  # so that the next step starts from blank
+            self._host["read_rows"][: len(samples)] = array("i", [sample.row for sample in samples])
+            self._host["live"][2] = len(samples)
         if self._hybrid:
             self._hybrid.fill(segments, self._upload)
         if self._upload:
@@ -122,7 +130,7 @@ class HostBuffers:
         self._words[:] = self._blank
         starts = array("i", accumulate(counts, initial=0))
         self._host["query_starts"][:] = starts + starts[-1:] * (self._capacity.max_num_seqs - len(counts))
-        self._host["live"][:] = array("i", [starts[-1], samples])
+        self._host["live"][:] = array("i", [starts[-1], samples, starts[-1]])
         self._layout = counts, samples
 
     def _write_samples(self, samples: Sequence[Sample]) -> None:

@@ -63,12 +63,14 @@ class ModelRunner:
         carried: Carried | None = None,
         admits: bool = True,
         amend: Callable[[InputBuffers], None] | None = None,
+        reads_all: bool = True,
     ) -> StepOutputs:
         """Launch a step. Its outputs may have padding rows, and are valid until the next step.
 
         `admits` says that a sequence is new, and `amend` may change the buffers once they are filled.
+        `reads_all` says that the hidden states of rows that are not sampled will be read too.
         """
-        self.buffers.fill(segments, samples)
+        self.buffers.fill(segments, samples, reads_all)
         if amend:
             amend(self.buffers)
         if carried:

@@ -53,6 +53,7 @@ class StepRunner(Protocol):
         carried: Carried | None,
         admits: bool,
         amend: Callable[[InputBuffers], None] | None,
+        reads_all: bool = ...,
         /,
     ) -> StepOutputs: ...
 
@@ -80,6 +81,7 @@ class PlanRunner:
     ) -> None:
         self._model = model
         self._proposer = proposer
+        self._drafts_from_hidden = bool(proposer and proposer.takes_hidden_states)
         self._grammars = grammars
         self._pooler = pooler
         self._images = images
@@ -135,14 +137,15 @@ class PlanRunner:
 
         carried = self._carry(chunks, sequences) if self._unfinished else None
         segments, samples, edits, scoring = _lay_out(chunks, sequences)
-        outputs = model.run(segments, samples, carried, bool(plan.admitted), amend)
+        reads_all = self._drafts_from_hidden or (scoring and any(chunk.score_prompt for chunk in chunks))
+        outputs = model.run(segments, samples, carried, bool(plan.admitted), amend, reads_all)
         masks = self._resample(chunks, sequences, outputs, edits, scoring) if edits.samples else None
         step = InFlightStep(chunks, sequences, outputs.tokens, model.download(outputs.tokens), masks)
         if rows > len(samples):
             step.row_probes = model.probe_rows(outputs, rows)
         if scoring:
             self._score(step, outputs)
-        if self._proposer and self._proposer.takes_hidden_states:
+        if self._drafts_from_hidden:
             step.hidden = model.copy_hidden(outputs, rows)
         if self._pooler:
             step.pooled = self._pooler.pool(chunks, outputs.hidden)

@@ -76,6 +76,8 @@ class ModelStep:
         """Set only when no torch operator would meet the unwritten rows."""
         self._decoder = decoder_of(model) if stage else None
         self.samples = self.is_last_stage and not pools
+        if self.samples:
+            model.skip_unread_rows()
         self._embed, self._logits, self._sample = _Embed(), _Logits(), _SampleTokens()
         around = {"<embed>": self._embed, "<logits>": self._logits, "<sampler>": self._sample}
         self.modules: dict[str, nn.Module] = dict(model.named_modules(prefix=name))

@@ -4,7 +4,7 @@ import math
 import mmap
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -14,7 +14,7 @@ from jumar.backends.cpu.launcher import STORAGE_CODES, CpuLauncher, as_dense, as
 from jumar.backends.cpu.memory import WeightHeap, as_tensor
 from jumar.backends.cpu.pages import reserve
 from jumar.backends.cpu.sampling import CpuSampling
-from jumar.ops.batch import Batch
+from jumar.ops.batch import Batch, ReadRows
 from jumar.ops.operators import Operators
 from jumar.ops.types import (
     HADAMARD_SIZE,
@@ -66,6 +66,16 @@ class CpuOperators(CpuSampling, Operators):
 
     def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
         return self._launcher.live_rows(count, capacity)
+
+    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows) -> Tensor:
+        count, width = x.shape
+        if self._launcher.live_count(count) is None:
+            return function(x)
+        (x, stride), index = as_rows(x, width), as_dense(rows.index, count, torch.int32)
+        with self.live_rows(rows.count, count):
+            results = as_rows(function(self.take_rows(x, rows.index)), width, count)
+            self._launch("put_rows", (count,), x, stride, count, index, *results, width)
+        return x
 
     def input_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored == torch.bfloat16 and self._depths[stored] > 1 else torch.float32
