@@ -124,6 +124,7 @@ def decode(model: str, repeats: int) -> None:
         (child,) = psutil.Process().children()
         if not any(part.path.endswith("/weights") for part in child.memory_maps()):
             sys.exit("this model does not start from the cache; `jumar generate` says why")
+        huge = re.findall(r"PmdMapped:\s*(\d+)", Path(f"/proc/{child.pid}/smaps_rollup").read_text())
         with start_jumar(options | {"enable_startup_cache": False}, quiet=True) as packed:
             weights = mapped.run(WARM_UP)["weight_bytes"]
             packed.run(WARM_UP)
@@ -132,11 +133,10 @@ def decode(model: str, repeats: int) -> None:
                 "anonymous": lambda: workload.counted_tokens / packed.run(workload)["seconds"],
             }
             rates = in_turns(timers, repeats)
-        huge = re.search(r"FilePmdMapped:\s*(\d+)", Path(f"/proc/{child.pid}/smaps_rollup").read_text())
     for name, values in rates.items():
         report(name, values, "tokens/s")
     report("mapped over anonymous", [a / b for a, b in zip(*rates.values(), strict=True)], "times")
-    print(f"{1024 * int(huge[1]) / weights:.0%} of the mapped weights are on huge pages")
+    print(f"the file system gave huge pages to {1024 * sum(map(int, huge)) / weights:.0%} of the weights")
 
 
 def main() -> None:

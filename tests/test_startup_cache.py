@@ -10,6 +10,7 @@ import textwrap
 import threading
 from dataclasses import fields, replace
 
+import psutil
 import pytest
 from jumar.sampling_params import StructuredOutputsParams
 
@@ -18,7 +19,7 @@ from jumar import LLM, ConfigError, SamplingParams, origin
 from jumar.cli.main import main
 from jumar.config.options import EngineOptions
 from jumar.executor.startup import load_chosen_config
-from jumar.executor.startup_cache import cache, identity, store
+from jumar.executor.startup_cache import cache, identity, replay, store
 from jumar.executor.startup_cache.replay import CachedExecutor
 from jumar.loading.hub import ModelSource
 from jumar.models.registry import ModelRegistry
@@ -135,10 +136,25 @@ def test_a_killed_engine_comes_back_without_torch(folder, starts):
 
 @pytest.mark.parametrize("sizes", [[], [3, 0, 4], [8, 8], [1, 30, 1, 2, 4, 9]])
 def test_weights_are_written_in_whole_huge_pages(monkeypatch, sizes):
-    monkeypatch.setattr(store, "_HUGE_PAGE", 8)
+    monkeypatch.setattr(store, "HUGE_PAGE", 8)
     pieces = [os.urandom(size) for size in sizes]
     writes = list(store._in_huge_pages(pieces))
     assert b"".join(writes) == b"".join(pieces) and not any(len(write) % 8 for write in writes[:-1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can move pages")
+def test_weights_on_small_pages_are_replaced_while_steps_go_on(tmp_path, starts, monkeypatch):
+    def mapped_bytes():
+        return sum(part.size for part in psutil.Process().memory_maps() if str(starts) in part.path)
+
+    folder = save_tiny(tmp_path / "model", intermediate_size=16384)
+    _, expected = start(folder)
+    monkeypatch.setattr(replay, "misses_huge_pages", lambda _: True)
+    monkeypatch.setattr(replay, "_STEPS_BEFORE_COPYING", 2)
+    with LLM(folder, enable_prefix_caching=False) as llm:
+        assert mapped_bytes() > 16 << 20 and answers(llm, PROMPTS[-3:], SCORED) == expected
+        eventually(lambda: mapped_bytes() <= 4 << 20)  # its two ends
+        assert answers(llm, PROMPTS[-3:], SCORED) == expected
 
 
 def test_nothing_is_written_during_the_first_answer(folder, starts, monkeypatch):

@@ -3,12 +3,16 @@
 import contextlib
 import ctypes
 import mmap
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from pathlib import Path
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _TOUCHED_AT_ONCE = 32 << 20  # each piece waits for the GIL, and `take` waits for one piece
+_MOVED_AT_ONCE = 8 << 20
+_MREMAP_FLAGS = 1 | 2 | 4  # MAYMOVE, FIXED and DONTUNMAP
 
 
 def address(view: memoryview | mmap.mmap) -> int:
@@ -18,13 +22,42 @@ def address(view: memoryview | mmap.mmap) -> int:
 def reserve(size: int) -> memoryview:
     """Zeroed memory that starts on a huge page, and is unmapped with its last view."""
     try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(f"Could not reserve {size} bytes: {error}") from error
     with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    start = -address(mapping) % _HUGE_PAGE
+    start = -address(mapping) % HUGE_PAGE
     return memoryview(mapping)[start : start + size]
+
+
+def misses_huge_pages(mapped: memoryview) -> bool:
+    """Whether most of a mapped file is on small pages, though anonymous memory could have huge ones."""
+    try:
+        if "[never]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            return False
+        own = Path("/proc/self/smaps").read_bytes().partition(b"\n%08x-" % address(mapped))[2]
+    except OSError:
+        return False
+    huge = re.findall(rb"PmdMapped:\s*(\d+)", own.partition(b"VmFlags")[0])
+    return 2 * 1024 * sum(map(int, huge)) < len(mapped)
+
+
+def move_to_huge_pages(mapped: memoryview, go_on: Callable[[], bool]) -> None:
+    """Put anonymous copies in place of a mapping's pages, which nobody may write. Linux only.
+
+    Each piece is swapped in atomically and at the same address, so other threads can read all the while.
+    """
+    mremap = ctypes.CDLL(None).mremap
+    mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+    mremap.restype = ctypes.c_void_p
+    copy, start = reserve(_MOVED_AT_ONCE), address(mapped)
+    end = (start + len(mapped)) // HUGE_PAGE * HUGE_PAGE
+    for at in range(start + -start % HUGE_PAGE, end, _MOVED_AT_ONCE):
+        size = min(_MOVED_AT_ONCE, end - at)
+        ctypes.memmove(address(copy), at, size)
+        if mremap(address(copy), size, size, _MREMAP_FLAGS, at) != at or not go_on():
+            return
 
 
 class PrefaultedMemory:

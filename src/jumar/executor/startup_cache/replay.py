@@ -2,6 +2,8 @@
 
 import hashlib
 import mmap
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jumar.backends.cpu.native import Kernels
-from jumar.backends.cpu.pages import address, reserve
+from jumar.backends.cpu.pages import address, misses_huge_pages, move_to_huge_pages, reserve
 from jumar.backends.cpu.sampling import HostSampling
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
@@ -27,6 +29,8 @@ from jumar.worker.speculation.ngram import NgramProposer
 
 _POPULATE_READ = 22  # MADV_POPULATE_READ, which Python's mmap module does not name
 _PROBE_ROWS = 3
+# Small pages cost a step about 6%, and copying the weights costs some tens of steps.
+_STEPS_BEFORE_COPYING = 500
 
 
 def probe_batch(capacity: Capacity, vocab_size: int) -> tuple[list[Segment], list[Sample]]:
@@ -111,6 +115,16 @@ class TapeRunner:
         sizes = self._capacity.max_num_seqs, outputs.logits.shape[1]
         return Penalties(self._ops, self._ops, self._buffers.input_tokens, *sizes)
 
+    def ask_for_huge_pages(self) -> None:
+        """If the file system gives none, trade the shared weights for a copy on them, while steps go on."""
+        weights, runner = self._regions["weights"], weakref.ref(self)
+
+        def move() -> None:
+            if misses_huge_pages(weights):
+                move_to_huge_pages(weights, lambda: bool(runner()) and threading.main_thread().is_alive())
+
+        threading.Thread(target=move, name="jumar-huge-pages").start()
+
     def probe(self) -> str:
         outputs = self.run(*probe_batch(self._capacity, self._outputs.logits.shape[1]))
         self.steps = 0
@@ -136,8 +150,12 @@ class CachedExecutor(Executor):
         grammars.index_if_expected()
         self._runner = PlanRunner(tapes, proposer, grammars)
         self._plans: deque[StepPlan] = deque()
+        self._may_copy_weights = options.data_parallel_size == 1  # replicas go on sharing theirs
 
     def submit(self, plan: StepPlan) -> None:
+        if self._may_copy_weights and self._tapes.steps >= _STEPS_BEFORE_COPYING:
+            self._may_copy_weights = False
+            self._tapes.ask_for_huge_pages()
         self._plans.append(plan)
 
     def collect(self) -> StepResult:

@@ -15,11 +15,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from jumar.backends.cpu.pages import HUGE_PAGE
 from jumar.config.environment import cache_cap, cache_dir
 from jumar.logs import format_bytes
 
 _MANIFEST, _WEIGHTS, _LOCK, _UNFINISHED = "manifest", "weights", ".lock", ".unfinished-"
-_HUGE_PAGE = 2 << 20
 _DISK_ROOM, _DISK_ROOM_SHARE = 10 << 30, 0.1  # the smaller of the two stays free
 
 
@@ -50,10 +50,10 @@ def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | mem
     """The same bytes, cut at multiples of a huge page. The page cache makes one only where a write fills it."""
     begun = bytearray()
     for piece in pieces:
-        missing = -len(begun) % _HUGE_PAGE
+        missing = -len(begun) % HUGE_PAGE
         begun += piece[:missing]
         if len(piece) >= missing:
-            end = len(piece) - (len(piece) - missing) % _HUGE_PAGE
+            end = len(piece) - (len(piece) - missing) % HUGE_PAGE
             yield from (bytes(begun), piece[missing:end])
             begun = bytearray(piece[end:])
     yield bytes(begun)
