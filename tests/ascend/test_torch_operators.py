@@ -104,8 +104,8 @@ def test_sampling_and_scores_at_a_real_vocabulary(npu_host, chip):
 def test_a_310p_marks_late_masks(npu_host):
     def body():
         backend, tokens = find_backend()(), torch.arange(3).int().npu()
-        model = SimpleNamespace(context=SimpleNamespace(ops=backend.operators(torch.float16), group=Group()))
-        Sampler(model, backend.transfers()).settle(SimpleNamespace(tokens=tokens), [1])
+        sampler = Sampler(backend.operators(torch.float16), backend.transfers(), None, Group())
+        sampler.settle(SimpleNamespace(tokens=tokens), [1])
         return tokens.tolist()
 
     assert npu_host.call(body, npu={"chip": "310p"}) == [0, LATE, 2]

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jumar.ops.penalties import GENERATED, IN_PROMPT, STOP
-from jumar.ops.types import PenaltyInputs
+from jumar.ops.types import GENERATED, IN_PROMPT, STOP, PenaltyInputs
 from jumar.steps import HUGE
 from tests.support.ops import NAN, ROUNDING, ints, strided
 

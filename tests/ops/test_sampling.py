@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from jumar.ops.operators import Operators
-from jumar.ops.sampling import NO_TOKEN
-from jumar.ops.types import SamplingInputs
+from jumar.ops.types import NO_TOKEN, SamplingInputs
 from tests.support.ops import NAN, ROUNDING, assert_same, assert_within, draws_of, ints, strided
 
 FILTERS = [
