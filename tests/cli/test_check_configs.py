@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import write_folder
+from tests.support.checkpoints import TINY, write_folder
 from tests.support.cli import verdict
 
 SAMPLES = Path(__file__).parents[3] / "shared/samples/configs"
@@ -70,6 +70,13 @@ def test_a_model_that_stays_large_is_not_loaded(capsys, tmp_path):
 def test_a_refusal_names_the_real_cause(capsys, tmp_path, family, kind, settings, reason):
     (problem,) = check(capsys, tmp_path, family, kind, settings)["problems"]
     assert re.search(reason, problem)
+
+
+@pytest.mark.heavy
+def test_mambas_sizes_without_its_layers_are_no_cause(capsys, tmp_path):
+    settings = TINY | {"mamba_n_heads": 4, "layer_types": ["attention"] * 2, "num_local_experts": 0}
+    found = check(capsys, tmp_path, "GraniteMoeHybrid", "granitemoehybrid", settings)
+    assert (found["problems"], found["graphs"]["verified"]) == ([], True)
 
 
 REFUSED = {

@@ -19,11 +19,6 @@ from jumar.loading.multimodal import NAMINGS, flat_config, text_type
 from jumar.logs import log
 from jumar.quantization import detect_quantization
 
-_LACKING = {
-    "index_topk": "a sparse attention indexer",
-    "mamba_num_heads": "Mamba-2 layers",
-    "mamba_n_heads": "Mamba-2 layers",
-}
 _LENGTH_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -113,7 +108,15 @@ def load_model_config(
 
 def lacking_feature(hf: Mapping[str, Any]) -> str | None:
     """A kind of layer that the config has and Jumar does not, known by a key that only such models set."""
-    return next((feature for key, feature in _LACKING.items() if hf.get(key)), None)
+    if hf.get("index_topk"):
+        return "a sparse attention indexer"
+    # Granite 4's configs have Mamba's sizes even where every layer is attention.
+    kinds = hf.get("layer_types")
+    only_attention = isinstance(kinds, list) and all(
+        kind in ("attention", "full_attention") for kind in kinds
+    )
+    has_mamba = hf.get("mamba_num_heads") or hf.get("mamba_n_heads")
+    return "Mamba-2 layers" if has_mamba and not only_attention else None
 
 
 def with_longrope(model: ModelConfig, asked_length: int | None) -> ModelConfig:
