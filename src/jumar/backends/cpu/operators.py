@@ -181,32 +181,22 @@ class CpuOperators(CpuSampling, Operators):
         half, columns = self._panel // 2, torch.arange(self._panel)
         return columns % half * 2 + columns // half if cache.data[0].dtype == torch.bfloat16 else columns
 
-    def _slot(self, cache: KVCache, slot: int) -> tuple[Tensor, Tensor]:
-        """Views of one slot: keys [heads, head_dim], and values [heads, panels, places]."""
-        group, lane = divmod(slot, self._panel)
-        rows = self._records(cache, group).view(cache.spec.num_kv_heads, -1, self._panel)
-        rows = rows[:, _scale_bytes(rows.dtype) :]
-        keys, values = rows[:, : cache.spec.head_dim], rows[:, cache.spec.head_dim :]
-        return keys[..., self._places(cache)[lane]], values.unflatten(1, (self._panel, -1))[:, lane]
-
     def _records(self, cache: KVCache, group: int) -> Tensor:
         """A view [heads, one record]."""
         return cache.data[0][group // self._superblock, :, group % self._superblock]
 
     def fill_block(self, cache: KVCache, block: int, value: float) -> None:
-        slots = range(block * cache.block_size, (block + 1) * cache.block_size)
-        if cache.block_size % self._panel:
-            views = [view for slot in slots for view in self._slot(cache, slot)]
-        else:
-            views = [self._records(cache, slot // self._panel) for slot in slots[:: self._panel]]
-        scale_bytes = _scale_bytes(cache.data[0].dtype) * self._panel
-        for view in views:
-            view.fill_(1 if scale_bytes else value)
-        if scale_bytes:  # levels of one, so that the scales hold the value exactly
-            for group in range(slots.start // self._panel, self._panels(slots.stop)):
-                scales = self._records(cache, group)[:, :scale_bytes].view(torch.float32)
-                first = group * self._panel
-                scales.unflatten(1, (2, -1))[..., max(0, slots.start - first) : slots.stop - first] = value
+        start, stop, panel = block * cache.block_size, (block + 1) * cache.block_size, self._panel
+        scale_rows, head_dim = _scale_bytes(cache.data[0].dtype), cache.spec.head_dim
+        level = 1 if scale_rows else value  # in int8, so that the scales hold the value exactly
+        for group in range(start // panel, self._panels(stop)):
+            lanes = slice(max(0, start - group * panel), stop - group * panel)
+            record = self._records(cache, group)
+            rows = record.view(len(record), -1, panel)[:, scale_rows:]
+            rows[:, :head_dim].index_fill_(2, self._places(cache)[lanes], level)
+            rows[:, head_dim:].unflatten(1, (panel, -1))[:, lanes] = level
+            if scale_rows:
+                record[:, : scale_rows * panel].view(torch.float32).unflatten(1, (2, -1))[..., lanes] = value
 
     def read_blocks(self, cache: KVCache, blocks: list[int]) -> Tensor:
         (data,), spec, num_blocks, size = cache
