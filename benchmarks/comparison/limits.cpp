@@ -64,6 +64,14 @@ inline Ints multiply_add(Ints sum, Ints a, Ints b) {
 #endif
 }
 
+// Lanes that each hold two bfloat16 values, where the processor multiplies those.
+#if defined(__AVX512BF16__)
+using Pairs = uint32_t __attribute__((vector_size(kVectorBytes)));
+inline Pairs multiply_add(Pairs sum, Pairs a, Pairs b) {
+  return Pairs(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
+}
+#endif
+
 // A limit is the best that the machine does, so the shortest try counts.
 template <class Work>
 double best_seconds(int threads, Work work) {
@@ -124,6 +132,11 @@ int main(int argc, char** argv) {
     std::fputs("usage: limits THREADS\n", stderr);
     return 2;
   }
-  std::printf("{\"bandwidth\": %.4g, \"fp32 peak\": %.4g, \"int8 peak\": %.4g}\n", bandwidth(threads),
-              peak<Floats>(threads, kVectorBytes / sizeof(float)), peak<Ints>(threads, kVectorBytes));
+  const double fp32 = peak<Floats>(threads, kVectorBytes / sizeof(float));
+  double bf16 = fp32;
+#if defined(__AVX512BF16__)
+  bf16 = std::max(fp32, peak<Pairs>(threads, kVectorBytes / 2));
+#endif
+  std::printf("{\"bandwidth\": %.4g, \"bf16 peak\": %.4g, \"int8 peak\": %.4g}\n", bandwidth(threads), bf16,
+              peak<Ints>(threads, kVectorBytes));
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from comparison.shapes import Shape
 from comparison.workloads import WORKLOADS
 
-LIMITS = {"bandwidth": "GB/s", "fp32 peak": "GFLOP/s", "int8 peak": "GOP/s"}
+LIMITS = {"bandwidth": "GB/s", "bf16 peak": "GFLOP/s", "int8 peak": "GOP/s"}
 
 
 class Gauge:
@@ -33,6 +33,6 @@ def rate_at_limit(shape: Shape, bits: int, figure: str, limits: Mapping[str, flo
         return limits["bandwidth"] / shape.bytes_per_decode(bits, job.prompt_tokens + job.output_tokens / 2)
     if job and figure.endswith("prefill"):
         tokens = job.prompt_tokens
-        matrices = shape.matrix_operations(tokens) / limits["int8 peak" if bits <= 8 else "fp32 peak"]
-        return tokens / (matrices + shape.attention_operations(tokens) / limits["fp32 peak"])
+        matrices = shape.matrix_operations(tokens) / limits["int8 peak" if bits <= 8 else "bf16 peak"]
+        return tokens / (matrices + shape.attention_operations(tokens) / limits["bf16 peak"])
     return None

@@ -141,21 +141,28 @@ void linear_int8_weights(ThreadPool& pool, Index rows, const float* x, Index x_s
 }
 KERNEL(linear_int8_weights);
 
+using Factors = Factor __attribute__((vector_size(sizeof(Factor) * LANES)));
+
+// By halves, as GCC narrows to a quarter one lane at a time.
+INLINE Factors narrow(Ints levels) {
+  using Halves = int16_t __attribute__((vector_size(2 * LANES)));
+  return __builtin_convertvector(__builtin_convertvector(levels, Halves), Factors);
+}
+
 // clamp(round(x / scale + offset)), with ties to even, as Storage takes its inputs. Writes whole vectors,
 // with zeros past `depth`, and returns the sum of the levels.
 template <class Storage>
 uint32_t quantize(const float* x, Index depth, float scale, float offset, float most, void* out) {
-  using Factors = Factor __attribute__((vector_size(sizeof(Factor) * LANES)));
   Bits sums{};
   for_vectors(depth, [&](Index i, Index n) INLINE_LAMBDA {
     const Vec level = max(load(x + i, n) / scale + offset, splat(-most - 1));
     const Bits rounded = (Bits)((level < most ? level : splat(most)) + ROUNDER) - (Bits)splat(ROUNDER);
     const Ints levels = (Ints)(lane_numbers() < uint32_t(n) ? rounded : Bits{});
-    const Factors lows = __builtin_convertvector(levels, Factors);
+    const Factors lows = narrow(levels);
     sums += (Bits)levels;
     if constexpr (std::is_same_v<Storage, SplitInt8>) {
       // Rounded, as the low byte is read as signed.
-      const Factors highs = __builtin_convertvector((levels + 128) >> 8, Factors);
+      const Factors highs = narrow((levels + 128) >> 8);
       UNROLL for (Index lane = 0; lane < LANES; lane += INT8_DEPTHS) {
         Factor* words = static_cast<Factor*>(out) + 2 * (i + lane);
         std::memcpy(words, reinterpret_cast<const char*>(&highs) + lane, INT8_DEPTHS);
@@ -165,9 +172,7 @@ uint32_t quantize(const float* x, Index depth, float scale, float offset, float 
       std::memcpy(static_cast<Factor*>(out) + i, &lows, sizeof lows);
     }
   });
-  uint32_t total = 0;
-  for (int lane = 0; WEIGHT_OFFSET && lane < LANES; ++lane) total += sums[lane];
-  return total;
+  return reduce(sums, [](Bits a, Bits b) INLINE_LAMBDA { return a + b; });
 }
 
 // Inputs are quantized with the matrix's own scale and offset if it has them, and otherwise row by row, so

@@ -29,8 +29,8 @@ def test_a_cpu_leaves_the_other_rows_as_they_are(count):
 def test_answers_are_the_same_whether_or_not_the_prompt_is_scored(tmp_path, monkeypatch, model_type):
     folder, hidden, run = save_tiny(tmp_path, model_type), [], ModelRunner.run
 
-    def watch(*arguments):
-        outputs = run(*arguments)
+    def watch(*arguments, **keywords):
+        outputs = run(*arguments, **keywords)
         hidden.append(outputs.hidden[0].clone())
         return outputs
 

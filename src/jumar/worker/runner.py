@@ -53,8 +53,9 @@ class StepRunner(Protocol):
         carried: Carried | None,
         admits: bool,
         amend: Callable[[InputBuffers], None] | None,
-        reads_all: bool = ...,
         /,
+        *,
+        reads_all: bool = ...,
     ) -> StepOutputs: ...
 
     @property
@@ -138,7 +139,7 @@ class PlanRunner:
         carried = self._carry(chunks, sequences) if self._unfinished else None
         segments, samples, edits, scoring = _lay_out(chunks, sequences)
         reads_all = self._drafts_from_hidden or (scoring and any(chunk.score_prompt for chunk in chunks))
-        outputs = model.run(segments, samples, carried, bool(plan.admitted), amend, reads_all)
+        outputs = model.run(segments, samples, carried, bool(plan.admitted), amend, reads_all=reads_all)
         masks = self._resample(chunks, sequences, outputs, edits, scoring) if edits.samples else None
         step = InFlightStep(chunks, sequences, outputs.tokens, model.download(outputs.tokens), masks)
         if rows > len(samples):

@@ -93,8 +93,10 @@ class TapeRunner:
             tape.append(self.kernels.encode(kernel, live, rows, words))
         return b"".join(tape)
 
-    def run(self, segments: Sequence[Segment], samples: Sequence[Sample], *_: Any) -> Any:
-        self._buffers.fill(segments, samples)
+    def run(
+        self, segments: Sequence[Segment], samples: Sequence[Sample], *_: Any, reads_all: bool = True
+    ) -> Any:
+        self._buffers.fill(segments, samples, reads_all)
         self.kernels.run(self._step)
         self.steps += 1
         return self._outputs
