@@ -145,7 +145,6 @@ using Factors = Factor __attribute__((vector_size(sizeof(Factor) * LANES)));
 
 // By halves, as GCC narrows to a quarter one lane at a time.
 INLINE Factors narrow(Ints levels) {
-  using Halves = int16_t __attribute__((vector_size(2 * LANES)));
   return __builtin_convertvector(__builtin_convertvector(levels, Halves), Factors);
 }
 

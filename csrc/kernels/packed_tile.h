@@ -21,27 +21,39 @@ struct ExactSums {
   static constexpr int DEPTHS = INT8_DEPTHS, PARTS = 2 / sizeof(Factor), HEAD = 2;
   enum { START, TOTAL };  // what takes the codes' zero from a sum, and what an offset multiplies
 
+  // The bytes of four levels of 16 bits, in the order in which steps meet them: the lows and then the highs,
+  // or paired as `weights` pairs them.
+  struct FactorOrder {
+    static constexpr int source(int byte) {
+      const int own = byte % 8;
+      return byte - own + (PARTS == 2 ? own % 4 * 2 + own / 4 : own / 2 % 2 * 4 + own / 4 * 2 + own % 2);
+    }
+  };
+
+  static INLINE Halves arrange(Ints levels) {
+    using Bytes = uint8_t __attribute__((vector_size(sizeof(Halves))));
+    // The low byte is read as signed, so the high one is rounded.
+    const Ints words = PARTS == 2 ? levels + (levels & 128) * 2 : levels;
+    const Bytes bytes = (Bytes) __builtin_convertvector(words, Halves);
+    return (Halves)shuffle<FactorOrder>(bytes, bytes);
+  }
+
   static float prepare(const float* __restrict x, Index depth, Index group, int zero,
                        float* __restrict words) {
     // Integers have no NaN, so the scale carries it.
     const float peak = largest_magnitude(x, depth), inverse = peak > 1e-30f ? MOST_LEVELS / peak : 0;
     for (Index first = 0; first < depth; first += group) {
       float* head = std::exchange(words, words + HEAD);
-      int32_t total = 0;
+      Ints totals{};
       for (Index k = first; k < std::min(depth, first + group); k += LEAST_GROUP, words += LEAST_GROUP / 2) {
-        int16_t levels[LEAST_GROUP];
-        _Pragma("GCC unroll 1") for (int i = 0; i < LEAST_GROUP; ++i) {
-          const float rounded = x[k + i] * inverse + ROUNDER;
-          total += levels[i] = int16_t(load_as<int32_t>(&rounded));
+        UNROLL for (int i = 0; i < LEAST_GROUP; i += LANES) {
+          const Ints levels = (Ints)((Bits)(load(x + k + i) * inverse + ROUNDER) << 16) >> 16;
+          totals += levels;
+          const Halves factors = arrange(levels);
+          std::memcpy(words + i / 2, &factors, sizeof factors);
         }
-        Factor factors[LEAST_GROUP * PARTS];
-        UNROLL for (int i = 0; i < LEAST_GROUP; ++i) {
-          if (PARTS == 1) factors[i / 4 * 4 + i % 2 * 2 + i / 2 % 2] = levels[i];  // as `weights` pairs them
-          if (PARTS == 2) factors[i / 4 * 8 + i % 4] = Factor(levels[i]);
-          if (PARTS == 2) factors[i / 4 * 8 + i % 4 + 4] = Factor((levels[i] + 128) >> 8);  // low is signed
-        }
-        std::memcpy(words, factors, sizeof factors);
       }
+      const int32_t total = reduce(totals, [](Ints a, Ints b) INLINE_LAMBDA { return a + b; });
       const int32_t start = -zero * total;
       std::memcpy(head + START, &start, sizeof start);
       head[TOTAL] = float(total);

@@ -48,7 +48,6 @@ struct Table {
         return PanelRow{half(from + index * PANEL * size), half(from + (index * PANEL + LANES) * size)};
       });
     };
-    using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
     switch (type) {
       case Number::FLOAT32:
         return reader(4, [](const void* from) { return load_as<Vec>(from); });

@@ -18,6 +18,7 @@
 namespace jumar {
 
 using Index = int64_t;
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));  // LANES values of 16 bits
 
 constexpr float INF = std::numeric_limits<float>::infinity();
 constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
@@ -91,13 +92,13 @@ INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Order::source(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{Order::source(I)...});
+  return __builtin_shuffle(a, b, decltype(a < b){Order::source(I)...});
 #endif
 }
 
 template <class Order, class Vector>
 INLINE Vector shuffle(Vector a, Vector b) {
-  return shuffle<Order>(a, b, std::make_integer_sequence<int, LANES>{});
+  return shuffle<Order>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
 template <int DISTANCE>
