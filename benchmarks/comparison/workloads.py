@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from comparison.shapes import QWEN3, Shape
+from comparison.shapes import GRANITE, QWEN3, Shape
 from jumar.cli import bench
 
 WORKLOADS = bench.WORKLOADS | {"long": bench.Workload(1, 4096, 33)}
@@ -12,7 +12,7 @@ FIRST_START = "first start"
 
 
 def applies(workload: str, shape: Shape) -> bool:
-    return workload != "long" or shape is QWEN3
+    return workload != "long" or shape in (QWEN3, GRANITE)
 
 
 def figures(workload: str) -> tuple[str, ...]:

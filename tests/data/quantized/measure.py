@@ -2,7 +2,7 @@
 
 The oracle is transformers in fp32, on the weights as the format's tool dequantizes them. It needs `make.py`'s tools:
 
-    python -m tests.data.quantized.measure awq
+    PYTHONPATH=. python tests/data/quantized/measure.py awq
 """
 
 import shutil
@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 
 import torch
+from make import RECIPES, quantize
 from transformers import AutoTokenizer
 
 from jumar import LLM, SamplingParams
-from tests.data.quantized.make import RECIPES, quantize
 from tests.support.checkpoints import SMOLLM
 from tests.support.parity import load_oracle, mean_error
 
