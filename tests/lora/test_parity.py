@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from jumar import LLM, ConfigError, RequestError
-from tests.support import architectures, deepseek, gemma, gguf_files, images, recurrent
+from tests.support import architectures, deepseek, encoders, gemma, gguf_files, images, recurrent
 from tests.support.architectures import PROMPTS
 from tests.support.checkpoints import SMOLLM, save_tiny
 from tests.support.lora import LORA, assert_matches_peft, beside_the_base, linear_layers, save_adapter
@@ -126,6 +126,28 @@ def test_embeddings(tiny_model, base, tmp_path):
         with torch.no_grad():
             last = oracle(torch.tensor([PROMPTS[1]])).last_hidden_state[0, -1]
         torch.testing.assert_close(output.outputs.data, last / last.norm())
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers"),
+    [("bert", ["query", "value", "intermediate.dense"]), ("modernbert", ["Wqkv", "Wi", "Wo"])],
+)
+def test_an_encoder_that_was_trained_under_a_head(tmp_path, kind, layers):
+    from transformers import AutoModelForMaskedLM
+
+    base = AutoModelForMaskedLM.from_pretrained(
+        folder := encoders.save_encoder(tmp_path / "base", kind, "ForMaskedLM")
+    )
+    request, adapted = save_adapter(tmp_path / "lora", base, target_modules=layers)
+    with LLM(
+        folder, task="embed", pooler_config={"pooling_type": "MEAN"}, enable_lora=True, **encoders.SIZES
+    ) as llm:
+        outputs = llm.encode([PROMPTS[1]] * 2, lora_request=[request, None], use_tqdm=False)
+    for output, oracle in zip(outputs, (adapted.get_base_model(), base), strict=True):
+        with torch.no_grad():
+            mean = oracle.base_model(torch.tensor([PROMPTS[1]])).last_hidden_state[0].mean(0)
+        torch.testing.assert_close(output.outputs.data, mean / mean.norm())
+    assert (outputs[0].outputs.data - outputs[1].outputs.data).abs().max() > 1e-3
 
 
 @heavy

@@ -22,6 +22,7 @@ from jumar.steps import Adapter, AdapterTarget
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+_BODY = re.compile(r"^(model|bert|roberta|mpnet|distilbert)\.")
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 _APPLIED = "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern bias init_lora_weights"
@@ -41,8 +42,8 @@ _MERGE = "Merge it into the model with PEFT's merge_and_unload."
 
 
 def target_name(module: str) -> str:
-    """One name for a layer, whether it was trained in a language model, its bare body or a multimodal wrapper."""
-    return flat_name(module).removeprefix("model.")
+    """One name for a layer, whether it was trained under a head, in the bare body or in a multimodal wrapper."""
+    return _BODY.sub("", flat_name(module))
 
 
 class AdapterFiles:
@@ -128,7 +129,7 @@ class AdapterFiles:
         if target is None:
             raise ModelError(
                 f"{self._name} changes {module}, which is not among the model's layers that take adapters: "
-                "embeddings, the output head, routed experts and vision towers take none. Check that it was "
+                "embeddings, heads, routed experts and vision towers take none. Check that it was "
                 f"trained on this model. If so: {_MERGE}"
             )
         self._check_rank(rank := int(self._rank_of(module)))
