@@ -56,10 +56,13 @@ void embed(ThreadPool& pool, Index rows, const int32_t* ids, const void* matrix,
         return;
       }
       const Storage* panel = static_cast<const Storage*>(matrix) + column / PANEL * depth * PANEL;
-      for (Index k = 0; k < depth; ++k) {
-        float values[PANEL];
-        store_floats(values, Storage::read(panel + k * PANEL));
-        to[k] = values[column % PANEL];
+      const Storage* own = panel + Storage::place(column % PANEL);
+      for (Index k = 0; k < depth; k += PANEL) {  // gathered into a panel row, which is widened at once
+        Storage values[PANEL];
+        UNROLL for (Index i = 0; i < PANEL; ++i) {
+          values[Storage::place(i)] = own[std::min(k + i, depth - 1) * PANEL];
+        }
+        store_floats(to + k, Storage::read(values), depth - k);
       }
     });
   });

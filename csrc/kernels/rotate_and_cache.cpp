@@ -16,7 +16,7 @@ struct HeadTransform {
     if (weight) {
       normalize(head, weight, bias, eps, width, out);
     } else {
-      std::copy_n(head, width, out);
+      for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA { store(out + i, load(head + i, n), n); });
     }
     for_vectors(pairs, [&](Index i, Index n) INLINE_LAMBDA {
       const Vec cos = load(angles + i, n), sin = load(angles + pairs + i, n);
@@ -45,8 +45,10 @@ void write_slot(const KvCache<Storage>& cache, Index slot, Index head, const flo
   for (Index i = 0; i < cache.head_dim; i += PANEL) {
     Storage narrowed[PANEL];
     Storage::write(narrowed, saturated<Storage>(load_floats(key + i, cache.head_dim - i)));
-    UNROLL for (Index j = 0; j < PANEL; ++j) {
-      if (i + j < cache.head_dim) column[(i + j) * PANEL] = narrowed[Storage::place(j)];
+    if (i + PANEL <= cache.head_dim) {
+      UNROLL for (Index j = 0; j < PANEL; ++j) column[(i + j) * PANEL] = narrowed[Storage::place(j)];
+    } else {
+      for (Index j = 0; i + j < cache.head_dim; ++j) column[(i + j) * PANEL] = narrowed[Storage::place(j)];
     }
   }
   for (Index i = 0; i < cache.v_head_dim; i += PANEL) {

@@ -22,7 +22,7 @@ from jumar.frontend.offline import OfflineEngine
 from jumar.frontend.outputs import OutputAssembler
 from jumar.frontend.parsers.answer import AnswerParser
 from jumar.frontend.parsers.events import as_message
-from jumar.frontend.pooling import check_pooling, pooled_output
+from jumar.frontend.pooling import check_pooling, pooled_output, pooling_inputs
 from jumar.frontend.scoring import PairScore, ScoreSettings, Scoring
 from jumar.frontend.script_tokenizer import ScriptTokenizer, require_tokenizer
 from jumar.frontend.truncation import Truncation
@@ -153,7 +153,15 @@ class LLM:
             return check_pooling(engine.inputs, engine.model, prompt, params, pooling_task)
 
         given = PoolingParams() if pooling_params is None else pooling_params
-        requests = _check_each(_as_prompts(prompts), given, "pooling_params", check)
+        batch = _as_prompts(prompts)
+        if isinstance(given, PoolingParams):
+            params = _truncating(given, truncate_prompt_tokens)
+            checked = pooling_inputs(engine.inputs, engine.model, params, pooling_task).check_all(
+                batch, params
+            )
+            requests = _check_each(batch, given, "pooling_params", lambda *_: next(checked))
+        else:
+            requests = _check_each(batch, given, "pooling_params", check)
         requests = self._with_adapters(requests, lora_request)
         return [pooled_output(result) for result in self._pool(requests, use_tqdm)]
 

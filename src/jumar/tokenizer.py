@@ -51,6 +51,13 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def encode_all(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
+        """Faster than `encode` on each, as it uses every core."""
+        check_unicode("".join(texts))
+        return [
+            own.ids for own in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        ]
+
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Ids that the tokenizer does not know decode to nothing."""
         # The library skips by text, and so misses a special token that its normalizer has changed.

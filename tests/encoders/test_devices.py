@@ -38,8 +38,12 @@ def test_in_16_bits_on_the_stand_in_for_an_npu(npu_host, tmp_path, kind, chip, d
 
     def run():
         pooling = {"pooling_type": "MEAN", "normalize": False}
-        options = {"dtype": str(dtype).removeprefix("torch."), "max_num_batched_tokens": 512}
-        with LLM(tmp_path, pooler_config=pooling, **options, **graphs()) as llm:
+        options = {
+            "dtype": str(dtype).removeprefix("torch."),
+            "max_num_batched_tokens": 128,
+            "num_gpu_blocks_override": 12,
+        }
+        with LLM(tmp_path, pooler_config=pooling, **options, **graphs(sizes=[128])) as llm:
             return [values.tolist() for values in pooled(llm, TOKENS)], llm.graph_report()
 
     got, report = npu_host.call(run, npu={"chip": chip})

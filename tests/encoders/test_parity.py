@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from jumar import LLM
+from jumar import LLM, LoRARequest
 from tests.support.checkpoints import save_tiny
 from tests.support.encoders import KINDS, SIZES, save_encoder, without_padding
 from tests.support.pooling import PROMPTS, assert_all_near, change_json, hidden_states, pooled, scores, unit
@@ -97,6 +97,21 @@ def test_embedding_gemmas_way_of_attending_both_ways(tmp_path):
         config = AutoConfig.for_model("gemma3_text", use_bidirectional_attention=True, **settings)
         AutoModel.from_config(config).save_pretrained(tmp_path)
     assert_hidden_states(tmp_path, tmp_path, skip_tokenizer_init=True)
+
+
+@pytest.mark.heavy
+def test_an_adapter_on_an_embedder(bert, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModel
+
+    settings = LoraConfig(
+        r=4, target_modules=["query", "value", "intermediate.dense"], init_lora_weights=False
+    )
+    adapted = get_peft_model(AutoModel.from_pretrained(bert), settings).eval()
+    adapted.save_pretrained(tmp_path)
+    with LLM(bert, enable_lora=True, **SIZES) as llm, torch.no_grad():
+        got = pooled(llm, TOKENS, lora_request=LoRARequest("mine", 1, str(tmp_path)))
+        assert_all_near(got, [unit(adapted(torch.tensor([p])).last_hidden_state[0, 0]) for p in TOKENS])
 
 
 @pytest.mark.parametrize("kind", ["mpnet", "modernbert"])

@@ -44,6 +44,19 @@ def test_embedders(name):
     assert_near(got, expected)
 
 
+@pytest.mark.parametrize(
+    "name", ["FacebookAI/roberta-base", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
+)
+def test_other_kinds_against_transformers(name):
+    from transformers import AutoModel, AutoTokenizer
+
+    model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    with LLM(name, task="embed", pooler_config={"pooling_type": "MEAN"}) as llm, torch.no_grad():
+        for text, got in zip(TEXTS, pooled(llm, TEXTS, truncate_prompt_tokens=-1), strict=True):
+            states = model(**tokenizer(text, truncation=True, return_tensors="pt")).last_hidden_state
+            assert_near(got, unit(states[0].mean(0)))
+
+
 def test_a_cross_encoder():
     from sentence_transformers import CrossEncoder
 

@@ -1,6 +1,7 @@
 """`LLM.score`, and what sentence-transformers' files say about texts."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -160,6 +161,16 @@ def test_an_embedder_applies_its_prompts_its_case_and_its_length(prompted, bert)
         assert cut.prompt_token_ids == tokenize("passage: " + "rope " * 16)
     with LLM(prompted, max_model_len=100, enforce_eager=True) as llm:
         assert len(pooled(llm, "rope " * 90)) == 1
+
+
+def test_texts_that_are_tokenized_together_get_what_each_gets_alone(reranker):
+    texts = [f"rope {'the ' * (index % 9)}" for index in range(300)]
+    outputs = reranker.encode(texts, truncate_prompt_tokens=8, use_tqdm=False)
+    tokenize = partial(reranker.get_tokenizer().encode, truncation=True, max_length=8)
+    assert [output.prompt_token_ids for output in outputs] == list(map(tokenize, texts))
+    for wrong, message in ("\ud800", "not valid Unicode"), ("", "empty"), ("rope " * 200, "too long"):
+        with pytest.raises(RequestError, match=f"request 300: .*{message}"):
+            pooled(reranker, [*texts, wrong, "rope"])
 
 
 def test_a_default_prompt_must_exist(prompted, tmp_path):

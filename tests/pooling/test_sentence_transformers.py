@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from jumar import LLM, ModelError
+from jumar import LLM
 from tests.support.checkpoints import SMOLLM
 from tests.support.pooling import QUICK, assert_near, pooled
 
@@ -69,8 +69,3 @@ def test_real_weights(tmp_path):
     expected = save(SMOLLM, tmp_path, "mean", "normalize")
     with LLM(tmp_path, max_num_batched_tokens=32) as llm:
         assert_near(torch.stack(pooled(llm, TEXTS)), expected)
-
-
-def test_a_real_encoder_is_refused_by_name():
-    with pytest.raises(ModelError, match=r"\(BertModel\) is an encoder-only model"):
-        LLM("sentence-transformers/all-MiniLM-L6-v2")

@@ -392,7 +392,8 @@ class InputProcessor:
             raise RequestError("the prompt is empty", "prompt")
         if len(given) > self.max_model_len:
             raise self._too_long(str(len(given)))
-        token_ids = [_token_id(token) for token in given]
+        is_plain = set(map(type, given)) == {int}
+        token_ids = list(given if is_plain else map(_token_id, given))
         self._check_vocabulary(token_ids, "prompt")
         return token_ids
 

@@ -1,6 +1,6 @@
 """Pooling requests. To the core, each is a prompt that samples no token."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,11 @@ from jumar.errors import RequestError
 from jumar.frontend.chat.tokenizer import ChatText
 from jumar.frontend.inputs import CheckedRequest, EncodedPrompt, InputProcessor, PromptTooLongError
 from jumar.frontend.outputs import OutputAssembler
-from jumar.frontend.truncation import Truncation
+from jumar.frontend.truncation import PROBE_CHARS_PER_TOKEN, Truncation
 from jumar.outputs import PoolingOutput, PoolingRequestOutput
 
 _TASKS = ("embed", "classify", "reward", *PER_TOKEN_TASKS, "encode")
+_TEXTS_AT_ONCE = 256  # which bounds what is tokenized in vain before a refusal
 
 _NO_ANSWER = SamplingParams(detokenize=False)
 _NO_ANSWER.max_tokens = 0
@@ -45,14 +46,20 @@ class PoolingInputs:
                 f"pooler_config asks for a value per token ({defaults.method}), so use encode or /pooling"
             )
 
-    def check(
+    def check(self, prompt: Prompt, params: PoolingParams) -> CheckedRequest:
+        return next(self.check_all([prompt], params))
+
+    def check_all(
         self,
-        prompt: Prompt | ChatText,
+        prompts: Sequence[Any],
         params: PoolingParams,
         add_special_tokens: bool = True,
         lead: str | None = None,
-    ) -> CheckedRequest:
-        """`lead` goes before a text, in place of any of the checkpoint's named prompts."""
+    ) -> Iterator[CheckedRequest]:
+        """Prompts that share their parameters, in much less time than each alone. A fault is raised in its turn.
+
+        `lead` goes before each text, in place of any of the checkpoint's named prompts.
+        """
         if not isinstance(params, PoolingParams):
             raise RequestError(f"expected PoolingParams, got {brief(params)}", "pooling_params")
         params = params.clone()
@@ -60,13 +67,51 @@ class PoolingInputs:
         context = self._inputs.max_model_len
         asked = params.truncate_prompt_tokens
         truncation = Truncation.of(asked, params.truncation_side, context) if asked else None
-        lead = self._lead(prompt, params.prompt_name) if lead is None else lead
+        limit = truncation.limit if truncation else context
+        before = self._named_prompt(params.prompt_name) if lead is None else lead
+        for first in range(0, len(prompts), _TEXTS_AT_ONCE):
+            some = prompts[first : first + _TEXTS_AT_ONCE]
+            ready = self._tokenize_together(some, before, add_special_tokens, limit)
+            for prompt in some:
+                own = before if _is_text(prompt) else ""
+                if params.prompt_name and not _is_text(prompt):
+                    raise RequestError(
+                        "prompt_name needs a text, and not token ids or messages", "prompt_name"
+                    )
+                if isinstance(prompt, str) and prompt in ready:
+                    prompt = {"prompt": prompt, "prompt_token_ids": ready[prompt]}
+                yield self._check(prompt, spec, add_special_tokens, truncation, own)
+
+    def _tokenize_together(
+        self, prompts: Sequence[Any], lead: str, add_special_tokens: bool, limit: int
+    ) -> dict[str, list[int]]:
+        """The tokens of the plain texts that fit. Those that need cutting or a refusal are left to go one by one."""
+        longest = PROBE_CHARS_PER_TOKEN * limit
+        texts = [text for text in prompts if isinstance(text, str) and 0 < len(text) <= longest]
+        if len(texts) < 2 or self.pooling.template_variables is not None:
+            return {}
+        try:
+            encoded = self._inputs.require_tokenizer().encode_all(
+                [lead + t for t in texts], add_special_tokens
+            )
+        except RequestError:
+            return {}
+        return {text: tokens for text, tokens in zip(texts, encoded, strict=True) if len(tokens) <= limit}
+
+    def _check(
+        self,
+        prompt: Any,
+        spec: PoolingSpec,
+        add_special_tokens: bool,
+        truncation: Truncation | None,
+        lead: str,
+    ) -> CheckedRequest:
         try:
             encoded = self._encode(prompt, add_special_tokens, truncation, lead)
         except PromptTooLongError:
             raise PromptTooLongError(
-                f"the prompt is too long: the model's maximum context length is {context} tokens; shorten it, "
-                "set truncate_prompt_tokens to -1, or raise max_model_len",
+                f"the prompt is too long: the model's maximum context length is {self._inputs.max_model_len} "
+                "tokens; shorten it, set truncate_prompt_tokens to -1, or raise max_model_len",
                 "prompt",
             ) from None
         if lead and not (self.pooling.includes_prompt or spec.per_token):
@@ -83,23 +128,16 @@ class PoolingInputs:
             return width
         return width * (len(tokens) if spec.step_tag_id is None else tokens.count(spec.step_tag_id))
 
-    def _lead(self, prompt: Any, name: str | None) -> str:
-        """The named prompt, or the checkpoint's default. Token ids and conversations are taken as they are."""
+    def _named_prompt(self, name: str | None) -> str:
+        """Without a name, the checkpoint's default, if it has one."""
         prompts = self.pooling.prompts
-        is_text = isinstance(prompt, str) or (
-            isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is None
-        )
-        if name is None:
-            return prompts.get(self.pooling.default_prompt_name or "", "") if is_text else ""
-        if name not in prompts:
+        if name is not None and name not in prompts:
             known = f"only {', '.join(prompts)}" if prompts else "none"
             raise RequestError(
                 f"there is no prompt {brief(name)}: the checkpoint names {known}; write it into the text",
                 "prompt_name",
             )
-        if not is_text:
-            raise RequestError("prompt_name needs a text, and not token ids or messages", "prompt_name")
-        return prompts[name]
+        return prompts.get(name or self.pooling.default_prompt_name or "", "")
 
     def _lead_tokens(self, lead: str, add_special_tokens: bool) -> int:
         """Counted as sentence-transformers does: with the special tokens before it, and none after it."""
@@ -154,19 +192,31 @@ class PoolingInputs:
         tokens, end = prompt.token_ids, len(prompt.token_ids)
         while spec.method == "LAST" and end > 1 and tokens[end - 1] == self.pooling.pad_token_id:
             end -= 1
-        return replace(prompt, token_ids=tokens[:end])
+        return prompt if end == len(tokens) else replace(prompt, token_ids=tokens[:end])
+
+
+def _is_text(prompt: Any) -> bool:
+    """Token ids and conversations are taken as they are, with no named prompt before them."""
+    return isinstance(prompt, str) or (isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is None)
 
 
 def check_pooling(
     inputs: InputProcessor, model: ModelConfig, prompt: Prompt, params: PoolingParams, task: str | None = None
 ) -> CheckedRequest:
-    """One request of the Python API, where either the call or the parameters may name the task."""
+    """One request of the Python API."""
+    return pooling_inputs(inputs, model, params, task).check(prompt, params)
+
+
+def pooling_inputs(
+    inputs: InputProcessor, model: ModelConfig, params: Any, task: str | None
+) -> PoolingInputs:
+    """For the Python API, where either the call or the parameters may name the task."""
     own = getattr(params, "task", None)
     if task and own and task != own:
         raise RequestError(
             f"the call is for the task {task}, but pooling_params asks for {brief(own)}", "task"
         )
-    return PoolingInputs(inputs, model, own if task is None else task).check(prompt, params)
+    return PoolingInputs(inputs, model, own if task is None else task)
 
 
 def pooled_output(result: OutputAssembler) -> PoolingRequestOutput[PoolingOutput]:

@@ -82,7 +82,7 @@ class Scoring:
         if settings.instruction is None:
             requests = self._check_texts(queries, params, ("query",))
         else:
-            requests = [self._pooling.check(query, params, lead=settings.instruction) for query in queries]
+            requests = list(self._pooling.check_all(queries, params, lead=settings.instruction))
         return requests + self._check_texts(documents, params, _DOCUMENT_PROMPTS)
 
     def scores(self, results: Sequence[OutputAssembler]) -> list[PairScore]:
@@ -105,8 +105,7 @@ class Scoring:
     ) -> list[CheckedRequest]:
         prompts = self._pooling.pooling.prompts
         name = params.prompt_name or next((name for name in names if prompts.get(name)), None)
-        params = replace(params, prompt_name=name)
-        return [self._pooling.check(text, params) for text in texts]
+        return list(self._pooling.check_all(texts, replace(params, prompt_name=name)))
 
     def _check_pair(
         self, encoder: PairEncoder, query: str, document: str, params: PoolingParams

@@ -15,6 +15,7 @@ from jumar.worker.hybrid_sizing import least_window_blocks, with_states, with_wi
 
 _MOST_DRAFT_ROWS = 256  # with more, a step is compute-bound on any device, and each takes a row of logits
 _LONGEST_WHOLE_PROMPT = 8192  # by default, as every step's buffers must have room for one
+_SCRATCH_BLOCK_SIZE = 16  # as what a prompt leaves of its last block is lost to the step
 _STEADY_SHARE = 0.98  # of free memory, which differs a little from one start to the next
 
 
@@ -113,6 +114,7 @@ def fit(
     sequences = options.max_num_seqs or backend.default_max_num_seqs
     rows = options.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, sequences)
     if not model.is_causal:
+        block_size = options.block_size or min(block_size, _SCRATCH_BLOCK_SIZE)
         rows = _rows_for_whole_prompts(options, model, rows, block_size)
     sequences = min(sequences, rows)
     drafts = sequences * options.speculation.num_speculative_tokens if options.speculation else 0

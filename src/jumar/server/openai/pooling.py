@@ -167,12 +167,9 @@ def _make_requests(
             if images:
                 raise RequestError("the pooling routes take only text parts", "messages")
             prompts = [text]
-        for prompt in prompts:
-            if not (is_chat or isinstance(prompt, str | list)):
-                raise RequestError(
-                    "input must be a string, a list of token ids, or a list of either", "input"
-                )
-            checked = inputs.check(prompt, params, special)
+        elif not all(isinstance(prompt, str | list) for prompt in prompts):
+            raise RequestError("input must be a string, a list of token ids, or a list of either", "input")
+        for checked in inputs.check_all(prompts, params, special):
             values += inputs.values(checked)
             if values > MAX_VALUES:
                 raise RequestError(
