@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
     from jumar.ops.transfers import Download
     from jumar.worker.buffers import InputBuffers
-    from jumar.worker.images import ImageFeed
     from jumar.worker.penalties import Penalties
     from jumar.worker.pipeline import StageLinks
     from jumar.worker.pooler import PendingPools, Pooler
@@ -68,6 +67,14 @@ class StepRunner(Protocol):
     def new_penalties(self, outputs: StepOutputs) -> Penalties: ...
 
 
+class InputFeed(Protocol):
+    """Puts into a step's inputs what token ids do not say: images, or token types."""
+
+    def follow(self, plan: StepPlan) -> None: ...
+
+    def amend(self, chunks: Sequence[Chunk], buffers: InputBuffers) -> None: ...
+
+
 class PlanRunner:
     """Runs plans: one at a time with `execute`, or overlapped with `launch` and then `finish`, in the same order."""
 
@@ -77,7 +84,7 @@ class PlanRunner:
         proposer: Proposer | None = None,
         grammars: Grammars | None = None,
         pooler: Pooler | None = None,
-        images: ImageFeed | None = None,
+        feed: InputFeed | None = None,
         links: StageLinks | None = None,
     ) -> None:
         self._model = model
@@ -85,7 +92,7 @@ class PlanRunner:
         self._drafts_from_hidden = bool(proposer and proposer.takes_hidden_states)
         self._grammars = grammars
         self._pooler = pooler
-        self._images = images
+        self._feed = feed
         self._links = links
         self._penalties: Penalties | None = None
         self._sequences: dict[int, SequenceState] = {}
@@ -127,7 +134,7 @@ class PlanRunner:
             return None
 
         sequences = [self._sequences[chunk.seq_id] for chunk in chunks]
-        amend = partial(self._images.amend, chunks) if self._images else None
+        amend = partial(self._feed.amend, chunks) if self._feed else None
         if not model.is_last_stage:
             for chunk, sequence in zip(chunks, sequences, strict=True):
                 sequence.tokens += chunk.new_tokens  # sampled by the last stage
@@ -173,8 +180,8 @@ class PlanRunner:
             self._penalties.follow(plan)
         if self._pooler:
             self._pooler.follow(plan)
-        if self._images:
-            self._images.follow(plan)
+        if self._feed:
+            self._feed.follow(plan)
 
     def _conclude(self, step: InFlightStep | None) -> StepResult:
         result = step.read() if step else StepResult([])

@@ -26,7 +26,7 @@ from jumar.worker.masks import Grammars
 from jumar.worker.model_runner import ModelRunner
 from jumar.worker.pipeline import StageLinks
 from jumar.worker.pooler import Pooler
-from jumar.worker.runner import PlanRunner
+from jumar.worker.runner import InputFeed, PlanRunner
 from jumar.worker.shard import ModelShard
 from jumar.worker.sizing import MemoryProfile
 from jumar.worker.spec import WorkerSpec
@@ -168,11 +168,11 @@ class Worker:
             proposer=self._make_proposer() if last else None,
             grammars=self._grammars,
             pooler=Pooler(model, self.model_runner.transfers) if pools else None,
-            images=self._make_feed(),
+            feed=self._make_feed(),
             links=links,
         )
 
-    def _make_feed(self) -> ImageFeed | TokenTypeFeed | None:
+    def _make_feed(self) -> InputFeed | None:
         model = self.target.model
         if self._spec.model.images:
             return ImageFeed(model)
