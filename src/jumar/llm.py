@@ -281,12 +281,15 @@ class LLM:
         return outputs
 
     def _with_adapters(self, requests: list[CheckedRequest], given: LoRARequests) -> list[CheckedRequest]:
-        found: dict[int, Adapter | None] = {}  # so that a batch holds one copy of each, however many it names
+        found: dict[
+            object, Adapter | None
+        ] = {}  # so that a batch holds one copy of each, however many it names
 
         def adapt(request: CheckedRequest, lora: LoRARequest | None) -> CheckedRequest:
-            if id(lora) not in found:
-                found[id(lora)] = self.llm_engine.inputs.adapter_for(lora)
-            return request.with_adapter(found[id(lora)])
+            key = lora.lora_path if isinstance(lora, LoRARequest) else id(lora)
+            if key not in found:
+                found[key] = self.llm_engine.inputs.adapter_for(lora)
+            return request.with_adapter(found[key])
 
         return requests if given is None else _check_each(requests, given, "lora_request", adapt)
 

@@ -1,15 +1,17 @@
 """Many adapters in one engine: each request's bits are those that it gets alone."""
 
 import asyncio
+import gc
 import itertools
 import shutil
+import weakref
 
 import pytest
 
 from jumar import LLM, AsyncLLM, LoRARequest, RequestError, SamplingParams
 from tests.support.batch_invariance import PARAMS, PROMPTS
 from tests.support.cli import modules_after
-from tests.support.engine import executor_of, stats_of
+from tests.support.engine import executor_of, model_of, stats_of
 from tests.support.lora import LORA
 from tests.support.speculation import draft_model, ngram, whimsical_drafts
 
@@ -64,6 +66,17 @@ def test_the_base_has_the_bits_of_an_engine_without_adapters(tiny_model, cases, 
 def test_an_engine_without_adapters_imports_none_of_their_code(tiny_model):
     loaded = modules_after(f"from jumar import LLM\nLLM({str(tiny_model)!r}).generate('a', use_tqdm=False)")
     assert [name for name in loaded if name.startswith("jumar.") and name.endswith(".adapters")] == []
+
+
+def test_closing_frees_the_weights_without_a_collection(tiny_model):
+    with LLM(tiny_model, **LORA) as llm:
+        layer = weakref.ref(model_of(llm).model.layers[0].mlp.down_proj)
+        gc.collect()
+        gc.disable()
+    try:
+        assert layer() is None
+    finally:
+        gc.enable()
 
 
 def test_preemption_and_speculation(tiny_model, cases, alone):

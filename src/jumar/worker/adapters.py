@@ -58,6 +58,7 @@ class AdapterSlots:
         self._layers: list[_Layer] = []
 
     def most_bytes(self) -> int:
+        """What `attach` will take."""
         sizes = (
             len(shards) * (len(layer.columns.own) + sum(layer.output_sizes))
             for layer, shards in self._candidates.items()
@@ -80,6 +81,7 @@ class AdapterSlots:
         run_step()
         for layer, shards in self._candidates.items():
             layer.add_adapters = self._add_layer(layer, shards) if seen[layer] == {(rows,)} else None
+        self._candidates = {}  # the layers now refer to this object, and a cycle would keep their weights
 
     def targets(self) -> dict[str, AdapterTarget]:
         largest = min(torch.finfo(dtype).max for dtype in (self._dtype, self._ops.activation_dtype))
