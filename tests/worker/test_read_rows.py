@@ -20,7 +20,7 @@ from tests.support.parity import PROMPTS, assert_parity, load_oracle
 def test_a_cpu_leaves_the_other_rows_as_they_are(count):
     ops, x = CpuOperators(CpuLauncher(Kernels(runnable_builds()[0], 2))), torch.randn(6, 19)
     rows, expected = ReadRows(ints([4, 1, 0, 0, 0, 0]), ints([count])), x.clone()
-    expected[rows.index[:count]] *= 2
+    expected[rows.indices[:count]] *= 2
     with ops.live_rows(ints([5]), len(x)):
         assert torch.equal(ops.on_rows(lambda x: ops.scale(x, 2.0), x, rows), expected)
 

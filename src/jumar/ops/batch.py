@@ -56,8 +56,8 @@ class Deepstack(NamedTuple):
 class ReadRows(NamedTuple):
     """The rows whose last hidden states are read. In a prompt, that is usually just the one that is sampled."""
 
-    index: Tensor  # [rows], of which the first `count` matter
-    count: Tensor  # [1]
+    indices: Tensor  # [rows], of which the first `live` matter
+    live: Tensor  # [1]
 
 
 @dataclass(frozen=True)

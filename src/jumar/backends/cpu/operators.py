@@ -71,9 +71,9 @@ class CpuOperators(CpuSampling, Operators):
         count, width = x.shape
         if self._launcher.live_count(count) is None:
             return function(x)
-        (x, stride), index = as_rows(x, width), as_dense(rows.index, count, torch.int32)
-        with self.live_rows(rows.count, count):
-            results = as_rows(function(self.take_rows(x, rows.index)), width, count)
+        (x, stride), index = as_rows(x, width), as_dense(rows.indices, count, torch.int32)
+        with self.live_rows(rows.live, count):
+            results = as_rows(function(self.take_rows(x, rows.indices)), width, count)
             self._launch("put_rows", (count,), x, stride, count, index, *results, width)
         return x
 
