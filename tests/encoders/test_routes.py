@@ -77,6 +77,7 @@ def test_the_settings_apply(server, cross_encoder):
         ("/score", {"text_1": "a", "items": "rope " * 999}, 400, "items"),
         ("/rerank", RERANK | {"documents": [{"text": "a"}]}, 400, "documents"),
         ("/rerank", RERANK | {"documents": ["a"] * 51}, 400, "documents"),
+        ("/rerank", {"query": " " * 2**19, "documents": ["a"] * 33}, 400, "query"),
         ("/rerank", RERANK | {"top_n": -1}, 400, "top_n"),
         ("/rerank", RERANK | {"max_chunks_per_doc": 3}, 400, "max_chunks_per_doc"),
         ("/rerank", RERANK | {"model": "other"}, 404, "model"),

@@ -66,6 +66,12 @@ class Scoring:
         """How many requests the engine will get."""
         return len(self.documents) + (0 if self._reads_pairs else len(self._queries))
 
+    def repeated_characters(self, instruction: str | None) -> int:
+        """The length of what is given once, and tokenized for each of the documents or queries."""
+        shared = len(self._queries[0]) if self._reads_pairs and len(self._queries) == 1 else 0
+        readers = self.documents if self._reads_pairs else self._queries
+        return (shared + len(instruction or "")) * len(readers)
+
     def check(
         self, params: PoolingParams, settings: ScoreSettings, template: ChatTemplate | None = None
     ) -> list[CheckedRequest]:

@@ -41,20 +41,25 @@ _Item = Callable[[Pooled], Iterator[bytes]]
 router = APIRouter(route_class=StrictRoute)
 
 
-class ClassifyBody(TemplateFields, RunFields):
+class PooledFields(RunFields):
+    """The fields of every route that pools, the scoring ones included."""
+
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    use_activation: bool | None = None
+    activation: bool | None = None
+    softmax: bool | None = None
+
+
+class ClassifyBody(TemplateFields, PooledFields):
     route = CLASSIFY
 
     input: SkipValidation[str | list[str] | list[int] | list[list[int]] | None] = None
     messages: SkipValidation[list[Message] | None] = None
     add_generation_prompt: bool = False
     add_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "right"
     task: str | None = None
     prompt_name: str | None = None
-    use_activation: bool | None = None
-    activation: bool | None = None
-    softmax: bool | None = None
     step_tag_id: int | None = None
     returned_token_ids: SkipValidation[list[int] | None] = None
 

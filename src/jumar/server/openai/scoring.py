@@ -3,10 +3,10 @@
 import asyncio
 import time
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, SkipValidation
+from pydantic import SkipValidation
 
 from jumar.config.pooling import PoolingParams
 from jumar.errors import RequestError
@@ -16,9 +16,12 @@ from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, JsonResponse, StrictRoute
 from jumar.server.exchanges import exchange_of
 from jumar.server.fields import RERANK, SCORE
-from jumar.server.openai.pooling import pooling_usage
-from jumar.server.schemas import Body, Count, RunFields
+from jumar.server.openai.pooling import PooledFields, pooling_usage
+from jumar.server.schemas import Body, Count
 from jumar.server.served import Served, ServedModel, fields_named
+
+MAX_REPEATED_CHARACTERS = 2**24
+"""Of a lone query and the instruction, counted once for each document, as each pair is tokenized anew."""
 
 _Texts = SkipValidation[str | list[str] | None]
 _QUERIES, _DOCUMENTS = ("text_1", "queries", "data_1"), ("text_2", "documents", "items", "data_2")
@@ -26,15 +29,10 @@ _QUERIES, _DOCUMENTS = ("text_1", "queries", "data_1"), ("text_2", "documents", 
 router = APIRouter(route_class=StrictRoute)
 
 
-class _PairFields(Body, RunFields):
-    instruction: Annotated[str, Field(max_length=2**14)] | None = None
+class _PairFields(Body, PooledFields):
+    instruction: str | None = None
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "right"
-    use_activation: bool | None = None
-    activation: bool | None = None
-    softmax: bool | None = None
 
 
 class ScoreBody(_PairFields):
@@ -107,6 +105,12 @@ async def _run(
             served.inputs, served.engine.model, getattr(body, queries), getattr(body, documents)
         )
         served.check_batch(len(scoring), documents)
+        if scoring.repeated_characters(body.instruction) > MAX_REPEATED_CHARACTERS:
+            raise RequestError(
+                f"the query and the instruction, once for each document, have more than {MAX_REPEATED_CHARACTERS} "
+                "characters; shorten them, or send fewer documents",
+                "queries",
+            )
         requests = await asyncio.to_thread(_make_requests, served, scoring, body, tenant)
     requests = [checked.with_adapter(adapter) for checked in requests]
     response_id = exchange_of(request.scope).name_response(id_prefix, body.request_id)
