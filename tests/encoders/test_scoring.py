@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from jumar import LLM, ModelError, PoolingParams, RequestError
-from tests.support.encoders import SIZES, pair_logits
+from jumar.loading.hub import ModelSource
+from jumar.loading.tokenizer import load_tokenizer
+from tests.support.encoders import SIZES, VOCABULARY, pair_logits
 from tests.support.pooling import (
     QUICK,
     assert_near,
@@ -171,6 +173,19 @@ def test_texts_that_are_tokenized_together_get_what_each_gets_alone(reranker):
     for wrong, message in ("\ud800", "not valid Unicode"), ("", "empty"), ("rope " * 200, "too long"):
         with pytest.raises(RequestError, match=f"request 300: .*{message}"):
             pooled(reranker, [*texts, wrong, "rope"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_lower_case": False}], ids=str)
+def test_a_tokenizer_from_vocab_txt_alone(bert, tmp_path, settings):
+    from transformers import AutoTokenizer
+
+    shutil.copy(bert / "config.json", tmp_path)
+    (tmp_path / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
+    write_json(tmp_path, {"tokenizer_config.json": settings})
+    pair = "The Rope: [MASK] 世界", "jumar gríps?"
+    ours, theirs = load_tokenizer(ModelSource(str(tmp_path))), AutoTokenizer.from_pretrained(tmp_path)(*pair)
+    encoding = ours.backend.encode(*pair)
+    assert (encoding.ids, encoding.type_ids) == (theirs["input_ids"], theirs["token_type_ids"])
 
 
 def test_a_default_prompt_must_exist(prompted, tmp_path):

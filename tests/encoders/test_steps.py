@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from jumar import LLM, ConfigError, ModelError, RequestError
+from jumar.cli.main import main
 from jumar.engine.messages import SequenceRequest
 from jumar.engine.scheduler import Scheduler
 from jumar.steps import SamplingSpec, StepResult
@@ -40,6 +41,12 @@ def test_the_layers_share_one_cache_of_one_steps_size(reranker):
     assert capacity.kv_bytes_per_token <= 4 * 4 * (
         16 + 32
     )  # one layer's heads, with values padded to a panel
+
+
+def test_check_tries_the_graphs_of_heads_that_no_smaller_model_has(tmp_path, capsys):
+    save_encoder(tmp_path, "bert", hidden_size=264, num_attention_heads=12)
+    assert not main(["check", str(tmp_path)])
+    assert "FULL" in capsys.readouterr().out
 
 
 def test_no_prefix_is_cached(bert):

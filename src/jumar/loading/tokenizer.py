@@ -27,7 +27,9 @@ _QWEN_WORDS = "|".join(
         r"\s+",
     )
 )
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _DEFAULT_SPECIAL_TOKENS = {
+    **dict.fromkeys(("Bert", "DistilBert"), _BERT_TOKENS),
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
@@ -52,7 +54,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
         return read_tokenizer(source.gguf.contents)
     settings = _read_settings(source)
     family = _family(source, settings)
-    saved = _read_tokenizer_json(source)
+    saved = _read_tokenizer_json(source) or _read_word_pieces(source, family, settings)
     backend = saved or _read_vocab_and_merges(source, family)
     if family == "Llama" and _is_byte_level(backend):
         # Many Llama 3 derivatives name Llama 2's class.
@@ -129,6 +131,8 @@ def _family(source: ModelSource, settings: Settings) -> str:
     config = read_json(path) if path else {}
     model_type = config.get("model_type")
     declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
+    if model_type in ("bert", "distilbert") and not declared:
+        declared = "BertTokenizer"
     if model_type == "qwen2" or (model_type in _QWEN_MODEL_TYPES and not declared):
         return "Qwen2"
     if model_type in (None, "llama", *_QWEN_MODEL_TYPES) or "tokenizer.json" not in source.filenames():
@@ -147,6 +151,28 @@ def _read_tokenizer_json(source: ModelSource) -> Backend | None:
         raise ModelError(
             f"{path} is not a valid tokenizer: {error}. Download it again, or upgrade `tokenizers`."
         ) from error
+
+
+def _read_word_pieces(source: ModelSource, family: str, settings: Settings) -> Backend | None:
+    """BERT's tokenizer, for the many checkpoints that have only its vocab.txt."""
+    if family not in ("Bert", "DistilBert") or (path := source.file("vocab.txt")) is None:
+        return None
+    lines = read_text(path).removesuffix("\n").split("\n")
+    vocab = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
+    if missing := [token for token in _BERT_TOKENS.values() if token not in vocab]:
+        raise ModelError(
+            f"{path} lacks {', '.join(missing)}. Save a tokenizer.json beside it with transformers."
+        )
+    backend = Backend(models.WordPiece(vocab, unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.post_processor = processors.BertProcessing(("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"]))
+    backend.decoder = decoders.WordPiece()
+    return backend
 
 
 def _read_vocab_and_merges(source: ModelSource, family: str) -> Backend:

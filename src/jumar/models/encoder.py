@@ -65,6 +65,7 @@ class Encoder(CausalLM):
     """Their names for the projections to queries, keys and values, or for the one that holds all three."""
     learns_positions = True
     has_token_types = True
+    shrinkable: ClassVar[dict[str, int]] = {"vocab_size": 2048}  # its heads must divide its hidden size
     unused_tensors = (
         r"embeddings\.(position|token_type)_ids$",
         r"(^|\.)pooler\.dense\.",
