@@ -327,9 +327,8 @@ class DecoderLM(CausalLM):
 
     def skip_unread_rows(self) -> None:
         *_, last = self.model.layers
-        if (
-            isinstance(last, DecoderLayer) and type(self).forward is DecoderLM.forward
-        ):  # or more may follow it
+        # A subclass's own `forward` may mix rows after the last layer.
+        if isinstance(last, DecoderLayer) and type(self).forward is DecoderLM.forward:
             last.skips_unread_rows = True
 
     def embed(self, ids: Tensor) -> Tensor:
