@@ -32,7 +32,9 @@ def test_steps_overlap_and_nothing_waits_for_the_device(device_process, sentence
     def body():
         idle, run, driver = [], ModelRunner.run, device.driver
         with LLM(folder, max_num_batched_tokens=8, **ON_SIM) as llm, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ModelRunner, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
+            patch.setattr(
+                ModelRunner, "run", lambda *given, **named: idle.append(driver.idle) or run(*given, **named)
+            )
             patch.setattr(driver, "synchronize", lambda *cause: 1 / 0)
             return [values.tolist() for values in pooled(llm, SHORT)], idle, llm.graph_report()
 
