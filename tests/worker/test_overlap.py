@@ -25,7 +25,9 @@ def test_the_device_always_has_the_next_step_and_answers_as_a_cpu_does(device_pr
     def body():
         idle, run, driver = [], ModelRunner.run, device.driver
         with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ModelRunner, "run", lambda *arguments: idle.append(driver.idle) or run(*arguments))
+            patch.setattr(
+                ModelRunner, "run", lambda *given, **named: idle.append(driver.idle) or run(*given, **named)
+            )
             patch.setattr(driver, "synchronize", lambda *cause: 1 / 0)
             patch.setattr(PlanRunner, "_read_unfinished", lambda runner: 1 / 0)  # not even for penalties
             return answers(llm), idle, llm.graph_report()["steps"]
@@ -72,11 +74,11 @@ def test_a_failed_launch_leaves_no_stale_result_behind(device_process, tiny_mode
     def body():
         calls, run = [], ModelRunner.run
 
-        def fail_once(*arguments):
+        def fail_once(*arguments, **named):
             calls.append(None)
             if len(calls) == 4:
                 raise error("planted")
-            return run(*arguments)
+            return run(*arguments, **named)
 
         with LLM(tiny_model, **SMALL) as llm, pytest.MonkeyPatch.context() as patch:
             patch.setattr(ModelRunner, "run", fail_once)
