@@ -1,14 +1,16 @@
 """A second start gives the first one's bits without torch, and no change or damage gives a stale answer."""
 
+import gc
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
 import textwrap
 import threading
-from dataclasses import fields, replace
+from dataclasses import fields, make_dataclass, replace
 
 import psutil
 import pytest
@@ -16,9 +18,10 @@ from jumar.sampling_params import StructuredOutputsParams
 
 import jumar
 from jumar import LLM, ConfigError, SamplingParams, origin
+from jumar.backends.cpu import pages
 from jumar.cli.main import main
 from jumar.config.options import EngineOptions
-from jumar.executor.startup import load_chosen_config
+from jumar.executor.startup import load_chosen_config, start_executor
 from jumar.executor.startup_cache import cache, identity, replay, store
 from jumar.executor.startup_cache.replay import CachedExecutor
 from jumar.loading.hub import ModelSource
@@ -424,3 +427,117 @@ def test_a_class_registered_later_is_not_bypassed(folder):
     ModelRegistry.register_model("Qwen3ForCausalLM", "jumar.models.llama:LlamaForCausalLM")
     with pytest.raises(jumar.ModelError, match="k_norm"):
         start(folder)
+
+
+def test_a_context_that_takes_longropes_long_factors(tmp_path):
+    folder = save_tiny(tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    pairs = config["head_dim"] // 2
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * pairs, "long_factor": [4.0] * pairs}
+    config["rope_parameters"] |= rope | {"original_max_position_embeddings": 256}
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}))
+    _, expected = start(folder, max_model_len=512)
+    assert start(folder, max_model_len=512) == (True, expected)
+
+
+def test_a_program_that_began_before_an_upgrade_runs_no_tape_of_the_new_code(folder, monkeypatch):
+    _, expected = start(folder)
+    monkeypatch.setattr(origin, "IMPORTED_AT", 0.0)
+    assert start(folder) == (False, expected)
+
+
+def test_a_source_that_cannot_be_read_does_not_stop_a_start(folder, tmp_path, monkeypatch):
+    (tmp_path / "jumar").mkdir()
+    (tmp_path / "jumar" / ".#llm.py").symlink_to("an editor's lock")
+    monkeypatch.setattr(origin, "FOLDER", str(tmp_path / "jumar"))
+    assert start(folder) == start(folder, enable_startup_cache=False)
+
+
+def test_a_user_without_a_home(folder, monkeypatch):
+    _, expected = start(folder)
+    for name in ("JUMAR_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert start(folder) == start(folder, enable_startup_cache=False) == (False, expected)
+    assert main(["cache"]) != 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_closing_frees_the_memory_without_a_garbage_collection(folder, starts):
+    start(folder)
+    gc.disable()
+    try:
+        assert start(folder)[0]
+        assert not any(str(starts) in part.path for part in psutil.Process().memory_maps())
+    finally:
+        gc.enable()
+
+
+def test_an_entry_in_use_is_not_evicted_as_that_would_free_no_space(folder, starts):
+    start(folder)
+    cached = store.Store()
+    (entry,) = cached.entries()
+    cached.cap = entry.size + 100
+    with LLM(folder), pytest.raises(store.Unusable, match="running engines"):
+        cached.write("new", {"model": "new"}, [bytes(1000)])
+    assert entries(starts) == [entry.folder]
+    cached.write("new", {"model": "new"}, [bytes(1000)])
+    assert entries(starts) == [starts / "new"]
+
+
+def test_a_start_that_saves_nothing_also_removes_what_a_killed_writer_left(folder, starts):
+    start(folder)
+    left = starts / ".unfinished-1"
+    with store.Store()._writing():
+        left.mkdir()
+        assert start(folder)[0] and left.exists()
+    assert start(folder)[0] and not left.exists()
+
+
+def test_an_engine_may_be_collected_on_the_thread_that_saves_it(folder, monkeypatch):
+    def close_instead(*_):
+        started.wait(30)
+        executor.close()
+
+    started = threading.Event()
+    monkeypatch.setattr(store.Store, "write", close_instead)
+    with LLM(folder) as llm:
+        executor = executor_of(llm)
+        started.set()
+        executor._saver.join(30)
+        assert executor.workers.worker is None
+
+
+def test_a_start_that_cannot_reserve_the_saved_size_takes_the_ordinary_path(folder, monkeypatch):
+    _, expected = start(folder)
+    monkeypatch.setattr(replay, "reserve", lambda _: pages.reserve(1 << 60))
+    assert start(folder) == (False, expected)
+
+
+def test_the_key_is_the_same_in_every_process(tmp_path):
+    folders = [images.save_vl(tmp_path / "model", "qwen3_5"), *(DATA / "quantized").glob("*/config.json")]
+    script = """
+        import sys
+        from jumar.config.options import EngineOptions
+        from jumar.executor.startup import load_chosen_config, model_source
+        from jumar.executor.startup_cache.cache import Kernels, entry_key
+        for folder in sys.argv[1:]:
+            options = EngineOptions(folder.removesuffix("config.json"), language_model_only=True)
+            print(entry_key(options, load_chosen_config(options, model_source(options)), Kernels("portable", 1)))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), *folders]
+    first, second = (subprocess.check_output(command).split() for _ in range(2))
+    assert first == second and len(set(first)) == len(folders)
+
+
+def test_the_key_tells_apart_what_repr_does_not():
+    long_patterns = [re.compile("a" * 300 + end) for end in "bc"]
+    same_fields = [make_dataclass(name, ["bits"])(4) for name in ("Integers", "Floats")]
+    assert len(set(map(identity._digest, long_patterns + same_fields))) == 4
+
+
+def test_no_entry_is_saved_under_a_key_that_no_later_start_would_have(folder, starts):
+    options, source = EngineOptions(folder), ModelSource(folder)
+    model = load_chosen_config(options, source)
+    start_executor(options, replace(model, hf=model.hf | {"note": object()}), source).close()
+    assert not entries(starts)

@@ -11,8 +11,15 @@ from jumar.logs import format_bytes
 FLAGS: list[Flag] = []
 
 
+def _store() -> Store:
+    try:
+        return Store()
+    except Unusable as error:
+        raise ConfigError(f"The cache cannot be found: {error}.") from None
+
+
 def show(_: argparse.Namespace) -> None:
-    store = Store()
+    store = _store()
     entries = store.entries()
     for entry in entries:
         last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
@@ -23,7 +30,7 @@ def show(_: argparse.Namespace) -> None:
 
 
 def clear(arguments: argparse.Namespace) -> None:
-    store = Store()
+    store = _store()
     try:
         store.clear()
     except (Unusable, OSError) as error:

@@ -7,21 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jumar import origin
 from jumar.backends.cpu import CpuDefaults
 from jumar.backends.cpu.native import Kernels
 from jumar.backends.cpu.self_check import choose_build
 from jumar.config.compilation import parse_compilation_config
+from jumar.config.environment import cache_cap
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.errors import JumarError
 from jumar.executor.executor import Executor, ReplicaExecutor
-from jumar.executor.startup_cache.identity import code_stamps, entry_key, file_stamps
+from jumar.executor.startup_cache.identity import code_digest, entry_key, file_stamps
 from jumar.executor.startup_cache.replay import CachedExecutor, TapeRunner
 from jumar.executor.startup_cache.store import Store, Unusable
 from jumar.executor.summary import describe_sizes, log_memory
 from jumar.host import host_memory, threads_per_rank
 from jumar.loading.hub import ModelSource
+from jumar.loading.model_config import with_longrope
 from jumar.logs import log
 from jumar.models.registry import ModelRegistry
 from jumar.ops.limits import Memory
@@ -58,12 +59,13 @@ class StartupCache:
     """One start's use of the cache. Call `load`, and if that gives nothing, `note_files` and then `saving`."""
 
     def __init__(self, options: EngineOptions, model: ModelConfig) -> None:
-        self._options, self._model = options, model
-        self._store = Store()
-        self._is_on = bool(
-            options.enable_startup_cache and self._store.cap and options.device in ("auto", "cpu")
-        )
+        self._options, self._model = options, with_longrope(model, options.max_model_len)
+        self._is_on = bool(options.enable_startup_cache and cache_cap() and options.device in ("auto", "cpu"))
         self._obstacle = _obstacle(options, model) if self._is_on else None
+        try:
+            self._store = Store()
+        except Unusable as error:
+            self._obstacle = str(error)
         self._stamps: dict[str, Any] = {}
 
     def has_entry(self) -> bool:
@@ -75,7 +77,11 @@ class StartupCache:
         except JumarError:  # which matters only if the device is the CPU, whose back end then raises it again
             self._is_on = False
             return False
-        self._key = entry_key(self._options, self._model, self._kernels)
+        try:
+            self._key = entry_key(self._options, self._model, self._kernels)
+        except Unusable as error:
+            self._obstacle = str(error)
+            return False
         self._had_entry = self._store.has(self._key)
         return self._had_entry
 
@@ -83,15 +89,16 @@ class StartupCache:
         if not self.has_entry():
             return None
         try:
+            self._store.remove_unfinished()
             return self._load(source, self._kernels, restart)
-        except (Unusable, OSError) as error:
+        except (Unusable, OSError, MemoryError) as error:
             log.info("The saved start is not used: %s.", error)
             return None
 
     def _load(self, source: ModelSource, kernels: Kernels, restart: bool) -> Executor:
         options, model = self._options, self._model
         with self._store.open(self._key) as (manifest, weights):
-            if manifest["code"] != code_stamps(kernels)[0]:
+            if manifest["code"] != code_digest(kernels):
                 raise Unusable("Jumar or torch has changed")
             if manifest["files"] != file_stamps(source.weight_files()):
                 raise Unusable("the checkpoint has changed")
@@ -140,7 +147,7 @@ class StartupCache:
             return None
         try:
             exported = self._export(steps)
-        except Unusable as error:
+        except (Unusable, OSError) as error:
             log.info(_NOT_SAVED, error)
             return None
         return _SavingExecutor(steps, capacity, _Saver(partial(self._save, exported)))
@@ -161,9 +168,7 @@ class StartupCache:
             raise Unusable(self._obstacle)
         if any(base.__name__ == "TransformersLM" for base in steps.spec.model_class.__mro__):
             raise Unusable("it runs through transformers")
-        self._stamps["code"], code_changed = code_stamps(self._kernels)
-        if code_changed > origin.IMPORTED_AT:
-            raise Unusable("Jumar's files have changed since this program began")
+        self._stamps["code"] = code_digest(self._kernels)
         assert isinstance(steps.workers, InlineWorker) and steps.workers.worker
         worker = steps.workers.worker
         exported, profile = export(worker), worker.memory_profile
@@ -209,5 +214,6 @@ class _SavingExecutor(ReplicaExecutor):
 
     def close(self) -> None:
         self._saver.is_due.set()
-        self._saver.join()
+        if self._saver is not threading.current_thread():  # a garbage collection may close it on any thread
+            self._saver.join()
         super().close()

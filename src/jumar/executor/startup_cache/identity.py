@@ -8,18 +8,20 @@ import hashlib
 import json
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from jumar import origin
 from jumar.backends.cpu.native import Kernels, library_path
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
-from jumar.executor.startup_cache.store import stamp
+from jumar.executor.startup_cache.store import Unusable, stamp
 from jumar.plugins import platform_attributes
 
 # Any other option, a new one too, makes a different entry. The effect of `hf_overrides` is in the model's config.
@@ -52,14 +54,22 @@ def _fields_of(value: Any, but: Iterable[str] = ()) -> dict[str, Any]:
 
 
 def _spelled(value: Any) -> Any:
-    """The same for equal values in every process. At worst an object's address is in it, which is only a miss."""
+    """The same for equal values in every process, or each start would save an entry that none can find."""
     if is_dataclass(value):
-        return _spelled(_fields_of(value))
+        return [type(value).__name__, _spelled(_fields_of(value))]
+    if isinstance(value, FunctionType) and "<" not in value.__qualname__:  # neither a lambda nor a closure
+        return [value.__module__, value.__qualname__]
+    if isinstance(value, re.Pattern):  # whose repr is cut short
+        return [repr(value.pattern), value.flags]
     if isinstance(value, dict):
         return [[_spelled(key), _spelled(item)] for key, item in value.items()]
     if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    return list(map(_spelled, value)) if isinstance(value, list | tuple) else repr(value)
+        return sorted(map(_spelled, value), key=repr)
+    if isinstance(value, list | tuple):
+        return [type(value).__name__, *map(_spelled, value)]
+    if not isinstance(value, str) and " at 0x" in repr(value):
+        raise Unusable(f"its settings hold {value!r}, which a later start could not recognize")
+    return repr(value)
 
 
 def _digest(value: Any) -> str:
@@ -89,12 +99,14 @@ def file_stamps(files: Iterable[Path]) -> list[list[Any]]:
     return [[os.path.realpath(file), *stamp(os.stat(file))] for file in files]
 
 
-def code_stamps(kernels: Kernels) -> tuple[str, float]:
-    """A digest of Jumar's files and of torch's version, and when the latest of them was changed."""
+def code_digest(kernels: Kernels) -> str:
+    """Of Jumar's files and torch's version. If one is newer than this process, it may not be the code that runs."""
     files = [str(library_path(kernels.build))]
     files += [torch.origin for torch in [find_spec("torch")] if torch and torch.origin]
     for folder, folders, names in os.walk(origin.FOLDER):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         files += [f"{folder}/{name}" for name in sorted(names) if name.endswith(".py")]
     stamps = {file: stamp(os.stat(file)) for file in files}
-    return hashlib.sha256(repr(stamps).encode()).hexdigest(), max(own[-1] for own in stamps.values()) / 1e9
+    if max(own[-1] for own in stamps.values()) / 1e9 > origin.IMPORTED_AT:
+        raise Unusable("Jumar's files have changed since this program began")
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()

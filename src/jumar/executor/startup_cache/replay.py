@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
@@ -52,6 +53,15 @@ def _map(weights: BinaryIO) -> memoryview:
     return memoryview(mapping)
 
 
+def _head_logits(
+    kernels: Kernels, tape: bytes, arrays: dict[str, NDArray[Any]], hidden: NDArray[Any]
+) -> NDArray[Any]:
+    arrays["head_rows"][0] = rows = len(hidden)
+    arrays["head_hidden"][:rows] = hidden
+    kernels.run(tape)
+    return arrays["head_logits"][:rows]
+
+
 class _Outputs(NamedTuple):
     hidden: NDArray[Any]
     logits: NDArray[Any]
@@ -73,12 +83,14 @@ class TapeRunner:
             name: part.data.cast("B") for name, part in self._buffers.arrays.items() if part.size
         }
         self._regions["weights"] = _map(weights)
-        self._step, self._head = (self._link(manifest["tapes"][name]) for name in ("step", "head"))
-        self._arrays = {
+        self._step, head = (self._link(manifest["tapes"][name]) for name in ("step", "head"))
+        arrays = {
             name: np.ndarray(shape, dtype, self._regions[region], offset, strides)
             for name, ((region, offset), shape, strides, dtype) in manifest["arrays"].items()
         }
-        self._outputs = _Outputs(*(self._arrays[name] for name in _Outputs._fields))
+        self._outputs = _Outputs(*(arrays[name] for name in _Outputs._fields))
+        # Not a method: the sampler would close a cycle, which would keep the weights and the KV cache after `close`.
+        self._logits = partial(_head_logits, kernels, head, arrays)
         self._ops = cast(Any, HostSampling(kernels))  # in place of both `Operators` and `Transfers`
         self.download = self._ops.download
         self.sampler = Sampler(self._ops, self._ops, cast(Any, self._logits))
@@ -100,12 +112,6 @@ class TapeRunner:
         self.kernels.run(self._step)
         self.steps += 1
         return self._outputs
-
-    def _logits(self, hidden: NDArray[Any]) -> NDArray[Any]:
-        self._arrays["head_rows"][0] = rows = len(hidden)
-        self._arrays["head_hidden"][:rows] = hidden
-        self.kernels.run(self._head)
-        return self._arrays["head_logits"][:rows]
 
     def probe_rows(self, outputs: Any, rows: int) -> Callable[[], list[list[Any]]]:
         return self.download(outputs.hidden[:rows, 0])

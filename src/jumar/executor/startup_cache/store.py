@@ -1,6 +1,6 @@
 """The start-up cache on disk: a folder for each entry, with a manifest and the packed weights.
 
-An entry appears by one rename and is never changed, so readers take no lock and a mapping of it stays valid.
+An entry appears by one rename and is never changed, so readers wait for nobody and a mapping of it stays valid.
 """
 
 import fcntl
@@ -66,9 +66,21 @@ def _write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         os.fsync(file.fileno())
 
 
+def _is_in_use(folder: Path) -> bool:
+    with suppress(OSError), open(folder / _WEIGHTS, "rb") as weights:
+        try:
+            fcntl.flock(weights, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 class Store:
     def __init__(self) -> None:
-        self.folder = cache_dir() / "starts"
+        try:
+            self.folder = cache_dir() / "starts"
+        except RuntimeError:
+            raise Unusable("there is no home folder to keep a cache in; set JUMAR_CACHE_DIR") from None
         self.cap = cache_cap()
 
     def has(self, key: str) -> bool:
@@ -82,6 +94,8 @@ class Store:
         with open(self.folder / key / _WEIGHTS, "rb") as weights:
             if stamp(os.fstat(weights.fileno())) != manifest["weights_stamp"]:
                 raise Unusable("its weights were changed")
+            with suppress(OSError):  # marks it as in use, for as long as the file is open or mapped
+                fcntl.flock(weights, fcntl.LOCK_SH | fcntl.LOCK_NB)
             with suppress(OSError):  # a read-only cache still serves
                 os.utime(self.folder / key)
             yield manifest, weights
@@ -114,6 +128,12 @@ class Store:
                 found.append(Entry(folder, model, size, folder.stat().st_mtime))
         return sorted(found, key=lambda entry: -entry.last_used)
 
+    def remove_unfinished(self) -> None:
+        """Free what a killed writer left, which may be as large as a model."""
+        if any(self.folder.glob(f"{_UNFINISHED}*")):
+            with suppress(Unusable, OSError), self._writing():
+                pass
+
     def clear(self) -> None:
         if self.folder.exists():
             with self._writing(wait=True):
@@ -144,7 +164,7 @@ class Store:
                 fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not do, if a forked child has a copy
 
     def _make_room(self, size: int, replacing: Path) -> None:
-        """Evict the least recently used entries, but none in vain."""
+        """Evict the least recently used entries, but none in vain: one that is in use would stay on the disk."""
         with suppress(FileNotFoundError):
             shutil.rmtree(replacing)
         entries, disk = self.entries(), shutil.disk_usage(self.folder)
@@ -153,7 +173,10 @@ class Store:
         if size > room:
             limit = "JUMAR_CACHE_GIB allows" if room == self.cap else f"the disk of {self.folder} can spare"
             raise Unusable(f"it takes {format_bytes(size)}, and {limit} {format_bytes(max(room, 0))}")
+        idle = [entry for entry in entries if not _is_in_use(entry.folder)]
+        if taken - sum(entry.size for entry in idle) + size > room:
+            raise Unusable("the entries of running engines leave no room for it")
         while taken + size > room:
-            evicted = entries.pop()
+            evicted = idle.pop()
             shutil.rmtree(evicted.folder)
             taken -= evicted.size
