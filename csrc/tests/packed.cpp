@@ -46,9 +46,11 @@ void check(const Kernels& kernels, const Packing& packing, Index depth) {
                       63);
   const Table block_scales(columns * blocks, outer, 1, 3),
       block_offsets(minimums * columns * blocks, outer, 1, 3);
-  // The first two columns and rows make the largest sums.
+  // The first two columns and rows make the largest integer sums. FP8 has none, and a float sum of equal
+  // terms rounds the same way at every step, where the bound below is for roundings that are independent.
   Ints codes = random_ints(columns * depth, 0, (1 << packing.bits) - 1);
-  for (Index i = 0; i < 2 * depth; ++i) codes[i] = i < depth ? 0 : (1 << packing.bits) - 1;
+  for (Index i = 0; packing.values != FP8 && i < 2 * depth; ++i)
+    codes[i] = i < depth ? 0 : (1 << packing.bits) - 1;
   for (int32_t& code : codes) code -= packing.values == FP8 && code % 128 == 127;  // which is NaN
 
   std::vector<double> weights;
