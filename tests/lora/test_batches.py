@@ -9,10 +9,12 @@ import weakref
 import pytest
 
 from jumar import LLM, AsyncLLM, LoRARequest, RequestError, SamplingParams
+from tests.support import deepseek, recurrent
 from tests.support.batch_invariance import PARAMS, PROMPTS
 from tests.support.cli import modules_after
 from tests.support.engine import executor_of, model_of, stats_of
-from tests.support.lora import LORA
+from tests.support.lora import LORA, linear_layers, save_adapter
+from tests.support.parity import load_oracle
 from tests.support.speculation import draft_model, ngram, whimsical_drafts
 
 PROMPT = list(range(70))
@@ -90,6 +92,26 @@ def test_preemption_and_speculation(tiny_model, cases, alone):
 def test_a_draft_model_without_the_adapter(tiny_model, cases, alone):
     with whimsical_drafts(), LLM(tiny_model, **LORA, speculative_config=draft_model(tiny_model)) as llm:
         assert answers(llm, cases) == alone
+        assert stats_of(llm).drafts.tokens
+
+
+@pytest.mark.parametrize("family", ["deepseek", pytest.param("qwen3.5", marks=pytest.mark.heavy)])
+def test_an_mtp_head_without_the_adapter(tmp_path, family):
+    if family == "deepseek":  # PEFT takes its MLPs' names for those of routed experts
+        folder = deepseek.rewrite(deepseek.save(tmp_path / "base", "v3 yarn"), deepseek.add_good_head)
+        but = ["kv_b_proj", "mlp"]
+    else:
+        folder, but = recurrent.save_with_head(tmp_path / "base", family), []
+    base = load_oracle(folder)
+    request, _ = save_adapter(tmp_path / "lora", base, target_modules=linear_layers(base, but))
+    params = SamplingParams(temperature=0, max_tokens=12, logprobs=0, ignore_eos=True)
+    pair = [(PROMPT, params, lora) for lora in (request, None)]
+    with LLM(folder, **LORA) as llm:
+        expected = answers(llm, pair)
+    assert expected[0] != expected[1]
+    mtp = {"method": "mtp", "num_speculative_tokens": 3}
+    with whimsical_drafts(), LLM(folder, **LORA, speculative_config=mtp) as llm:
+        assert answers(llm, pair) == expected
         assert stats_of(llm).drafts.tokens
 
 
