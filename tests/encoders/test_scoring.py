@@ -73,6 +73,7 @@ def test_each_text_may_have_a_limit_and_the_query_an_instruction(reranker):
         ((QUERY, "rope " * 10**6), {}, "too long.*truncate_prompt_tokens"),
         ((QUERY, "rope " * 200), {"max_tokens_per_doc": 10**9}, "too long"),
         ((QUERY, "rope"), {"truncate_prompt_tokens": 2}, "takes 3 tokens"),
+        ((QUERY, "rope"), {"instruction": "a " * 10**5, "truncate_prompt_tokens": -1}, "instruction alone"),
         ((QUERY, "rope"), {"max_tokens_per_doc": -1}, "max_tokens_per_doc"),
         ((QUERY, "rope"), {"pooling_params": PoolingParams(prompt_name="query")}, "no prompt 'query'"),
     ],
@@ -159,6 +160,8 @@ def test_an_embedder_applies_its_prompts_its_case_and_its_length(prompted, bert)
         ]:
             with pytest.raises(RequestError, match=message):
                 pooled(llm, prompt, params)
+        with pytest.raises(RequestError, match="instruction alone"):  # or no word of the query would be read
+            score(llm, "rope", "rope", instruction="the " * 21, truncate_prompt_tokens=-1)
         (cut,) = llm.embed("rope " * 17, truncate_prompt_tokens=-1, use_tqdm=False)
         assert cut.prompt_token_ids == tokenize("passage: " + "rope " * 16)
     with LLM(prompted, max_model_len=100, enforce_eager=True) as llm:

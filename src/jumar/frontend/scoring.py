@@ -77,6 +77,8 @@ class Scoring:
     ) -> list[CheckedRequest]:
         if not isinstance(params, PoolingParams):
             raise RequestError(f"expected PoolingParams, got {brief(params)}", "pooling_params")
+        if settings.instruction:
+            self._check_instruction(settings.instruction)
         queries = self._cut(self._queries, settings.max_tokens_per_query)
         documents = self._cut(self.documents, settings.max_tokens_per_doc)
         if self._reads_pairs:
@@ -98,6 +100,15 @@ class Scoring:
         queries, documents = list(results[: len(self._queries)]), results[len(self._queries) :]
         pairs = zip(queries * (len(documents) // len(queries)), documents, strict=True)
         return [PairScore(_cosine(*map(_values, pair)), pair) for pair in pairs]
+
+    def _check_instruction(self, instruction: str) -> None:
+        """Truncation tokenizes it whole many times over, and would leave nothing of an embedder's query."""
+        context = self._inputs.max_model_len
+        if len(CountedText(self._inputs.require_tokenizer(), instruction, context)) > context:
+            raise RequestError(
+                f"the instruction alone is longer than the model's context of {context} tokens; shorten it",
+                "instruction",
+            )
 
     def _cut(self, texts: list[str], count: int | None) -> list[str]:
         if not count:
