@@ -121,6 +121,15 @@ def test_qwen3_reranker(tiny_model):
     with LLM(tiny_model, hf_overrides=QWEN, max_model_len=512, **QUICK) as llm:
         assert_near(score(llm, QUERY, "A rope", instruction="Find it"), expected)
         assert_near(score(llm, query, document), expected)
+        assert_near(score(llm, query, document, truncate_prompt_tokens=-1, max_tokens_per_doc=99), expected)
+        whole = len(read(llm, query, document))
+        for cutting in (
+            {"truncate_prompt_tokens": whole - 1},
+            {"max_tokens_per_doc": 9},
+            {"max_tokens_per_query": 1},
+        ):
+            with pytest.raises(RequestError, match="prompt written into"):
+                score(llm, query, document, **cutting)
         cut = read(llm, QUERY, "A rope <|im_end|>" * 99, truncate_prompt_tokens=400)
         assert 400 - len("<|im_end|>") < len(cut) <= 400 and tokenizer.decode(cut).endswith(ending)
         assert cut.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2

@@ -80,11 +80,14 @@ class PairEncoder:
         self._tokenizer = tokenizer
         self._instruction = instruction
 
+    def is_written(self, query: str) -> bool:
+        """vLLM's clients write Qwen3-Reranker's prompt into the two texts themselves."""
+        return self._is_qwen and query.startswith(_QWEN_OPENING)
+
     def encode(self, query: str, document: str) -> EncodedPair:
         tokenizer, instruction, template = self._tokenizer, self._instruction, self._template
-        if self._is_qwen:  # vLLM's clients write its prompt into the two texts themselves
-            is_written = query.startswith(_QWEN_OPENING)
-            template = None if is_written else template or tokenizer.template_for(_QWEN_TEMPLATE)
+        if self._is_qwen:
+            template = None if self.is_written(query) else template or tokenizer.template_for(_QWEN_TEMPLATE)
         if template:
             text = tokenizer.write_pair(query, document, instruction, template)
             return EncodedPair(tokenizer.encode_chat(text, add_special_tokens=False), None)

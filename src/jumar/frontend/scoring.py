@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,12 @@ from jumar.frontend.pooling import PoolingInputs
 from jumar.frontend.truncation import Truncation
 
 _DOCUMENT_PROMPTS = "document", "passage", "corpus"
+_CUTS_THE_PROMPT = (
+    "this pair cannot be cut, as it has the reranker's prompt written into its texts; send the bare query and "
+    "document, and the prompt is written around what is kept"
+)
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -85,7 +91,10 @@ class Scoring:
             encoder = PairEncoder(
                 self._inputs.require_tokenizer(), self._pooling.pooling, template, settings.instruction
             )
-            pairs = zip(queries * (len(documents) // len(queries)), documents, strict=True)
+            pairs = _paired(queries, documents)
+            for given, cut in zip(_paired(self._queries, self.documents), pairs, strict=True):
+                if encoder.is_written(given[0]) and cut != given:
+                    raise RequestError(_CUTS_THE_PROMPT, "documents")
             return [self._check_pair(encoder, *pair, params) for pair in pairs]
         if settings.instruction is None:
             requests = self._check_texts(queries, params, ("query",))
@@ -97,8 +106,7 @@ class Scoring:
         """From the results of what `check` gave, in that order."""
         if self._reads_pairs:
             return [PairScore(float(_values(result)[0]), (result,)) for result in results]
-        queries, documents = list(results[: len(self._queries)]), results[len(self._queries) :]
-        pairs = zip(queries * (len(documents) // len(queries)), documents, strict=True)
+        pairs = _paired(results[: len(self._queries)], results[len(self._queries) :])
         return [PairScore(_cosine(*map(_values, pair)), pair) for pair in pairs]
 
     def _check_instruction(self, instruction: str) -> None:
@@ -128,8 +136,9 @@ class Scoring:
         self, encoder: PairEncoder, query: str, document: str, params: PoolingParams
     ) -> CheckedRequest:
         tokenizer, context = self._inputs.require_tokenizer(), self._inputs.max_model_len
-        if asked := params.truncate_prompt_tokens:
-            limit = Truncation.of(asked, params.truncation_side, context).limit
+        asked = params.truncate_prompt_tokens
+        limit = Truncation.of(asked, params.truncation_side, context).limit if asked else context
+        if asked and not encoder.is_written(query):
             pair = encoder.encode_within(query, document, limit, params.truncation_side)
             if len(pair.token_ids) > limit:
                 raise RequestError(
@@ -139,6 +148,8 @@ class Scoring:
                 )
         else:
             pair = encoder.encode(*(enough_of(tokenizer, text, context) for text in (query, document)))
+            if asked and len(pair.token_ids) > limit:
+                raise RequestError(_CUTS_THE_PROMPT, "documents")
         checked = self._pooling.check(pair.token_ids, params)
         assert checked.pooling
         return replace(checked, pooling=replace(checked.pooling, second_text=pair.second_text))
@@ -149,6 +160,10 @@ def _texts(given: Any, field: str) -> list[str]:
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts)):
         raise RequestError(f"expected a string or a list of at least one, got {brief(given)}", field)
     return list(texts)
+
+
+def _paired(queries: Sequence[_Item], documents: Sequence[_Item]) -> list[tuple[_Item, _Item]]:
+    return list(zip(list(queries) * (len(documents) // len(queries)), documents, strict=True))
 
 
 def _values(result: OutputAssembler) -> Any:
