@@ -57,6 +57,11 @@ class Sequence : Layout {
                                              head_dim,      v_head_dim,
                                              queries_});
     expect(queries_ == rotated(queries, angles), "queries are rotated wrongly");
+    Floats alone(queries.size(), NAN);
+    kernels.run("rotate_query", LENGTH,
+                {queries, HEADS * group * head_dim, angles, PAIRS, Floats{}, Floats{}, 0.0, HEADS * group,
+                 head_dim, alone});
+    expect(alone == queries_, "queries without keys are rotated wrongly");
     keys_ = rotated(keys_, angles);
     keys_ = stored(storage == INT8 ? hadamard(keys_, head_dim, 64) : keys_, head_dim, storage);
     values_ = stored(values_, v_head_dim, storage);

@@ -175,6 +175,10 @@ void check_experts(const Kernels& kernels, Index width) {
   Floats weights(ROWS * k), out(ROWS * width, NAN);
   Ints ids(ROWS * k), starts(held + 1), sources(ROWS * k), places(ROWS * k);
   kernels.run("route", ROWS, {logits, experts, experts, k, 0, weights, ids});
+  const Floats scales = random_floats(experts);
+  Floats scaled(ROWS * k, NAN);
+  kernels.run("scale_routing", ROWS, {weights, ids, k, scales, scaled});
+  for (Index i = 0; i < ROWS * k; ++i) expect_near(scaled[i], weights[i] * scales[ids[i]], 0);
   kernels.run("sort_choices", ROWS, {ids, k, first, held, starts, sources, places});
   kernels.run("combine_choices", ROWS, {results, places, weights, k, width, out});
   for (Index row = 0; row < ROWS; ++row) {
