@@ -111,7 +111,7 @@ class OfflineEngine:
             return self.core.control(name, *args)
 
     def close(self) -> None:
-        """Never waits, so a signal handler may call it: a turn in progress closes the core as it ends."""
+        """Waits for no turn, so a signal handler may call it: one in progress closes the core as it ends."""
         self._closed = True
         if not self._lost_in_fork and self._lock.acquire(blocking=False):
             try:
