@@ -37,6 +37,7 @@ def test_help_lists_the_commands_flags(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
     without_an_engine = {"bench serve": "--base-url", "check --self-test": "--dtype"}
+    without_an_engine |= {"cache": "List the saved starts", "cache clear": "Delete the saved starts"}
     assert without_an_engine.get(command, "--no-enable-prefix-caching") in capsys.readouterr().out
 
 

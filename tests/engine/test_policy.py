@@ -126,7 +126,10 @@ class Device(Executor):
         scores = {chunk.seq_id: ScoreArray() for chunk in chunks}
         return StepResult([[1] * chunk.samples for chunk in chunks], prompt_scores=scores)
 
-    abandon = control = close = None
+    abandon = close = None
+
+    def control(self, name, *args):
+        raise NotImplementedError(name)
 
 
 class Served:

@@ -199,7 +199,6 @@ def tensor(name, values):
         (setting("qwen3.block_count", 2**31 - 1), "block_count .* must be the 2 layers"),
         (setting("qwen3.attention.key_length", 2**31 - 1), "head_dim .* must be a whole number"),
         (setting("qwen3.attention.head_count", [4, 4]), "head_count .* but is an array of 2"),
-        (setting("qwen3.attention.causal", False), "both directions"),
         (setting("qwen3.attention.temperature_scale", 0.5), "temperature_scale to 0.5"),
         (setting("qwen3.rope.dimension_count", 8), "dimension_count to 8, and Jumar runs only 16"),
         (setting("qwen3.rope.scaling.type", "dynamic"), "'dynamic' is not supported.*safetensors"),
@@ -218,6 +217,18 @@ def tensor(name, values):
 def test_refusals(tmp_path, tiny_oracle, edit, message):
     with pytest.raises(ModelError, match=message):
         scored(write(tmp_path / "m.gguf", tiny_oracle, edit=edit))
+
+
+def test_a_file_that_attends_both_ways_embeds_as_its_checkpoint_does(tmp_path):
+    def embed(model, **options):
+        with LLM(str(model), skip_tokenizer_init=True, **QUICK | options) as llm:
+            return torch.tensor([each.outputs.embedding for each in llm.embed(PROMPTS, use_tqdm=False)])
+
+    folder = save_tiny(tmp_path / "tiny", "qwen3")
+    file = write(tmp_path / "m.gguf", load_oracle(folder), edit=setting("qwen3.attention.causal", False))
+    both_ways = embed(file, dtype="float32")
+    torch.testing.assert_close(both_ways, embed(folder, task="embed", hf_overrides={"is_causal": False}))
+    assert not torch.allclose(both_ways, embed(folder, task="embed"), atol=1e-2)
 
 
 def test_options_that_do_not_apply(tmp_path, tiny_oracle):

@@ -319,8 +319,8 @@ def test_padding_that_writes_to_a_real_slot_is_caught(run, wrong):
 
 def test_a_free_block_that_reaches_real_rows_is_caught_and_the_cache_is_cleared(run):
     class Nosy(PagedAttention):
-        def forward(self, query, batch):
-            return super().forward(query, batch) + 0 * self.cache.data[0].sum()
+        def forward(self, *inputs):
+            return super().forward(*inputs) + 0 * self.cache.data[0].sum()
 
     class Planted(Qwen3ForCausalLM):
         def build_attention(self, index):

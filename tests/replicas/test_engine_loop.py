@@ -7,6 +7,7 @@ import pytest
 
 from jumar import ConfigError, RequestError
 from jumar.engine.core import EngineCore
+from jumar.replicas.adapters import SentAdapters
 from jumar.replicas.channel import READ_BYTES, Control, ControlResult, FrameReader, frame
 from jumar.replicas.process import _EngineLoop, _FrontEndGone
 from tests.support.fake_worker import FakeExecutor, capacity
@@ -27,7 +28,7 @@ def results_after(error):
         front.sendall(frame(Control("fail")) + frame(Control("echo", (1, 2))))
         front.shutdown(socket.SHUT_WR)
         with suppress(_FrontEndGone):
-            _EngineLoop(EngineCore(executor), executor, channel).run()
+            _EngineLoop(EngineCore(executor), executor, channel, SentAdapters(1)).run()
         return FrameReader().feed(front.recv(READ_BYTES))
 
 

@@ -40,7 +40,10 @@ class Device(Executor):
         self.now += max(1, rows / self.free_rows) * self.rng.uniform(0.9, 1.1) + result.drafting_seconds
         return result
 
-    abandon = control = close = None
+    abandon = close = None
+
+    def control(self, name, *args):
+        raise NotImplementedError(name)
 
 
 @pytest.fixture
