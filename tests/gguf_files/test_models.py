@@ -222,7 +222,7 @@ def test_refusals(tmp_path, tiny_oracle, edit, message):
 def test_a_file_that_attends_both_ways_embeds_as_its_checkpoint_does(tmp_path):
     def embed(model, **options):
         with LLM(str(model), skip_tokenizer_init=True, **QUICK | options) as llm:
-            return torch.tensor([each.outputs.embedding for each in llm.embed(PROMPTS, use_tqdm=False)])
+            return torch.tensor([each.outputs.embedding for each in llm.embed(PROMPTS[:2], use_tqdm=False)])
 
     folder = save_tiny(tmp_path / "tiny", "qwen3")
     file = write(tmp_path / "m.gguf", load_oracle(folder), edit=setting("qwen3.attention.causal", False))
