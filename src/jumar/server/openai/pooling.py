@@ -26,7 +26,7 @@ from jumar.server.fields import CLASSIFY, EMBEDDINGS, POOLING
 from jumar.server.openai.schemas import Message
 from jumar.server.schemas import RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
-from jumar.steps import Pooled
+from jumar.steps import Adapter, Pooled
 
 MAX_VALUES = 2**24
 """Numbers in one response: 2,048 embeddings of 8,192 values."""
@@ -132,17 +132,27 @@ async def _respond(
     prompts: Any = body.input if is_batch else [body.input]
     served.check_batch(len(prompts), "input")
     requests = await asyncio.to_thread(_make_requests, served, inputs, body, prompts, tenant)
+    head, assemblers = await run_pooled(served, request, body, requests, adapter, arrived, id_prefix)
+    return _PiecedResponse(_render(head | {"object": "list", "created": int(time.time())}, assemblers, item))
+
+
+async def run_pooled(
+    served: ServedModel,
+    http: Request,
+    body: PooledFields,
+    requests: Sequence[CheckedRequest],
+    adapter: Adapter | None,
+    arrived: float,
+    id_prefix: str,
+) -> tuple[Json, Sequence[OutputAssembler]]:
+    """Run the prompts to their end. Returns the fields that every pooling route answers with, and the results."""
     requests = [checked.with_adapter(adapter) for checked in requests]
-    response_id = exchange_of(request.scope).name_response(id_prefix, body.request_id)
-    with served.submitted(requests, arrived, request) as generation:
+    response_id = exchange_of(http.scope).name_response(id_prefix, body.request_id)
+    with served.submitted(requests, arrived, http) as generation:
         await generation.finished()
-    head = {
-        "id": response_id,
-        "object": "list",
-        "created": int(time.time()),
-        "model": served.answering_name(body.model),
-    }
-    return _PiecedResponse(_render(head, generation.assemblers, item))
+    assemblers = generation.assemblers
+    head = {"id": response_id, "model": served.answering_name(body.model), "usage": _usage(assemblers)}
+    return head, assemblers
 
 
 class _PiecedResponse(Response):
@@ -184,7 +194,7 @@ def _make_requests(
     return requests
 
 
-def pooling_usage(assemblers: Sequence[OutputAssembler]) -> Json:
+def _usage(assemblers: Sequence[OutputAssembler]) -> Json:
     tokens = sum(len(assembler.request.prompt.token_ids) for assembler in assemblers)
     return {
         "prompt_tokens": tokens,
@@ -196,7 +206,7 @@ def pooling_usage(assemblers: Sequence[OutputAssembler]) -> Json:
 
 def _render(head: Json, assemblers: Sequence[OutputAssembler], item: _Item) -> Iterator[bytes]:
     """The response's JSON, vector by vector."""
-    yield encode(head | {"usage": pooling_usage(assemblers)})[:-1] + b',"data":['
+    yield encode(head)[:-1] + b',"data":['
     for index, assembler in enumerate(assemblers):
         assert assembler.pooled is not None
         yield b'%b{"index":%d,' % (b"," if index else b"", index)

@@ -14,9 +14,8 @@ from jumar.frontend.inputs import CheckedRequest
 from jumar.frontend.scoring import PairScore, ScoreSettings, Scoring
 from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, JsonResponse, StrictRoute
-from jumar.server.exchanges import exchange_of
 from jumar.server.fields import RERANK, SCORE
-from jumar.server.openai.pooling import PooledFields, pooling_usage
+from jumar.server.openai.pooling import PooledFields, run_pooled
 from jumar.server.schemas import Body, Count
 from jumar.server.served import Served, ServedModel, fields_named
 
@@ -112,16 +111,8 @@ async def _run(
                 "queries",
             )
         requests = await asyncio.to_thread(_make_requests, served, scoring, body, tenant)
-    requests = [checked.with_adapter(adapter) for checked in requests]
-    response_id = exchange_of(request.scope).name_response(id_prefix, body.request_id)
-    with served.submitted(requests, arrived, request) as generation:
-        await generation.finished()
-    head = {
-        "id": response_id,
-        "model": served.answering_name(body.model),
-        "usage": pooling_usage(generation.assemblers),
-    }
-    return head, scoring.documents, scoring.scores(generation.assemblers)
+    head, assemblers = await run_pooled(served, request, body, requests, adapter, arrived, id_prefix)
+    return head, scoring.documents, scoring.scores(assemblers)
 
 
 def _make_requests(
