@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,9 @@ from jumar.backends.cpu.operators import CpuOperators
 from jumar.cli.main import main
 from jumar.cli.self_test import supervisor
 from jumar.cli.self_test.model import check_model
-from jumar.cli.self_test.problems import PROBLEMS, relative_error
+from jumar.cli.self_test.problems import PROBLEMS, Side, relative_error
 from jumar.cli.self_test.report import publishable
+from jumar.ops.operators import Operators
 from tests.support.ranks import ForkedChild
 from tests.support.sim.backend import SimBackend, SimOperators
 from tests.support.sim.driver import driver
@@ -34,6 +36,15 @@ def test_the_cpu_passes(monkeypatch, capfd):
     report = json.loads(capfd.readouterr().out)
     assert report["passed"] and report["environment"]["torch"] == torch.__version__
     assert [result["name"] for result in report["results"]] == [*PROBLEMS, "tiny model", "its graphs"]
+
+
+def test_every_operator_of_the_forward_pass_has_a_problem():
+    names = list(vars(Operators))
+    operators = {name for name in names[names.index("embed") : names.index("new_table")] if name[0] != "_"}
+    spy = mock.Mock(wraps=Operators(torch.device("cpu")), device="cpu", activation_dtype=torch.float32)
+    for problem in PROBLEMS.values():
+        problem.solve(Side(spy, torch.float32, torch.float32, 16))
+    assert operators - {name for name, *_ in spy.method_calls} == set()
 
 
 class Broken(SimOperators):

@@ -206,6 +206,16 @@ def _add_rms_norm(side: Side) -> Sequence[Tensor]:
     )
 
 
+def _layer_norm(side: Side) -> list[Tensor]:
+    norm = side.norm(_HIDDEN_SIZE)._replace(bias=side.random(_HIDDEN_SIZE))
+    residuals = None, side.random(_ROWS, _HIDDEN_SIZE)
+    return [side.ops.layer_norm(side.random(_ROWS, _HIDDEN_SIZE), norm, each) for each in residuals]
+
+
+def _gelu(side: Side) -> list[Tensor]:
+    return [side.ops.gelu(side.random(_ROWS, _HIDDEN_SIZE), tanh) for tanh in (False, True)]
+
+
 def _silu_mul(side: Side) -> list[Tensor]:
     return [side.ops.silu_mul(side.random(_ROWS, 2 * _HIDDEN_SIZE))]
 
@@ -236,6 +246,12 @@ def _take_rows(side: Side) -> list[Tensor]:
     return [side.ops.take_rows(side.random(_ROWS, _HIDDEN_SIZE), side.put(ints([36, 0, 5, 5])))]
 
 
+def _add_rows(side: Side) -> list[Tensor]:
+    totals, index = side.put(torch.randn(3, _HIDDEN_SIZE)), side.put(ints([2, 2, 0, 2]))
+    side.ops.add_rows(totals, index, side.random(4, _HIDDEN_SIZE), side.put(torch.rand(4)))
+    return [totals]
+
+
 def _replace_rows(side: Side) -> list[Tensor]:
     return [
         side.ops.replace_rows(
@@ -250,6 +266,10 @@ def _route(side: Side) -> list[Tensor]:
 
 def _route_in_groups(side: Side) -> Sequence[Tensor]:
     return side.ops.route_in_groups(side.logits(_ROWS, 64), RoutingRule(6, True, 2.5, False, 8, 3))
+
+
+def _scale_routing(side: Side) -> Sequence[Tensor]:
+    return side.ops.scale_routing(side.ops.route(side.logits(_ROWS, 64), 8, True), side.put(torch.rand(64)))
 
 
 def _experts(scheme: str | Packing | None, own: range, side: Side) -> list[Tensor]:
@@ -276,6 +296,11 @@ def _angles(side: Side, positions: Tensor, width: int) -> Tensor:
 
 def _rotary_angles(side: Side) -> list[Tensor]:
     return [_angles(side, side.put(ints([0, 1, 77, 511])), 128)]
+
+
+def _rotate_query(side: Side) -> list[Tensor]:
+    angles = _angles(side, side.put(ints([0, 1, 77, 511])), 128)
+    return [side.ops.rotate_query(side.random(4, _GROUP * 128), angles, side.norm(128), 128)]
 
 
 def _cache_rows(side: Side, cache: KVCache, batch: Batch) -> Tensor:
@@ -312,6 +337,15 @@ def _attention(spec: CacheSpec, counts: list[int], side: Side) -> list[Tensor]:
     if not spec.plain_softmax:
         options = options._replace(soft_cap=2.0, sinks=side.put(torch.randn(_GROUP * spec.num_kv_heads)))
     return [side.ops.attention(query, cache, batch, options)[:-_PADDING]]
+
+
+def _encoder_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
+    lengths = [131, 1, 40]
+    cache, tables, query = _filled_cache(side, spec, lengths)
+    batch = side.batch([range(n) for n in lengths], tables)
+    bias = side.put(torch.randn(_GROUP * spec.num_kv_heads, 33))
+    options = (AttentionSpec(spec.head_dim**-0.5, causal=False, relative_bias=each) for each in (None, bias))
+    return [side.ops.attention(query, cache, batch, each)[:-_PADDING] for each in options]
 
 
 def _latent_attention(spec: CacheSpec, side: Side) -> list[Tensor]:
@@ -432,6 +466,8 @@ PROBLEMS = {
     "add_low_rank": Problem(_add_low_rank),
     "rms_norm": Problem(_rms_norm),
     "add_rms_norm": Problem(_add_rms_norm),
+    "layer_norm": Problem(_layer_norm),
+    "gelu": Problem(_gelu),
     "silu_mul": Problem(_silu_mul),
     "act_mul": Problem(_act_mul),
     "soft_cap": Problem(_soft_cap),
@@ -439,15 +475,18 @@ PROBLEMS = {
     "add": Problem(_add),
     "join": Problem(_join),
     "take_rows": Problem(_take_rows),
+    "add_rows": Problem(_add_rows),
     "replace_rows": Problem(_replace_rows),
     "route": Problem(_route),
     "route_in_groups": Problem(_route_in_groups),
+    "scale_routing": Problem(_scale_routing),
     "experts": Problem(partial(_experts, None, range(8)), "inputs"),
     "experts, one rank's half": Problem(partial(_experts, None, range(4, 8)), "inputs"),
     "experts, W8A8": Problem(partial(_experts, "dynamic", range(8)), "int8"),
     "experts, W8A8, one rank's half": Problem(partial(_experts, "dynamic", range(4, 8)), "int8"),
     "experts, AWQ": Problem(partial(_experts, _AWQ, range(8)), "int8"),
     "rotary_angles": Problem(_rotary_angles),
+    "rotate_query": Problem(_rotate_query),
     "rotate_and_cache": _with_cache(_rotate_and_cache, _WIDE),
     "attention, decode": _with_cache(_attention, _WIDE, _DECODE),
     "attention, prompts": _with_cache(_attention, _WIDE, _PROMPTS),
@@ -455,6 +494,7 @@ PROBLEMS = {
     "attention, heads of 64": _with_cache(_attention, _NARROW, _MIXED),
     "attention, window": _with_cache(_attention, _WINDOWED, _MIXED),
     "attention, cap and sinks": _with_cache(_attention, CacheSpec(2, 64, 64, plain_softmax=False), _MIXED),
+    "attention, both ways": _with_cache(_encoder_attention, CacheSpec(2, 64, 64, plain_softmax=False)),
     "attention, latent": _with_cache(_latent_attention, CacheSpec(1, 576, 512, latent=True)),
     "mul": Problem(_mul),
     "take_columns": Problem(_take_columns),
