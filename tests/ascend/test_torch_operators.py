@@ -16,8 +16,11 @@ from jumar.ops.operators import Operators
 from jumar.ops.types import SamplingInputs
 from jumar.worker.masks import LATE
 from jumar.worker.sampler import Sampler
+from tests.support import images, recurrent
 from tests.support.ascend import DTYPES, FromHost, assert_served_by, graphs, run_engine
+from tests.support.checkpoints import save_tiny
 from tests.support.counting import CASES, W8A8
+from tests.support.speculation import whimsical_drafts
 
 CHIPS = ["a2", "310p"]
 REFERENCE = Operators(torch.device("cpu"))
@@ -132,3 +135,32 @@ def test_requests_that_sample_penalize_and_mask(npu_host, chip, ranks):
     assert cool.text == text != hot.text
     assert len(set(penalized.token_ids) - set(prompt)) == 6
     assert len(masked.text) == 6 and set(masked.text) <= set("abc")
+
+
+def _speculate(folder, **config):
+    ways = {"presence_penalty": 1, "bad_words": ["ab"], "logit_bias": {5: 2}, "prompt_logprobs": 2}
+    params = SamplingParams(seed=0, max_tokens=8, min_tokens=8, **ways)
+    options = graphs(sizes=(4, 64)) | {"speculative_config": config | {"num_speculative_tokens": 3}}
+    with whimsical_drafts():
+        return run_engine(folder, [[7], [8, 9] * 10], params, **options)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+def test_drafts_beside_penalties(npu_host, tmp_path, chip, method):
+    save = recurrent.save_with_head if method == "mtp" else save_tiny
+    save(tmp_path, dtype=torch.bfloat16, head_dim=128)
+    model = None if method == "mtp" else str(tmp_path)
+    outcome = npu_host.call(_speculate, tmp_path, npu={"chip": chip}, method=method, model=model)
+    assert outcome.report["draft"]["steps"]["replayed"] and not outcome.report["fallbacks"]
+    assert [len(output.outputs[0].token_ids) for output in outcome.outputs] == [8, 8]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_vision_tower_on_a_310p(npu_host, tmp_path, model_type):
+    images.save_vl(tmp_path, model_type, torch.bfloat16)
+    outcome = npu_host.call(run_engine, tmp_path, images.PROMPTS[:2], images.SCORED, npu={"chip": "310p"})
+    assert_served_by(outcome.report, outcome.report["mode"])
+    assert [output.outputs[0].finish_reason for output in outcome.outputs] == ["length"] * 2
