@@ -7,7 +7,7 @@ PROMPT ?= What is the capital of France?
 # where torch's would spin, or each would take the other's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 # Most of their time goes to compiling kernels, so they take every core.
-GPU_TESTS := -q -n auto --maxprocesses 16 -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton-gpu or on_gpu"
+GPU_TESTS := -q -rfEs -n auto --maxprocesses 16 -m "heavy or not heavy" tests/ops tests/backends/cuda -k "triton-gpu or on_gpu"
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp)
 
 .PHONY: install run test test-install test-kernels test-all test-cuda test-gpu test-gpu-offline test-torch lint format clean

@@ -14,6 +14,8 @@ pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("ascend", 
 # Most tests name no device and mean the CPU, as do their child processes. `make test-gpu` is the exception.
 if not os.environ.get("JUMAR_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+elif not torch.cuda.device_count():  # or every test would skip, and the run would pass
+    raise pytest.UsageError(f"JUMAR_TEST_GPU is set, but torch {torch.__version__} sees no GPU.")
 
 # Ray reaches for addresses outside the machine. Jumar refuses this one, and only tests/cluster's hosts replace it.
 os.environ["RAY_ADDRESS"] = "ray://only-inside-a-network-namespace"

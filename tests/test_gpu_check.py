@@ -13,6 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.sim.harness import SITE
+from tests.support.standin.settings import SITE as NPU_SITE
 
 ROOT = Path(__file__).parents[1]
 FIGURES = {
@@ -67,6 +68,14 @@ def test_an_accelerators_path_needs_only_the_promised_packages_and_no_installati
     done, rows = gpu_check(tmp_path, *arguments, python=python, PYTHONPATH=f"{ROOT}{os.pathsep}{SITE}")
     assert done.returncode == 0, done.stdout + done.stderr
     assert rows["failed capture"]["verdict"] == "ok" and rows["graphs: batch"]["value"] > 0
+
+
+@pytest.mark.heavy
+def test_collectives_are_captured_on_the_stand_in_for_an_npu(tmp_path):
+    arguments = "--rehearse", "--device", "ascend", "--only", "collectives"
+    done, rows = gpu_check(tmp_path, *arguments, PYTHONPATH=f"{ROOT}{os.pathsep}{NPU_SITE}", JUMAR_NPU="{}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert rows["collectives under capture"]["verdict"] == "ok"
 
 
 @pytest.mark.heavy

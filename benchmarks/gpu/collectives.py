@@ -16,8 +16,8 @@ _NAME = "collectives under capture"
 
 def check(workload: Workload) -> Iterator[Row]:
     backend = find_backend(workload.device)()
-    if not isinstance(backend, AcceleratorBackend):
-        yield Row(_NAME, "skipped", "this is no accelerator")
+    if not isinstance(backend, AcceleratorBackend) or not hasattr(backend, "collectives"):
+        yield Row(_NAME, "skipped", "this device has no library of collectives")
         return
     group = backend.join(Rendezvous(0, 1, str(Path(workload.scratch, "store")), timeout=30))
     x = torch.zeros(4, 1024, dtype=torch.bfloat16, device=backend.device)
@@ -33,5 +33,5 @@ def check(workload: Workload) -> Iterator[Row]:
     for _ in range(3):
         x.copy_(torch.randn(x.shape))
         graph.replay()
-        right.append(torch.equal(result, x * 2))
+        right.append(torch.equal(result.cpu(), x.cpu() * 2))
     yield Row(_NAME, "ok" if all(right) else "FAILED", f"{backend.collectives}: all-reduce and all-gather")

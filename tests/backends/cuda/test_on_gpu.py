@@ -68,6 +68,8 @@ def error_of_transformers(folder, dtype, outputs):
     ("name", "dtype"), [*((name, torch.bfloat16) for name in MODELS), ("qwen3 wide heads", torch.float16)]
 )
 def test_16_bits_are_within_twice_the_error_of_transformers(tmp_path, name, dtype):
+    if name == "through transformers":
+        pytest.importorskip("transformers", "5.27")
     model_type, changes = MODELS[name]
     folder = save_tiny(tmp_path, model_type, dtype, **changes)
     outputs = on_gpu(folder, lambda llm: llm.generate(PROMPTS, SCORED, use_tqdm=False), dtype=dtype)
@@ -102,6 +104,7 @@ def test_draws_are_the_cpus(tmp_path, feature):
 
 
 def test_constrained_answers_are_the_cpus(tiny_model):
+    pytest.importorskip("llguidance")
     params = SamplingParams(
         seed=0, max_tokens=30, structured_outputs=StructuredOutputsParams(regex="[a-f]{9}-\\d+")
     )
