@@ -28,7 +28,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "generate": Command("Answer prompts and exit.", generate.FLAGS, generate.run),
     "chat": Command("Talk to a model in the terminal.", chat.FLAGS, chat.run),
-    "serve": Command("Run the OpenAI-compatible server.", serve.FLAGS, serve.run),
+    "serve": Command("Serve OpenAI's and Anthropic's APIs.", serve.FLAGS, serve.run),
     "run-batch": Command(
         "Answer a file of requests, and resume if interrupted.", run_batch.FLAGS, run_batch.run
     ),

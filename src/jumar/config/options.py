@@ -70,7 +70,7 @@ def _unless_none(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = option(MISSING, "A folder, or a model id on Hugging Face or ModelScope.")
+    model: str = option(MISSING, "A folder, a GGUF file, or a model id on Hugging Face or ModelScope.")
     tokenizer: str | None = option(None, "Folder or hub id of the tokenizer, if not the model's.")
     tokenizer_mode: Literal["auto", "hf", "slow"] = option("auto", "How the tokenizer is loaded.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer; prompts and answers are token ids.")

@@ -154,7 +154,7 @@ IGNORED = (
 
 REFUSED = (
     FlagGroup(
-        "only `jumar serve` and `LLM.chat` take a template",
+        "only `jumar serve`, `run-batch` and `LLM.chat` take a template",
         values="chat_template",
         json="default_chat_template_kwargs chat_template_config",
     ),

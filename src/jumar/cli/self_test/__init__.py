@@ -16,10 +16,10 @@ def _dtype(text: str) -> str:
 
 FLAGS = [
     JSON_OUTPUT,
-    Flag("device", "The back end to test. (default: auto)", default="auto"),
+    Flag("device", "The back end to test. Default: auto.", default="auto"),
     Flag(
         "dtype",
-        "How weights are stored. (default: as this device would run a bfloat16 checkpoint)",
+        "How weights are stored; by default as this device would run a bfloat16 checkpoint.",
         metavar="{" + ",".join(_DTYPES) + "}",
         read=_dtype,
         default="auto",
