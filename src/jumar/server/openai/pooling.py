@@ -24,7 +24,7 @@ from jumar.server.bodies import Json, StrictRoute, encode, send_json
 from jumar.server.exchanges import exchange_of
 from jumar.server.fields import CLASSIFY, EMBEDDINGS, POOLING
 from jumar.server.openai.schemas import Message
-from jumar.server.schemas import RunFields, TemplateFields
+from jumar.server.schemas import Body, RunFields, TemplateFields
 from jumar.server.served import Served, ServedModel, fields_named
 from jumar.steps import Adapter, Pooled
 
@@ -41,7 +41,7 @@ _Item = Callable[[Pooled], Iterator[bytes]]
 router = APIRouter(route_class=StrictRoute)
 
 
-class PooledFields(RunFields):
+class PooledFields(Body, RunFields):
     """The fields of every route that pools, the scoring ones included."""
 
     truncate_prompt_tokens: int | None = None

@@ -16,7 +16,7 @@ from jumar.server.auth import Tenant
 from jumar.server.bodies import Json, JsonResponse, StrictRoute
 from jumar.server.fields import RERANK, SCORE
 from jumar.server.openai.pooling import PooledFields, run_pooled
-from jumar.server.schemas import Body, Count
+from jumar.server.schemas import Count
 from jumar.server.served import Served, ServedModel, fields_named
 
 MAX_REPEATED_CHARACTERS = 2**24
@@ -28,7 +28,7 @@ _QUERIES, _DOCUMENTS = ("text_1", "queries", "data_1"), ("text_2", "documents", 
 router = APIRouter(route_class=StrictRoute)
 
 
-class _PairFields(Body, PooledFields):
+class _PairFields(PooledFields):
     instruction: str | None = None
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
