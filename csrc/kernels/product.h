@@ -53,7 +53,7 @@ struct Product {
     Index stride, row, rows, column;
   };
 
-  __attribute__((noinline)) void start(Sums sums, bool resumes) const {
+  __attribute__((noinline)) void start(const Sums& sums, bool resumes) const {
     const PanelRow initial =
         load_columns(RESCALES ? static_cast<const void*>(rescaling.sum_bias) : bias, sums.column);
     const float* own = out + sums.row * out_stride + sums.column;
@@ -64,7 +64,7 @@ struct Product {
     }
   }
 
-  __attribute__((noinline)) void finish(Sums sums, bool whole) const {
+  __attribute__((noinline)) void finish(const Sums& sums, bool whole) const {
     const Index count = columns - sums.column, stride = out_stride;
     float* own = out + sums.row * stride + sums.column;
     if (!(RESCALES && whole)) {
