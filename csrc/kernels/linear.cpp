@@ -3,6 +3,7 @@
 #include <cmath>
 #include <string>
 
+#include "kernels/compressed_product.h"
 #include "kernels/groups.h"
 #include "kernels/hadamard.h"
 #include "kernels/product.h"
@@ -31,25 +32,33 @@ struct Inputs {
   }
 };
 
+// The inputs of a product with float weights, in the pool's scratch memory.
+template <class Storage>
+const float* pack_floats(ThreadPool& pool, const Groups& groups, Index rows, Inputs inputs, Index depth) {
+  constexpr bool ROUNDS = Storage::DEPTHS > 1;
+  const Index words = ceil_div(depth, Storage::DEPTHS), stride = ROUNDS ? Groups::buffer_stride(words) : 0;
+  float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * words);
+  float* packed = buffers + pool.size() * TILE_ROWS * stride;
+  groups.pack_inputs(
+      pool, words, packed,
+      [&](const Group& group, Index, Index source, [[maybe_unused]] Index buffer) -> const float* {
+        const float* values = inputs.of(group, source);
+        if constexpr (ROUNDS) {
+          round_inputs<Storage>(values, depth, buffers + buffer * stride);
+          return buffers + buffer * stride;
+        }
+        return values;
+      });
+  return packed;
+}
+
 void float_products(ThreadPool& pool, const Groups& groups, Index rows, Inputs inputs, const void* matrices,
                     Index storage, const float* biases, Index columns, Index depth, Index out_stride,
                     Outputs outputs) {
   with_storage(storage, [&](auto type) {
     using Storage = MatrixOf<decltype(type)>;
-    constexpr bool ROUNDS = Storage::DEPTHS > 1;
-    const Index words = ceil_div(depth, Storage::DEPTHS), stride = ROUNDS ? Groups::buffer_stride(words) : 0;
-    float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * words);
-    float* packed = buffers + pool.size() * TILE_ROWS * stride;
-    groups.pack_inputs(
-        pool, words, packed,
-        [&](const Group& group, Index, Index source, [[maybe_unused]] Index buffer) -> const float* {
-          const float* values = inputs.of(group, source);
-          if constexpr (ROUNDS) {
-            round_inputs<Storage>(values, depth, buffers + buffer * stride);
-            return buffers + buffer * stride;
-          }
-          return values;
-        });
+    const Index words = ceil_div(depth, Storage::DEPTHS);
+    const float* packed = pack_floats<Storage>(pool, groups, rows, inputs, depth);
     groups.for_tasks(
         pool, columns,
         [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
@@ -75,6 +84,40 @@ void linear(ThreadPool& pool, Index rows, const float* x, Index x_stride, const 
                  biases, columns, depth, columns, Outputs{out, columns, 0});
 }
 KERNEL(linear);
+
+// With matrices as `compress_matrix` leaves them.
+template <class Storage>
+void compressed_product(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
+                        Index count, const int32_t* sources, const char* matrices, const float* biases,
+                        Index columns, Index depth, float* out, Index panel_bytes) {
+  if constexpr (Storage::DEPTHS == 2) {
+    const Groups groups(rows, starts, count, sources);
+    const Index words = depth / 2;
+    const float* packed = pack_floats<Storage>(pool, groups, rows, Inputs{x, x_stride, 0}, depth);
+    groups.for_tasks(
+        pool, columns,
+        [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
+          const Product<Storage> product{packed + group.first_row * words,
+                                         nullptr,
+                                         advance(biases, group.matrix * columns),
+                                         out + group.first_row * columns,
+                                         group.tiles,
+                                         columns,
+                                         columns,
+                                         words,
+                                         {}};
+          const char* matrix = matrices + group.matrix * ceil_div(columns, PANEL) * panel_bytes;
+          CompressedProduct<Storage>(product, {matrix, panel_bytes, words})
+              .run(first_tile, end_tile, first_panel, end_panel);
+        },
+        CompressedProduct<Storage>::BLOCK_TILES);
+  } else {
+    throw Failure("This build has no compressed matrices.");
+  }
+}
+
+constexpr auto linear_compressed = compressed_product<MatrixOf<BFloat16>>;
+KERNEL(linear_compressed);
 
 // Each head of a row by a float matrix of its own. Heads are the groups, and `out` is [rows][heads][columns].
 void linear_by_head(ThreadPool& pool, Index rows, const float* x, Index x_stride, Index head_stride,

@@ -19,9 +19,13 @@ struct Rescaling {
 };
 
 template <class Storage>
+class CompressedProduct;
+
+template <class Storage>
 struct Product {
   static constexpr Index BLOCK_FLOATS = L2_BYTES * 3 / 8 / sizeof(float);  // inputs in use at a time
-  static constexpr Index BYTES_AHEAD = 2048;  // a thread's prefetch distance: latency times bandwidth
+  static constexpr Index BYTES_AHEAD = 2048;     // a thread's prefetch distance: latency times bandwidth
+  static constexpr Index LONE_ROWS_AHEAD = 128;  // that of a single stream, in panel rows
 
   static constexpr bool RESCALES = std::is_integral_v<typename Storage::Sum>;
   static constexpr Index ROW_BYTES = PANEL * sizeof(Storage);
@@ -41,13 +45,15 @@ struct Product {
   }
 
  private:
+  friend class CompressedProduct<Storage>;
+
   const Storage* panel_at(Index panel, Index k) const { return matrix + (panel * depth + k) * PANEL; }
 
   INLINE PanelRow load_columns(const void* values, Index column) const {
     return values ? load_floats(static_cast<const float*>(values) + column, columns - column) : PanelRow{};
   }
 
-  // One panel's sums in a tile.
+  // One panel's sums in a tile. By value it would be copied with loads that wait for all earlier stores.
   struct Sums {
     PanelRow* first;
     Index stride, row, rows, column;
@@ -92,36 +98,37 @@ struct Product {
   INLINE void run_tile(Index row, Index first_panel, Index panel_gap, Index begin, Index end,
                        Prefetch prefetch) const {
     // Sums go through this buffer so that ragged edges cannot push the tile out of its registers.
-    Tile<ROWS, PANELS> spilled;
+    PanelRow spilled[ROWS * PANELS];
     const auto sums = [&](int p) {
-      return Sums{&spilled.sums[0][0] + p, PANELS, row, ROWS, (first_panel + p * panel_gap) * PANEL};
+      return Sums{spilled + p, PANELS, row, ROWS, (first_panel + p * panel_gap) * PANEL};
     };
     const Storage* panels[PANELS];
     UNROLL for (int p = 0; p < PANELS; ++p) {
       panels[p] = panel_at(first_panel + p * panel_gap, begin);
       start(sums(p), begin > 0);
     }
-    multiply(spilled, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
+    multiply<ROWS>(spilled, x + row * depth + begin * ROWS, panels, end - begin, prefetch);
     UNROLL for (int p = 0; p < PANELS; ++p) finish(sums(p), end == depth);
   }
 
   template <int ROWS, int PANELS, class Prefetch>
-  __attribute__((noinline)) static void multiply(Tile<ROWS, PANELS>& spilled, const float* x,
+  __attribute__((noinline)) static void multiply(PanelRow* spilled, const float* x,
                                                  const Storage* const (&panels)[PANELS], Index depth,
                                                  Prefetch prefetch) {
     Tile<ROWS, PANELS> tile;
-    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { sum = spilled.sums[r][p]; });
+    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { sum = spilled[r * PANELS + p]; });
     tile.accumulate(x, 1, ROWS, panels, PANEL, depth, [&](Index k) INLINE_LAMBDA { prefetch(panels, k); });
-    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { spilled.sums[r][p] = sum; });
+    tile.for_each([&](int r, int p, PanelRow& sum) INLINE_LAMBDA { spilled[r * PANELS + p] = sum; });
   }
 
   // One tile of rows: memory-bound, and memory serves several far-apart streams faster than one.
   template <int ROWS>
   void stream(Index first_panel, Index end_panel) const {
     constexpr int STREAMS = tile_panels(ROWS);
+    constexpr Index DISTANCE = STREAMS > 1 ? BYTES_AHEAD / STREAMS : LONE_ROWS_AHEAD * ROW_BYTES;
     const auto prefetch = [](const auto& panels, Index k) INLINE_LAMBDA {
       UNROLL for (const Storage* panel : panels) {
-        const char* ahead = reinterpret_cast<const char*>(panel + k * PANEL) + BYTES_AHEAD / STREAMS;
+        const char* ahead = reinterpret_cast<const char*>(panel + k * PANEL) + DISTANCE;
         UNROLL for (Index i = 0; i < ROW_BYTES; i += CACHE_LINE) {
           STREAMS > 1 ? prefetch_to_l1(ahead + i)
                       : prefetch_to_l2(ahead + i);  // a tall tile's inputs need the L1
@@ -136,26 +143,37 @@ struct Product {
     }
   }
 
+  // Prefetches `step` bytes for each panel row.
+  struct Ahead {
+    const char* first;
+    Index step;
+
+    INLINE void operator()(const Storage* const (&)[1], Index k) const {
+      prefetch_to_l2(first + k * step);
+      for (Index line = CACHE_LINE; ROW_BYTES > 2 * CACHE_LINE && line < step; line += CACHE_LINE)
+        prefetch_to_l2(first + k * step + line);
+    }
+  };
+
+  // How many panel rows keep the inputs of `count` tiles in the cache.
+  Index block_depth(Index count) const {
+    return round_up(ceil_div(depth, ceil_div(count * TILE_ROWS * depth, BLOCK_FLOATS)), 16);
+  }
+
   // Several tiles: compute-bound. While they share one panel, each prefetches its part of the next.
   void block(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
-    const Index count = end_tile - first_tile;
-    const Index depth_blocks = ceil_div(count * TILE_ROWS * depth, BLOCK_FLOATS);
-    const Index block_depth = round_up(ceil_div(depth, depth_blocks), 16);
+    const Index count = end_tile - first_tile, length = block_depth(count);
     const Index ahead_step = ceil_div(ROW_BYTES, count);
-    for (Index begin = 0; begin < depth; begin += block_depth) {
-      const Index end = std::min(depth, begin + block_depth);
+    for (Index begin = 0; begin < depth; begin += length) {
+      const Index end = std::min(depth, begin + length);
       for (Index panel = first_panel; panel < end_panel; ++panel) {
         const bool last_of_all = panel + 1 == end_panel && end == depth;
         const Storage* next = panel + 1 < end_panel ? panel_at(panel + 1, begin)
                               : last_of_all         ? panel_at(end_panel, 0)
                                                     : panel_at(first_panel, end);
         for (Index i = 0; i < count; ++i) {
-          const char* ahead = reinterpret_cast<const char*>(next) + i * (end - begin) * ahead_step;
-          const auto prefetch = [=](const auto&, Index k) INLINE_LAMBDA {
-            prefetch_to_l2(ahead + k * ahead_step);
-            for (Index line = CACHE_LINE; ROW_BYTES > 2 * CACHE_LINE && line < ahead_step; line += CACHE_LINE)
-              prefetch_to_l2(ahead + k * ahead_step + line);
-          };
+          const Ahead prefetch{reinterpret_cast<const char*>(next) + i * (end - begin) * ahead_step,
+                               ahead_step};
           with_constant<TILE_ROWS>(tiles.height(first_tile + i), [&](auto height) {
             this->template run_tile<height, 1>(tiles.start(first_tile + i), panel, 0, begin, end, prefetch);
           });

@@ -144,7 +144,8 @@ class Embedding(Layer):
     def load(self, weights: Weights, name: str) -> None:
         if self.tied_to and weights.has(f"{self.tied_to}.weight") and not weights.has(f"{name}.weight"):
             name = self.tied_to
-        self.weight, _ = load_matrix(self.context, weights, self._shards(name), self.columns)
+        matrix, _ = load_matrix(self.context, weights, self._shards(name), self.columns)
+        self.weight = self.ops.finish_tied(matrix) if self.tied_to else matrix
 
     def forward(self, ids: Tensor) -> Tensor:
         # All ranks but the one that holds a token add zeros.

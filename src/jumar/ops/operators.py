@@ -120,6 +120,10 @@ class Operators:
         """Convert a written matrix to its fastest layout. After that, only `linear` can read it."""
         return matrix
 
+    def finish_tied(self, matrix: Matrix) -> Matrix:
+        """Like `finish_matrix`, for an output head that `embed` reads too."""
+        return matrix
+
     def finish_experts(self, stacks: ExpertWeights) -> ExpertWeights:
         """Like `finish_matrix`, for the stacks that `experts` reads."""
         return stacks

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jumar.backends.cpu.pages import address, prefaulted, reserve
+from jumar.backends.cpu.pages import address, prefaulted, reaching_back, release, reserve
 
 _CACHE_LINE = 64
 _SEGMENT = 256 << 20
@@ -37,6 +37,16 @@ class WeightHeap:
             self._rest = reserve(_SEGMENT)
         taken, self._rest = self._rest[:size], self._rest[size:]
         return as_tensor(taken, shape, dtype)
+
+    def shrink(self, taken: Tensor, shape: Sequence[int]) -> Tensor:
+        """The first bytes of what was taken, in whole cache lines. The rest must be zeros, and is given up."""
+        whole, size = taken.flatten().view(torch.uint8).numpy().data, math.prod(shape)
+        rest = taken.data_ptr() + size, len(whole) - size
+        if longer := reaching_back(self._rest, *rest):
+            self._rest = longer
+        elif not prefaulted.get().take_back(*rest):
+            release(*rest)
+        return as_tensor(whole, shape, torch.uint8)
 
 
 class Arena:

@@ -31,6 +31,22 @@ def reserve(size: int) -> memoryview:
     return memoryview(mapping)[start : start + size]
 
 
+def reaching_back(view: memoryview, start: int, size: int) -> memoryview | None:
+    """The view with these bytes in front of it, if it begins where they end."""
+    if not view or address(view) != start + size:
+        return None
+    assert isinstance(view.obj, mmap.mmap)
+    offset = start - address(view.obj)
+    return memoryview(view.obj)[offset : offset + size + len(view)]
+
+
+def release(start: int, size: int) -> None:
+    """Give the whole huge pages among these unused bytes back to the operating system."""
+    first, end = start + -start % HUGE_PAGE, (start + size) // HUGE_PAGE * HUGE_PAGE
+    if first < end:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_DONTNEED)
+
+
 def misses_huge_pages(mapped: memoryview) -> bool:
     """Whether most of a mapped file is on small pages, though anonymous memory could have huge ones."""
     try:
@@ -91,6 +107,12 @@ class PrefaultedMemory:
         if not self._resident:
             self.close()  # or this object would keep the weights mapped after their model has gone
         return taken
+
+    def take_back(self, start: int, size: int) -> bool:
+        """Have these zeroed bytes again, if they are the last that were taken."""
+        if longer := reaching_back(self._memory, start, size):
+            self._memory, self._resident = longer, self._resident + size
+        return bool(longer)
 
     def close(self) -> None:
         """Give back what was touched and not taken, which the taken part would keep mapped."""

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from jumar.backends.cpu.compressed import CompressedCpuOperators
 from jumar.backends.cpu.launcher import as_dense, as_norm, as_rows
-from jumar.backends.cpu.operators import CpuOperators
 from jumar.ops.batch import Batch
 from jumar.ops.recurrent import L2_EPS, Convolution, DeltaRule, count_key_heads, slots_of
 
@@ -19,7 +19,7 @@ def _as_slots(state: Tensor, batch: Batch, rows: int) -> tuple[Tensor | int | No
     )
 
 
-class RecurrentCpuOperators(CpuOperators):
+class RecurrentCpuOperators(CompressedCpuOperators):
     def mul(self, x: Tensor, y: Tensor, sigmoid: bool = False) -> Tensor:
         (count, width), out = x.shape, self._empty(x.shape)
         factors = 1 if y.shape[1] == 1 else width
