@@ -367,10 +367,9 @@ struct Attention {
       return scratch + pool.size() * thread_floats +
              (task.partials + head * task.tokens * group) * partial_stride();
     };
-    // Last first: a prompt's later tokens have the most to read, and should not be left to the end.
     const Index shares = std::min(heads, ceil_div(4 * TASKS_PER_THREAD * pool.size(), tasks.size()));
     pool.parallel_for(tasks.size() * shares, [&](Index index, Index thread) {
-      const Task& task = tasks[tasks.size() - 1 - index / shares];
+      const Task& task = tasks[index / shares];
       const Index share = index % shares, end_head = (share + 1) * heads / shares;
       float* own = scratch + thread * thread_floats;
       for (Index head = share * heads / shares; head < end_head; ++head) {
@@ -392,14 +391,32 @@ struct Attention {
   }
 };
 
+// Removes the tasks of which no row is read, and zeroes their rows.
+void drop_unread(std::vector<Task>& tasks, Index rows, const int32_t* read_rows, Index count, float* out,
+                 Index width) {
+  std::vector<char> is_read(rows);
+  for (Index i = 0; i < count; ++i) is_read[std::clamp<Index>(read_rows[i], 0, rows - 1)] = true;
+  std::vector<Task> kept;
+  for (const Task& task : tasks) {
+    if (std::count(&is_read[task.first_token], is_read.data() + task.first_token + task.tokens, true)) {
+      kept.push_back(task);
+    } else {
+      std::fill_n(out + task.first_token * width, task.tokens * width, 0.0f);
+    }
+  }
+  tasks = std::move(kept);
+}
+
 // Sequence s has rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] positions.
-// Rows past the last sequence are padding, and come out as zeros.
+// Rows past the last sequence are padding, and come out as zeros. So may all but the first *read_count of
+// `read_rows`, if those are given.
 template <bool LATENT>
 void paged_attention(ThreadPool& pool, Index rows, const float* queries, const int32_t* query_starts,
                      const int32_t* lengths, Index sequences, const int32_t* block_tables, Index table_stride,
                      const void* cache_data, Index storage, Index block_size, Index query_heads, Index heads,
                      Index head_dim, Index v_head_dim, double scale, double soft_cap, const float* sinks,
-                     const float* bias, Index reach, Index causal, Index window, float* out) {
+                     const float* bias, Index reach, Index causal, Index window, const int32_t* read_rows,
+                     const int32_t* read_count, float* out) {
   const auto run = [&](auto type) {
     using Storage = decltype(type);
     const Attention<Storage> attention{
@@ -428,7 +445,9 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
         tasks.back().context = attention.visible(tasks.back(), 0, tokens * attention.group);
       }
     }
-    std::fill(out + live * query_heads * v_head_dim, out + rows * query_heads * v_head_dim, 0.0f);
+    const Index width = query_heads * v_head_dim;
+    std::fill(out + live * width, out + rows * width, 0.0f);
+    if (read_rows && *read_count < live) drop_unread(tasks, live, read_rows, *read_count, out, width);
     if (!tasks.empty()) attention.run(pool, std::move(tasks));
   };
   LATENT ? with_storage(storage, run) : with_cache_storage(storage, run);

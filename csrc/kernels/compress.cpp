@@ -1,6 +1,9 @@
-// Compressing a matrix where it lies, and reading single columns back for embeddings.
-#include "kernels/compressed.h"
+// Compressed matrices: making one where the plain one lies, products with it, and embeddings from it.
 #include "runtime/kernel.h"
+
+#ifdef JUMAR_BFLOAT16_PRODUCTS
+#include "kernels/compressed_product.h"
+#include "kernels/groups.h"
 
 namespace jumar {
 namespace {
@@ -70,7 +73,7 @@ void compress_matrix(ThreadPool& pool, Index panels, char* matrix, Index depth, 
   constexpr Index BATCH_BYTES = L2_BYTES / 4;  // of each thread
   const Index rows = depth / 2, plain_bytes = rows * sizeof(PanelRow);
   *panel_bytes = 0;
-  if (!BFLOAT16_PRODUCTS || depth % (2 * CHUNK_ROWS)) return;
+  if (depth % (2 * CHUNK_ROWS)) return;
   const auto plain = [&](Index panel) { return PlainPanel(matrix + panel * plain_bytes, rows); };
   std::vector<Index> counts(panels);
   pool.for_rows(panels, depth, [&](Index panel) { counts[panel] = plain(panel).count_exceptions(); });
@@ -95,6 +98,33 @@ void compress_matrix(ThreadPool& pool, Index panels, char* matrix, Index depth, 
 }
 KERNEL(compress_matrix);
 
+// The leading arguments are those of `linear`.
+void linear_compressed(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
+                       Index count, const int32_t* sources, const char* matrices, const float* biases,
+                       Index columns, Index depth, float* out, Index panel_bytes) {
+  const Groups groups(rows, starts, count, sources);
+  const Index words = depth / 2;
+  const float* packed = pack_floats<BFloat16Pair>(pool, groups, rows, Inputs{x, x_stride, 0}, depth);
+  groups.for_tasks(
+      pool, columns,
+      [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
+        const Product<BFloat16Pair> product{packed + group.first_row * words,
+                                            nullptr,
+                                            biases ? biases + group.matrix * columns : nullptr,
+                                            out + group.first_row * columns,
+                                            group.tiles,
+                                            columns,
+                                            columns,
+                                            words,
+                                            {}};
+        const char* matrix = matrices + group.matrix * ceil_div(columns, PANEL) * panel_bytes;
+        CompressedProduct(product, {matrix, panel_bytes, words})
+            .run(first_tile, end_tile, first_panel, end_panel);
+      },
+      CompressedProduct::BLOCK_TILES);
+}
+FUSING_KERNEL(linear_compressed);
+
 // As `embed`.
 void embed_compressed(ThreadPool& pool, Index rows, const int32_t* ids, const char* matrix, Index panel_bytes,
                       Index first, Index columns, Index depth, float* out) {
@@ -118,3 +148,4 @@ KERNEL(embed_compressed);
 
 }  // namespace
 }  // namespace jumar
+#endif

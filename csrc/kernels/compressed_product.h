@@ -9,16 +9,17 @@
 
 namespace jumar {
 
-template <class Storage>
 class CompressedProduct {
  public:
   static constexpr Index BLOCK_TILES = 11;  // that share the cost of expanding
 
   // `product` has no matrix of its own.
-  CompressedProduct(const Product<Storage>& product, CompressedMatrix matrix)
+  CompressedProduct(const Product<BFloat16Pair>& product, CompressedMatrix matrix)
       : product_(product), matrix_(matrix) {}
 
   void run(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
+    Index starts[BLOCK_TILES + 1];
+    for (Index i = first_tile; i <= end_tile; ++i) starts[i - first_tile] = product_.tiles.start(i);
     const Index depth = product_.depth, block_depth = product_.block_depth(end_tile - first_tile);
     for (Index begin = 0; begin < depth; begin += block_depth) {
       const Index end = std::min(depth, begin + block_depth);
@@ -26,14 +27,14 @@ class CompressedProduct {
         const Place next = panel + 1 < end_panel ? Place{panel + 1, begin}
                            : end < depth         ? Place{first_panel, end}
                                                  : Place{end_panel, 0};
-        run_panel(first_tile, end_tile - first_tile, panel, begin, end, next);
+        run_panel(starts, end_tile - first_tile, panel, begin, end, next);
       }
     }
   }
 
  private:
-  using Plain = Product<Storage>;
-  using Ahead = typename Plain::Ahead;
+  using Plain = Product<BFloat16Pair>;
+  using Ahead = Plain::Ahead;
   static constexpr Index PIECE_ROWS = 256;
   static constexpr Index HEAD_BYTES = 4 * CACHE_LINE;  // a panel's bases and its first exceptions
 
@@ -49,8 +50,8 @@ class CompressedProduct {
   };
   static constexpr Pace SHARED{-1, 1536}, ALONE{4 * CHUNK_ROWS - 1, 9216};
 
-  // Rows `begin` to `end` of one panel.
-  void run_panel(Index first_tile, Index count, Index panel, Index begin, Index end, Place next) const {
+  // Rows `begin` to `end` of one panel, for `count` tiles that begin at `starts`.
+  void run_panel(const Index* starts, Index count, Index panel, Index begin, Index end, Place next) const {
     alignas(CACHE_LINE) float piece[(PIECE_ROWS + 1) * PANEL];
     PanelRow sums[BLOCK_TILES][TILE_ROWS];
     const Index pieces = ceil_div(end - begin, count == 2 ? PIECE_ROWS / 2 : PIECE_ROWS);
@@ -62,20 +63,19 @@ class CompressedProduct {
       const Index rows = std::min(piece_rows, end - k);
       const char* later =
           k + rows < end ? matrix_.codes(panel, k + rows) : matrix_.codes(next.panel, next.row);
-      for (Index i = 0, row = product_.tiles.start(first_tile); i < count; ++i) {
-        const Index height = product_.tiles.start(first_tile + i + 1) - row;
-        const typename Plain::Sums own{sums[i], 1, row, height, panel * PANEL};
+      for (Index i = 0; i < count; ++i) {
+        const Index row = starts[i], height = starts[i + 1] - row;
+        const Plain::Sums own{sums[i], 1, row, height, panel * PANEL};
         const Ahead ahead{later + i * rows * ahead_step, ahead_step};
         if (k == begin) product_.start(own, begin > 0);
         with_constant<TILE_ROWS>(height, [&](auto constant) {
           constexpr int ROWS = constant;
           const float* x = product_.x + row * product_.depth + k * ROWS;
-          const Storage* const panels[] = {reinterpret_cast<const Storage*>(piece)};
-          if (i > 0) return Plain::template multiply<ROWS>(sums[i], x, panels, rows, ahead);
+          const BFloat16Pair* const panels[] = {reinterpret_cast<const BFloat16Pair*>(piece)};
+          if (i > 0) return Plain::multiply<ROWS>(sums[i], x, panels, rows, ahead);
           expand_and_multiply<ROWS>(sums[i], x, expander, piece, rows, ahead, count > 1 ? SHARED : ALONE);
         });
         if (k + rows == end) product_.finish(own, true);
-        row += height;
       }
     }
   }
@@ -101,7 +101,8 @@ class CompressedProduct {
           prefetch_to_l2(far);
           prefetch_to_l1(soon);
         }
-        const Storage* const panels[] = {reinterpret_cast<const Storage*>(piece + ((k & mask) + i) * PANEL)};
+        const BFloat16Pair* const panels[] = {
+            reinterpret_cast<const BFloat16Pair*>(piece + ((k & mask) + i) * PANEL)};
         tile.accumulate(x + (k + i) * ROWS, 1, ROWS, panels, PANEL, STEPS, [](Index) {});
       }
     }

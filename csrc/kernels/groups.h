@@ -33,20 +33,27 @@ class Groups {
   // Interleaves each tile's rows in `packed`, so that the inner loop reads its inputs as one stream.
   // fetch(group, output row, input row, buffer) returns a row's `depth` words. If it has to make them,
   // `buffer` numbers a place that no other row is using, of TILE_ROWS for each thread.
+  // The rows that it reads are those of `x`, which may be deferred.
   template <class Fetch>
-  void pack_inputs(ThreadPool& pool, Index depth, float* packed, Fetch fetch) const {
+  void pack_inputs(ThreadPool& pool, const float* x, Index x_stride, Index depth, float* packed,
+                   Fetch fetch) const {
     std::vector<std::pair<const Group*, Index>> tiles;
     Index rows = 0;
     for (const Group& group : groups_) {
       rows += group.tiles.rows;
       for (Index tile = 0; tile < group.tiles.count; ++tile) tiles.emplace_back(&group, tile);
     }
+    // With fewer tiles than threads, the rows are better shared one by one.
+    const bool fuses = !sources_ && Index(tiles.size()) >= pool.size();
+    const auto write_row = fuses ? pool.take_deferred(rows, x, x_stride) : nullptr;
+    pool.finish_deferred();
     if (tiles.empty()) return;
     pool.for_rows(tiles.size(), rows * depth / tiles.size(), [&](Index index, Index thread) {
       const auto [group, tile] = tiles[index];
       const Index first = group->first_row + group->tiles.start(tile), height = group->tiles.height(tile);
       const float* from[TILE_ROWS];
       for (Index r = 0; r < height; ++r) {
+        if (write_row) write_row(first + r);
         from[r] =
             fetch(*group, first + r, sources_ ? sources_[first + r] : first + r, thread * TILE_ROWS + r);
       }
@@ -62,7 +69,7 @@ class Groups {
   void for_tasks(ThreadPool& pool, Index columns, Body body, Index block_tiles = 8) const {
     constexpr Index BLOCK_PANELS = 16;     // panels that reuse a block's inputs
     constexpr Index STREAM_PANELS = 64;    // long enough for the prefetchers to get going
-    constexpr Index TASKS_PER_THREAD = 4;  // evens out threads that run at different speeds
+    constexpr Index TASKS_PER_THREAD = 8;  // evens out threads that run at different speeds
     struct Task {
       const Group* group;
       Index first_tile, end_tile, first_panel, end_panel;
@@ -93,5 +100,33 @@ class Groups {
   std::vector<Group> groups_;
   const int32_t* sources_;
 };
+
+struct Inputs {
+  const float* first;
+  Index by_row, by_matrix;
+  const float* of(const Group& group, Index row) const {
+    return first + (row * by_row + group.matrix * by_matrix);
+  }
+};
+
+// The inputs of a product with float weights, in the pool's scratch memory.
+template <class Storage>
+const float* pack_floats(ThreadPool& pool, const Groups& groups, Index rows, Inputs inputs, Index depth) {
+  constexpr bool ROUNDS = Storage::DEPTHS > 1;
+  const Index words = ceil_div(depth, Storage::DEPTHS), stride = ROUNDS ? Groups::buffer_stride(words) : 0;
+  float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * words);
+  float* packed = buffers + pool.size() * TILE_ROWS * stride;
+  groups.pack_inputs(
+      pool, inputs.first, inputs.by_row, words, packed,
+      [&](const Group& group, Index, Index source, [[maybe_unused]] Index buffer) -> const float* {
+        const float* values = inputs.of(group, source);
+        if constexpr (ROUNDS) {
+          round_inputs<Storage>(values, depth, buffers + buffer * stride);
+          return buffers + buffer * stride;
+        }
+        return values;
+      });
+  return packed;
+}
 
 }  // namespace jumar

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <string>
 
-#include "kernels/compressed_product.h"
 #include "kernels/groups.h"
 #include "kernels/hadamard.h"
 #include "kernels/product.h"
@@ -23,34 +22,6 @@ struct Outputs {
   Index by_row, by_matrix;
   float* of(const Group& group) const { return first + group.first_row * by_row + group.matrix * by_matrix; }
 };
-
-struct Inputs {
-  const float* first;
-  Index by_row, by_matrix;
-  const float* of(const Group& group, Index row) const {
-    return first + (row * by_row + group.matrix * by_matrix);
-  }
-};
-
-// The inputs of a product with float weights, in the pool's scratch memory.
-template <class Storage>
-const float* pack_floats(ThreadPool& pool, const Groups& groups, Index rows, Inputs inputs, Index depth) {
-  constexpr bool ROUNDS = Storage::DEPTHS > 1;
-  const Index words = ceil_div(depth, Storage::DEPTHS), stride = ROUNDS ? Groups::buffer_stride(words) : 0;
-  float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * words);
-  float* packed = buffers + pool.size() * TILE_ROWS * stride;
-  groups.pack_inputs(
-      pool, words, packed,
-      [&](const Group& group, Index, Index source, [[maybe_unused]] Index buffer) -> const float* {
-        const float* values = inputs.of(group, source);
-        if constexpr (ROUNDS) {
-          round_inputs<Storage>(values, depth, buffers + buffer * stride);
-          return buffers + buffer * stride;
-        }
-        return values;
-      });
-  return packed;
-}
 
 void float_products(ThreadPool& pool, const Groups& groups, Index rows, Inputs inputs, const void* matrices,
                     Index storage, const float* biases, Index columns, Index depth, Index out_stride,
@@ -83,41 +54,7 @@ void linear(ThreadPool& pool, Index rows, const float* x, Index x_stride, const 
   float_products(pool, Groups(rows, starts, count, sources), rows, Inputs{x, x_stride, 0}, matrices, storage,
                  biases, columns, depth, columns, Outputs{out, columns, 0});
 }
-KERNEL(linear);
-
-// With matrices as `compress_matrix` leaves them.
-template <class Storage>
-void compressed_product(ThreadPool& pool, Index rows, const float* x, Index x_stride, const int32_t* starts,
-                        Index count, const int32_t* sources, const char* matrices, const float* biases,
-                        Index columns, Index depth, float* out, Index panel_bytes) {
-  if constexpr (Storage::DEPTHS == 2) {
-    const Groups groups(rows, starts, count, sources);
-    const Index words = depth / 2;
-    const float* packed = pack_floats<Storage>(pool, groups, rows, Inputs{x, x_stride, 0}, depth);
-    groups.for_tasks(
-        pool, columns,
-        [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
-          const Product<Storage> product{packed + group.first_row * words,
-                                         nullptr,
-                                         advance(biases, group.matrix * columns),
-                                         out + group.first_row * columns,
-                                         group.tiles,
-                                         columns,
-                                         columns,
-                                         words,
-                                         {}};
-          const char* matrix = matrices + group.matrix * ceil_div(columns, PANEL) * panel_bytes;
-          CompressedProduct<Storage>(product, {matrix, panel_bytes, words})
-              .run(first_tile, end_tile, first_panel, end_panel);
-        },
-        CompressedProduct<Storage>::BLOCK_TILES);
-  } else {
-    throw Failure("This build has no compressed matrices.");
-  }
-}
-
-constexpr auto linear_compressed = compressed_product<MatrixOf<BFloat16>>;
-KERNEL(linear_compressed);
+FUSING_KERNEL(linear);
 
 // Each head of a row by a float matrix of its own. Heads are the groups, and `out` is [rows][heads][columns].
 void linear_by_head(ThreadPool& pool, Index rows, const float* x, Index x_stride, Index head_stride,
@@ -157,7 +94,7 @@ void linear_int8_weights(ThreadPool& pool, Index rows, const float* x, Index x_s
   const Groups groups(rows, starts, count, sources);
   float* expanded = pool.scratch((pool.size() * PANEL + rows) * depth);
   float* packed = expanded + pool.size() * PANEL * depth;
-  groups.pack_inputs(pool, depth, packed,
+  groups.pack_inputs(pool, x, x_stride, depth, packed,
                      [&](const Group&, Index, Index source, Index) { return x + source * x_stride; });
   groups.for_tasks(pool, columns,
                    [&](const Group& group, Index first_tile, Index end_tile, Index first_panel,
@@ -182,7 +119,7 @@ void linear_int8_weights(ThreadPool& pool, Index rows, const float* x, Index x_s
                      }
                    });
 }
-KERNEL(linear_int8_weights);
+FUSING_KERNEL(linear_int8_weights);
 
 using Factors = Factor __attribute__((vector_size(sizeof(Factor) * LANES)));
 
@@ -227,19 +164,22 @@ void integer_product(ThreadPool& pool, Index rows, const float* x, Index x_strid
                      const float* input_scales, const float* input_offsets, double levels, Index rotated) {
   const Groups groups(rows, starts, count, sources);
   const Index words = round_up(depth, INT8_DEPTHS) / sizeof(Storage);  // of one row's inputs
-  // A row's buffer holds its rotated values first, which are read ahead of the levels that replace them.
-  const Index stride = Groups::buffer_stride(rotated ? depth : words);
-  float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * (words + 2));
+  const Index stride = Groups::buffer_stride(words),
+              rotated_stride = rotated ? Groups::buffer_stride(depth) : 0;
+  float* rotated_rows =
+      pool.scratch(pool.size() * (rotated_stride + TILE_ROWS * stride) + rows * (words + 2));
+  float* buffers = rotated_rows + pool.size() * rotated_stride;
   float* packed = buffers + pool.size() * TILE_ROWS * stride;
   auto* quantized = reinterpret_cast<QuantizedRow*>(packed + rows * words);
   const float most = Index(levels);
   groups.pack_inputs(
-      pool, words, packed, [&](const Group& group, Index row, Index source, Index buffer_index) {
+      pool, x, x_stride, words, packed, [&](const Group& group, Index row, Index source, Index buffer_index) {
         float* buffer = buffers + buffer_index * stride;
         const float* values = x + source * x_stride;
         if (rotated) {
-          hadamard(values, depth, buffer);
-          values = buffer;
+          float* own = rotated_rows + buffer_index / TILE_ROWS * rotated_stride;
+          hadamard(values, depth, own);
+          values = own;
         }
         const float peak = largest_magnitude(values, depth);
         const float scale = input_scales ? (std::isnan(peak) ? peak : 1) : peak / float(levels);
@@ -277,7 +217,7 @@ void linear_int8(ThreadPool& pool, Index rows, const float* x, Index x_stride, c
   product(pool, rows, x, x_stride, starts, count, sources, matrices, biases, columns, depth, out, scales,
           sum_biases, input_scales, input_offsets, levels, rotated);
 }
-KERNEL(linear_int8);
+FUSING_KERNEL(linear_int8);
 
 }  // namespace
 }  // namespace jumar

@@ -203,14 +203,16 @@ void linear_packed(ThreadPool& pool, Index rows, const float* x, Index x_stride,
   const Index stride = Groups::buffer_stride(words + (orders ? depth : 0));
   float* buffers = pool.scratch(pool.size() * TILE_ROWS * stride + rows * words);
   float* packed = buffers + pool.size() * TILE_ROWS * stride;
-  groups.pack_inputs(pool, words, packed, [&](const Group& group, Index, Index source, Index buffer_index) {
-    float* buffer = buffers + buffer_index * stride;
-    const float* values = x + source * x_stride;
-    for (Index k = 0; orders && k < depth; ++k) buffer[words + k] = values[orders[group.matrix * depth + k]];
-    buffer[words - 1] =
-        kernels.prepare(orders ? buffer + words : values, depth, kernels.group(), decoder.zero, buffer);
-    return buffer;
-  });
+  groups.pack_inputs(
+      pool, x, x_stride, words, packed, [&](const Group& group, Index, Index source, Index buffer_index) {
+        float* buffer = buffers + buffer_index * stride;
+        const float* values = x + source * x_stride;
+        for (Index k = 0; orders && k < depth; ++k)
+          buffer[words + k] = values[orders[group.matrix * depth + k]];
+        buffer[words - 1] =
+            kernels.prepare(orders ? buffer + words : values, depth, kernels.group(), decoder.zero, buffer);
+        return buffer;
+      });
   groups.for_tasks(
       pool, columns,
       [&](const Group& group, Index first_tile, Index end_tile, Index first_panel, Index end_panel, Index) {
@@ -229,7 +231,7 @@ void linear_packed(ThreadPool& pool, Index rows, const float* x, Index x_stride,
       },
       BLOCK_ROWS / kernels.tile_rows);
 }
-KERNEL(linear_packed);
+FUSING_KERNEL(linear_packed);
 
 }  // namespace
 }  // namespace jumar

@@ -19,9 +19,6 @@ struct Rescaling {
 };
 
 template <class Storage>
-class CompressedProduct;
-
-template <class Storage>
 struct Product {
   static constexpr Index BLOCK_FLOATS = L2_BYTES * 3 / 8 / sizeof(float);  // inputs in use at a time
   static constexpr Index BYTES_AHEAD = 2048;     // a thread's prefetch distance: latency times bandwidth
@@ -45,7 +42,7 @@ struct Product {
   }
 
  private:
-  friend class CompressedProduct<Storage>;
+  friend class CompressedProduct;
 
   const Storage* panel_at(Index panel, Index k) const { return matrix + (panel * depth + k) * PANEL; }
 
@@ -65,8 +62,9 @@ struct Product {
     const float* own = out + sums.row * out_stride + sums.column;
     for (Index r = 0; r < sums.rows; ++r, own += out_stride) {
       sums.first[r * sums.stride] = resumes ? load_floats(own, columns - sums.column) : initial;
-      // A store that misses would hold up the start of the next tile.
-      UNROLL for (Index i = 0; i < PANEL; i += CACHE_LINE / sizeof(float)) prefetch_to_l2(own + i);
+      // A store that misses would hold up the start of the next tile, as would the next panel's load.
+      UNROLL for (Index i = 0; i < PANEL; i += CACHE_LINE / sizeof(float))
+          prefetch_to_l2(own + resumes * PANEL + i);
     }
   }
 

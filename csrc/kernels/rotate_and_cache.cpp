@@ -25,6 +25,10 @@ struct HeadTransform {
       store(out + pairs + i, second * cos + first * sin, n);
     });
   }
+
+  void apply_to_heads(const float* row, Index heads, const float* angles, float* out) const {
+    for (Index head = 0; head < heads; ++head) apply(row + head * width, angles, out + head * width);
+  }
 };
 
 // An infinity in the cache would reach the rows that give it no weight, as 0 * inf. Only fp16 is narrow
@@ -88,30 +92,31 @@ void rotate_and_cache(ThreadPool& pool, Index rows, const float* queries, Index 
                       const int32_t* slots, void* cache_data, Index storage, Index cache_slots,
                       Index query_heads, Index heads, Index head_dim, Index v_head_dim, float* out) {
   constexpr Index TASK_ROWS = 2 * PANEL;  // neighbouring slots share cache lines, so one thread takes them
-  constexpr Index ROWS_AHEAD = 2;
+  constexpr Index ROWS_AHEAD = 4;
   const HeadTransform query_transform{query_weight, query_bias, float(query_eps), head_dim, pairs};
   const HeadTransform key_transform{key_weight, key_bias, float(key_eps), head_dim, pairs};
-  const Index group = query_heads / heads, scratch_floats = round_up(head_dim + v_head_dim, CACHE_LINE);
+  const Index scratch_floats = round_up(head_dim + v_head_dim, CACHE_LINE);
   float* scratch = pool.scratch(pool.size() * scratch_floats);
   with_cache_storage(storage, [&](auto type) {
     using Storage = decltype(type);
     const KvCache<Storage> cache{static_cast<Storage*>(cache_data), heads, head_dim, v_head_dim};
     pool.parallel_for(ceil_div(rows, TASK_ROWS) * heads, [&](Index task, Index thread) {
-      const Index head = task % heads, first = task / heads * TASK_ROWS;
+      const Index head = task % heads, first = task / heads * TASK_ROWS,
+                  end = std::min(rows, first + TASK_ROWS);
+      // The tasks of these rows share their queries by row, which reads them as one stream.
+      const auto edge = [&](Index index) { return first + index * (end - first) / heads; };
+      for (Index row = edge(head); row < edge(head + 1); ++row)
+        query_transform.apply_to_heads(queries + row * query_stride, query_heads, angles + row * 2 * pairs,
+                                       out + row * query_heads * head_dim);
       float* key = scratch + thread * scratch_floats;
-      for (Index row = first, end = std::min(rows, first + TASK_ROWS); row < end; ++row) {
+      for (Index row = first; row < end; ++row) {
         // A head's rows lie pages apart, where the processor does not look ahead by itself.
         if (const Index later = row + ROWS_AHEAD; later < end) {
-          prefetch(queries + later * query_stride + head * group * head_dim, group * head_dim);
-          prefetch(out + (later * query_heads + head * group) * head_dim, group * head_dim);
           prefetch(keys + later * key_stride + head * head_dim, head_dim);
           prefetch(values + later * value_stride + head * v_head_dim, v_head_dim);
+          prefetch(angles + later * 2 * pairs, 2 * pairs);
         }
         const float* row_angles = angles + row * 2 * pairs;
-        for (Index h = head * group; h < (head + 1) * group; ++h) {
-          query_transform.apply(queries + row * query_stride + h * head_dim, row_angles,
-                                out + (row * query_heads + h) * head_dim);
-        }
         if (slots[row] < 0 || slots[row] >= cache_slots) continue;
         key_transform.apply(keys + row * key_stride + head * head_dim, row_angles, key);
         const float* value = values + row * value_stride + head * v_head_dim;
@@ -132,10 +137,8 @@ void rotate_query(ThreadPool& pool, Index rows, const float* queries, Index stri
                   Index head_dim, float* out) {
   const HeadTransform transform{weight, bias, float(eps), head_dim, pairs};
   pool.for_rows(rows, heads * head_dim, [&](Index row) {
-    for (Index head = 0; head < heads; ++head) {
-      transform.apply(queries + row * stride + head * head_dim, angles + row * 2 * pairs,
-                      out + (row * heads + head) * head_dim);
-    }
+    transform.apply_to_heads(queries + row * stride, heads, angles + row * 2 * pairs,
+                             out + row * heads * head_dim);
   });
 }
 KERNEL(rotate_query);

@@ -8,7 +8,7 @@ namespace {
 
 void rms_norm(ThreadPool& pool, Index rows, const float* x, Index x_stride, const float* weight,
               const float* bias, double eps, Index width, float* out) {
-  pool.for_rows(rows, width, [&](Index row) {
+  pool.defer_rows(rows, width, out, width, [=](Index row) {
     normalize(x + row * x_stride, weight, bias, eps, width, out + row * width);
   });
 }
@@ -17,7 +17,7 @@ KERNEL(rms_norm);
 void add_rms_norm(ThreadPool& pool, Index rows, const float* x, Index x_stride, const float* residual,
                   Index residual_stride, const float* weight, const float* bias, double eps, Index width,
                   float* out, float* sums) {
-  pool.for_rows(rows, width, [&](Index row) {
+  pool.defer_rows(rows, width, out, width, [=](Index row) {
     const float *a = x + row * x_stride, *b = residual + row * residual_stride;
     float* sum = sums + row * width;
     for_vectors(width,
@@ -31,7 +31,7 @@ KERNEL(add_rms_norm);
 void layer_norm(ThreadPool& pool, Index rows, const float* x, Index x_stride, const float* residual,
                 Index residual_stride, const float* weight, const float* bias, double eps, Index width,
                 float* out) {
-  pool.for_rows(rows, width, [&](Index row) {
+  pool.defer_rows(rows, width, out, width, [=](Index row) {
     float* own = out + row * width;
     Vec total = splat(0);
     for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
@@ -48,7 +48,7 @@ void layer_norm(ThreadPool& pool, Index rows, const float* x, Index x_stride, co
 KERNEL(layer_norm);
 
 void gelu_in_place(ThreadPool& pool, Index rows, float* x, Index x_stride, Index by_tanh, Index width) {
-  pool.for_rows(rows, width, [&](Index row) {
+  pool.defer_rows(rows, width, x, x_stride, [=](Index row) {
     float* own = x + row * x_stride;
     for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
       store(own + i, by_tanh ? gelu_tanh(load(own + i, n)) : gelu(load(own + i, n)), n);
@@ -59,7 +59,7 @@ KERNEL(gelu_in_place);
 
 // Each row of x is `width` gates, then `width` values.
 void silu_mul(ThreadPool& pool, Index rows, const float* x, Index x_stride, Index width, float* out) {
-  pool.for_rows(rows, 2 * width, [&](Index row) {
+  pool.defer_rows(rows, 2 * width, out, width, [=](Index row) {
     const float* gates = x + row * x_stride;
     for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
       const Vec gate = load(gates + i, n);
@@ -74,8 +74,8 @@ enum Function : Index { GELU, GELU_TANH, CLAMPED_SWIGLU };  // _FUNCTION_CODES i
 // The same for the other activations. If `interleaved`, each gate is followed by its value.
 void act_mul(ThreadPool& pool, Index rows, const float* x, Index x_stride, Index function, double alpha,
              double limit, Index interleaved, Index width, float* out) {
-  const Vec most = splat(float(limit));
-  pool.for_rows(rows, 4 * width, [&](Index row) {
+  pool.defer_rows(rows, 4 * width, out, width, [=](Index row) {
+    const Vec most = splat(float(limit));
     const float* from = x + row * x_stride;
     for_vectors(width, [&](Index i, Index n) INLINE_LAMBDA {
       Vec gate = splat(0), value = splat(0);

@@ -25,12 +25,21 @@ struct Launch {
   Index rows;
 };
 
+Launch launch_at(const Word* tape) {
+  Launch launch;
+  std::memcpy(&launch, tape, sizeof launch);
+  return launch;
+}
+
+Index rows_of(const Launch& launch) { return launch.live ? *launch.live * launch.rows : launch.rows; }
+
 bool profiling = false;
 
-void run(ThreadPool& pool, const Kernel& kernel, Index rows, const Word* arguments) {
-  if (!profiling) return kernel.run(pool, rows, arguments);
+template <class Work>
+void timed(const Kernel& kernel, Work work) {
+  if (!profiling) return work();
   const auto start = std::chrono::steady_clock::now();
-  kernel.run(pool, rows, arguments);
+  work();
   kernel.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
@@ -107,21 +116,24 @@ EXPORT void jumar_profile(int keep_measuring, void (*report)(const char* name, d
 EXPORT const char* jumar_run(ThreadPool* pool, const Word* tape, Index bytes) {
   thread_local char message[256];
   for (const Word* end = tape + bytes / sizeof(Word); tape < end;) {
-    Launch launch;
-    std::memcpy(&launch, tape, sizeof launch);
+    const Launch launch = launch_at(tape);
     tape += sizeof launch / sizeof(Word);
-    const Index rows = launch.live ? *launch.live * launch.rows : launch.rows;
+    const Index rows = rows_of(launch);
     try {
-      if (rows > 0) run(*pool, *launch.kernel, rows, tape);
+      if (rows > 0) timed(*launch.kernel, [&] { launch.kernel->run(*pool, rows, tape); });
     } catch (const std::bad_alloc&) {
+      pool->finish_deferred();
       std::snprintf(message, sizeof message, "The %s kernel ran out of memory. Lower max_num_batched_tokens.",
                     launch.kernel->name);
       return message;
     } catch (const Failure& failure) {
+      pool->finish_deferred();
       std::snprintf(message, sizeof message, "%s", failure.what());
       return message;
     }
     tape += launch.kernel->arguments;
+    const bool next_fuses = tape < end && launch_at(tape).kernel->fuses && rows_of(launch_at(tape)) > 0;
+    if (!next_fuses) timed(*launch.kernel, [&] { pool->finish_deferred(); });
   }
   return nullptr;
 }

@@ -1,6 +1,7 @@
 // Registers kernels by name, so that Python can put their launches on a tape.
 //
 // A kernel is a plain function `void name(ThreadPool&, Index rows, arguments...)`, followed by KERNEL(name).
+// A product has FUSING_KERNEL(name) instead: see ThreadPool::defer_rows.
 // Each argument is a pointer, an Index or a double, and takes one word of the tape. Python asks for the
 // kernel's signature, so neither side keeps a copy of the other's structures.
 #pragma once
@@ -20,6 +21,7 @@ struct Kernel {
   Index arguments;
   void (*run)(ThreadPool& pool, Index rows, const Word* arguments);
   const Kernel* next;
+  bool fuses;                  // it finishes the pool's deferred rows by itself
   mutable double seconds = 0;  // spent in it while profiling
 };
 
@@ -35,7 +37,8 @@ struct Registered;
 
 template <class... Args, void (*FUNCTION)(ThreadPool&, Index, Args...)>
 struct Registered<FUNCTION> : Kernel {
-  explicit Registered(const char* name) : Kernel{name, SIGNATURE, sizeof...(Args), unpack, all_kernels} {
+  explicit Registered(const char* name, bool fuses = false)
+      : Kernel{name, SIGNATURE, sizeof...(Args), unpack, all_kernels, fuses} {
     all_kernels = this;
   }
 
@@ -64,5 +67,6 @@ struct Registered<FUNCTION> : Kernel {
 };
 
 #define KERNEL(name) const Registered<name> name##_kernel(#name)
+#define FUSING_KERNEL(name) const Registered<name> name##_kernel(#name, true)
 
 }  // namespace jumar

@@ -21,7 +21,7 @@ void Backoff::wait() {
 #endif
 }
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::work, this, thread);
   } catch (...) {
@@ -58,7 +58,9 @@ float* ThreadPool::scratch(Index floats) {
 void ThreadPool::run_loop(Loop loop) {
   loop_ = loop;
   unfinished_.store(loop.tasks, std::memory_order_relaxed);
-  unclaimed_.store(loop.tasks);
+  for (Index thread = 0; thread < size(); ++thread)
+    shares_[thread].unclaimed.store(share_start(thread + 1) - share_start(thread), std::memory_order_release);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // a worker sees its share, or is seen to sleep
   if (sleepers_.load() > 0) {
     const std::lock_guard lock(sleep_mutex_);
     wake_.notify_all();
@@ -70,14 +72,21 @@ void ThreadPool::run_loop(Loop loop) {
 // A late thread either takes the count below zero, which the next loop's store resets, or joins that loop.
 void ThreadPool::claim_tasks(Index thread) {
   Index finished = 0;
-  for (Index left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0; ++finished) {
-    loop_.call(loop_.body, loop_.tasks - left, thread);
+  for (Index turn = 0; turn < size(); ++turn) {
+    const Index owner = (thread + turn) % size();
+    std::atomic<Index>& unclaimed = shares_[owner].unclaimed;
+    while (unclaimed.load(std::memory_order_relaxed) > 0) {
+      const Index left = unclaimed.fetch_sub(1, std::memory_order_acquire);
+      if (left <= 0) break;
+      loop_.call(loop_.body, share_start(owner + 1) - left, thread);
+      ++finished;
+    }
   }
   if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void ThreadPool::work(Index thread) {
-  const auto woken = [this] { return unclaimed_.load() > 0 || stopping_.load(); };
+  const auto woken = [&] { return shares_[thread].unclaimed.load() > 0 || stopping_.load(); };
   while (!stopping_) {
     const auto deadline = std::chrono::steady_clock::now() + SLEEP_AFTER;
     for (Backoff backoff; !woken(); backoff.wait()) {

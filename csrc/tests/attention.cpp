@@ -88,6 +88,10 @@ class Sequence : Layout {
       const Index first = 261 - rows;
       expect_same_bits(attend(first, rows).data(), &all[first * row_width], rows * row_width);
     }
+    const int32_t read_rows[] = {200, 130, 0}, read_count = 2;
+    const Floats some = attend(0, LENGTH, read_rows, &read_count);
+    for (Index row : {200, 130}) expect_same_bits(&some[row * row_width], &all[row * row_width], row_width);
+    expect_same_bits(some.data(), Floats(row_width).data(), row_width);
   }
 
  private:
@@ -103,7 +107,8 @@ class Sequence : Layout {
     return heads;
   }
 
-  Floats attend(Index first, Index rows) const {
+  Floats attend(Index first, Index rows, const int32_t* read_rows = nullptr,
+                const int32_t* read_count = nullptr) const {
     const Ints starts{0, int32_t(rows)}, lengths{int32_t(first + rows)};
     Floats out(rows * HEADS * group * v_head_dim, NAN);
     kernels_.run("attention", rows,
@@ -127,6 +132,8 @@ class Sequence : Layout {
                   0,
                   1,
                   window,
+                  read_rows,
+                  read_count,
                   out});
     return out;
   }
@@ -233,6 +240,8 @@ void check_latent(const Kernels& kernels, Storage storage, Index block_size, Ind
                    0,
                    1,
                    LENGTH,
+                   nullptr,
+                   nullptr,
                    out});
       return out;
     };

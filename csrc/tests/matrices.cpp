@@ -103,6 +103,38 @@ void check_floats(const Kernels& kernels, Shape shape, Storage storage) {
   }
 }
 
+// Every result must have the bits of the plain matrix's. One weight in `rarity` is an exception.
+void check_compressed(const Kernels& kernels, Shape shape, int rarity) {
+  const auto [rows, columns, depth] = shape;
+  const Index panels = ceil_div(columns, kernels.panel), padded = panels * kernels.panel;
+  const Floats x = random_floats(rows * depth), bias = random_floats(columns);
+  Floats weights = random_floats(padded * depth);
+  const Ints draws = random_ints(padded * depth, 0, rarity - 1),
+             binades = random_ints(padded * depth, 12, 140);
+  for (Index i = 0; i < padded * depth; ++i)
+    weights[i] = rounded(std::ldexp(weights[i], i / depth % 40 - 20 - (draws[i] ? 0 : binades[i])), BFLOAT16);
+  const Bytes plain = pack(kernels, encode(weights, BFLOAT16), BFLOAT16, padded, depth);
+  Bytes matrix = plain;
+  Index panel_bytes = -1;
+  kernels.run("compress_matrix", panels, {matrix, depth, &panel_bytes});
+  if (rarity < 10 || depth % 16)
+    return expect(panel_bytes == 0 && matrix == plain, "it must be left as it is");
+  expect(panel_bytes > 0, "it was not compressed");
+  expect(std::all_of(matrix.begin() + panels * panel_bytes, matrix.end(), [](uint8_t byte) { return !byte; }),
+         "the rest is not zeros");
+  matrix = Bytes(matrix.begin(), matrix.begin() + panels * panel_bytes);
+  expect(multiply(kernels, "linear_compressed", shape, x, matrix, bias, panel_bytes) ==
+             multiply(kernels, "linear", shape, x, plain, bias, BFLOAT16),
+         "it differs from the plain product");
+
+  Ints ids(columns + 2);
+  std::iota(ids.begin(), ids.end(), 0);
+  Floats out(ids.size() * depth, NAN), expected = out;
+  kernels.run("embed", ids.size(), {ids, plain, BFLOAT16, 1, columns, depth, expected});
+  kernels.run("embed_compressed", ids.size(), {ids, matrix, panel_bytes, 1, columns, depth, out});
+  expect_same_bits(out.data(), expected.data(), out.size());
+}
+
 void check_int8_weights(const Kernels& kernels, Shape shape) {
   const auto [rows, columns, depth] = shape;
   const Index spans = depth % 3 ? 1 : 3;
@@ -235,6 +267,16 @@ void check_matrices(const Kernels& kernels) {
        {Shape{1, 5 * kernels.panel + 1, 64}, Shape{19, 7, 384}, Shape{3, 2, 512}, Shape{70, 3, 4160}}) {
     for (Storage storage : STORAGES) check_conversion(kernels, shape, storage, true);
     for (int most : {127, 128}) check_integers(kernels, shape, most, false, true);
+  }
+  if (kernels.bfloat16_depths == 2) {
+    for (Index rows = 1; rows <= 25; ++rows)
+      check_compressed(kernels, {rows, 2 * kernels.panel + rows, 128 + 16 * rows}, 300);
+    // Several blocks of rows, of depths and of panels to move; then many exceptions, too many, and a ragged
+    // depth.
+    for (const Shape& shape : {Shape{140, 5, 2320}, Shape{3, 40 * kernels.panel, 528}})
+      check_compressed(kernels, shape, 300);
+    for (int rarity : {100, 4}) check_compressed(kernels, {14, 40, 1040}, rarity);
+    check_compressed(kernels, {2, 40, 1032}, 300);
   }
   check_groups(kernels);
   for (Index rows : {1, 19}) check_heads(kernels, rows);

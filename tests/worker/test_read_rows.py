@@ -1,4 +1,4 @@
-"""The last layer's MLP runs only on the rows whose hidden states are read."""
+"""The last layer runs only on the rows whose hidden states are read."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from jumar import LLM, SamplingParams
 from jumar.backends.cpu.launcher import CpuLauncher
 from jumar.backends.cpu.native import Kernels, runnable_builds
 from jumar.backends.cpu.operators import CpuOperators
-from jumar.ops.batch import ReadRows
+from jumar.ops.types import ReadRows
 from jumar.worker.model_runner import ModelRunner
 from tests.support.checkpoints import save_tiny
 from tests.support.ops import ints
@@ -22,10 +22,10 @@ def test_a_cpu_leaves_the_other_rows_as_they_are(count):
     rows, expected = ReadRows(ints([4, 1, 0, 0, 0, 0]), ints([count])), x.clone()
     expected[rows.indices[:count]] *= 2
     with ops.live_rows(ints([5]), len(x)):
-        assert torch.equal(ops.on_rows(lambda x: ops.scale(x, 2.0), x, rows), expected)
+        assert torch.equal(ops.on_rows(lambda x: ops.scale(x, 2.0), x, rows, x), expected)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "granitemoe"])
+@pytest.mark.parametrize("model_type", ["qwen3", "granitemoe", "gemma2"])
 def test_answers_are_the_same_whether_or_not_the_prompt_is_scored(tmp_path, monkeypatch, model_type):
     folder, hidden, run = save_tiny(tmp_path, model_type), [], ModelRunner.run
 
@@ -39,7 +39,7 @@ def test_answers_are_the_same_whether_or_not_the_prompt_is_scored(tmp_path, monk
     with LLM(folder, enable_prefix_caching=False, dtype="float32") as llm:
         # The two steps have one layout, so the second must not keep the first's rows.
         skipped, whole = (
-            llm.generate(PROMPTS[1:2], params, use_tqdm=False)
+            llm.generate(PROMPTS[2:], params, use_tqdm=False)
             for params in (plain, replace(plain, prompt_logprobs=5))
         )
     assert not torch.equal(hidden[0], hidden[-1])

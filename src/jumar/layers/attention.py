@@ -9,7 +9,7 @@ from jumar.layers.base import Layer, LayerContext
 from jumar.layers.linear import Linear, fused_linear
 from jumar.layers.norm import RMSNorm
 from jumar.ops.batch import Batch
-from jumar.ops.types import AttentionSpec, CacheSpec, KVCache
+from jumar.ops.types import AttentionSpec, CacheSpec, KVCache, ReadRows
 from jumar.quantization.shards import Weights, require_finite
 
 
@@ -41,9 +41,14 @@ class PagedAttention(TrackedModule):
         return self if self.causal or self.is_shared else self.spec
 
     def forward(
-        self, query: Tensor, batch: Batch, sinks: Tensor | None = None, relative_bias: Tensor | None = None
+        self,
+        query: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
+        relative_bias: Tensor | None = None,
+        read_rows: ReadRows | None = None,
     ) -> Tensor:
-        options = AttentionSpec(self.scale, self.soft_cap, sinks, self.causal, relative_bias)
+        options = AttentionSpec(self.scale, self.soft_cap, sinks, self.causal, relative_bias, read_rows)
         return self.ops.attention(query, self.cache, batch.for_cache(self.spec), options)
 
 
@@ -67,6 +72,9 @@ class Sinks(Layer):
 
 
 class Attention(nn.Module):
+    skips_unread_rows = False
+    """Whether only the batch's `read_rows` of its result need be right."""
+
     def __init__(
         self,
         context: LayerContext,
@@ -111,6 +119,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, angles: Tensor, batch: Batch, relative_bias: Tensor | None = None) -> Tensor:
         query, key, value = self.qkv_proj(x).split_with_sizes(self.qkv_proj.output_sizes, -1)
         q_norm, k_norm = (layer.norm if layer else None for layer in (self.q_norm, self.k_norm))
-        batch = batch.for_cache(self.attn.spec)
+        rows, batch = batch.read_rows if self.skips_unread_rows else None, batch.for_cache(self.attn.spec)
         query = self.ops.rotate_and_cache(query, key, value, angles, q_norm, k_norm, self.attn.cache, batch)
-        return self.o_proj(self.attn(query, batch, self.sinks.values if self.sinks else None, relative_bias))
+        attended = self.attn(query, batch, self.sinks.values if self.sinks else None, relative_bias, rows)
+        return self.ops.on_rows(self.o_proj, attended, rows, x) if rows else self.o_proj(attended)

@@ -225,7 +225,7 @@ class DecoderLayer(nn.Module):
 
     def run_mlp(self, x: Tensor, batch: Batch) -> Tensor:
         if self.skips_unread_rows and batch.read_rows:
-            return self.input_layernorm.ops.on_rows(self.mlp, x, batch.read_rows)
+            return self.input_layernorm.ops.on_rows(self.mlp, x, batch.read_rows, x)
         return self.mlp(x)
 
 
@@ -330,6 +330,8 @@ class DecoderLM(CausalLM):
         # A subclass's own `forward` may mix rows after the last layer.
         if isinstance(last, DecoderLayer) and type(self).forward is DecoderLM.forward:
             last.skips_unread_rows = True
+            if isinstance(last.self_attn, Attention):
+                last.self_attn.skips_unread_rows = True
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.embed_tokens(ids)

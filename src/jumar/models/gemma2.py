@@ -24,10 +24,10 @@ class GemmaLayer(DecoderLayer):
         x, residual = self.input_layernorm(x, residual)
         x = self.self_attn(x, angles[self.kind] if isinstance(angles, dict) else angles, batch)
         x, total = self.pre_feedforward_layernorm(self.post_attention_layernorm(x)[0], residual)
-        return self.post_feedforward_layernorm(self.feed_forward(x, total))[0], total
+        return self.post_feedforward_layernorm(self.feed_forward(x, total, batch))[0], total
 
-    def feed_forward(self, x: Tensor, unnormed: Tensor) -> Tensor:
-        return self.mlp(x)
+    def feed_forward(self, x: Tensor, unnormed: Tensor, batch: Batch) -> Tensor:
+        return self.run_mlp(x, batch)
 
 
 class Gemma2ForCausalLM(DecoderLM):

@@ -143,8 +143,8 @@ class Gemma4Layer(GemmaLayer):
             self.per_layer_projection = Linear(context, size, hidden_size)
             self.post_per_layer_input_norm = model.build_norm()
 
-    def feed_forward(self, x: Tensor, unnormed: Tensor) -> Tensor:
-        x = self.mlp(x)
+    def feed_forward(self, x: Tensor, unnormed: Tensor, batch: Batch) -> Tensor:
+        x = self.run_mlp(x, batch)
         return self.ops.add(self.post_feedforward_layernorm_1(x)[0], self.moe(unnormed)) if self.moe else x
 
     def forward(

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from jumar.ops.types import CacheSpec
+from jumar.ops.types import CacheSpec, ReadRows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,13 +51,6 @@ class Deepstack(NamedTuple):
 
     rows: Tensor  # [rows]: not 0 where the row is an image's
     features: tuple[Tensor, ...]  # for each layer, [rows, hidden_size]; the other rows hold anything
-
-
-class ReadRows(NamedTuple):
-    """The rows whose last hidden states are read. In a prompt, that is usually just the one that is sampled."""
-
-    indices: Tensor  # [rows], of which the first `live` matter
-    live: Tensor  # [1]
 
 
 @dataclass(frozen=True)

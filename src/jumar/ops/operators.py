@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jumar.ops import int8, penalties, recurrent, sampling
-from jumar.ops.batch import Batch, ReadRows
+from jumar.ops.batch import Batch
 from jumar.ops.recurrent import Convolution, DeltaRule
 from jumar.ops.types import (
     NO_TOKEN,
@@ -30,6 +30,7 @@ from jumar.ops.types import (
     Matrix,
     Norm,
     PenaltyInputs,
+    ReadRows,
     Routing,
     RoutingRule,
     SamplingInputs,
@@ -93,9 +94,9 @@ class Operators:
         """
         return nullcontext()
 
-    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows) -> Tensor:
-        """function(x), which treats each row by itself. A back end may leave all but `rows` as they are in x,
-        and overwrite x."""
+    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows, out: Tensor) -> Tensor:
+        """function(x), which treats each row by itself. A back end may instead overwrite just `rows` of `out`,
+        a spare tensor of the result's shape, and return that."""
         return function(x)
 
     def input_dtype(self, stored: torch.dtype) -> torch.dtype:

@@ -179,6 +179,13 @@ class CacheSpec:
         return 0 if self.latent else self.v_head_dim
 
 
+class ReadRows(NamedTuple):
+    """The rows whose last hidden states are read. In a prompt, that is usually just the one that is sampled."""
+
+    indices: Tensor  # [rows], of which the first `live` matter
+    live: Tensor  # [1]
+
+
 class AttentionSpec(NamedTuple):
     """How a layer turns the products of queries and keys into weights."""
 
@@ -194,6 +201,8 @@ class AttentionSpec(NamedTuple):
 
     A distance beyond `reach` has the entry at that end.
     """
+    read_rows: ReadRows | None = None
+    """If given, a back end may return zeros for the other rows."""
 
     @property
     def reach(self) -> int:

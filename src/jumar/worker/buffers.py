@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jumar.ops.batch import Batch, Deepstack, ReadRows, StateSlots
+from jumar.ops.batch import Batch, Deepstack, StateSlots
 from jumar.ops.operators import Operators
 from jumar.ops.transfers import Transfers
-from jumar.ops.types import SamplingInputs
+from jumar.ops.types import ReadRows, SamplingInputs
 from jumar.steps import Capacity
 from jumar.worker.host_buffers import FLOAT_FIELDS, HostBuffers
 from jumar.worker.host_inputs import Carried

@@ -20,11 +20,6 @@ on_x86_linux = pytest.mark.skipif(
 )
 
 ROOT = Path(__file__).parents[3]
-KERNELS = {
-    name
-    for source in (ROOT / "csrc/kernels").glob("*.cpp")
-    for name in re.findall(r"^KERNEL\((\w+)\)", source.read_text(), re.MULTILINE)
-}
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 CONFIGURATIONS = {
     "native": [],
@@ -85,6 +80,15 @@ def library(build, configuration="native"):
     return make(f"jumar_{build}", configuration) / f"libjumar_{build}.so"
 
 
+def kernels_of(build):
+    """The names of its kernels. `build` may be a library's path."""
+    sources = (source.read_text() for source in (ROOT / "csrc/kernels").glob("*.cpp"))
+    own = [
+        text for text in sources if "bf16" in Path(build).name or "#ifdef JUMAR_BFLOAT16_PRODUCTS" not in text
+    ]
+    return set(re.findall(r"^(?:FUSING_)?KERNEL\((\w+)\)", "".join(own), re.MULTILINE))
+
+
 def driver(configuration="native"):
     return make("check_kernels", configuration) / "check_kernels"
 
@@ -104,11 +108,11 @@ def emulated_x86(request):
 
 @pytest.mark.parametrize("build", native.runnable_builds())
 def test_every_kernel_natively(build):
-    assert set(run(driver(), native.library_path(build))) == KERNELS
+    assert set(run(driver(), native.library_path(build))) == kernels_of(build)
 
 
 def test_every_kernel_on_emulated_x86(emulated_x86):
-    assert set(run(driver(), emulated_x86)) == KERNELS
+    assert set(run(driver(), emulated_x86)) == kernels_of(emulated_x86)
 
 
 def test_the_operator_suite_on_emulated_x86(emulated_x86):
@@ -118,7 +122,7 @@ def test_the_operator_suite_on_emulated_x86(emulated_x86):
 @on_x86_linux
 @pytest.mark.parametrize(("build", "cpu"), [("neon", "neoverse-n1"), ("portable", "cortex-a53")])
 def test_every_kernel_on_emulated_arm(build, cpu):
-    assert set(run(*arm_driver(cpu), library(build, "arm"))) == KERNELS
+    assert set(run(*arm_driver(cpu), library(build, "arm"))) == kernels_of(build)
 
 
 @on_x86_linux
@@ -190,7 +194,7 @@ def sanitized():
 def test_every_kernel_under_sanitizers(sanitized):
     """Here weights and caches are on the heap, where overruns show. Python maps its own."""
     path, environment = sanitized
-    assert set(run(driver(), path, **environment)) == KERNELS
+    assert set(run(driver(), path, **environment)) == kernels_of(path)
 
 
 def test_the_operator_suite_under_sanitizers(sanitized):

@@ -28,14 +28,18 @@ class CompressedCpuOperators(CpuOperators):
     finish_tied = finish_matrix
 
     def finish_experts(self, stacks: ExpertWeights) -> ExpertWeights:
-        return stacks._replace(gate_up=self.finish_matrix(stacks.gate_up), down=self.finish_matrix(stacks.down))
+        return stacks._replace(
+            gate_up=self.finish_matrix(stacks.gate_up), down=self.finish_matrix(stacks.down)
+        )
 
     def embed(self, ids: Tensor, matrix: Matrix, first_id: int = 0) -> Tensor:
         if not isinstance(matrix, CompressedMatrix):
             return super().embed(ids, matrix, first_id)
         data, columns, depth, _ = matrix
         out, dense = self._empty((*ids.shape, depth)), as_dense(ids, ids.numel(), torch.int32)
-        self._launch("embed_compressed", ids.shape, dense, data, data.shape[-1], first_id, columns, depth, out)
+        self._launch(
+            "embed_compressed", ids.shape, dense, data, data.shape[-1], first_id, columns, depth, out
+        )
         return out
 
     def _multiply(
@@ -51,6 +55,9 @@ class CompressedCpuOperators(CpuOperators):
             return super()._multiply(x, rows, matrix, bias, starts, sources)
         data, columns, depth, _ = matrix
         count, out = 1 if starts is None else len(data), self._empty((*rows, columns))
-        inputs, weights = (*as_rows(x, depth), starts, count, sources), (data, as_dense(bias, count * columns))
+        inputs, weights = (
+            (*as_rows(x, depth), starts, count, sources),
+            (data, as_dense(bias, count * columns)),
+        )
         self._launch("linear_compressed", rows, *inputs, *weights, columns, depth, out, data.shape[-1])
         return out

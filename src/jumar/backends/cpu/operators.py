@@ -14,7 +14,7 @@ from jumar.backends.cpu.launcher import STORAGE_CODES, CpuLauncher, as_dense, as
 from jumar.backends.cpu.memory import WeightHeap, as_tensor
 from jumar.backends.cpu.pages import reserve
 from jumar.backends.cpu.sampling import CpuSampling
-from jumar.ops.batch import Batch, ReadRows
+from jumar.ops.batch import Batch
 from jumar.ops.operators import Operators
 from jumar.ops.types import (
     HADAMARD_SIZE,
@@ -29,6 +29,7 @@ from jumar.ops.types import (
     LowRank,
     Matrix,
     Norm,
+    ReadRows,
     Routing,
     RoutingRule,
     StaticInt8,
@@ -67,15 +68,15 @@ class CpuOperators(CpuSampling, Operators):
     def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
         return self._launcher.live_rows(count, capacity)
 
-    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows) -> Tensor:
-        count, width = x.shape
+    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows, out: Tensor) -> Tensor:
+        count, width = out.shape
         if self._launcher.live_count(count) is None:
             return function(x)
-        (x, stride), index = as_rows(x, width), as_dense(rows.indices, count, torch.int32)
+        (out, stride), index = as_rows(out, width), as_dense(rows.indices, count, torch.int32)
         with self.live_rows(rows.live, count):
             results = as_rows(function(self.take_rows(x, rows.indices)), width, count)
-            self._launch("put_rows", (count,), x, stride, count, index, *results, width)
-        return x
+            self._launch("put_rows", (count,), out, stride, count, index, *results, width)
+        return out
 
     def input_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored == torch.bfloat16 and self._depths[stored] > 1 else torch.float32
@@ -483,7 +484,7 @@ class CpuOperators(CpuSampling, Operators):
             *shape,
             *(options.scale, options.soft_cap or 0.0, as_dense(options.sinks, shape[0])),
             *(as_dense(options.relative_bias, shape[0] * (2 * options.reach + 1)), options.reach),
-            *(options.causal, spec.window or _NO_WINDOW, out),
+            *(options.causal, spec.window or _NO_WINDOW, *(options.read_rows or (None, None)), out),
         )
         return out
 

@@ -103,6 +103,23 @@ def _float_products(kernels: Kernels) -> bool:
     )
 
 
+def _compressed_products(kernels: Kernels) -> bool:
+    if kernels.bfloat16_depths == 1:
+        return True
+    depth, panel, size = 256, kernels.panel_width, np.zeros(1, np.int64)
+    x, weights = _integers(_ROWS, depth, 100), _integers(_COLUMNS, depth, 250)  # a zero is an exception
+    matrix = np.zeros((-(-_COLUMNS // panel), depth, panel), np.uint16)
+    words = (weights.view(np.uint32) >> 16).astype(np.uint16)
+    kernels.launch("pack_matrix", _COLUMNS, words, depth, matrix, _BFLOAT16, 0, depth)
+    kernels.launch("compress_matrix", len(matrix), matrix, depth, size)
+    out = np.zeros((_ROWS, _COLUMNS), np.float32)
+    if size[0]:
+        kernels.launch(
+            "linear_compressed", _ROWS, x, depth, 0, 1, 0, matrix, 0, _COLUMNS, depth, out, size[0]
+        )
+    return np.array_equal(out, _exact_product(x, weights))
+
+
 def _integer_product(kernels: Kernels, x: Array, weights: Array, levels: int, rotated: bool) -> Array:
     words = weights.view(f"u{kernels.int8_depths}")
     storage = _FLOAT16 if kernels.int8_depths == 2 else _FLOAT32
@@ -176,13 +193,15 @@ def _attention(kernels: Kernels) -> bool:
     kernels.launch("rotate_and_cache", _ROWS, *arguments)
     sequence = bounds, bounds[1:], 1, np.zeros(1, np.int32), 1
     softmax = 1.0, 0.0, 0, 0, 0, 1  # the scale; no soft cap, sinks or bias; causal
-    kernels.launch("attention", _ROWS, rotated, *sequence, *one_block, *one_head, *softmax, _ROWS, out)
+    all_rows = _ROWS, 0, 0  # are in the window, and are read
+    kernels.launch("attention", _ROWS, rotated, *sequence, *one_block, *one_head, *softmax, *all_rows, out)
     # Scores are exact and values below 1. Above and below the division are a sum and an exponential.
     return bool((abs(out - expected) <= 2 * (_ROWS + 4) * _ROUNDING).all())
 
 
 _CHECKS: dict[str, Callable[[Kernels], bool]] = {
     "float products": _float_products,
+    "compressed products": _compressed_products,
     "integer products": _integer_products,
     "packed products": _packed_products,
     "the Hadamard rotation": _rotation,
