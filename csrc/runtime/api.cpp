@@ -31,8 +31,6 @@ Launch launch_at(const Word* tape) {
   return launch;
 }
 
-Index rows_of(const Launch& launch) { return launch.live ? *launch.live * launch.rows : launch.rows; }
-
 bool profiling = false;
 
 template <class Work>
@@ -118,7 +116,7 @@ EXPORT const char* jumar_run(ThreadPool* pool, const Word* tape, Index bytes) {
   for (const Word* end = tape + bytes / sizeof(Word); tape < end;) {
     const Launch launch = launch_at(tape);
     tape += sizeof launch / sizeof(Word);
-    const Index rows = rows_of(launch);
+    const Index rows = launch.live ? *launch.live * launch.rows : launch.rows;
     try {
       if (rows > 0) timed(*launch.kernel, [&] { launch.kernel->run(*pool, rows, tape); });
     } catch (const std::bad_alloc&) {
@@ -132,8 +130,8 @@ EXPORT const char* jumar_run(ThreadPool* pool, const Word* tape, Index bytes) {
       return message;
     }
     tape += launch.kernel->arguments;
-    const bool next_fuses = tape < end && launch_at(tape).kernel->fuses && rows_of(launch_at(tape)) > 0;
-    if (!next_fuses) timed(*launch.kernel, [&] { pool->finish_deferred(); });
+    if (tape == end || !launch_at(tape).kernel->fuses)
+      timed(*launch.kernel, [&] { pool->finish_deferred(); });
   }
   return nullptr;
 }
