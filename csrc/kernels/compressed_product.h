@@ -20,7 +20,8 @@ class CompressedProduct {
   void run(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
     Index starts[BLOCK_TILES + 1];
     for (Index i = first_tile; i <= end_tile; ++i) starts[i - first_tile] = product_.tiles.start(i);
-    const Index depth = product_.depth, block_depth = product_.block_depth(end_tile - first_tile);
+    const Index depth = product_.depth,
+                block_depth = product_.block_depth(end_tile - first_tile, BLOCK_FLOATS);
     for (Index begin = 0; begin < depth; begin += block_depth) {
       const Index end = std::min(depth, begin + block_depth);
       for (Index panel = first_panel; panel < end_panel; ++panel) {
@@ -35,6 +36,7 @@ class CompressedProduct {
  private:
   using Plain = Product<BFloat16Pair>;
   using Ahead = Plain::Ahead;
+  static constexpr Index BLOCK_FLOATS = L2_BYTES * 13 / 16 / sizeof(float);  // as weights only pass through
   static constexpr Index PIECE_ROWS = 256;
   static constexpr Index HEAD_BYTES = 4 * CACHE_LINE;  // a panel's bases and its first exceptions
 

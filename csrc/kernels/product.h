@@ -153,14 +153,14 @@ struct Product {
     }
   };
 
-  // How many panel rows keep the inputs of `count` tiles in the cache.
-  Index block_depth(Index count) const {
-    return round_up(ceil_div(depth, ceil_div(count * TILE_ROWS * depth, BLOCK_FLOATS)), 16);
+  // How many panel rows keep the inputs of `count` tiles within `floats`.
+  Index block_depth(Index count, Index floats) const {
+    return round_up(ceil_div(depth, ceil_div(count * TILE_ROWS * depth, floats)), 16);
   }
 
   // Several tiles: compute-bound. While they share one panel, each prefetches its part of the next.
   void block(Index first_tile, Index end_tile, Index first_panel, Index end_panel) const {
-    const Index count = end_tile - first_tile, length = block_depth(count);
+    const Index count = end_tile - first_tile, length = block_depth(count, BLOCK_FLOATS);
     const Index ahead_step = ceil_div(ROW_BYTES, count);
     for (Index begin = 0; begin < depth; begin += length) {
       const Index end = std::min(depth, begin + length);
