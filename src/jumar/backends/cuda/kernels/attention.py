@@ -276,11 +276,12 @@ def _tiling(launcher: Launcher, spec: CacheSpec, itemsize: int, short: bool) -> 
     if short or row_bytes > 1024:
         # Decode waits on memory, and needs more programs in flight than prefill to hide that.
         return Tiling(_SHORT_TILE, positions, warps=4, stages=3, filling=4, most=16, span=512)
-    if launcher.capability == 90 and itemsize == 2 and not spec.latent:
+    wide = spec.latent or row_bytes > 512  # the sums alone take half of a thread's registers in a larger tile
+    if launcher.capability == 90 and itemsize == 2 and not wide:
         queries, warps = 64, 4 if row_bytes <= 256 else 8
     else:
         # Only those products read straight from shared memory. These need registers for keys and values too.
-        queries, warps = 64 if itemsize == 2 and row_bytes <= 256 else 32, 8 if spec.latent else 4
+        queries, warps = 64 if itemsize == 2 and row_bytes <= 256 else 32, 8 if wide else 4
         positions = max(16, positions // 2)
     return Tiling(queries, positions, warps, stages=3, filling=1, most=2, span=_ANY)
 
