@@ -46,6 +46,7 @@ def save_wrapped(folder, kind, text_type, vision, text=(), original_format=True)
         ("llava", "llama", CLIP, {}, True),
         ("mistral3", "mistral", VISION | {"head_dim": 8}, {"tie_word_embeddings": True}, False),
         ("llava", "olmo2", CLIP, {}, True),  # through transformers
+        pytest.param("llava", "granite", CLIP, {"logits_scaling": 4.0}, True, marks=heavy),
         pytest.param("llava_next", "mistral", CLIP, {"sliding_window": 21}, True, marks=heavy),
         pytest.param("llava_onevision", "qwen2", SIGLIP, {}, True, marks=heavy),
         pytest.param("internvl", "qwen3", VISION, {}, True, marks=heavy),
@@ -64,7 +65,7 @@ def test_text_runs_and_images_are_refused(tmp_path, kind, text_type, vision, tex
     assert any("vision" in name for name in load_file(tmp_path / "model.safetensors"))
     with LLM(tmp_path, **QUICK) as llm:
         assert_parity(oracle, llm.generate(PROMPTS, SCORED, use_tqdm=False))
-        with pytest.raises(RequestError, match=f"lacks the vision tower of {kind}"):
+        with pytest.raises(RequestError, match=f"lacks the towers of {kind}"):
             llm.generate({"prompt": "a", "multi_modal_data": {"image": torch.zeros(3, 8, 8)}})
 
 

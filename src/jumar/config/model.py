@@ -1,5 +1,6 @@
 """What is known about a model before its weights are fetched."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,10 @@ class ModelConfig:
     """False for an encoder, and for a decoder that is set to attend in both directions. Those only pool."""
     text_type: str | None = None
     """For a multimodal model, the `model_type` of its language model, whose settings are at the top of `hf`."""
+    needs_probe: bool = False
+    """Whether only transformers knows the wrapper, so that what it computes on text must be found by running it."""
+    tensor_name: Callable[[str], str] | None = None
+    """From a stored tensor's name to the one that the model's class reads, where transformers decides that."""
     pooling: Pooling | None = None
     """None for a model that generates."""
     images: ImageSettings | None = None
@@ -40,3 +45,8 @@ class ModelConfig:
     """The keys that `hf_overrides` has changed or added."""
     keys_read: frozenset[Key] = frozenset()
     """The keys that were read from `hf` for the fields above."""
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it is a language model without the rest, although it may have kept a wrapper's type."""
+        return self.is_gguf or any(name.endswith("ForCausalLM") for name in self.architectures)

@@ -17,7 +17,7 @@ from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import load_model_config, with_longrope
 from jumar.models import is_builtin
 from jumar.models.conversions import balanced_counts, layer_costs, stages_of
-from jumar.models.registry import choose_model_class, transformers_class
+from jumar.models.registry import choose_model, through_transformers
 from jumar.ops.backend import Backend, find_backend
 from jumar.ops.group import Group, Indivisible
 from jumar.ops.operators import Operators
@@ -39,9 +39,7 @@ def make_spec(options: EngineOptions, model: ModelConfig, backend: type[Backend]
     # The overrides are already in `model`, and a function among them might not reach a child.
     options, model = replace(options, hf_overrides=None), replace(model, quantization=quantization)
     model = with_longrope(model, options.max_model_len)
-    spec = WorkerSpec(
-        options, model, choose_model_class(options, model), backend or find_backend(options.device)
-    )
+    spec = WorkerSpec(options, *choose_model(options, model), backend or find_backend(options.device))
     spec = _with_capable_class(spec)
     if options.ranks > 1 and options.distributed_executor_backend == "uni":
         raise ConfigError("distributed_executor_backend='uni' runs one rank. Leave it out, or choose mp.")
@@ -60,7 +58,8 @@ def _with_capable_class(spec: WorkerSpec) -> WorkerSpec:
     try:
         spec.build(Operators(torch.device("cpu")), torch.float32, Group())
     except MissingFeature as error:
-        return replace(spec, model_class=transformers_class(spec.options, spec.model, f"{error} "))
+        model, model_class = through_transformers(spec.options, spec.model, f"{error} ")
+        return replace(spec, model=model, model_class=model_class)
     return spec
 
 

@@ -150,6 +150,11 @@ def _is_causal(model: ModelConfig) -> bool:
     # With Gemma 4's "vision", only the tokens of images look ahead.
     if hf.get("use_bidirectional_attention") in (None, False, "vision"):
         return hf.get("is_causal") is not False
+    if model.needs_probe:
+        raise ModelError(
+            f"{model.name} ({kind}) attends in both directions within a prompt and then generates, which "
+            "Jumar's decoders cannot. Choose another model."
+        )
     if not kind.startswith("gemma3"):
         raise ModelError(
             f"{model.name} sets use_bidirectional_attention, which Jumar applies only to Gemma 3, as "

@@ -45,9 +45,7 @@ _FAMILIES = {
 
 
 def takes_images(model: ModelConfig) -> bool:
-    # A language model that was saved alone may have kept the whole model's type.
-    is_alone = model.is_gguf or any(name.endswith("ForCausalLM") for name in model.architectures)
-    return str(model.hf.get("model_type")) in _FAMILIES and not is_alone
+    return str(model.hf.get("model_type")) in _FAMILIES and not model.is_alone
 
 
 def with_images(model: ModelConfig, source: ModelSource, options: EngineOptions) -> ModelConfig:

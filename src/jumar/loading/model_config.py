@@ -16,6 +16,7 @@ from jumar.loading.files import read_json
 from jumar.loading.hf_config import Overrides, apply_overrides, changed_keys, normalize
 from jumar.loading.hub import ModelSource
 from jumar.loading.multimodal import NAMINGS, flat_config, text_type
+from jumar.loading.wrapper_config import has_parts, missing_transformers, read_wrapper_config
 from jumar.logs import log
 from jumar.quantization import detect_quantization
 
@@ -60,6 +61,8 @@ def load_model_config(
     origin = config.origin
     stored = normalize(config.values, origin)
     wrapped = text_type(stored)
+    if wrapper := None if wrapped else read_wrapper_config(config.values, origin):
+        stored, wrapped = normalize(wrapper.nested(config.values), origin), wrapper.text["model_type"]
     override = flat_config if wrapped else apply_overrides
     hf = flat_config(stored) if wrapped else stored
     overridden: tuple[Key, ...] = ()
@@ -85,7 +88,9 @@ def load_model_config(
         raise
 
     architectures = tuple(config.list_of("architectures", str, "a list of class names"))
-    if "vocab_size" not in text.values | hf and (text is not config or "auto_map" in hf):
+    if "vocab_size" not in text.values | hf and has_parts(hf) and (problem := missing_transformers()):
+        raise ModelError(f"Only transformers can read the config of {source.name}, but {problem}.")
+    if "vocab_size" not in text.values | hf and (has_parts(hf) or "auto_map" in hf):
         raise ModelError(
             f"The architecture of {source.name} ({', '.join(architectures)}) is not supported: its config does not "
             "have the form of a language model in transformers. docs/models.md lists the models that run."
@@ -95,11 +100,12 @@ def load_model_config(
         architectures=architectures,
         hf=hf,
         vocab_size=(text if text.has("vocab_size") else config).size("vocab_size"),
-        max_model_len=_max_model_len(text),
+        max_model_len=_max_model_len(text, wrapped or str(text.get("model_type"))),
         eos_token_ids=_eos_token_ids(config, text, generation, chosen),
         sampling_defaults=_sampling_defaults(replace(generation, values=kept)) | chosen_defaults,
         max_tokens_cap=chosen_defaults.get("max_tokens"),
         text_type=wrapped,
+        needs_probe=bool(wrapper),
         is_gguf=bool(source.gguf),
         quantization=replace(quantization, namings=NAMINGS) if wrapped else quantization,
         overridden=overridden,
@@ -141,7 +147,7 @@ def _number(config: ConfigReader, key: str, positive: bool = True) -> float | No
     return config.number(key, positive=positive) if config.has(key) else None
 
 
-def _max_model_len(config: ConfigReader) -> int:
+def _max_model_len(config: ConfigReader, model_type: str) -> int:
     stated = [length for key in _LENGTH_KEYS if (length := _whole(config, key))]
     length = _whole(config, "model_max_length") or min(stated, default=None)
     if length is None:
@@ -158,7 +164,7 @@ def _max_model_len(config: ConfigReader) -> int:
         # Beyond the original length these switch frequencies, which harms short prompts.
         key = "original_max_position_embeddings"
         return _whole(config, key) or _whole(rope, key) or length
-    is_gemma3 = str(config.values.get("model_type")).startswith("gemma3")
+    is_gemma3 = model_type.startswith("gemma3")
     if factor is None or method in ("default", "llama3") or (is_gemma3 and method == "linear"):
         # Llama 3 and Gemma 3 state the length after scaling.
         return length

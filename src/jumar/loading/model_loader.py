@@ -11,16 +11,17 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from jumar.errors import ModelError
 from jumar.layers import Layer, LayerContext, Weights
 from jumar.loading.files import is_gguf
+from jumar.loading.multimodal import flat_name
 from jumar.loading.weights import Checkpoint
 
 
-def open_checkpoint(files: Iterable[Path]) -> Checkpoint:
+def open_checkpoint(files: Iterable[Path], tensor_name: Callable[[str], str] = flat_name) -> Checkpoint:
     paths = list(files)
     if paths and is_gguf(paths[0]):
         from jumar.loading.gguf.checkpoint import GGUFCheckpoint
 
         return GGUFCheckpoint(paths)
-    return Checkpoint(paths)
+    return Checkpoint(paths, tensor_name)
 
 
 @contextmanager

@@ -29,9 +29,16 @@ WRAPPERS = {
     "qwen3_vl_moe": "qwen3_vl_moe_text",
     "smolvlm": "llama",
 }
-"""Each `model_type` that computes, on text, just what its language model does, and that model's default type."""
+"""Each `model_type` that computes, on text, just what its language model does, and that model's default type.
+
+These need no transformers. Any other wrapper is read in `wrapper_config.py`, and tried before it runs.
+"""
+
+TOWER = "tower"
+"""What any other wrapper's unused parts are put under."""
 
 TOWERS = (
+    TOWER,
     "audio_tower",
     "connector",
     "embed_audio",

@@ -8,7 +8,7 @@ import bisect
 import math
 import mmap
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,12 +33,12 @@ def _chunks(rows: range, row_bytes: int) -> Iterator[range]:
 
 
 class Checkpoint(Weights):
-    """The tensors of some safetensors files by `flat_name`, with a record of those that nothing has read."""
+    """The tensors of some safetensors files by their `tensor_name`, with a record of those that nothing has read."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, files: Iterable[Path], tensor_name: Callable[[str], str] = flat_name) -> None:
         self._tensors: dict[str, StoredTensor] = {}
         for path in files:
-            self._tensors |= {flat_name(name): tensor for name, tensor in read_header(path).items()}
+            self._tensors |= {tensor_name(name): tensor for name, tensor in read_header(path).items()}
         self._names = sorted(self._tensors)
         self._unread = set(self._tensors)
         self._buffer = bytearray(_CHUNK_BYTES)

@@ -234,6 +234,8 @@ def layer_kinds(model: nn.Module, stages: Sequence[Stage] = ()) -> dict[str, int
     counts: dict[str, int] = {}
     for path, stack in _layer_stacks(model):
         for index, layer in stack.named_children():
+            if not layer._modules:  # emptied, as text skips it
+                continue
             stage = next((stage for stage in stages if int(index) in stage.layers), None)
             name = first.setdefault((path, stage, *_kind(layer)), f"{path}.{index}")
             counts[name] = counts.get(name, 0) + 1

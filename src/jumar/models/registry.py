@@ -1,6 +1,7 @@
 """Which class runs which architecture. Importing this module loads no torch."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
@@ -68,6 +69,10 @@ class _ModelRegistry:
         finally:
             self._inside_plugin = False
 
+    def classes_of(self, model_type: str | None) -> list[str]:
+        """The architectures that a wrapper's language model of that type may run as."""
+        return [name for name in self.get_supported_archs() if _is_class_of(name, model_type)]
+
     def resolve(self, model: ModelConfig) -> "type[CausalLM]":
         from jumar.models.decoder import CausalLM
 
@@ -75,7 +80,7 @@ class _ModelRegistry:
         headless = find_headless(model)
         # A pooling model runs on the class of the language model that has the same body.
         relatives = [f"{headless.family.removesuffix('Text')}ForCausalLM"] if headless else []
-        wrapped = [name for name in supported if _is_class_of(name, model.text_type)]
+        wrapped = [] if model.needs_probe and not model.tensor_name else self.classes_of(model.text_type)
         fallbacks = (*relatives, *wrapped) if model.pooling else () if headless else wrapped
         if kind := encoder_kind(model.hf):
             fallbacks = (kind.architecture,)
@@ -100,18 +105,36 @@ class _ModelRegistry:
 ModelRegistry = _ModelRegistry()
 
 
-def choose_model_class(options: EngineOptions, model: ModelConfig) -> "type[CausalLM]":
+class ChosenModel(NamedTuple):
+    config: ModelConfig
+    """With the names of the tensors that the class reads."""
+    model_class: "type[CausalLM]"
+
+
+def choose_model(options: EngineOptions, model: ModelConfig) -> ChosenModel:
     """The registered class, or else one that runs transformers' modules, as `model_impl` allows."""
     if options.model_impl != "transformers":
+        model = _unwrapped(options, model)
         try:
-            return ModelRegistry.resolve(model)
+            return ChosenModel(model, ModelRegistry.resolve(model))
         except UnknownArchitecture:
             if options.model_impl != "auto" or not model.architectures:
                 raise
-    return transformers_class(options, model)
+    return through_transformers(options, model)
 
 
-def transformers_class(options: EngineOptions, model: ModelConfig, cause: str = "") -> "type[CausalLM]":
+def _unwrapped(options: EngineOptions, model: ModelConfig) -> ModelConfig:
+    """With `tensor_name` set, if a wrapper proves to be just a language model that has a class."""
+    is_registered = not set(model.architectures).isdisjoint(ModelRegistry.get_supported_archs())
+    if not model.needs_probe or is_registered or not ModelRegistry.classes_of(model.text_type):
+        return model
+    from jumar.models.transformers import find_definition
+    from jumar.models.transformers.model import flat_names
+
+    return replace(model, tensor_name=flat_names(find_definition(options, model, ""), model.hf))
+
+
+def through_transformers(options: EngineOptions, model: ModelConfig, cause: str = "") -> ChosenModel:
     """`cause` says why the registered class, if there is one, does not serve."""
     if not model.is_causal:
         raise ModelError(
@@ -125,4 +148,6 @@ def transformers_class(options: EngineOptions, model: ModelConfig, cause: str = 
 
     name = next(iter(model.architectures), TransformersLM.__name__)
     log.info("%s%s runs as transformers' modules around Jumar's kernels", cause, name)
-    return type(name, (TransformersLM,), {"definition": definition})
+    # A whole wrapper's tensors are renamed by transformers' rules.
+    model = replace(model, tensor_name=str) if definition.wrapper else model
+    return ChosenModel(model, type(name, (TransformersLM,), {"definition": definition}))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from jumar.errors import ConfigError
 from jumar.layers import PagedAttention
 from jumar.layers.recurrent import RecurrentLayer
-from jumar.loading.model_loader import load_weights, open_checkpoint, refuse_unread_tensors
+from jumar.loading.model_loader import load_weights, refuse_unread_tensors
 from jumar.loading.weights import DummyWeights
 from jumar.models.conversions import Stage, decoder_of
 from jumar.models.decoder import CausalLM
@@ -159,7 +159,7 @@ class ModelShard:
         if files is None:
             load_weights(model, model.context, DummyWeights(model.context.dtype), model.checkpoint_name)
             return
-        checkpoint = open_checkpoint(files)
+        checkpoint = self.spec.open_checkpoint(files)
         rename = model.names_in(checkpoint) if model.other_stages else str
         model.load_checkpoint(checkpoint)
         for path in model.other_stages:  # each stage checks its own

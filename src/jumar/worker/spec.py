@@ -1,13 +1,17 @@
 """What a worker is told to run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
 from jumar.config.model import ModelConfig
 from jumar.config.options import EngineOptions
 from jumar.layers import LayerContext
-from jumar.loading.model_loader import empty_parameters
+from jumar.loading.model_loader import empty_parameters, open_checkpoint
+from jumar.loading.multimodal import flat_name
+from jumar.loading.weights import Checkpoint
 from jumar.models.conversions import Stage, convert_for_pooling, cut_to_stage
 from jumar.models.decoder import CausalLM, DecoderConfig
 from jumar.ops.backend import Backend
@@ -33,6 +37,9 @@ class WorkerSpec:
     @property
     def stored_as(self) -> torch.dtype:
         return DTYPES.get(self.model.hf["dtype"] or self.model_class.default_dtype, torch.float32)
+
+    def open_checkpoint(self, files: Iterable[Path]) -> Checkpoint:
+        return open_checkpoint(files, self.model.tensor_name or flat_name)
 
     def untied(self) -> "WorkerSpec":
         """The same model with an output head of its own."""

@@ -14,7 +14,6 @@ from jumar.errors import ConfigError, EngineError
 from jumar.graph_reports import CaptureFailure
 from jumar.graphs.findings import Findings, merge_findings
 from jumar.graphs.plan import GraphKey, GraphPlan
-from jumar.loading.model_loader import open_checkpoint
 from jumar.models.conversions import layer_kinds
 from jumar.ops.group import Group, Rendezvous
 from jumar.steps import Adapter, AdapterTarget, Capacity, StepPlan, StepResult
@@ -101,11 +100,11 @@ class Worker:
         return layer_kinds(self.target.model) | {f"{DRAFT}.{name}": count for name, count in draft.items()}
 
     def must_untie(self, files: Iterable[Path]) -> bool:
-        return self.target.model.must_untie(open_checkpoint(files))
+        return self.target.model.must_untie(self.target.spec.open_checkpoint(files))
 
     def must_untie_draft(self, files: Iterable[Path]) -> bool:
         assert self.draft
-        return self.draft.model.must_untie(open_checkpoint(files))
+        return self.draft.model.must_untie(self.draft.spec.open_checkpoint(files))
 
     def load_draft(self, files: Iterable[Path] | None) -> None:
         assert self.draft

@@ -153,9 +153,7 @@ class ImageInputs:
             )
         if self._model.text_type:
             kind = self._model.hf["model_type"]
-            raise RequestError(
-                f"{finding}, but Jumar lacks the vision tower of {kind}. Send only text", field
-            )
+            raise RequestError(f"{finding}, but Jumar lacks the towers of {kind}. Send only text", field)
         raise RequestError(f"{finding}, but {self._model.name} takes only text", field)
 
 

@@ -4,7 +4,6 @@ This module finds a model's definition, and is the only one here that can be imp
 """
 
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ from jumar.errors import ModelError
 from jumar.loading.files import read_json
 from jumar.loading.hub import ModelSource
 from jumar.loading.model_config import lacking_feature
-
-_OLDEST_TRANSFORMERS = (5, 27)
+from jumar.loading.wrapper_config import OUTER_KEYS, WrapperConfig, missing_transformers, read_wrapper_config
 
 
 class Unsupported(Exception):
@@ -38,6 +36,8 @@ class ModelDefinition:
     generates: bool
     wrapper_keys: frozenset[str]
     """If `config` is the language model of a multimodal one: the keys of the outer config that are not for it."""
+    wrapper: WrapperConfig | None
+    """The config around it, unless it was saved alone."""
     cause: str
     """Sentences on why Jumar's own class does not serve, if it has one."""
 
@@ -47,16 +47,6 @@ class ModelDefinition:
             f"{self.cause}The architecture of {self.name} ({named}) is not supported through transformers: "
             f"{reason}. docs/models.md lists Jumar's own models; add another with ModelRegistry.register_model."
         )
-
-
-def _missing_transformers() -> str | None:
-    try:
-        version = metadata.version("transformers")
-    except metadata.PackageNotFoundError:
-        return "that package is not installed"
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
-        return f"version {version} is installed, and {'.'.join(map(str, _OLDEST_TRANSFORMERS))} is needed"
-    return None
 
 
 def find_definition(options: EngineOptions, model: ModelConfig, cause: str) -> ModelDefinition:
@@ -78,15 +68,28 @@ def find_definition(options: EngineOptions, model: ModelConfig, cause: str) -> M
     folder = path.parent if has_code else None
     config, wrapper_keys = read_json(path), frozenset[str]()
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    wrapper = read_wrapper_config(config, str(path)) if model.needs_probe else None
+    if wrapper:
+        text = wrapper.text
+    elif model.text_type and not model.is_alone:
+        wrapper = WrapperConfig(config, () if text is config else ("text_config",))
     if model.text_type:
-        wrapper_keys = frozenset(config.keys() - text.keys() - {"tie_word_embeddings"} | {"model_type"})
-        config, folder = text | {"model_type": model.text_type}, None
+        wrapper_keys, folder = OUTER_KEYS.union(config.keys() - text.keys()), None
+        config = text if wrapper and not wrapper.place else text | {"model_type": model.text_type}
     definition = ModelDefinition(
-        model.name, model.architectures, config, folder, max_len, not model.pooling, wrapper_keys, cause
+        model.name,
+        model.architectures,
+        config,
+        folder,
+        max_len,
+        not model.pooling,
+        wrapper_keys,
+        wrapper,
+        cause,
     )
     # The general check would refuse such a model too, but could not name the cause.
     if feature := lacking_feature(text):
         raise definition.refusal(f"it has {feature}, which Jumar lacks")
-    if problem := _missing_transformers():
-        raise definition.refusal(f"{problem}. Install Jumar's extra with pip install '.[transformers]'")
+    if problem := missing_transformers():
+        raise definition.refusal(problem)
     return definition

@@ -8,8 +8,10 @@ and attention must ask for nothing that our operator lacks. No architecture is k
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +19,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, DynamicLayer
 
 from jumar.graphs.findings import intercept
 from jumar.models.transformers import Unsupported
-from jumar.models.transformers.forward import IMPLEMENTATION, attend, call_with, run_body, run_head
+from jumar.models.transformers.forward import IMPLEMENTATION, attend, body_name, call_with, run_body, run_head
 from jumar.ops.dispatch import tensors_in
 from jumar.ops.operators import softmax_weights
 from jumar.ops.types import AttentionSpec, CacheSpec
@@ -59,6 +62,24 @@ class UnallocatedWeights(TorchFunctionMode):
             if empty.numel() > _LARGE and (func is torch.empty or empty.dim() > 2):
                 return empty
         return func(*args, **kwargs)
+
+
+def from_config(model_class: Any, config: Any) -> Any:
+    """transformers' own model, under `empty_parameters`."""
+    with torch.random.fork_rng(devices=[]), UnallocatedWeights():
+        model = model_class._from_config(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+    return model.eval()
+
+
+def probe_tokens(config: Any) -> Tensor:
+    """A few ids of text. One is from the vocabulary's end, which some wrappers look up in another table."""
+    size = config.get_text_config().vocab_size
+    marks = [value for key, value in vars(config).items() if key.endswith(("_token_id", "_token_index"))]
+    ids = [(index * 7 + 11) % size for index in range(_TOKENS)]
+    ids.insert(2, next(token for token in reversed(range(size)) if token not in marks))
+    return torch.tensor(ids)
 
 
 def fake_parameters(model: nn.Module) -> None:
@@ -121,9 +142,20 @@ def all_close(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
     )
 
 
+class _MoreText(TorchFunctionMode):
+    """A wrapper's rule may look up each token's modality. Those beyond the probe's are taken to be as its last."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and type(args[1]) is tuple and all(map(torch.is_tensor, args[1])):
+            table, indices = args
+            return table[tuple(index.clamp(max=table.shape[axis] - 1) for axis, index in enumerate(indices))]
+        return func(*args, **(kwargs or {}))
+
+
 def _allowed(rule: MaskRule, queries: Tensor, keys: int) -> Tensor:
     first = torch.tensor(0)
-    return rule(first, first, queries.unsqueeze(1), torch.arange(keys)).expand(len(queries), keys)
+    with _MoreText():
+        return rule(first, first, queries.unsqueeze(1), torch.arange(keys)).expand(len(queries), keys)
 
 
 def _additive(rule: MaskRule, length: int) -> Tensor:
@@ -255,6 +287,8 @@ class CheckedModel:
     hidden_size: int
     vocab_size: int
     output_class: type
+    needs_ids: bool
+    """Whether the whole body must run on token ids, as its decoder on their embeddings gives something else."""
     rearranging: set[nn.Module]
     """Modules whose results are not the step's rows in order, such as an expert that gets only its own."""
 
@@ -265,6 +299,7 @@ class _UsageRecorder(TorchFunctionMode):
         self.usage = ModuleUsage()
         self.results: dict[nn.Module, list[Tensor]] | None = None
         """What each module returned, in a pass over rows."""
+        self.output_classes: dict[nn.Module, type] = {}
         self._longest = max_len
         self._stack: list[nn.Module | None] = [None]
         self.modules = dict(model.named_modules())
@@ -282,8 +317,11 @@ class _UsageRecorder(TorchFunctionMode):
         self.usage.callers[module].add(self._stack[-1])
         self.usage.signatures[module].add((len(args), *kwargs))
         self._stack.append(module)
-        result = forward(*args, **kwargs)
-        self._stack.pop()
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._stack.pop()
+        self.output_classes[module] = type(result)
         if self.results is not None:
             self.results[module] += [tensor.clone() for tensor in tensors_in(result) if tensor.dim()]
         return result
@@ -301,34 +339,54 @@ class _UsageRecorder(TorchFunctionMode):
 
 
 def _agrees_by_rows(
-    model: Any, ids: Tensor, positions: Tensor, calls: dict[nn.Module, AttentionCall], logits: Tensor
-) -> tuple[bool, Any]:
-    """Whether a pass by rows matches the sequence's. Attention replays its results, so roundings do not add up."""
+    body: nn.Module,
+    head: Callable[[Any], Tensor],
+    calls: dict[nn.Module, AttentionCall],
+    logits: Tensor,
+    tokens: Tensor,
+    positions: Tensor,
+) -> Any:
+    """The body's output, if a pass by rows matches the sequence's.
+
+    Attention replays its results, so roundings do not add up.
+    """
     agreements = []
 
     def attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, _: Any) -> Tensor:
         call = calls[module]
         inputs = [as_rows(x)[:_TOKENS] for x in (query, key, value)]
-        is_by_rows = query.shape[0] == len(ids) and query.shape[2] == 1 and mask is None
+        is_by_rows = query.shape[0] == len(tokens) and query.shape[2] == 1 and mask is None
         agreements.append(is_by_rows and all_close(call.inputs, inputs))
-        return call.output[torch.arange(len(ids)) % _TOKENS].unsqueeze(1)
+        return call.output[torch.arange(len(tokens)) % _TOKENS].unsqueeze(1)
 
-    output = run_body(model, model.get_input_embeddings()(ids), positions, attention)
-    found = run_head(model, output[0].squeeze(1), type(output))[:_TOKENS]
-    return len(agreements) == len(calls) and all(agreements) and all_close([logits], [found]), output
+    output = run_body(body, tokens, positions, attention)
+    agrees = len(agreements) == len(calls) and all(agreements)
+    return output if agrees and all_close([logits], [head(output)[:_TOKENS]]) else None
+
+
+def _require_plain_caches(config: Any) -> None:
+    """A cache of the model's own making may forget tokens as it generates, which no single pass shows."""
+    for kind in getattr(config, "layer_types", None) or ():
+        if DYNAMIC_LAYER_TYPE_MAPPING.get(kind, DynamicLayer).__module__ != DynamicLayer.__module__:
+            raise Unsupported(f"its {kind} layers keep a KV cache of their own kind")
 
 
 @torch.no_grad()
-def check_model(model: Any, max_len: int) -> CheckedModel:
-    """Raises `Unsupported` if the check fails. `model` has fake parameters, and is left set to our attention."""
+def check_model(model: Any, max_len: int, whole: Any, decoder: nn.Module) -> CheckedModel:
+    """Raises `Unsupported` if the check fails. `model` has fake parameters, and is left set to our attention.
+
+    `whole` is what transformers would call: the model itself, or a wrapper around it. `decoder` is its body,
+    or the language model inside that.
+    """
+    _require_plain_caches(whole.config.get_text_config())
     max_len = max(max_len, _TOKENS + 1)
-    ids = (torch.arange(_TOKENS + 1) * 7 + 11) % model.config.vocab_size
+    ids = probe_tokens(whole.config)
     positions = torch.tensor([*range(_TOKENS), max_len - 1])
     recorder = _UsageRecorder(model, max_len)
     with FakeProducts(), recorder, intercept(recorder.modules, recorder.follow):
-        model.config._attn_implementation = WITH_MASKS
+        whole.config._attn_implementation = WITH_MASKS
         with AttentionCalls(max_len) as calls:
-            logits = call_with(calls, model, input_ids=ids[None, :_TOKENS]).logits[0]
+            logits = call_with(calls, whole, input_ids=ids[None, :_TOKENS]).logits[0]
         if not calls.by_module:
             raise Unsupported(
                 "none of its layers goes through transformers' attention interface, so they are recurrent or "
@@ -337,16 +395,28 @@ def check_model(model: Any, max_len: int) -> CheckedModel:
         if not logits.isfinite().all():
             raise Unsupported("it gives no finite logits on made-up weights, so it cannot be checked")
 
-        model.config._attn_implementation = IMPLEMENTATION
-        fewer = recorder.collect_results()
-        agrees, output = _agrees_by_rows(model, ids[:_TOKENS], positions[:_TOKENS], calls.by_module, logits)
-        if not agrees:
+        whole.config._attn_implementation = IMPLEMENTATION
+        body = getattr(model, body_name(model))
+        output_class = recorder.output_classes.get(body)
+
+        def head(output: Any) -> Tensor:
+            return run_head(model, output[0].squeeze(1), output_class or type(output))
+
+        by_rows, output = partial(_agrees_by_rows, decoder, head, calls.by_module, logits), None
+        with suppress(Exception):  # a decoder may insist on what only the ids can give
+            tokens, fewer = model.get_input_embeddings()(ids), recorder.collect_results()
+            output = by_rows(tokens[:_TOKENS], positions[:_TOKENS])
+        if needs_ids := output is None:
+            by_rows = partial(_agrees_by_rows, body, head, calls.by_module, logits)
+            tokens, fewer = ids, recorder.collect_results()
+            output = by_rows(tokens[:_TOKENS], positions[:_TOKENS])
+        if output is None:
             raise Unsupported(
                 "outside attention, a token's result depends on more than its embedding and position_ids, as "
                 "with recurrent, convolutional or linear-attention layers"
             )
         more = recorder.collect_results()
-        if not _agrees_by_rows(model, ids, positions, calls.by_module, logits)[0]:
+        if by_rows(tokens, positions) is None:
             raise Unsupported(
                 f"the results of early tokens change once another reaches position {max_len - 1}, as with rotary "
                 "tables that follow the length. Lower max_model_len to the length that it was trained on"
@@ -359,5 +429,11 @@ def check_model(model: Any, max_len: int) -> CheckedModel:
     }
     hidden_size = output[0].shape[-1]
     return CheckedModel(
-        calls.by_module, recorder.usage, hidden_size, logits.shape[-1], type(output), rearranging
+        calls.by_module,
+        recorder.usage,
+        hidden_size,
+        logits.shape[-1],
+        output_class or type(output),
+        needs_ids,
+        rearranging,
     )

@@ -54,15 +54,16 @@ def call_with(attention: Attend, module: nn.Module, **inputs: Any) -> Any:
         _attending.reset(token)
 
 
-def _body_name(model: Any) -> str:
+def body_name(model: Any) -> str:
     """The attribute that holds the decoder. In some models `base_model_prefix` names only the checkpoint's prefix."""
     return next(name for name, child in model.named_children() if isinstance(child, PreTrainedModel))
 
 
-def run_body(model: Any, embeddings: Tensor, positions: Tensor, attention: Attend) -> Any:
-    """transformers' output object, whose first item is [rows, 1, hidden_size]."""
-    inputs = {"inputs_embeds": embeddings.unsqueeze(1), "position_ids": positions.long().unsqueeze(1)}
-    return call_with(attention, getattr(model, _body_name(model)), **inputs)
+def run_body(body: nn.Module, tokens: Tensor, positions: Tensor, attention: Attend) -> Any:
+    """`tokens` are embeddings or ids. Returns transformers' output, whose first item is [rows, 1, hidden_size]."""
+    inputs = {"inputs_embeds": tokens} if tokens.is_floating_point() else {"input_ids": tokens.long()}
+    inputs = {name: rows.unsqueeze(1) for name, rows in (inputs | {"position_ids": positions.long()}).items()}
+    return call_with(attention, body, **inputs)
 
 
 class _FinishedBody:
@@ -82,6 +83,6 @@ class _FinishedBody:
 
 def run_head(model: Any, hidden: Tensor, output_class: type) -> Tensor:
     """All that the model's `forward` does after its body, such as scaling or capping the logits."""
-    hidden, twin, name = hidden.unsqueeze(1), copy.copy(model), _body_name(model)
+    hidden, twin, name = hidden.unsqueeze(1), copy.copy(model), body_name(model)
     vars(twin)[name] = _FinishedBody(getattr(model, name), output_class(last_hidden_state=hidden))
     return type(model).forward(twin, inputs_embeds=hidden, use_cache=False).logits.squeeze(1)

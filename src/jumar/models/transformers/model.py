@@ -2,11 +2,11 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
-import torch
 import transformers
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -16,15 +16,17 @@ from jumar.errors import ConfigError, JumarError, ModelError
 from jumar.layers import LayerContext, PagedAttention, Rotary
 from jumar.layers.moe import Experts
 from jumar.loading.hf_config import Config, normalize
-from jumar.loading.model_loader import load_weights
-from jumar.loading.multimodal import TOWERS
+from jumar.loading.model_loader import empty_parameters, load_weights
+from jumar.loading.multimodal import flat_name
 from jumar.loading.weights import Checkpoint
+from jumar.loading.wrapper_config import wrapper_class
 from jumar.models.decoder import CausalLM, DecoderConfig
 from jumar.models.transformers import ModelDefinition, Unsupported
-from jumar.models.transformers.checks import UnallocatedWeights, check_model, fake_parameters
-from jumar.models.transformers.forward import run_body, run_head
+from jumar.models.transformers.checks import check_model, fake_parameters, from_config
+from jumar.models.transformers.forward import body_name, run_body, run_head
 from jumar.models.transformers.layers import Replacer
 from jumar.models.transformers.weights import StoredWeights, WeightLayout
+from jumar.models.transformers.wrappers import FlatNames, TextPart, optional_towers
 from jumar.ops.batch import Batch
 from jumar.ops.group import Indivisible
 
@@ -37,7 +39,7 @@ _PLAIN_OUTPUTS = {"output_attentions": False, "output_hidden_states": False, "ou
 
 class TransformersLM(CausalLM):
     definition: ClassVar[ModelDefinition]
-    """Set by the subclass that `choose_model_class` makes for each model."""
+    """Set by the subclass that `through_transformers` makes for each model."""
 
     @classmethod
     def narrowed(cls, config: DecoderConfig, ranks: int) -> dict[str, Any]:
@@ -57,21 +59,18 @@ class TransformersLM(CausalLM):
         super().__init__(config, context)
         if context.group.size > 1:
             raise Indivisible("a model that runs through transformers is not split among ranks")
-        try:
-            model = _build(self.definition, config.values)
-            fake_parameters(model)
-            found = check_model(model, self.definition.max_len)
-            if found.vocab_size != model.config.vocab_size:
-                raise Unsupported(f"it has {found.vocab_size} logits for {model.config.vocab_size} tokens")
-        except JumarError:
-            raise
-        except Unsupported as reason:
-            raise self.definition.refusal(reason) from None
-        except Exception as error:
-            detail = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
-            raise self.definition.refusal(
-                f"building it and running it row by row failed with {detail}"
-            ) from error
+        with _refusing(self.definition):
+            root = model = whole = _build(self.definition, config.values)
+            text = TextPart(root) if self.definition.wrapper else None
+            self._layout = WeightLayout.of(root, text.towers if text else ())
+            if text:
+                text.drop_towers()
+                model, whole = text.lm, text.whole
+            body = getattr(model, body_name(model))
+            decoder = text.decoder if text else body
+            found = check_model(model, self.definition.max_len, whole, decoder)
+            if found.vocab_size != (tokens := model.config.get_text_config().vocab_size):
+                raise Unsupported(f"it has {found.vocab_size} logits for {tokens} tokens")
 
         if context.weight_format.prequantized:  # only now is it known that floats would do
             raise ConfigError(
@@ -80,7 +79,6 @@ class TransformersLM(CausalLM):
                 "with quantization='int8' if you wish."
             )
 
-        self._layout = WeightLayout.of(model)
         replaced = Replacer(model, context, found.usage).replace()
         for module, call in found.attention.items():
             module.paged_attention = PagedAttention(context, call.spec, call.scale, call.soft_cap)
@@ -88,7 +86,10 @@ class TransformersLM(CausalLM):
         self.no_rotation = nn.ModuleDict(
             {str(dim): Rotary(context, dim, _NO_ROTATION) for dim in sorted(head_dims)}
         )
-        self.transformers: Any = model
+        self.transformers: Any = root
+        paths = {module: path for path, module in root.named_modules()}
+        self._lm_path, self._body_path = paths[model], paths[body if found.needs_ids else decoder]
+        self._needs_ids = found.needs_ids
         self.hidden_size = found.hidden_size
         # A model's own experts would work on whatever the skipped rows hold, and want all of torch's threads.
         has_own_experts = any(parameter.dim() > 2 for parameter in model.parameters())
@@ -98,17 +99,23 @@ class TransformersLM(CausalLM):
         if not self.keeps_rows_apart:
             self.lora_obstacle = "runs through transformers, whose code for it regroups a batch's rows"
         self._output_class = found.output_class
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        towers = (f"^{tower}" for tower in TOWERS if self.definition.wrapper_keys)
-        self.unused_tensors = (*self.unused_tensors, _OLD_MASK_BUFFERS, *ignored, *towers)
+        ignored = root._keys_to_ignore_on_load_unexpected or ()
+        self.unused_tensors = (*self.unused_tensors, _OLD_MASK_BUFFERS, *ignored)
+
+    @property
+    def _lm(self) -> Any:
+        """The module that holds the body and the head."""
+        return self.transformers.get_submodule(self._lm_path)
 
     def checkpoint_name(self, path: str) -> str:
-        return path.partition(".")[2] if path.startswith("transformers") else path
+        return flat_name(_own_name(path)) if self.definition.wrapper else _own_name(path)
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         experts = {path for path, module in self.transformers.named_modules() if isinstance(module, Experts)}
         weights = StoredWeights(checkpoint, self._layout, experts)
-        load_weights(self, self.context, weights, self.checkpoint_name)
+        load_weights(self, self.context, weights, _own_name)
+        if not self.definition.generates:
+            weights.discard_under(f"{self._lm_path}.lm_head.".lstrip("."))
 
     def must_untie(self, checkpoint: Checkpoint) -> bool:
         for first, second in StoredWeights(checkpoint, self._layout, ()).copies:
@@ -123,12 +130,14 @@ class TransformersLM(CausalLM):
         return False
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.transformers.get_input_embeddings()(ids)
+        return self._lm.get_input_embeddings()(ids)
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
         angles = {int(dim): rotary(batch.positions) for dim, rotary in self.no_rotation.items()}
         attention = partial(self._attend, batch, angles)
-        return run_body(self.transformers, embeddings, batch.positions, attention)[0].squeeze(1)
+        tokens = cast(Tensor, batch.tokens) if self._needs_ids else embeddings
+        body = self.transformers.get_submodule(self._body_path)
+        return run_body(body, tokens, batch.positions, attention)[0].squeeze(1)
 
     def _attend(
         self,
@@ -151,30 +160,60 @@ class TransformersLM(CausalLM):
         )
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return run_head(self.transformers, hidden, self._output_class)
+        return run_head(self._lm, hidden, self._output_class)
+
+
+def _own_name(path: str) -> str:
+    """What transformers calls the module."""
+    return path.partition(".")[2] if path.startswith("transformers") else path
+
+
+@contextmanager
+def _refusing(definition: ModelDefinition) -> Iterator[None]:
+    """Whatever goes wrong in transformers' code becomes a refusal of the model."""
+    try:
+        yield
+    except JumarError:
+        raise
+    except Unsupported as reason:
+        raise definition.refusal(reason) from None
+    except Exception as error:
+        detail = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+        raise definition.refusal(f"building it and running it row by row failed with {detail}") from error
+
+
+def flat_names(definition: ModelDefinition, settings: Config) -> FlatNames | None:
+    """The names of a wrapper's tensors in its language model, if on text it computes just what that does."""
+    with _refusing(definition), empty_parameters():
+        return TextPart(_build(definition, settings)).flat_names()
 
 
 def _build(definition: ModelDefinition, settings: Config) -> Any:
-    """transformers' own model, under `empty_parameters`. `settings` is the config with the user's overrides."""
+    """transformers' own model, with fake parameters. `settings` is the config with the user's overrides."""
+    ties = settings.get("tie_word_embeddings")
     settings = {key: value for key, value in settings.items() if key not in definition.wrapper_keys}
     values = _overridden(definition.config, settings)
-    if values.get("is_encoder_decoder"):
+    if definition.wrapper_keys and not definition.wrapper and ties is not None:
+        values["tie_word_embeddings"] = ties
+    whole = definition.wrapper.with_text(values, ties is not False) if definition.wrapper else values
+    if whole.get("is_encoder_decoder"):
         raise Unsupported("it is an encoder-decoder")
-    config_class, model_class = _classes(definition, values)
-    config = config_class.from_dict(config_class._decode_special_floats(values))
-    if getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False):
-        raise Unsupported("it is an encoder-decoder")
-    if config.get_text_config() is not config:
+    config_class, model_class = _classes(definition, whole)
+    config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(whole)))
+    text = config.get_text_config()
+    for part in (config, text):
+        if getattr(part, "is_encoder_decoder", False) or getattr(part, "add_cross_attention", False):
+            raise Unsupported("it is an encoder-decoder")
+        part.update({key: value for key, value in _PLAIN_OUTPUTS.items() if getattr(part, key, False)})
+        part.return_dict = True
+    if text is not config and not definition.wrapper:
         raise Unsupported("it has parts other than a text decoder")
-    config.update({key: value for key, value in _PLAIN_OUTPUTS.items() if getattr(config, key, False)})
-    config.return_dict = True
     if is_noting():
-        _watch(config, values, _changes(definition.config, settings))
-    with torch.random.fork_rng(devices=[]), UnallocatedWeights():
-        model = model_class._from_config(
-            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-        )
-    return model.eval()
+        _watch(text, values, _changes(definition.config, settings))
+    with optional_towers() if definition.wrapper else nullcontext():
+        model = from_config(model_class, config)
+    fake_parameters(model)
+    return model
 
 
 def _watch(config: Any, values: Config, changed: Iterable[str]) -> None:
@@ -210,6 +249,7 @@ def _classes(definition: ModelDefinition, values: Config) -> tuple[Any, Any]:
     if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
         config_class = transformers.CONFIG_MAPPING[kind]
         model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+        model_class = wrapper_class(kind) if definition.wrapper or not model_class else model_class
         # A pooling model runs on the language model that has the same body.
         any_name = definition.wrapper_keys or not (
             definition.architectures and (definition.generates or remote)

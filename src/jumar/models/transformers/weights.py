@@ -30,6 +30,13 @@ _EXPERT_PARTS = {
 """The conversions that only stack experts' matrices, and our names for what they stack."""
 
 
+def is_under(paths: tuple[str, ...], name: str, base: str) -> bool:
+    """Whether the tensor is at or below one of the paths. Its name may lack the model's `base` prefix."""
+    return any(
+        f"{spelling}.".startswith(f"{path}.") for spelling in (name, f"{base}.{name}") for path in paths
+    )
+
+
 @dataclass(frozen=True)
 class WeightLayout:
     """What loading must know of the model as transformers built it, before any module was replaced."""
@@ -42,9 +49,11 @@ class WeightLayout:
     transposed: frozenset[str]
     computed: frozenset[str]
     """Buffers that the model makes itself. Old checkpoints hold some, rounded."""
+    towers: tuple[str, ...]
+    """The paths of a wrapper's parts that are not loaded."""
 
     @classmethod
-    def of(cls, model: Any) -> "WeightLayout":
+    def of(cls, model: Any, towers: tuple[str, ...]) -> "WeightLayout":
         tensors, names = model.state_dict(keep_vars=True), defaultdict(list)
         for name, tensor in tensors.items():
             names[id(tensor)].append(name)
@@ -56,6 +65,7 @@ class WeightLayout:
             [group for group in names.values() if len(group) > 1],
             frozenset(f"{path}.weight" for path, module in model.named_modules() if type(module) is Conv1D),
             frozenset(name for name, _ in model.named_buffers() if name not in tensors),
+            towers,
         )
 
     def get_parameter(self, name: str) -> Tensor:
@@ -84,7 +94,9 @@ class StoredWeights(Weights):
             name, pattern = rename_source_key(stored, renamings, converters, layout.base, layout.tensors)
             if name not in layout.tensors and stored in layout.tensors:
                 name, pattern = stored, None
-            if layout.computed & {name, f"{layout.base}.{name}"}:
+            if layout.computed & {name, f"{layout.base}.{name}"} or is_under(
+                layout.towers, name, layout.base
+            ):
                 checkpoint.discard(stored)
             elif pattern is None:
                 self._stored[name] = stored
