@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from jumar import LLM, ConfigError, ModelError, SamplingParams
-from jumar.backends.cpu.backend import CpuBackend
 from jumar.models.phi3 import stored_fused
 from jumar.models.qwen3 import Qwen3ForCausalLM
 from tests.support import deepseek
@@ -18,7 +17,14 @@ from tests.support.checkpoints import DATA
 from tests.support.engine import model_of
 from tests.support.gguf_files import load_dequantized, write
 from tests.support.parallel import assert_all_replayed, on
-from tests.support.parity import ODD, YARN, assert_as_close_as_transformers, assert_parity, load_oracle
+from tests.support.parity import (
+    ODD,
+    YARN,
+    assert_as_close_as_transformers,
+    assert_parity,
+    assert_parity_in_triton,
+    load_oracle,
+)
 from tests.support.speculation import stats, whimsical_drafts
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -86,15 +92,8 @@ def test_on_the_ascend_stand_in(npu_host, tmp_path, kind):
 
 @heavy
 @pytest.mark.parametrize("kind", ["ministral3", "mixtral", "phi3", "glm4_moe"])
-def test_among_the_triton_kernels(tmp_path, monkeypatch, kind):
-    pytest.importorskip("triton")
-    from tests.support.triton_interpreter import interpreted_operators
-
-    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
-    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
-    with LLM(saved(tmp_path, kind), enforce_eager=True, max_model_len=64, max_num_seqs=2) as llm:
-        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
-    assert_parity(load_oracle(tmp_path), outputs)
+def test_among_the_triton_kernels(tmp_path, kind):
+    assert_parity_in_triton(saved(tmp_path, kind))
 
 
 def test_mixtral_under_the_names_of_its_modules(tmp_path):

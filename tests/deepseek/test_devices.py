@@ -3,16 +3,12 @@
 import pytest
 import torch
 
-from jumar import LLM, SamplingParams
-from jumar.backends.cpu.backend import CpuBackend
 from tests.support import ascend
 from tests.support.checkpoints import save_tiny
 from tests.support.deepseek import V3, add_good_head, rewrite, save
 from tests.support.parity import (
-    PROMPTS,
     assert_as_close_as_transformers,
-    assert_parity,
-    load_oracle,
+    assert_parity_in_triton,
 )
 from tests.support.sim.harness import run_engine, transformers_answers
 from tests.support.speculation import whimsical_drafts
@@ -58,12 +54,5 @@ def test_on_the_npu_stand_in(npu_host, tmp_path, chip):
 
 
 @pytest.mark.heavy
-def test_among_the_triton_kernels(v3, monkeypatch):
-    pytest.importorskip("triton")
-    from tests.support.triton_interpreter import interpreted_operators
-
-    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
-    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
-    with LLM(v3, enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm:
-        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
-    assert_parity(load_oracle(v3), outputs)
+def test_among_the_triton_kernels(v3):
+    assert_parity_in_triton(v3)

@@ -3,11 +3,14 @@
 import pytest
 import torch
 
-from jumar import LLM, SamplingParams
-from jumar.backends.cpu.backend import CpuBackend
 from tests.support import ascend
 from tests.support.gemma import load_eager, save
-from tests.support.parity import PROMPTS, assert_as_close_as_transformers, assert_parity
+from tests.support.parity import (
+    PROMPTS,
+    assert_as_close_as_transformers,
+    assert_parity,
+    assert_parity_in_triton,
+)
 
 pytestmark = pytest.mark.heavy
 
@@ -43,12 +46,5 @@ def test_the_fused_attention_of_an_a2_on_blocks_that_windows_have_freed(npu_host
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_among_the_triton_kernels(tmp_path, name, monkeypatch):
-    pytest.importorskip("triton")
-    from tests.support.triton_interpreter import interpreted_operators
-
-    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
-    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=3)
-    with LLM(save(tmp_path, name), enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm:
-        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
-    assert_parity(load_eager(tmp_path), outputs)
+def test_among_the_triton_kernels(tmp_path, name):
+    assert_parity_in_triton(save(tmp_path, name), load=load_eager)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from jumar import LLM, SamplingParams
-from jumar.backends.cpu.backend import CpuBackend
 from tests.support import ascend
-from tests.support.parity import PROMPTS, assert_as_close_as_transformers, assert_parity, load_oracle
+from tests.support.parity import (
+    assert_as_close_as_transformers,
+    assert_parity_in_triton,
+)
 from tests.support.recurrent import save
 from tests.support.sim.harness import run_engine, transformers_answers
 
@@ -31,12 +32,5 @@ def test_on_the_npu_stand_in(npu_host, tmp_path, chip, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3-next", "lfm2 odd"])
-def test_among_the_triton_kernels(tmp_path, monkeypatch, name):
-    pytest.importorskip("triton")
-    from tests.support.triton_interpreter import interpreted_operators
-
-    monkeypatch.setattr(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype))
-    params = SamplingParams(temperature=0, max_tokens=3, logprobs=3, prompt_logprobs=3)
-    with LLM(save(tmp_path, name), enforce_eager=True, max_model_len=64, max_num_seqs=2) as llm:
-        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
-    assert_parity(load_oracle(tmp_path), outputs)
+def test_among_the_triton_kernels(tmp_path, name):
+    assert_parity_in_triton(save(tmp_path, name))

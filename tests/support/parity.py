@@ -2,10 +2,13 @@
 
 import random
 from statistics import fmean
+from unittest.mock import patch
 
+import pytest
 import torch
 
 from jumar import LLM, SamplingParams
+from jumar.backends.cpu.backend import CpuBackend
 from jumar.backends.cpu.native import Kernels
 from jumar.backends.cpu.self_check import choose_build
 
@@ -106,6 +109,20 @@ def generate(model, prompts=PROMPTS, params=SCORED, **options):
     with LLM(model, **options) as llm:
         assert llm.graph_report()["mode"] == "FULL"
         return llm.generate(prompts, params, use_tqdm=False)
+
+
+def assert_parity_in_triton(folder, load=load_oracle):
+    """A prompt and two decodes on the CUDA kernels, in Triton's interpreter."""
+    pytest.importorskip("triton")
+    from tests.support.triton_interpreter import interpreted_operators
+
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=3, prompt_logprobs=3)
+    with (
+        patch.object(CpuBackend, "operators", lambda self, dtype: interpreted_operators(dtype)),
+        LLM(folder, enforce_eager=True, max_model_len=64, max_num_seqs=4) as llm,
+    ):
+        outputs = llm.generate(PROMPTS[1:2], params, use_tqdm=False)
+    assert_parity(load(folder), outputs)
 
 
 def assert_as_close_as_transformers(folder, outputs, dtype, load=load_oracle):
