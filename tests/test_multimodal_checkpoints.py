@@ -54,7 +54,7 @@ def save_wrapped(folder, kind, text_type, vision, text=(), original_format=True)
         pytest.param("smolvlm", "llama", VISION, {}, True, marks=heavy),
         pytest.param("lfm2_vl", "lfm2", VISION, CONV, True, marks=heavy),
         pytest.param("llama4", "llama4_text", VISION, LLAMA4, True, marks=heavy),
-        pytest.param("gemma4", "gemma4_text", VISION, GEMMA4, True, marks=heavy),
+        ("gemma4", "gemma4_text", VISION, GEMMA4 | {"use_bidirectional_attention": "vision"}, True),
         pytest.param("gemma4_unified", "gemma4_unified_text", {}, WINDOWS, True, marks=heavy),
         pytest.param("kimi_k25", "deepseek_v3", VISION, V3, True, marks=heavy),
     ],

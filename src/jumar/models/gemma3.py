@@ -18,7 +18,8 @@ class Gemma3ForCausalLM(Gemma2ForCausalLM):
 
     def window(self, index: int) -> int | None:
         window = super().window(index)
-        return window // 2 if window and self.config.flag("use_bidirectional_attention") else window
+        looks_ahead = self.config.get("use_bidirectional_attention") not in (None, False, "vision")
+        return window // 2 if window and looks_ahead else window
 
     def attention_features(self) -> dict[str, Any]:
         return {"qk_norm_eps": self.eps, "qk_norm_plus_one": True}
