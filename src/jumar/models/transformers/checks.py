@@ -181,7 +181,10 @@ def _window(rule: MaskRule, max_len: int) -> int | None:
         expected = torch.zeros(1, max_len, dtype=torch.bool)
         expected[:, max(0, int(query) + 1 - window) : int(query) + 1] = True
         if not torch.equal(_allowed(rule, query, max_len), expected):
-            raise Unsupported("its attention mask is neither causal nor a causal sliding window")
+            raise Unsupported(
+                "its attention mask is neither causal nor a causal sliding window. If it attends in chunks, "
+                "lower max_model_len to less than one chunk"
+            )
     return window if window < max_len else None
 
 

@@ -33,6 +33,7 @@ from jumar.ops.group import Indivisible
 # Keys arrive already rotated, and every back end's way into the cache rotates. So the angle is zero.
 _NO_ROTATION = {"rope_type": "linear", "rope_theta": 1.0, "factor": math.inf}
 _OLD_MASK_BUFFERS = r"\.(attn|attention)\.(masked_)?bias$"
+_FEWEST_EXPERTS = 4
 
 _PLAIN_OUTPUTS = {"output_attentions": False, "output_hidden_states": False, "output_router_logits": False}
 
@@ -47,6 +48,14 @@ class TransformersLM(CausalLM):
         changes = super().narrowed(config, ranks)
         if "vocab_size" in changes and config.has("pad_token_id"):
             changes["pad_token_id"] = 0
+        # A model's own experts may each get every row. Groups of them would have to stay whole.
+        if (
+            config.has("num_local_experts")
+            and config.has("num_experts_per_tok")
+            and not config.has("n_group")
+        ):
+            enough = max(_FEWEST_EXPERTS, config.size("num_experts_per_tok"))
+            changes["num_local_experts"] = min(config.size("num_local_experts"), enough)
         if (least := changes.pop("hidden_size", None)) and config.has("num_attention_heads"):
             heads, hidden_size = config.size("num_attention_heads"), config.size("hidden_size")
             parts = math.gcd(heads, config.size("num_key_value_heads", heads), hidden_size)
