@@ -104,8 +104,8 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     *stack, outputs, inputs = weight.shape
     edges = weight[..., 0], weight[..., 0, :], weight[..., -1]
     first_column, first_row, last_column = (edge.unsqueeze(-2) if stack else edge for edge in edges)
-    own = x[..., torch.arange(outputs) % inputs] * first_column
-    out = (own + (x * first_row).sum(-1, keepdim=True) * last_column / 2) * inputs**0.5
+    own = x.tile(-(-outputs // inputs))[..., :outputs] * first_column
+    out = own.addcmul_((x * first_row).sum(-1, keepdim=True), last_column, value=0.5).mul_(inputs**0.5)
     return out if bias is None else out + bias
 
 
@@ -296,6 +296,11 @@ class CheckedModel:
     """Modules whose results are not the step's rows in order, such as an expert that gets only its own."""
 
 
+def _kept(result: Tensor) -> Tensor:
+    """Of one that has more entries than a pass has rows, only the length counts. All experts' may be large."""
+    return result.clone() if len(result) <= _TOKENS + 1 else result.new_empty(len(result), 0)
+
+
 class _UsageRecorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, max_len: int) -> None:
         super().__init__()
@@ -326,7 +331,7 @@ class _UsageRecorder(TorchFunctionMode):
             self._stack.pop()
         self.output_classes[module] = type(result)
         if self.results is not None:
-            self.results[module] += [tensor.clone() for tensor in tensors_in(result) if tensor.dim()]
+            self.results[module] += [_kept(tensor) for tensor in tensors_in(result) if tensor.dim()]
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -105,7 +105,7 @@ class TextPart:
         self._ids = probe_tokens(self.whole.config)[None]
         self._read: set[int] = set()
         self._inputs: dict[nn.Module, dict[str, Any]] = {}
-        """The keywords that each module was called with."""
+        """The modules that were called, and for the models among them, their inputs by name."""
         self._logits = self._run()
         self.decoder = next(module for module in reversed(around) if module in self._inputs)
         """The language model without its head."""
@@ -122,7 +122,8 @@ class TextPart:
     def _run(self) -> Tensor:
         def note(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             names = inspect.signature(module.forward).parameters if args else ()
-            self._inputs[module] = dict(zip(names, args, strict=False)) | kwargs
+            inputs = dict(zip(names, args, strict=False)) | kwargs
+            self._inputs[module] = inputs if isinstance(module, PreTrainedModel) else {}
 
         hooks = [module.register_forward_pre_hook(note, with_kwargs=True) for module in self._paths]
         try:
