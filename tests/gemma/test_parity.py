@@ -60,6 +60,10 @@ def test_two_ranks(tmp_path, name, whole_experts):
 def test_bfloat16_and_int8(tmp_path, name):
     oracle = load_eager(save(tmp_path, name, torch.bfloat16))
     assert_parity(oracle, generate(tmp_path), MEAN_ERROR)
+    if (
+        name == "gpt-oss"
+    ):  # eight-bit inputs tip so many of its routers' ties that those would be all the error
+        oracle = load_eager(save(tmp_path, name, torch.bfloat16, num_experts_per_tok=6))
     assert assert_parity(oracle, generate(tmp_path, quantization="int8"), 0.05) > MEAN_ERROR_IN_FP32
 
 

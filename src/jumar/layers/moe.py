@@ -1,5 +1,7 @@
 """Mixture-of-experts blocks. Every shape is fixed by the number of rows, and nothing is read on the host."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -117,6 +119,16 @@ class Experts(Layer):
         return self.context.group.all_reduce(out if extra is None else self.ops.add(out, extra))
 
 
+class Router(Linear):
+    """Computes the routing logits. It is tiny and its near ties choose the experts, so its inputs are not rounded."""
+
+    def __init__(self, context: LayerContext, hidden_size: int, num_experts: int, bias: bool = False) -> None:
+        wide = context.ops.activation_dtype
+        if context.ops.input_dtype(context.dtype) != wide:
+            context = replace(context, dtype=wide)
+        super().__init__(context, hidden_size, num_experts, bias)
+
+
 class SparseMLP(nn.Module):
     """Sends each row to the `top_k` experts that a softmax over the gate's logits prefers."""
 
@@ -135,7 +147,7 @@ class SparseMLP(nn.Module):
         self.ops = context.ops
         self.top_k = top_k
         self.renormalize = renormalize
-        self.gate = Linear(context, hidden_size, num_experts, bias)
+        self.gate = Router(context, hidden_size, num_experts, bias)
         self.experts = Experts(context, num_experts, hidden_size, intermediate_size, activation, bias)
 
     def values_per_row(self) -> int:
@@ -170,8 +182,8 @@ class SharedExpertMLP(SparseMLP):
         return self.experts(x, self.ops.route(self.gate(x), self.top_k, self.renormalize), shared)
 
 
-class MoEGate(Linear):
-    """Computes the routing logits. If `corrected`, it also loads the bias of its rule."""
+class MoEGate(Router):
+    """A router with a `RoutingRule`. If `corrected`, it also loads the bias of its rule."""
 
     def __init__(
         self, context: LayerContext, hidden_size: int, num_experts: int, rule: RoutingRule, corrected: bool
