@@ -26,9 +26,11 @@ from tests.support.parity import (
     PROMPTS,
     SCORED,
     assert_parity,
+    error_of_transformers,
     generate,
     in_fp32,
     load_oracle,
+    rounds_bfloat16,
 )
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -75,7 +77,9 @@ def test_granite(record_property):
     ]
     outputs = generate(GRANITE, prompts), generate(GRANITE, prompts, **in_fp32(), **on(2, True))
     oracle = load_oracle(GRANITE)
-    error, error_in_fp32 = assert_parity(oracle, outputs[0], MEAN_ERROR), assert_parity(oracle, outputs[1])
+    # A build that rounds its inputs to bfloat16 promises to beat transformers in that type.
+    bound = error_of_transformers(GRANITE, oracle, outputs[0]) if rounds_bfloat16() else MEAN_ERROR
+    error, error_in_fp32 = assert_parity(oracle, outputs[0], bound), assert_parity(oracle, outputs[1])
     record_property("mean logprob errors", (error, error_in_fp32))
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import pytest
 from openai.types import Completion, CreateEmbeddingResponse
@@ -250,8 +251,9 @@ def test_a_run_that_is_stopped_again_and_again_ends_whole(tiny_model, source, si
     settings = {"prompt": "Hello", "max_tokens": 500, "ignore_eos": True}
     source.write_bytes(b"".join(request(str(seed), seed=seed, **settings) for seed in range(40)))
     words, kept = command(tiny_model, source, sink, "--max-inflight", "4"), b""
+    heed_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
     for sent, status in [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)]:
-        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=heed_sigint) as process:
             eventually(lambda: sink.exists() and sink.read_bytes().count(b"\n") > kept.count(b"\n"))  # noqa: B023
             process.send_signal(sent)
             assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]

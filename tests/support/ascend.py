@@ -65,6 +65,11 @@ class FromHost:
 
         return call
 
+    def add_rows(self, totals, *arguments):
+        own = _to_device(totals)
+        self._ops.add_rows(own, *map(_to_device, arguments))
+        totals.copy_(own.cpu())
+
 
 def _batch_to_device(batch):
     return type(batch)(**tree_map_only(Tensor, _to_device, vars(batch)))

@@ -56,9 +56,13 @@ PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1,
 SCORED = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=3, prompt_logprobs=3)
 
 
+def rounds_bfloat16():
+    return Kernels(choose_build(), 1).bfloat16_depths > 1
+
+
 def in_fp32(stored=torch.bfloat16):
     """The options that run a 16-bit checkpoint in fp32. Its weights stay narrow unless the build would round inputs."""
-    rounds = stored == torch.bfloat16 and Kernels(choose_build(), 1).bfloat16_depths > 1
+    rounds = stored == torch.bfloat16 and rounds_bfloat16()
     return {"kv_cache_dtype": "float32", "dtype": "float32" if rounds else "auto"}
 
 
@@ -88,6 +92,21 @@ def logprob_errors(oracle, outputs, prompts=True):
 
 def mean_error(oracle, outputs):
     return fmean(logprob_errors(oracle, outputs))
+
+
+def error_of_transformers(model, oracle, outputs):
+    """Its mean error in bfloat16, on the logprobs that the outputs report."""
+    narrow, errors = type(oracle).from_pretrained(model, dtype=torch.bfloat16), []
+    for output in outputs:
+        tokens = output.prompt_token_ids + output.outputs[0].token_ids
+        exact, rounded = (logits_of(each, tokens)[:-1].log_softmax(-1) for each in (oracle, narrow))
+        tables = output.prompt_logprobs[1:] + output.outputs[0].logprobs
+        errors += [
+            row[token].item()
+            for row, table in zip((exact - rounded).abs(), tables, strict=True)
+            for token in table
+        ]
+    return fmean(errors)
 
 
 def assert_small(errors, bound, exempt=0.0):

@@ -338,7 +338,7 @@ class Operators:
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -> Tensor:
         """RoPE cosines, then sines: [rows, 2 * pairs]. Pair i reads axis axes[i] of the positions."""
-        angles = torch.atleast_2d(positions).index_select(0, axes).T.float() * frequencies
+        angles = torch.atleast_2d(positions.int()).index_select(0, axes).T.float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], -1) * scale
 
     def rotate_and_cache(
