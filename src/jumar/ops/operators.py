@@ -94,9 +94,10 @@ class Operators:
         """
         return nullcontext()
 
-    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows, out: Tensor) -> Tensor:
-        """function(x), which treats each row by itself. A back end may instead overwrite just `rows` of `out`,
-        a spare tensor of the result's shape, and return that."""
+    def on_rows(
+        self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows, rest: Tensor
+    ) -> Tensor:
+        """function(x), which treats each row by itself. A back end may copy all but `rows` from `rest` instead."""
         return function(x)
 
     def input_dtype(self, stored: torch.dtype) -> torch.dtype:

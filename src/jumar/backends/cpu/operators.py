@@ -68,14 +68,16 @@ class CpuOperators(CpuSampling, Operators):
     def live_rows(self, count: Tensor | None, capacity: int) -> AbstractContextManager[None]:
         return self._launcher.live_rows(count, capacity)
 
-    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows, out: Tensor) -> Tensor:
-        count, width = out.shape
+    def on_rows(
+        self, function: Callable[[Tensor], Tensor], x: Tensor, rows: ReadRows, rest: Tensor
+    ) -> Tensor:
+        count, width = rest.shape
         if self._launcher.live_count(count) is None:
             return function(x)
-        (out, stride), index = as_rows(out, width), as_dense(rows.indices, count, torch.int32)
+        out, index = self.scale(rest, 1.0), as_dense(rows.indices, count, torch.int32)
         with self.live_rows(rows.live, count):
             results = as_rows(function(self.take_rows(x, rows.indices)), width, count)
-            self._launch("put_rows", (count,), out, stride, count, index, *results, width)
+            self._launch("put_rows", (count,), out, width, count, index, *results, width)
         return out
 
     def input_dtype(self, stored: torch.dtype) -> torch.dtype:
