@@ -9,6 +9,7 @@
 // An int8 cache's levels are multiplied as they are. Its scales go onto the scores and the softmax's weights.
 #include "kernels/hadamard.h"
 #include "kernels/kv_cache.h"
+#include "kernels/paired_span.h"
 #include "kernels/softmax.h"
 #include "kernels/tile.h"
 #include "runtime/kernel.h"
@@ -20,6 +21,8 @@ constexpr Index SPAN = 256;                   // a span's keys and values stay i
 constexpr Index SCORE_STRIDE = SPAN + PANEL;  // a whole panel row is stored even at a span's last position
 constexpr Index TASK_ROWS = 8 * TILE_ROWS;    // queries that reuse a span before it leaves the cache
 constexpr Index TASKS_PER_THREAD = 4;
+constexpr Index PAIRING_TILES = 6;  // the fewest that repay a PairedSpan
+constexpr Index PAIRED_TASK_ROWS = 24 * TILE_ROWS;
 
 // Consecutive positions in consecutive slots of one panel.
 struct Run {
@@ -237,7 +240,15 @@ struct Attention {
     });
   }
 
-  Index unpacked_floats() const { return latent() ? SPAN * value_stride() : 0; }
+  bool can_pair() const {
+    return DEPTHS == 2 && !latent() && cache.head_dim % 2 == 0 && block_size % LANES == 0;
+  }
+
+  Index unpacked_floats() const {
+    return latent()     ? SPAN * value_stride()
+           : can_pair() ? PairedSpan<SPAN>::floats(cache.head_dim, value_stride())
+                        : 0;
+  }
 
   Index scratch_floats(Index rows) const {
     return unpacked_floats() + round_up(SCORE_ROWS * SCORE_STRIDE + TILE_ROWS * partial_stride() +
@@ -288,6 +299,29 @@ struct Attention {
     }
   }
 
+  // What `attend` does with the span at `start`, through a PairedSpan.
+  void attend_paired(const Task& task, Index head, Index start, const Upcoming& next, const float* scaled,
+                     float* scratch, float* partials) const {
+    float* scores = scratch + unpacked_floats();
+    float* span_partials = scores + SCORE_ROWS * SCORE_STRIDE;
+    const RowTiles tiles(task.tokens * group);
+    const PairedSpan<SPAN> span(cache, scratch);
+    span.fill(task.blocks, block_size, head, task.context.clip({start, start + SPAN}));
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      const Index first = tiles.start(tile), height = tiles.height(tile);
+      const Range covered = visible(task, first, height).clip({start, start + SPAN});
+      const Range own{covered.begin - start, covered.end - start};
+      if (covered.size() <= 0) continue;
+      const Storage* ahead = tile < next.count ? next.keys[tile] : reinterpret_cast<const Storage*>(scratch);
+      with_constant<TILE_ROWS>(height, [&](auto rows) {
+        span.template score<rows>(scaled + first * query_words(), own, scores, SCORE_STRIDE, ahead);
+        normalize_scores(task, head, {first, first + rows}, start, covered, scores, span_partials);
+        span.template weigh<rows>(scores, SCORE_STRIDE, own, partial(span_partials, 0));
+      });
+      merge(partial(partials, first), partial(span_partials, 0), height);
+    }
+  }
+
   // Leaves the softmax over task.context, for each of the task's rows, in `partials`.
   void attend(const Task& task, Index head, Index end_head, float* scratch, float* partials) const {
     Storage* unpacked = latent() ? reinterpret_cast<Storage*>(scratch) : nullptr;
@@ -301,6 +335,12 @@ struct Attention {
       const Upcoming next = upcoming(task, head, end_head, start);
       if constexpr (!SCALED) {
         if (unpacked) unpack_values(task, head, task.context.clip({start, start + SPAN}), unpacked);
+      }
+      if constexpr (DEPTHS == 2) {
+        if (tiles.count >= PAIRING_TILES && can_pair()) {
+          attend_paired(task, head, start, next, scaled, scratch, partials);
+          continue;
+        }
       }
       for (Index tile = 0; tile < tiles.count; ++tile) {
         const Index first = tiles.start(tile), height = tiles.height(tile);
@@ -355,8 +395,14 @@ struct Attention {
     return pieces;
   }
 
-  void run(ThreadPool& pool, std::vector<Task> tasks) const {
-    const Index heads = cache.heads, most_rows = std::max(group, TASK_ROWS);
+  // Of a step with `tokens` in all. More rows share the pairing of a span, as long as each thread has tasks.
+  Index task_tokens(const ThreadPool& pool, Index tokens) const {
+    const Index fair = tokens * group * cache.heads / (2 * TASKS_PER_THREAD * pool.size());
+    return std::max<Index>(1, std::clamp(fair, TASK_ROWS, can_pair() ? PAIRED_TASK_ROWS : TASK_ROWS) / group);
+  }
+
+  void run(ThreadPool& pool, std::vector<Task> tasks, Index most_tokens) const {
+    const Index heads = cache.heads, most_rows = most_tokens * group;
     Index waiting_rows = 0;
     if (pool.size() > 1 && Index(tasks.size()) * heads < TASKS_PER_THREAD * pool.size()) {
       tasks = split_into_spans(tasks, group * heads, waiting_rows);
@@ -433,7 +479,7 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
         window,
         v_head_dim,
         causal != 0};
-    const Index task_tokens = std::max<Index>(1, TASK_ROWS / attention.group);
+    const Index task_tokens = attention.task_tokens(pool, rows);
     std::vector<Task> tasks;
     Index live = 0;
     for (Index s = 0; s < sequences && live < rows; ++s) {
@@ -448,7 +494,7 @@ void paged_attention(ThreadPool& pool, Index rows, const float* queries, const i
     const Index width = query_heads * v_head_dim;
     std::fill(out + live * width, out + rows * width, 0.0f);
     if (read_rows && *read_count < live) drop_unread(tasks, live, read_rows, *read_count, out, width);
-    if (!tasks.empty()) attention.run(pool, std::move(tasks));
+    if (!tasks.empty()) attention.run(pool, std::move(tasks), task_tokens);
   };
   LATENT ? with_storage(storage, run) : with_cache_storage(storage, run);
 }

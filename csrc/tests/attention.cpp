@@ -88,9 +88,9 @@ class Sequence : Layout {
       const Index first = 261 - rows;
       expect_same_bits(attend(first, rows).data(), &all[first * row_width], rows * row_width);
     }
-    const int32_t read_rows[] = {200, 130, 0}, read_count = 2;
+    const int32_t read_rows[] = {200, 260, 0}, read_count = 2;
     const Floats some = attend(0, LENGTH, read_rows, &read_count);
-    for (Index row : {200, 130}) expect_same_bits(&some[row * row_width], &all[row * row_width], row_width);
+    for (Index row : {200, 260}) expect_same_bits(&some[row * row_width], &all[row * row_width], row_width);
     expect_same_bits(some.data(), Floats(row_width).data(), row_width);
   }
 
@@ -259,6 +259,7 @@ void check_attention(const Kernels& kernels) {
     check_latent(kernels, storage, 16, wide, 1);
     check_latent(kernels, storage, 5, 7, 0);
   }
+  Sequence(kernels, {32, 3, 14, 7, 41}, BFLOAT16).check();  // a window that starts inside a paired span
   for (Index head_dim : {64, 32}) Sequence(kernels, {16, 1, head_dim, wide, Sequence::LENGTH}, INT8).check();
   for (Index head_dim : {48, 13}) Sequence(kernels, {5, 3, head_dim, 7, 40}, INT8).check();
 }
