@@ -99,7 +99,7 @@ def matrices(llm):
 
 def test_int8_weights_stay_int8_and_random_ones_follow_the_same_recipe():
     def storage(llm):
-        return {name: (m.data.dtype, m.data.shape, type(m.scaling)) for name, m in matrices(llm).items()}
+        return {name: (m.data.dtype, m[1:3], type(m.scaling)) for name, m in matrices(llm).items()}
 
     with (
         LLM(W8A8) as real,
