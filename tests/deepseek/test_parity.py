@@ -22,6 +22,7 @@ from tests.support.parity import (
     generate,
     load_oracle,
     mean_error,
+    rounds_bfloat16,
 )
 
 REAL = DATA / "deepseek-v3"
@@ -130,7 +131,8 @@ def test_check_plans_the_real_model_in_fp8(capsys):
 def test_check_plans_the_real_model(capsys):
     in_bf16 = "--hf-overrides", json.dumps({"quantization_config": None})
     found = verdict(capsys, REAL, *in_bf16)
-    assert found["weight_bytes"] == pytest.approx(2 * 671.03e9, rel=1e-4)
+    wider_routers = rounds_bfloat16() * 58 * 256 * 7168 * 2
+    assert found["weight_bytes"] == pytest.approx(2 * 671.03e9 + wider_routers, rel=1e-4)
     assert "does not fit" in found["problems"][0]
     assert (found["graphs"]["mode"], found["graphs"]["verified"]) == ("FULL", True)
 
